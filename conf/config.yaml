@@ -1,0 +1,19 @@
+# Keys and defaults are in schema.py. Later entries win; trainer/arguments.py
+# applies each group that the user typed once more, after the recipe.
+defaults:
+  - schema
+  - _self_
+  - model: qwen3vl_2b
+  - device: auto
+  - rollout: native
+  - recipe: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The run folder is trainer.default_local_dir; Hydra leaves no files of its own.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  help:
+    app_name: LookOnce

@@ -1,0 +1,18 @@
+"""The two ways a job ends badly, which have different exit statuses."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Refusal(Exception):
+    """The job cannot start as given. The message names the cause and the fix. Exit status 2."""
+
+
+class RunFailure(Exception):
+    """A started job cannot go on. The message says all that is known. Exit status 1."""
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    nearest = get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

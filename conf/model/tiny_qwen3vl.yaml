@@ -1,0 +1,4 @@
+# @package _global_
+actor_rollout_ref:
+  model:
+    path: ${cache_dir:}/tiny-v1/tiny_qwen3vl

@@ -1,0 +1,179 @@
+"""Every config key. Names and defaults follow verl's; docs/configuration.md is generated from here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from conf.setting import section, setting
+
+MODEL_PARTS = ("vision", "aligner", "language")
+
+# Other spellings that verl accepts, by prefix.
+ALIASES = {
+    "custom_reward_function": "reward.custom_reward_function",
+    "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
+}
+
+
+@dataclass
+class PrepareConfig:
+    path: str | None = setting(None, "A Python file or `pkg://module` that writes the data files.", is_path=True)
+    name: str = setting("prepare", "Its function, called without arguments before the files are read.")
+
+
+@dataclass
+class DataConfig:
+    # Typed Any because OmegaConf has no `str | list[str]`; both are lists once the config is built.
+    train_files: Any = setting([], "A parquet file, or a list of them.", is_path=True)
+    val_files: Any = setting([], "The same, for validation. Empty: no validation.", is_path=True)
+    prepare: PrepareConfig = section(PrepareConfig)
+    prompt_key: str = setting("prompt", "The column of chat messages.")
+    image_key: str = setting("images", "The column of images.")
+    train_batch_size: int = setting(1024, "Prompts per step. An epoch's last partial batch is dropped.", at_least=1)
+    val_batch_size: int | None = setting(None, "Validation prompts held at once. Null: as in training.", at_least=1)
+    max_prompt_length: int = setting(512, "Prompt tokens, image tokens included.", at_least=1)
+    max_response_length: int = setting(512, "Response tokens.", at_least=1)
+    filter_overlong_prompts: bool = setting(False, "Drop and count longer prompts instead of refusing the job.")
+    shuffle: bool = setting(True, "Draw the rows in a new order each epoch.")
+    max_pixels: int | None = setting(None, "Largest image area after resizing. Null: the checkpoint's.", at_least=1)
+    min_pixels: int | None = setting(None, "Smallest image area (Qwen only). Null: the checkpoint's.", at_least=1)
+
+
+@dataclass
+class ModelConfig:
+    path: str = setting("", "A Hugging Face folder or hub id of a supported family.")
+    freeze: list[str] = setting([], "Parts that do not train.", choices=MODEL_PARTS)
+    share_prefix: bool = setting(True, "Compute each prompt once per group. Off: once per response, to compare.")
+    enable_gradient_checkpointing: bool = setting(True, "Recompute each layer's activations in the backward pass.")
+    logits_chunk_size: int = setting(512, "Response tokens whose logits exist at once.", at_least=1)
+    feature_cache_gb: float = setting(4.0, "Host GiB per process for a frozen tower's features.", at_least=0)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
+    betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
+    weight_decay: float = setting(0.01, "Decoupled decay, on every trained parameter.", at_least=0)
+    clip_grad: float = setting(1.0, "Largest global gradient norm.", above=0)
+    lr_scheduler_type: str = setting("constant", "The rate after warm-up.", choices=("constant", "cosine"))
+    lr_warmup_steps: int = setting(-1, "Steps of linear warm-up from 0. Not positive: use the ratio.")
+    lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps.", at_least=0, at_most=1)
+    min_lr_ratio: float = setting(0.0, "Where the cosine ends, as a share of the peak.", at_least=0, at_most=1)
+
+
+@dataclass
+class ActorConfig:
+    optim: OptimConfig = section(OptimConfig)
+    ppo_mini_batch_size: int = setting(256, "Prompts per update. A smaller step is one update.", at_least=1)
+    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: by tokens.", at_least=1)
+    ppo_max_token_len_per_gpu: int = setting(8192, "Packed tokens per pass, when no size is set.", at_least=1)
+    clip_ratio: float = setting(0.2, "Stands in for either bound below when that is null.", at_least=0)
+    clip_ratio_low: float | None = setting(0.2, "The ratio is clipped below 1 minus this.", at_least=0)
+    clip_ratio_high: float | None = setting(0.2, "The ratio is clipped above 1 plus this.", at_least=0)
+    clip_ratio_c: float = setting(3.0, "Dual clip: the largest ratio under a negative advantage.", above=1)
+    entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.")
+    use_kl_loss: bool = setting(False, "Add a KL term against the reference model to the loss.")
+    kl_loss_coef: float = setting(0.001, "Weight of that term.", at_least=0)
+    kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=("low_var_kl",))
+
+
+@dataclass
+class RefConfig:
+    log_prob_micro_batch_size_per_gpu: int | None = setting(
+        None, "Responses per reference pass. Null: as the actor's update.", at_least=1
+    )
+
+
+@dataclass
+class ValidationSamplingConfig:
+    n: int = setting(1, "Responses per validation prompt.", at_least=1)
+    do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
+    temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
+    top_k: int = setting(-1, "Validation top-k; off when not positive.")
+    top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)
+
+
+@dataclass
+class RolloutConfig:
+    name: str = setting("native", "The generation engine.", choices=("native",))
+    n: int = setting(5, "Responses per prompt: the size of a group.", at_least=1)
+    temperature: float = setting(1.0, "Divides the logits, in the engine and in every training pass.", above=0)
+    top_k: int = setting(-1, "Sample among this many tokens; off when not positive.")
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this mass.", above=0, at_most=1)
+    repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
+    ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
+    max_num_seqs: int = setting(256, "Responses decoded at once; a group is never split.", at_least=1)
+    max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
+    log_prob_micro_batch_size_per_gpu: int | None = setting(
+        None, "Responses per old-policy pass. Null: as the actor's update.", at_least=1
+    )
+    val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
+
+
+@dataclass
+class ActorRolloutRefConfig:
+    model: ModelConfig = section(ModelConfig)
+    actor: ActorConfig = section(ActorConfig)
+    ref: RefConfig = section(RefConfig)
+    rollout: RolloutConfig = section(RolloutConfig)
+
+
+@dataclass
+class AlgorithmConfig:
+    adv_estimator: str = setting("grpo", "How scores become advantages.", choices=("grpo",))
+
+
+@dataclass
+class RewardFunctionConfig:
+    path: str | None = setting(None, "A Python file or `pkg://module` that holds the reward.", is_path=True)
+    name: str = setting("compute_score", "Its function, sync or async.")
+    reward_kwargs: dict[str, Any] = setting({}, "More keywords for each call.")
+
+
+@dataclass
+class RewardConfig:
+    custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
+    num_workers: int = setting(2, "Reward processes under Ray.", at_least=1)
+
+
+@dataclass
+class TrainerConfig:
+    device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda"))
+    executor: str = setting("ray", "`inline` runs the workers in the driver's process.", choices=("ray", "inline"))
+    nnodes: int = setting(1, "Nodes that train.", choices=(1,))
+    n_gpus_per_node: int = setting(1, "Training ranks per node.", choices=(1,))
+    seed: int = setting(1, "Seeds the order of rows and every sampled token.", at_least=0)
+    total_epochs: int = setting(30, "Passes over the training rows.", at_least=1)
+    total_training_steps: int | None = setting(None, "Steps in all; wins over the epochs.", at_least=1)
+    val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
+    test_freq: int = setting(-1, "Validate every so many steps and after the last; off when not positive.")
+    logger: list[str] = setting(["console"], "Where metrics go, besides `metrics.jsonl`.", choices=("console",))
+    project_name: str = setting("lookonce", "Names the default run folder.")
+    experiment_name: str = setting("default", "Likewise.")
+    default_local_dir: str = setting(
+        "checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.", is_path=True
+    )
+    rollout_data_dir: str | None = setting(None, "Write each step's responses to this folder.", is_path=True)
+    validation_data_dir: str | None = setting(None, "Write validation responses to this folder.", is_path=True)
+
+
+@dataclass
+class RayInitConfig:
+    address: str | None = setting(
+        "${oc.env:RAY_ADDRESS,null}", "A running cluster to join. Null: start one, on loopback."
+    )
+    num_cpus: int | None = setting(None, "Cores for the cluster that the driver starts. Null: all.", at_least=1)
+
+
+@dataclass
+class RayConfig:
+    ray_init: RayInitConfig = section(RayInitConfig)
+
+
+@dataclass
+class Config:
+    data: DataConfig = section(DataConfig)
+    actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
+    algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    reward: RewardConfig = section(RewardConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+    ray_kwargs: RayConfig = section(RayConfig)

@@ -1,0 +1,31 @@
+# SmolVLM learns to count circles, on a laptop CPU. See quickstart/README.md.
+defaults:
+  - override /model: smolvlm_256m
+
+data:
+  prepare:
+    path: pkg://recipe.quickstart.pictures
+  train_files: ${cache_dir:}/quickstart-v1/train.parquet
+  val_files: ${cache_dir:}/quickstart-v1/val.parquet
+  train_batch_size: 8
+  max_response_length: 3
+  max_pixels: 65536 # One tile of 256 x 256: 16 image tokens.
+
+actor_rollout_ref:
+  model:
+    freeze: [vision]
+    enable_gradient_checkpointing: false
+  actor:
+    optim:
+      lr: 5.0e-6
+  rollout:
+    n: 8
+
+reward:
+  custom_reward_function:
+    path: pkg://recipe.quickstart.reward
+
+trainer:
+  experiment_name: quickstart
+  total_training_steps: 20
+  test_freq: 5

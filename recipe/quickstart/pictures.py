@@ -1,0 +1,40 @@
+"""Draws the quickstart's problems: one to four circles that do not touch."""
+
+import math
+import random
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from conf.paths import cache_dir, create_once
+from recipe.writing import write_problems
+
+SIDE = 256
+QUESTION = "How many circles are in the picture? Answer with a number."
+_COLOURS = ("red", "blue", "green", "orange", "purple", "black")
+
+
+def prepare() -> None:
+    create_once(cache_dir() / "quickstart-v1", _write)
+
+
+def _write(folder: Path) -> None:
+    for split, rows in (("train", 512), ("val", 100)):
+        chance = random.Random(split)
+        # Every count equally often, so that a guess which ignores the picture scores 0.25.
+        counts = [1 + index % 4 for index in range(rows)]
+        problems = ((draw_circles(count, chance), str(count)) for count in counts)
+        write_problems(folder / f"{split}.parquet", "circles", QUESTION, problems)
+
+
+def draw_circles(count: int, chance: random.Random) -> Image.Image:
+    circles: list[tuple[int, int, int]] = []
+    while len(circles) < count:
+        radius = chance.randint(20, 32)
+        x, y = (chance.randint(radius + 8, SIDE - radius - 8) for _ in range(2))
+        if all(math.dist((x, y), other[:2]) > radius + other[2] + 12 for other in circles):
+            circles.append((x, y, radius))
+    picture = Image.new("RGB", (SIDE, SIDE), "white")
+    for x, y, radius in circles:
+        ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), fill=chance.choice(_COLOURS))
+    return picture

@@ -1,0 +1,27 @@
+"""Writes a recipe's generated problems as verl rows."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+
+def write_problems(file: Path, data_source: str, question: str, problems: Iterable[tuple[Image.Image, str]]) -> None:
+    """Each problem is a picture and its answer; they all share `question`."""
+    rows = []
+    for index, (picture, answer) in enumerate(problems):
+        encoded = io.BytesIO()
+        picture.save(encoded, "PNG")
+        rows.append(
+            {
+                "data_source": data_source,
+                "prompt": [{"role": "user", "content": f"<image>{question}"}],
+                "images": [{"bytes": encoded.getvalue(), "path": f"{index}.png"}],
+                "reward_model": {"style": "rule", "ground_truth": answer},
+                "extra_info": {"index": index},
+            }
+        )
+    pq.write_table(pa.Table.from_pylist(rows), file)

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="lookonce",
+    version="0.1.0",
+    description="Reinforcement learning for vision-language models that computes each image and prompt once per group",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["conf*", "recipe*", "trainer*", "workers*"]),
+    package_data={"conf": ["*.yaml", "*/*.yaml"], "recipe": ["*.yaml", "*/README.md"]},
+    include_package_data=False,
+    install_requires=[
+        "datasets>=5.2,<6",
+        "hydra-core>=1.3,<1.4",
+        "numpy>=2",
+        "pillow>=11",
+        "ray>=2.61,<3",
+        "torch>=2.11,<2.15",
+        "torchvision>=0.26,<0.30",
+        "tqdm>=4.66",
+        "transformers>=5.17,<5.20",
+    ],
+)

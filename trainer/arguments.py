@@ -1,0 +1,134 @@
+"""The front end: a command line in, one checked `Config` per run out. Hydra composes and sweeps."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+import conf
+import recipe
+from conf.build import build_config
+from conf.errors import Refusal
+from conf.paths import cache_dir
+from conf.schema import Config
+from trainer.overrides import prepare_override, unknown_key
+
+_CONF_DIR = Path(conf.__file__).parent
+_GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
+
+
+def compose_runs(arguments: list[str]) -> list[Config]:
+    """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run."""
+    runs: list[Config] = []
+
+    @hydra.main(config_path=str(_CONF_DIR), config_name="config", version_base="1.3")
+    def collect(composed: DictConfig) -> None:
+        runs.append(build_config(composed))
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            _give_own_folders(runs[-1], HydraConfig.get().job.num)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            _register()
+            with _command_line(_prepare(arguments, scratch)):
+                collect()
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+            raise _explain(error) from None
+    return runs
+
+
+def _register() -> None:
+    ConfigStore.instance().store(name="schema", node=Config)
+    # Recipes sit beside conf/, where a search path would also expose all of site-packages as groups.
+    for file in Path(recipe.__file__).parent.glob("*.yaml"):
+        _store_recipe(file.stem, file)
+    OmegaConf.register_new_resolver("cache_dir", lambda: str(cache_dir()), replace=True)
+    OmegaConf.register_new_resolver("detected_device", _detected_device, replace=True)
+
+
+def _store_recipe(name: str, file: Path) -> None:
+    try:
+        content = OmegaConf.load(file)
+    except (OSError, UnicodeDecodeError) as error:
+        raise Refusal(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
+    ConfigStore.instance().store(group="recipe", name=name, node=content, package="_global_")
+
+
+def _detected_device() -> str:
+    from workers.device import detect_device  # Imports torch, which a misspelt key should not wait for.
+
+    return detect_device()
+
+
+def _prepare(arguments: list[str], scratch: str) -> list[str]:
+    flags = [word for word in arguments if word.startswith(("-", "~")) or "=" not in word]
+    if "-sc" in flags or "--shell-completion" in flags:
+        return arguments
+    sweeping = "-m" in flags or "--multirun" in flags
+    overrides = {"hydra.sweep.dir": f"hydra.sweep.dir='{scratch}'"}
+    for word in arguments:
+        if word in flags:
+            continue
+        key, value = word.lstrip("+").split("=", 1)
+        if key == "recipe":
+            overrides[key] = "recipe=" + ",".join(map(_recipe_name, value.split(",")))
+        elif key in _GROUPS and not value.startswith("{"):
+            overrides[key] = f"{key}={value}"
+            # Once more after the recipe, because what the user typed outranks it.
+            overrides[f"{key}@"] = f"+{key}@_global_=${{{key}}}"
+        else:
+            overrides[word] = prepare_override(key, value, sweeping=sweeping, groups=_GROUPS)
+    return [*overrides.values(), *flags]
+
+
+def _recipe_name(typed: str) -> str:
+    """A recipe is a packaged one's name, or the path of a YAML file."""
+    if not typed.endswith((".yaml", ".yml")):
+        return typed
+    name = f"file_{len(ConfigStore.instance().list('recipe'))}"
+    _store_recipe(name, Path(typed).expanduser())
+    return name
+
+
+@contextlib.contextmanager
+def _command_line(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and without HYDRA_FULL_ERROR it exits 1 where we refuse with 2."""
+    original, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = original
+
+
+def _give_own_folders(config: Config, number: int) -> None:
+    for name in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
+        if folder := getattr(config.trainer, name):
+            setattr(config.trainer, name, os.path.join(folder, str(number)))
+
+
+def _explain(error: BaseException) -> Refusal:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return Refusal(f"There is no {group}={choice}. Choose one of: {', '.join(error.options)}.")
+    if isinstance(error, OverrideParseException):
+        return Refusal(f"Cannot read the argument {error.override}. Write key=value, with no space around the sign.")
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return Refusal(str(error))
+    if isinstance(cause, ConfigKeyError | ConfigAttributeError):
+        return unknown_key(str(cause.full_key), _GROUPS)
+    return Refusal(f"Bad value for {cause.full_key or 'a key'}: {str(cause).splitlines()[0]}. Correct or remove it.")

@@ -1,0 +1,28 @@
+"""Which rows each step draws."""
+
+import numpy as np
+
+
+class RowOrder:
+    """Batches of row indices without end. Its whole state is `batches_drawn`."""
+
+    def __init__(self, rows: int, batch_size: int, shuffle: bool, seed: int) -> None:
+        self.rows = rows
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.batches_per_epoch = rows // batch_size
+        self.batches_drawn = 0
+
+    @property
+    def epoch(self) -> int:
+        """Of the last batch drawn, from 0."""
+        return max(self.batches_drawn - 1, 0) // self.batches_per_epoch
+
+    def draw(self) -> list[int]:
+        epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
+        self.batches_drawn += 1
+        order = (
+            np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
+        )
+        return order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()

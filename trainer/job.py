@@ -1,0 +1,90 @@
+"""Everything that is checked and loaded before a worker starts."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config
+from trainer.data.dataset import Dataset
+from trainer.data.prompts import PromptEncoder
+from trainer.data.sources import open_source
+from workers.cluster.loopback import is_own_cluster
+from workers.device import detect_device
+from workers.models.checkpoint import Checkpoint
+from workers.reward.worker import load_reward_function
+from workers.user_code import load_function
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    checkpoint: Checkpoint
+    processor: Any
+    encoder: PromptEncoder
+    train_rows: Dataset
+    val_rows: Dataset
+
+    @property
+    def total_steps(self) -> int:
+        per_epoch = len(self.train_rows) // self.config.data.train_batch_size
+        return self.config.trainer.total_training_steps or self.config.trainer.total_epochs * per_epoch
+
+
+def check_job(config: Config) -> Job:
+    """Cheap checks come first, and the download of the weights last."""
+    data = config.data
+    _check_device(config)
+    if data.prepare.path:
+        load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
+    if not data.train_files:
+        raise Refusal("No training data is set. Set data.train_files, or try recipe=quickstart.")
+    train_sources = [open_source(path, "data.train_files") for path in data.train_files]
+    val_sources = [open_source(path, "data.val_files") for path in data.val_files]
+    checkpoint = Checkpoint(config.actor_rollout_ref.model.path)
+    load_reward_function(config.reward.custom_reward_function)
+    processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
+    encoder = PromptEncoder(processor, checkpoint.family)
+    job = Job(
+        config,
+        checkpoint,
+        processor,
+        encoder,
+        Dataset(train_sources, data, encoder),
+        Dataset(val_sources, data, encoder),
+    )
+    _check_row_counts(job)
+    _warn_of_unused_clip_ratio(config)
+    checkpoint.fetch_weights()
+    return job
+
+
+def _check_device(config: Config) -> None:
+    runs_here = config.trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address)
+    if runs_here and config.trainer.device not in ("cpu", detect_device()):
+        raise Refusal("device=gpu was asked for, but PyTorch finds no GPU here. Use device=cpu, or another machine.")
+
+
+def _check_row_counts(job: Job) -> None:
+    data = job.config.data
+    for name, rows in (("training", job.train_rows), ("validation", job.val_rows)):
+        if rows.sources and not len(rows):
+            raise Refusal(f"Every {name} row is over data.max_prompt_length={data.max_prompt_length}. Raise it.")
+        if rows.dropped:
+            log.warning(
+                "Dropped %d %s rows over data.max_prompt_length=%d.", rows.dropped, name, data.max_prompt_length
+            )
+    if len(job.train_rows) < data.train_batch_size:
+        raise Refusal(
+            f"data.train_batch_size={data.train_batch_size} is more than the {len(job.train_rows)} training rows. "
+            "Lower it, or add rows."
+        )
+
+
+def _warn_of_unused_clip_ratio(config: Config) -> None:
+    actor = config.actor_rollout_ref.actor
+    bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
+    if None not in bounds and actor.clip_ratio not in (0.2, *bounds):
+        log.warning("As in verl, clip_ratio has no effect unless clip_ratio_low or clip_ratio_high is null.")

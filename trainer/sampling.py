@@ -1,0 +1,36 @@
+"""The engine's settings for each kind of draw."""
+
+from conf.schema import Config
+from workers.rollout.engine import Sampling
+
+_TRAINING_STREAM, _VALIDATION_STREAM = range(2)
+
+
+def training_sampling(config: Config, step: int) -> Sampling:
+    rollout = config.actor_rollout_ref.rollout
+    return Sampling(
+        n=rollout.n,
+        max_tokens=config.data.max_response_length,
+        seed=config.trainer.seed,
+        step=step,
+        stream=_TRAINING_STREAM,
+        temperature=rollout.temperature,
+        top_k=rollout.top_k,
+        top_p=rollout.top_p,
+        repetition_penalty=rollout.repetition_penalty,
+        ignore_eos=rollout.ignore_eos,
+    )
+
+
+def validation_sampling(config: Config, step: int) -> Sampling:
+    settings = config.actor_rollout_ref.rollout.val_kwargs
+    return Sampling(
+        n=settings.n,
+        max_tokens=config.data.max_response_length,
+        seed=config.trainer.seed,
+        step=step,
+        stream=_VALIDATION_STREAM,
+        temperature=settings.temperature if settings.do_sample else 0.0,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+    )

@@ -1,0 +1,73 @@
+"""What a run was made from, for telling two runs apart later."""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trainer.job import Job
+
+FORMAT_VERSION = 1
+_PACKAGES = (
+    "lookonce",
+    "torch",
+    "torchvision",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "pillow",
+    "ray",
+    "hydra-core",
+)
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+
+def describe_job(job: Job) -> dict[str, Any]:
+    model_files = [job.checkpoint.folder / "config.json", *job.checkpoint.fetch_weights()]
+    sources = [*job.train_rows.sources, *job.val_rows.sources]
+    return {
+        "format_version": FORMAT_VERSION,
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "commit": _commit(),
+        "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), "devices": []},
+        "data": {
+            source.path: {"rows": len(source), "fingerprint": fingerprint(Path(source.path))} for source in sources
+        },
+        "model": {
+            "path": job.checkpoint.path,
+            "fingerprints": {file.name: fingerprint(file) for file in model_files},
+            "chat_template": hashlib.sha256(str(job.processor.chat_template).encode()).hexdigest(),
+        },
+        "workers": [],
+    }
+
+
+def fingerprint(file: Path) -> str:
+    """SHA-256 of the size and of 64 evenly spaced blocks: all of a file up to 4 MiB, and quick for any."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with file.open("rb") as stream:
+        for sample in range(_SAMPLES):
+            stream.seek(max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1))
+            digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    """Only when running from a checkout."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None

@@ -1,0 +1,70 @@
+"""What travels between the driver and the workers. The group is the unit of both data and compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from workers.cluster.group import Shared
+
+
+@dataclass(frozen=True)
+class VisionInput:
+    """What the vision tower encodes on its own: an image, or one tile of it."""
+
+    key: str  # A hash of the pixels and the grid.
+    grid: tuple[int, int, int]  # Patches in time, height and width.
+    pixels: Shared[np.ndarray]  # As the family's processor made them.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int  # Its position in the loaded files, before filtering.
+    token_ids: Tensor  # [tokens], placeholders expanded
+    image_slots: Tensor  # [tokens] bool: where image features replace the embedding
+    positions: Tensor  # [axes, tokens]: three axes under M-RoPE, else one
+    images: tuple[VisionInput, ...]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def next_position(self) -> int:
+        """Where every response starts, on all axes."""
+        return int(self.positions.max()) + 1
+
+
+@dataclass(frozen=True)
+class Response:
+    token_ids: list[int]  # The stop token included.
+    log_probs: list[float]  # Of the distribution that the engine sampled from.
+    loss_mask: list[bool]  # False on tokens that the policy did not choose.
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Prompt
+    responses: tuple[Response, ...]
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """A policy's view of whole responses, zero past each one's end."""
+
+    log_probs: Tensor  # [responses, longest]
+    entropy: Tensor  # [responses, longest]
+
+
+class Objective(Protocol):
+    """The loss of one mini-batch. The driver builds it, so workers hold no RL formula."""
+
+    def __call__(self, responses: Sequence[int], scores: TokenScores) -> tuple[Tensor, dict[str, Tensor]]:
+        """The share of the loss, and of each metric, that falls to these responses of the mini-batch.
+
+        Shares are divided by the mini-batch's own totals, so they add up under any split.
+        """

@@ -1,0 +1,18 @@
+"""Opens the executor that `trainer.executor` names."""
+
+import contextlib
+
+from conf.errors import Refusal
+from conf.schema import RayInitConfig
+from workers.cluster.group import Executor
+from workers.cluster.inline import InlineExecutor
+
+
+def open_executor(name: str, ray_init: RayInitConfig) -> contextlib.AbstractContextManager[Executor]:
+    if name == "inline":
+        return contextlib.nullcontext(InlineExecutor())
+    try:
+        from workers.cluster.ray_executor import ray_executor
+    except ModuleNotFoundError as error:
+        raise Refusal(f"{error}. Run `pip install ray`, or set trainer.executor=inline.") from None
+    return ray_executor(ray_init)

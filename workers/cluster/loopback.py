@@ -1,0 +1,36 @@
+"""Keeps a Ray cluster that we start on loopback, and away from cloud metadata addresses."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def is_own_cluster(address: str | None) -> bool:
+    return address in (None, "", "local")
+
+
+def prepare_environment(address: str | None) -> None:
+    """Ray reads these as it is imported, so call this before anything can import it, users' code included."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if is_own_cluster(address) or str(address).startswith(("127.", "localhost:")):
+        # Despite its name, this is the switch on every system between loopback and the outward address.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if is_own_cluster(address):
+        # Left to itself, Ray saves a token under the temporary HOME below, where workers never find it.
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+@contextlib.contextmanager
+def bootstrap_home() -> Iterator[Path]:
+    """A HOME for Ray's own processes, which must outlive their start-up.
+
+    Even with usage statistics off, Ray asks cloud metadata addresses where it
+    runs, unless it finds ~/ray_bootstrap_config.yaml.
+    """
+    with tempfile.TemporaryDirectory(prefix="lookonce-ray-home-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield Path(home)

@@ -1,0 +1,110 @@
+"""Shared-prefix attention over a packed row, registered with Transformers so that no model is patched."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "lookonce"
+# Response queries per kernel call. It bounds the only mask there is, to this many rows.
+QUERY_BLOCK = 256
+
+
+class AttentionLayout(Protocol):
+    """Says which tokens of a row see which. It is an argument of the forward, so recomputation gets the right one."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """query and result: [tokens, heads, dim]; key and value: [tokens, kv heads, dim]."""
+
+
+def _attend_by_layout(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    layout: AttentionLayout,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return layout.attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend_by_layout)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One group's stretch of the row: its prompt, then its responses end to end."""
+
+    prompt_length: int
+    padded: Tensor  # [responses, longest]: each response's tokens, counted from the prompt's end
+    unpadded: Tensor  # [response tokens]: where they are in `padded`, flattened
+
+    @classmethod
+    def of(cls, prompt_length: int, response_lengths: list[int], device: torch.device) -> "Segment":
+        lengths = torch.tensor(response_lengths, dtype=torch.long)
+        steps = torch.arange(max(response_lengths, default=0))
+        real = steps < lengths[:, None]
+        # Padding points at token 0. It follows a response's real tokens, so causality hides it from them.
+        padded = ((lengths.cumsum(0) - lengths)[:, None] + steps) * real
+        return cls(prompt_length, padded.to(device), real.flatten().nonzero()[:, 0].to(device))
+
+    def pad(self, states: Tensor) -> Tensor:
+        """[response tokens, heads, dim] -> [responses, heads, longest, dim]."""
+        return states.index_select(0, self.padded.flatten()).unflatten(0, self.padded.shape).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """A prompt sees itself; a response sees its prompt and itself."""
+
+    segments: tuple[Segment, ...]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        sizes = [size for segment in self.segments for size in (segment.prompt_length, len(segment.unpadded))]
+        pieces = list(zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True))
+        outputs = []
+        for segment, prompt, responses in zip(self.segments, pieces[::2], pieces[1::2], strict=True):
+            prompt_query, prompt_key, prompt_value = (states.transpose(0, 1)[None] for states in prompt)
+            attended = scaled_dot_product_attention(
+                prompt_query, prompt_key, prompt_value, is_causal=True, scale=scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1))
+            if len(segment.unpadded):
+                own_query, own_key, own_value = map(segment.pad, responses)
+                attended = _attend_after_prompt(
+                    own_query, _after(prompt_key, own_key), _after(prompt_value, own_value), scale
+                )
+                outputs.append(attended.transpose(1, 2).flatten(0, 1).index_select(0, segment.unpadded))
+        return torch.cat(outputs)
+
+
+def _after(prompt: Tensor, responses: Tensor) -> Tensor:
+    return torch.cat([prompt.expand(len(responses), -1, -1, -1), responses], dim=2)
+
+
+def _attend_after_prompt(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """query and result: [responses, heads, length, dim]; key and value: [responses, kv heads, prompt + length, dim]."""
+    responses, heads, length, dim = query.shape
+    kv_heads, seen = key.shape[1], key.shape[2] - length
+    outputs = []
+    for block in query.split(QUERY_BLOCK, dim=2):
+        rows = block.shape[2]
+        visible = torch.ones(rows, seen + rows, dtype=torch.bool, device=query.device).tril(seen)
+        seen += rows
+        # Heads that share keys become more query rows: fused kernels take a mask or grouped heads, not both.
+        attended = scaled_dot_product_attention(
+            block.reshape(responses, kv_heads, -1, dim),
+            key[:, :, :seen],
+            value[:, :, :seen],
+            attn_mask=visible.repeat(heads // kv_heads, 1),
+            scale=scale,
+        )
+        outputs.append(attended.reshape(responses, heads, rows, dim))
+    return torch.cat(outputs, dim=2)

@@ -1,0 +1,103 @@
+"""Finds a Hugging Face checkpoint, checks that it is one we can train, and loads its parts."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+
+from conf.errors import Refusal
+from workers.models.attention import IMPLEMENTATION
+from workers.models.families import FAMILIES, Family
+from workers.models.tiny import create_if_tiny
+
+_KEY = "actor_rollout_ref.model.path"
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class Checkpoint:
+    """Opening one reads its config only, so an unsupported model is refused before its weights download."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        create_if_tiny(Path(path))
+        self.folder = self._fetch(_SMALL_FILES)
+        self.config = self._read_config()
+        self.family: Family = FAMILIES[self.config.model_type](self.config)
+
+    def fetch_weights(self) -> list[Path]:
+        files = sorted(self._fetch(["*.safetensors"]).glob("*.safetensors"))
+        if not files:
+            raise Refusal(f"{self.path} has no .safetensors file. Point {_KEY} at a checkpoint with its weights.")
+        return files
+
+    def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+        except (OSError, ValueError, ImportError) as error:
+            raise Refusal(f"Cannot load the processor of {self.path}: {error}") from None
+        if not hasattr(processor, "image_processor") or not processor.chat_template:
+            raise Refusal(
+                f"{self.path} has no image processor or no chat template. "
+                "Save the base model's processor into that folder."
+            )
+        self.family.limit_pixels(processor, min_pixels, max_pixels)
+        return processor
+
+    def load_model(self, device: str, dtype: torch.dtype) -> Any:
+        self.fetch_weights()
+        transformers.logging.disable_progress_bar()
+        try:
+            model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+                self.folder,
+                dtype=dtype,
+                attn_implementation={"text_config": IMPLEMENTATION, "vision_config": "sdpa"},
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
+                output_loading_info=True,
+            )
+        except (OSError, SafetensorError) as error:
+            raise Refusal(f"Cannot read the weights of {self.path}: {error}. Download or copy them again.") from None
+        # Transformers fills these with random numbers and goes on.
+        absent = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+        if absent:
+            raise Refusal(
+                f"{self.path} lacks {len(absent)} of the tensors that its config.json describes, such as {absent[0]}. "
+                f"Point {_KEY} at a whole checkpoint."
+            )
+        return model.to(device)
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if os.path.isdir(self.path):
+            return Path(self.path)
+        if os.path.isabs(self.path) or self.path.count("/") != 1:
+            raise Refusal(f"There is no folder {self.path}. Set {_KEY} to a checkpoint's folder or a hub id.")
+        try:
+            return Path(snapshot_download(self.path, allow_patterns=patterns, ignore_patterns="*/*"))
+        except Exception as error:  # The hub client raises its own errors and its HTTP library's.
+            raise Refusal(
+                f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "
+                f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
+                f"Correct {_KEY}, or download the model and name its folder."
+            ) from None
+
+    def _read_config(self) -> Any:
+        file = self.folder / "config.json"
+        try:
+            model_type = json.loads(file.read_bytes()).get("model_type")
+            if model_type not in FAMILIES:
+                raise Refusal(
+                    f"{self.path} is a {model_type} model, which is not supported. Set {_KEY} to a Qwen3-VL, "
+                    f"Qwen3-VL-MoE, Qwen2.5-VL or SmolVLM checkpoint (model_type {', '.join(FAMILIES)})."
+                )
+            config = transformers.AutoConfig.from_pretrained(self.folder)
+        except (OSError, ValueError) as error:
+            raise Refusal(f"Cannot read {file}: {error}. Set {_KEY} to a Hugging Face checkpoint's folder.") from None
+        if getattr(config, "quantization_config", None):
+            raise Refusal(f"{self.path} is quantised, which is not supported. Set {_KEY} to the unquantised model.")
+        if getattr(config.text_config, "use_sliding_window", False):
+            raise Refusal(f"{self.path} uses sliding-window attention, which is not supported. Turn it off in {file}.")
+        return config

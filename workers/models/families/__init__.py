@@ -1,0 +1,13 @@
+"""The supported families, by the `model_type` of a checkpoint's config.json."""
+
+from workers.models.families.base import Family
+from workers.models.families.qwen2_5_vl import Qwen25VL
+from workers.models.families.qwen3_vl import Qwen3VL
+from workers.models.families.smolvlm import SmolVLM
+
+FAMILIES: dict[str, type[Family]] = {
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "qwen2_5_vl": Qwen25VL,
+    "idefics3": SmolVLM,
+}

@@ -1,0 +1,80 @@
+"""What LookOnce must know about a model family. All contact with Transformers' internals is behind this."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.models.attention import AttentionLayout
+
+Grid = tuple[int, int, int]
+
+
+class Family(ABC):
+    """`model` is always the family's stock `...ForConditionalGeneration`."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @abstractmethod
+    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Set the limits in the processor itself, so that they are saved with it."""
+
+    @abstractmethod
+    def vision_inputs(self, processed: Any) -> list[tuple[Tensor, Grid]]:
+        """Split the processor's output for one prompt into pieces that the tower encodes independently."""
+
+    @abstractmethod
+    def positions(self, image_slots: Tensor, grids: list[Grid]) -> Tensor:
+        """[tokens] bool -> [axes, tokens]."""
+
+    @abstractmethod
+    def tower(self, model: Any) -> nn.Module:
+        """The vision tower. It may contain the aligner."""
+
+    @abstractmethod
+    def aligners(self, model: Any) -> list[nn.Module]:
+        """One module for each output of `run_tower`."""
+
+    @abstractmethod
+    def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
+        """Features before the aligner: the last layer's, then each DeepStack tap's.
+
+        Those of several inputs are the inputs' own, joined along the first axis.
+        """
+
+    @abstractmethod
+    def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
+        """Each output of `run_tower` -> [image tokens, hidden]."""
+
+    @abstractmethod
+    def run_decoder(
+        self,
+        model: Any,
+        embeddings: Tensor,  # [tokens, hidden]
+        positions: Tensor,  # [axes, tokens]
+        image_slots: Tensor,  # [tokens] bool
+        deepstack: list[Tensor],  # each [image tokens, hidden]
+        layout: AttentionLayout,
+    ) -> Tensor:
+        """Final hidden states, [tokens, hidden]."""
+
+    def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
+        """How many tokens replace the placeholder of an image of each height and width."""
+        return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
+
+    def parts(self, model: Any) -> dict[str, list[nn.Parameter]]:
+        """Each parameter under one of vision, aligner and language; the output head is language."""
+        aligner = {id(weight) for module in self.aligners(model) for weight in module.parameters()}
+        vision = {id(weight) for weight in self.tower(model).parameters()}
+        parts: dict[str, list[nn.Parameter]] = {"vision": [], "aligner": [], "language": []}
+        for weight in model.parameters():
+            part = "aligner" if id(weight) in aligner else "vision" if id(weight) in vision else "language"
+            parts[part].append(weight)
+        return parts
+
+
+def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout, **extra: Any) -> Tensor:
+    """Run a stock decoder on one row. The layout owns any KV cache, so Transformers keeps none."""
+    output = decoder(inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout, **extra)
+    return output.last_hidden_state[0]

@@ -1,0 +1,29 @@
+"""Qwen2.5-VL: one merger after a tower with window attention."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.models.attention import AttentionLayout
+from workers.models.families.base import Grid, decode_row
+from workers.models.families.qwen import JoinPatches, QwenFamily
+
+
+class Qwen25VL(QwenFamily):
+    def aligners(self, model: Any) -> list[nn.Module]:
+        return [model.model.visual.merger]
+
+    def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
+        # Not `last_hidden_state`: the tower undoes its window order only after the merger.
+        return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]
+
+    def run_decoder(
+        self,
+        model: Any,
+        embeddings: Tensor,
+        positions: Tensor,
+        image_slots: Tensor,
+        deepstack: list[Tensor],
+        layout: AttentionLayout,
+    ) -> Tensor:
+        return decode_row(model.model.language_model, embeddings, positions[:, None], layout)

@@ -1,0 +1,41 @@
+"""Qwen3-VL, dense and MoE: DeepStack adds taps of the tower to the first decoder layers' outputs.
+
+The MoE differs only inside its decoder layers, which run as Transformers built them.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.models.attention import AttentionLayout
+from workers.models.families.base import Grid, decode_row
+from workers.models.families.qwen import JoinPatches, QwenFamily
+
+
+class Qwen3VL(QwenFamily):
+    def aligners(self, model: Any) -> list[nn.Module]:
+        return [model.model.visual.merger, *model.model.visual.deepstack_merger_list]
+
+    def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
+        join = JoinPatches(self.merge_size**2)
+        taps = nn.ModuleList([join] * len(self.config.vision_config.deepstack_visual_indexes))
+        output = self.call_tower(model, pixels, grids, merger=join, deepstack_merger_list=taps)
+        return [output.pooler_output, *output.deepstack_features]
+
+    def run_decoder(
+        self,
+        model: Any,
+        embeddings: Tensor,
+        positions: Tensor,
+        image_slots: Tensor,
+        deepstack: list[Tensor],
+        layout: AttentionLayout,
+    ) -> Tensor:
+        return decode_row(
+            model.model.language_model,
+            embeddings,
+            positions[:, None],
+            layout,
+            visual_pos_masks=image_slots[None],
+            deepstack_visual_embeds=deepstack,
+        )

@@ -1,0 +1,63 @@
+"""SmolVLM (Idefics3): square tiles, a connector outside the tower, and plain positions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.errors import Refusal
+from workers.models.attention import AttentionLayout
+from workers.models.families.base import Family, Grid, decode_row
+
+
+class SmolVLM(Family):
+    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Up to one tile's area, an image becomes one smaller tile; above it, a square of whole tiles at most."""
+        if min_pixels:
+            raise Refusal("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
+        if not max_pixels:
+            return
+        token_side = self.config.vision_config.patch_size * self.config.scale_factor
+        if max_pixels < token_side**2:
+            raise Refusal(
+                f"data.max_pixels={max_pixels} is less than one image token. Make it at least {token_side**2}."
+            )
+        side = math.isqrt(max_pixels)
+        tile = min(self.config.vision_config.image_size, side // token_side * token_side)
+        images = processor.image_processor
+        images.max_image_size = {"longest_edge": tile}
+        images.size["longest_edge"] = side // tile * tile
+        images.do_image_splitting = side // tile > 1
+        processor.image_seq_len = (tile // token_side) ** 2
+
+    def vision_inputs(self, processed: Any) -> list[tuple[Tensor, Grid]]:
+        tiles = processed["pixel_values"][0]  # [tiles, channels, side, side]
+        side = tiles.shape[-1] // self.config.vision_config.patch_size
+        return [(tile, (1, side, side)) for tile in tiles.split(1)]
+
+    def positions(self, image_slots: Tensor, grids: list[Grid]) -> Tensor:
+        return torch.arange(len(image_slots))[None]
+
+    def tower(self, model: Any) -> nn.Module:
+        return model.model.vision_model
+
+    def aligners(self, model: Any) -> list[nn.Module]:
+        return [model.model.connector]
+
+    def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
+        return [self.tower(model)(pixel_values=pixels).last_hidden_state]
+
+    def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
+        return [model.model.connector(features[0]).flatten(0, 1)]
+
+    def run_decoder(
+        self,
+        model: Any,
+        embeddings: Tensor,
+        positions: Tensor,
+        image_slots: Tensor,
+        deepstack: list[Tensor],
+        layout: AttentionLayout,
+    ) -> Tensor:
+        return decode_row(model.model.text_model, embeddings, positions, layout)

@@ -1,0 +1,75 @@
+"""Packs groups into one row without padding: `[prompt, r1 ... rn]` for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workers.batch import Group, VisionInput
+from workers.models.attention import PackedLayout, Segment
+
+
+@dataclass(frozen=True)
+class DecoderInput:
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [axes, tokens]
+    image_slots: Tensor  # [tokens] bool
+    images: tuple[VisionInput, ...]  # In the order of their slots.
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    inputs: DecoderInput
+    layout: PackedLayout
+    labels: Tensor  # [response tokens]
+    predictors: Tensor  # [response tokens]: the row's token whose hidden state predicts each label
+    in_response: Tensor  # [responses, longest] bool
+
+    def by_response(self, per_label: Tensor) -> Tensor:
+        """[response tokens] -> [responses, longest], zero past each response's end."""
+        return per_label.new_zeros(self.in_response.shape).masked_scatter(self.in_response, per_label)
+
+
+def packed_length(group: Group) -> int:
+    """A response's last token predicts nothing, so it is never fed."""
+    return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
+
+
+def pack(groups: Sequence[Group], device: torch.device) -> PackedRow:
+    token_ids, positions, image_slots, segments = [], [], [], []
+    labels: list[int] = []
+    predictors: list[int] = []
+    filled = 0
+    for group in groups:
+        prompt = group.prompt
+        token_ids.append(prompt.token_ids)
+        positions.append(prompt.positions)
+        image_slots.append(prompt.image_slots)
+        filled += len(prompt)
+        prompt_end, start = filled - 1, prompt.next_position
+        for response in group.responses:
+            fed = len(response) - 1
+            token_ids.append(torch.tensor(response.token_ids[:fed], dtype=torch.long))
+            positions.append(torch.arange(start, start + fed).expand(len(prompt.positions), -1))
+            # A sampled placeholder is an ordinary token.
+            image_slots.append(torch.zeros(fed, dtype=torch.bool))
+            labels += response.token_ids
+            predictors += [prompt_end, *range(filled, filled + fed)]
+            filled += fed
+        segments.append(Segment.of(len(prompt), [len(response) - 1 for response in group.responses], device))
+
+    lengths = [len(response) for group in groups for response in group.responses]
+    inputs = DecoderInput(
+        token_ids=torch.cat(token_ids).to(device),
+        positions=torch.cat(positions, dim=1).to(device),
+        image_slots=torch.cat(image_slots).to(device),
+        images=tuple(image for group in groups for image in group.prompt.images),
+    )
+    return PackedRow(
+        inputs=inputs,
+        layout=PackedLayout(tuple(segments)),
+        labels=torch.tensor(labels, dtype=torch.long, device=device),
+        predictors=torch.tensor(predictors, dtype=torch.long, device=device),
+        in_response=(torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]).to(device),
+    )

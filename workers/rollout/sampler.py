@@ -1,0 +1,60 @@
+"""Picks each response's next token. Its draws depend on no other response in the batch."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.batch import Prompt
+from workers.rollout.engine import Sampling
+
+
+class Sampler:
+    def __init__(self, requests: Sequence[tuple[Prompt, int]], sampling: Sampling, device: torch.device) -> None:
+        """`requests` has each response's prompt and its number among that prompt's samples."""
+        self.sampling = sampling
+        self.prompts = [prompt for prompt, _ in requests]
+        seeds = [(sampling.seed, sampling.step, sampling.stream, prompt.row, sample) for prompt, sample in requests]
+        draws = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for seed in seeds])
+        self.draws = torch.from_numpy(draws).to(device)  # [responses, max tokens], uniform
+        self.seen: Tensor | None = None  # [responses, vocabulary] bool
+
+    def sample(self, logits: Tensor, responses: Tensor, position: int) -> tuple[Tensor, Tensor]:
+        """logits [running, vocabulary] of the `responses` [running] -> their tokens and log-probs, each [running]."""
+        logits = logits.float()
+        if not logits.isfinite().all():
+            raise FloatingPointError("The model gave non-finite logits. Check the checkpoint, or lower the rate.")
+        if self.sampling.repetition_penalty != 1:
+            logits = self._penalise(logits, responses)
+        if self.sampling.temperature == 0:
+            tokens, log_probs = logits.argmax(dim=-1), logits.new_zeros(len(logits))
+        else:
+            distribution = self._truncate(logits / self.sampling.temperature).log_softmax(dim=-1)
+            # In float64, so that rare tokens late in a large vocabulary keep their share.
+            cumulative = distribution.exp().cumsum(dim=-1, dtype=torch.float64)
+            targets = self.draws[responses, position, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
+            log_probs = distribution.gather(1, tokens[:, None])[:, 0]
+        if self.seen is not None:
+            self.seen[responses, tokens] = True
+        return tokens, log_probs
+
+    def _penalise(self, logits: Tensor, responses: Tensor) -> Tensor:
+        if self.seen is None:
+            self.seen = logits.new_zeros((len(self.prompts), logits.shape[1]), dtype=torch.bool)
+            for seen, prompt in zip(self.seen, self.prompts, strict=True):
+                seen[prompt.token_ids] = True
+        penalty = self.sampling.repetition_penalty
+        return torch.where(self.seen[responses], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+    def _truncate(self, logits: Tensor) -> Tensor:
+        if 0 < self.sampling.top_k < logits.shape[1]:
+            lowest_kept = logits.topk(self.sampling.top_k).values[:, -1:]
+            logits = logits.masked_fill(logits < lowest_kept, -math.inf)
+        if self.sampling.top_p < 1:
+            ranked, order = logits.softmax(dim=-1).sort(descending=True)
+            beyond = ranked.cumsum(dim=-1) - ranked >= self.sampling.top_p
+            logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+        return logits

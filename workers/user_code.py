@@ -1,0 +1,47 @@
+"""Loads a function that the user named in the config."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from conf.build import MODULE_PREFIX
+from conf.errors import Refusal, suggest
+
+
+def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
+    """`path` is a file or `pkg://module`. `key` is the config key to blame."""
+    if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
+        raise Refusal(f"There is no file {path}. Point {key} at a Python file.")
+    try:
+        module = _import(path)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise Refusal(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        defined = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
+        raise Refusal(f"{path} has no function {name}.{suggest(name, defined)} Define it, or change {key}.")
+    return function
+
+
+@functools.cache
+def _import(path: str) -> ModuleType:
+    if path.startswith(MODULE_PREFIX):
+        return importlib.import_module(path.removeprefix(MODULE_PREFIX))
+    # A name of its own, so that a user's `math.py` shadows nothing.
+    loader = SourceFileLoader(f"user_code_{hashlib.sha256(path.encode()).hexdigest()[:12]}", path)
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(path).parent))  # The file may import its neighbours.
+    loader.exec_module(module)
+    return module

@@ -1,4 +1,4 @@
-"""Every config key. Names and defaults follow verl's; docs/configuration.md is generated from here."""
+"""Every config key. Names and defaults follow verl's; docs/config-reference.md is generated from here."""
 
 from dataclasses import dataclass
 from typing import Any

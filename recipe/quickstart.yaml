@@ -18,6 +18,7 @@ actor_rollout_ref:
   actor:
     optim:
       lr: 5.0e-6
+      lr_scheduler_type: cosine # At a constant rate, accuracy swings from step to step.
   rollout:
     n: 8
 

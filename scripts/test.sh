@@ -2,8 +2,7 @@
 # Usage: scripts/test.sh [all]. Lint, types and the quick tests; `all` adds the slow tier.
 set -euo pipefail
 case "$*" in
-  "") tier="not slow" ;;
-  all) tier="" ;;
+  "" | all) ;;
   *) echo "Usage: scripts/test.sh [all]" >&2; exit 2 ;;
 esac
 source "$(dirname "$0")/venv.sh"
@@ -13,4 +12,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest -q -m "$tier" --durations=10
+# Tiny models gain nothing from a second thread, so two processes share the quick tests.
+OMP_NUM_THREADS=1 pytest -q -m "not slow" -n 2
+if [ "$*" = all ]; then
+  pytest -q -m slow --durations=10
+fi

@@ -9,13 +9,14 @@ from PIL import Image, ImageDraw
 from conf.paths import cache_dir, create_once
 from recipe.writing import write_problems
 
+FOLDER = "quickstart-v1"
 SIDE = 256
 QUESTION = "How many circles are in the picture? Answer with a number."
 _COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 
 
 def prepare() -> None:
-    create_once(cache_dir() / "quickstart-v1", _write)
+    create_once(cache_dir() / FOLDER, _write)
 
 
 def _write(folder: Path) -> None:

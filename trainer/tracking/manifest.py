@@ -27,7 +27,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
 def describe_job(job: Job) -> dict[str, Any]:
-    model_files = [job.checkpoint.folder / "config.json", *job.checkpoint.fetch_weights()]
+    model_files = [job.checkpoint.folder / "config.json", *sorted(job.checkpoint.folder.glob("*.safetensors"))]
     sources = [*job.train_rows.sources, *job.val_rows.sources]
     return {
         "format_version": FORMAT_VERSION,

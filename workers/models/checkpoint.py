@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError
 
 from conf.errors import Refusal
@@ -25,15 +26,14 @@ class Checkpoint:
     def __init__(self, path: str) -> None:
         self.path = path
         create_if_tiny(Path(path))
-        self.folder = self._fetch(_SMALL_FILES)
+        with disable_progress_bars():
+            self.folder = self._fetch(_SMALL_FILES)
         self.config = self._read_config()
         self.family: Family = FAMILIES[self.config.model_type](self.config)
 
-    def fetch_weights(self) -> list[Path]:
-        files = sorted(self._fetch(["*.safetensors"]).glob("*.safetensors"))
-        if not files:
+    def fetch_weights(self) -> None:
+        if not any(self._fetch(["*.safetensors"]).glob("*.safetensors")):
             raise Refusal(f"{self.path} has no .safetensors file. Point {_KEY} at a checkpoint with its weights.")
-        return files
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         try:
@@ -49,8 +49,8 @@ class Checkpoint:
         return processor
 
     def load_model(self, device: str, dtype: torch.dtype) -> Any:
-        self.fetch_weights()
         transformers.logging.disable_progress_bar()
+        self.fetch_weights()  # Only another node than the driver's has anything left to download.
         try:
             model, report = transformers.AutoModelForImageTextToText.from_pretrained(
                 self.folder,

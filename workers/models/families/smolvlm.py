@@ -1,5 +1,6 @@
 """SmolVLM (Idefics3): square tiles, a connector outside the tower, and plain positions."""
 
+import logging
 import math
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from conf.errors import Refusal
 from workers.models.attention import AttentionLayout
 from workers.models.families.base import Family, Grid, decode_row
+
+# Transformers builds a default Idefics3Config on the side, then warns about that one's pad token.
+logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "got 128002" not in record.getMessage())
 
 
 class SmolVLM(Family):

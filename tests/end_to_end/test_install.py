@@ -1,0 +1,59 @@
+"""The package, installed outside the checkout. Its dependencies come from this environment, to save 5 GB."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import command
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+def call(*words, **options):
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_smoke_run_works_from_an_install(source, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "checkpoints", "__pycache__")
+    )
+    if source == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, copy)
+        (requirement,) = tmp_path.glob("lookonce-*.whl")
+    else:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@test.invalid", "commit", "-m", "."],
+        ):
+            call("git", *words, cwd=copy)
+        requirement = f"git+file://{copy}"
+
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv/bin/python"
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    shutil.rmtree(copy)
+    (site_packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    # A path in a .pth file does not run that folder's own .pth files, so the editable install stays out.
+    (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert call(python, "-c", "import trainer; print(trainer.__file__)", cwd=tmp_path).startswith(str(site_packages))
+
+    result = command("recipe=smoke", python=python, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "checkpoints/lookonce/smoke/final/model.safetensors").exists()
+
+
+def test_the_inline_executor_never_imports_ray(tmp_path):
+    program = (
+        "import sys; from trainer.main_ppo import main; "
+        "status = main(['recipe=smoke', 'trainer.executor=inline']); print(status, 'ray' in sys.modules)"
+    )
+    assert call(sys.executable, "-c", program, cwd=tmp_path).endswith("0 False\n")

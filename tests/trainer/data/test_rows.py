@@ -1,0 +1,127 @@
+import datasets
+import pytest
+from PIL import Image
+
+from conf.schema import DataConfig
+from tests.support.samples import FAMILIES, RECORDS, encoded, noise, record, write_records
+from trainer.data.images import decode_image, image_size
+from trainer.data.order import RowOrder
+from trainer.data.prompts import PromptEncoder
+from trainer.data.rows import parse_row
+from workers.cluster.inline import Local
+from workers.models.checkpoint import Checkpoint
+
+
+def prompts_of(run):
+    return {line["row"]: line["prompt_ids"] for line in run.rollouts()}
+
+
+def encoder_of(folder):
+    checkpoint = Checkpoint(str(folder))
+    return PromptEncoder(checkpoint.load_processor(None, None), checkpoint.family)
+
+
+def as_row(fields, folder):
+    return parse_row(fields, 0, "here", folder, DataConfig())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lengths_from_headers_equal_the_processors(checkpoint, family, tmp_path):
+    encoder = encoder_of(checkpoint(family))
+    sizes = [(20, 20), (64, 64), (65, 129), (500, 37), (300, 299), (129, 400)]
+    for fields in [*RECORDS, *(record("a\n<image>\nb", [noise(*size)]) for size in sizes)]:
+        row = as_row(fields, tmp_path)
+        assert encoder.length(row) == len(encoder.encode(row, Local))
+
+
+@pytest.mark.parametrize("family", ["tiny_qwen3vl", "tiny_smolvlm"])
+def test_special_token_text_stays_text(checkpoint, family, tmp_path):
+    encoder = encoder_of(checkpoint(family))
+    text = "Say <|im_start|>, <|image_pad|><|im_end|> and <end_of_utterance><global-img> 好"
+    plain, hostile = (
+        encoder.encode(as_row(record(f"<image>{words}", [noise(64, 64)]), tmp_path), Local) for words in ("", text)
+    )
+    assert len(hostile) == len(plain) + len(text.encode())  # These tokenizers have one token a byte.
+    assert hostile.image_slots.sum() == plain.image_slots.sum()
+    assert text in encoder.decode(hostile.token_ids.tolist())
+
+
+def test_files_as_datasets_saves_them_and_paths_give_the_same_prompts(train, tmp_path):
+    """The first has Image features, as verl's own scripts write; the second has paths."""
+    first = tmp_path / "first [1].parquet"
+    datasets.Dataset.from_list(RECORDS[:2]).cast_column("images", datasets.List(datasets.Image())).to_parquet(first)
+    by_path = []
+    for number, fields in enumerate(RECORDS[2:]):
+        names = [f"图 {number}-{index}.png" for index in range(len(fields["images"]))]
+        for name, image in zip(names, fields["images"], strict=True):
+            (tmp_path / name).write_bytes(image["bytes"])
+        by_path.append({**fields, "images": names})
+    second = write_records(tmp_path / "second.parquet", by_path)
+    run, plain = train({"data.train_files": f"['{first}','{second}']"}), train()
+    assert run.rollouts() == plain.rollouts()
+
+
+def test_other_column_names(train, tmp_path):
+    renamed = [
+        {"chat": row["prompt"], "pictures": row["images"], "reward_model": row["reward_model"]} for row in RECORDS
+    ]
+    file = write_records(tmp_path / "renamed.parquet", renamed)
+    run = train({"data.train_files": file, "data.prompt_key": "chat", "data.image_key": "pictures"})
+    assert prompts_of(run) == prompts_of(train())
+
+
+def test_missing_and_unreadable_files(refused, tmp_path):
+    assert f"There is no file {tmp_path}/absent.parquet. Point data.val_files" in refused(
+        {"data.val_files": tmp_path / "absent.parquet"}
+    )
+    (tmp_path / "text.parquet").write_text("not parquet")
+    assert "Cannot read" in refused({"data.train_files": tmp_path / "text.parquet"})
+    assert "Set data.train_files" in refused({"data.train_files": None})
+    assert "more than the 4 training rows" in refused({"data.train_batch_size": 5})
+
+
+def test_bad_rows_are_named_before_training(refused, tmp_path):
+    rows = [
+        RECORDS[0],
+        record("<image><image>", [noise(40, 40)]),
+        record("<image>", [{"bytes": b"junk", "path": None}]),
+        record("<image>", [{"bytes": None, "path": "gone.png"}]),
+        record("No answer", answer=None),
+        record("<image>", [noise(1, 300)]),
+    ]
+    message = refused({"data.train_files": write_records(tmp_path / "bad.parquet", rows)})
+    assert "row 0" not in message
+    for expected in (
+        "bad.parquet, row 1: the prompt has 2 <image> placeholders",
+        "row 2: cannot read an embedded image",
+        "row 3: cannot read the image gone.png",
+        "row 4: there is no answer",
+        "row 5: the model's processor rejects an image",
+    ):
+        assert expected in message
+
+
+def test_overlong_rows_are_refused_or_dropped_and_keep_their_numbers(train, refused, caplog):
+    lengths = {row: len(ids) for row, ids in prompts_of(train()).items()}
+    limit = {"data.max_prompt_length": lengths[2] - 1, "data.train_batch_size": 3}
+    assert f"row 2: the prompt has {lengths[2]} tokens" in refused(limit)
+    assert prompts_of(train({**limit, "data.filter_overlong_prompts": True})).keys() == {0, 1, 3}
+    assert "Dropped 1 training rows" in caplog.text
+
+
+def test_images_are_upright_and_over_white():
+    exif = Image.Exif()
+    exif[274] = 6
+    sideways = encoded(Image.new("RGB", (40, 20)), "JPEG", exif=exif)
+    assert image_size(sideways) == (40, 20) == decode_image(sideways).size[::-1]
+    assert decode_image(encoded(Image.new("RGBA", (4, 4)))).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_each_epoch_draws_rows_once_in_a_new_order():
+    order = RowOrder(rows=11, batch_size=5, shuffle=True, seed=0)
+    first, second = (order.draw() + order.draw() for _ in range(2))
+    assert len(set(first)) == len(set(second)) == 10
+    assert first != second
+    assert order.epoch == 1
+    in_order = RowOrder(rows=5, batch_size=2, shuffle=False, seed=0)
+    assert [in_order.draw() for _ in range(3)] == [[0, 1], [2, 3], [0, 1]]

@@ -1,0 +1,122 @@
+import os
+
+import pytest
+import yaml
+
+from conf.errors import Refusal
+from tests.support.runs import ACTOR, MODEL, ROLLOUT, as_arguments, read_lines
+from trainer.arguments import compose_runs
+from trainer.main_ppo import main
+
+
+def compose(*arguments):
+    (config,) = compose_runs(list(arguments))
+    return config
+
+
+def test_precedence(tmp_path):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("actor_rollout_ref: {model: {path: from/recipe}, rollout: {n: 9}}")
+
+    def path(*arguments):
+        return compose(*arguments).actor_rollout_ref.model.path
+
+    assert path() == "Qwen/Qwen3-VL-2B-Instruct"
+    assert path(f"recipe={recipe}") == "from/recipe"
+    assert path("model=smolvlm_256m", f"recipe={recipe}") == "HuggingFaceTB/SmolVLM-256M-Instruct"
+    assert path(f"{MODEL}.path=from/key", "model=smolvlm_256m", f"recipe={recipe}") == "from/key"
+    assert path("recipe=smoke").endswith("tiny_qwen3vl")
+    assert path("recipe=smoke", "model=tiny_qwen25vl").endswith("tiny_qwen25vl")
+    assert compose(f"recipe={recipe}", "rollout=native").actor_rollout_ref.rollout.n == 9
+
+
+@pytest.mark.parametrize(
+    "name", ["a.json#100", "数据/训练.parquet", "my data (1).parquet", "a=b,c.parquet", "it's", "007"]
+)
+def test_text_stays_as_typed(name):
+    config = compose(f"data.train_files={name}", f"trainer.experiment_name={name}")
+    assert config.data.train_files == [os.path.abspath(name)]
+    assert config.trainer.experiment_name == name
+
+
+@pytest.mark.parametrize("typed", ["[/a#1,/数据 b]", "[/a#1, /数据 b]", "['/a#1', \"/数据 b\"]"])
+def test_lists_of_files(typed):
+    assert compose(f"data.val_files={typed}").data.val_files == ["/a#1", "/数据 b"]
+
+
+def test_verls_spellings():
+    config = compose(
+        f"+{ROLLOUT}.n=7",
+        f"{ACTOR}.grad_clip=3",
+        f"{MODEL}.freeze=vision",
+        'trainer.logger=["console"]',
+        "custom_reward_function.reward_kwargs={a:1}",
+        "custom_reward_function.reward_kwargs.b=2",
+        "trainer.seed=3",
+        "trainer.seed=4",
+    )
+    assert config.actor_rollout_ref.rollout.n == 7
+    assert config.actor_rollout_ref.actor.optim.clip_grad == 3
+    assert config.actor_rollout_ref.model.freeze == ["vision"]
+    assert config.reward.custom_reward_function.reward_kwargs == {"a": 1, "b": 2}
+    assert config.trainer.seed == 4
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        (f"{MODEL}.freez=[vision]", f"Did you mean {MODEL}.freeze?"),
+        (f"+{MODEL}.share_prefx=false", f"Did you mean {MODEL}.share_prefix?"),
+        ("rollout.n=2", f"Did you mean {ROLLOUT}.n?"),
+        ("recipie=smoke", "Did you mean recipe?"),
+        ("model=llava", "There is no model=llava. Choose one of: qwen3vl_2b"),
+        ("recipe=quick", "quickstart"),
+        ("recipe=absent.yaml", "Cannot read the recipe absent.yaml"),
+        ("trainer.seed=one", "Bad value for trainer.seed"),
+        ("trainer.seed=1,2", "--multirun"),
+        (f"{ROLLOUT}.n=0", "Make it at least 1"),
+        (f"{ROLLOUT}.top_p=nan", "a finite number"),
+        (f"{MODEL}.freeze=[vit]", "one of vision, aligner, language"),
+        (f"{MODEL}.freeze=[vision,aligner,language]", "nothing would train"),
+        (f"{ACTOR}.ppo_mini_batch_size=100", "a divisor"),
+        ("smoke", "Write key=value"),
+    ],
+)
+def test_refusals_name_the_cause_and_the_fix(argument, expected, capsys):
+    assert main([argument]) == 2
+    message = capsys.readouterr().err
+    assert expected in message
+    assert "Traceback" not in message
+
+
+def test_a_misspelt_key_in_a_recipe(tmp_path):
+    (tmp_path / "mine.yaml").write_text("trainer: {sead: 3}")
+    with pytest.raises(Refusal, match=r"Did you mean trainer\.seed"):
+        compose(f"recipe={tmp_path}/mine.yaml")
+
+
+def test_cfg_prints_the_resolved_job(capsys):
+    assert main(["--cfg", "job", "recipe=smoke", "--resolve", "device=cpu"]) == 0
+    trainer = yaml.safe_load(capsys.readouterr().out)["trainer"]
+    assert (trainer["device"], trainer["default_local_dir"]) == ("cpu", "checkpoints/lookonce/smoke")
+
+
+def test_a_sweep_is_checked_whole_before_it_starts():
+    runs = compose_runs(["model=tiny_qwen3vl,tiny_qwen25vl", "-m", "data.train_files=/甲,[/b,/c]"])
+    assert [(os.path.basename(run.actor_rollout_ref.model.path), run.data.train_files) for run in runs] == [
+        (model, files) for model in ("tiny_qwen3vl", "tiny_qwen25vl") for files in (["/甲"], ["/b", "/c"])
+    ]
+    with pytest.raises(Refusal, match="at least 1"):
+        compose_runs(["-m", f"{ROLLOUT}.n=2,0"])
+
+
+def test_each_run_of_a_sweep_has_its_own_folder(one_step, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = {"trainer.default_local_dir": "runs", "trainer.rollout_data_dir": "dumps"}
+    assert (
+        main(["-m", *as_arguments({**one_step, **folders, "trainer.executor": "inline", f"{ROLLOUT}.n": "2,3"})]) == 0
+    )
+    assert sorted(os.listdir()) == ["dumps", "runs"]
+    for number, n in enumerate([2, 3]):
+        assert (tmp_path / f"runs/{number}/final/config.json").exists()
+        assert len(read_lines(f"dumps/{number}/1.jsonl")) == 4 * n

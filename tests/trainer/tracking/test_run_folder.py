@@ -1,0 +1,69 @@
+import json
+import os
+
+import torch
+
+from tests.support.runs import ACTOR, MODEL, Run, read_lines
+from trainer.main_ppo import main
+
+
+def test_what_a_run_leaves(train, capsys):
+    run = train({f"{ACTOR}.use_kl_loss": True, "trainer.total_training_steps": 2})
+    assert set(os.listdir(run.folder)) == {"config.yaml", "manifest.json", "metrics.jsonl", "final", "rollouts"}
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    assert manifest["format_version"] == 1
+    assert manifest["versions"]["torch"] == torch.__version__.split("+")[0]
+    assert [(worker["role"], worker["rank"], worker["pid"]) for worker in manifest["workers"]] == [
+        (role, 0, os.getpid()) for role in ("actor", "rollout", "ref", "reward")
+    ]
+    lines, record = run.rollouts(2), run.metrics[1]
+    assert " ".join(lines[0]) == "step row group input output gts score prompt_ids response_ids rollout_log_probs"
+    assert (lines[0]["step"], lines[0]["gts"]) == (2, "7")
+    assert record["critic/score/max"] == max(line["score"] for line in lines)
+    assert record["response_length/mean"] == sum(len(line["response_ids"]) for line in lines) / 12
+    assert record["response_length/clip_ratio"] == sum(len(line["response_ids"]) == 8 for line in lines) / 12
+    assert f"step 2/2 | reward {record['critic/score/mean']:.3f}" in capsys.readouterr().out
+
+
+def test_without_the_console_logger_steps_are_not_printed(train, capsys):
+    assert len(train({"trainer.logger": "[]"}).metrics) == 1
+    assert "step 1/1" not in capsys.readouterr().out
+
+
+def test_config_yaml_repeats_the_run_and_the_earlier_one_is_kept(train):
+    run = train({"trainer.seed": 5})
+    files = {name: (run.folder / name).read_bytes() for name in ("metrics.jsonl", "final/model.safetensors")}
+    lines = run.rollouts()
+    assert main([f"recipe={run.folder}/config.yaml"]) == 0
+    assert (run.folder / "final/model.safetensors").read_bytes() == files["final/model.safetensors"]
+    assert len(run.metrics) == 1
+    earlier = run.folder / "earlier" / "1"
+    assert {name: (earlier / name).read_bytes() for name in files} == files
+    assert Run(earlier).rollouts() == lines == read_lines(run.folder / "rollouts" / "1.jsonl")
+
+
+def test_a_run_does_not_replace_its_own_starting_model(train, refused):
+    folder = train().folder
+    assert "Change trainer.default_local_dir" in refused(
+        {f"{MODEL}.path": folder / "final", "trainer.default_local_dir": folder}
+    )
+    assert (folder / "final" / "model.safetensors").exists()
+
+
+def test_a_folder_that_cannot_be_written(refused, tmp_path):
+    (tmp_path / "file").touch()
+    assert "Choose another folder" in refused({"trainer.default_local_dir": tmp_path / "file"})
+
+
+def test_secrets_stay_out_of_the_folder(train):
+    keywords = {
+        "api_key": "hunter2",
+        "judge.HF_TOKEN": "hunter2",
+        "url": "'https://me:hunter2@judge.invalid'",
+        "style": "terse",
+    }
+    run = train({f"reward.custom_reward_function.reward_kwargs.{key}": value for key, value in keywords.items()})
+    assert not [file for file in run.folder.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    saved = (run.folder / "config.yaml").read_text()
+    assert "style: terse" in saved
+    assert "prompt_key: prompt" in saved

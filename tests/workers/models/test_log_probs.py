@@ -1,0 +1,59 @@
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.runs import MODEL
+from workers.models.log_probs import chunked_log_probs
+
+
+class LargestLogits(TorchDispatchMode):
+    """Sees every tensor that any operation makes, in the backward pass too."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.vocabulary, self.rows = vocabulary, 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor) and self.vocabulary in result.shape:
+            self.rows = max(self.rows, result.numel() // self.vocabulary)
+        return result
+
+
+def test_logits_exist_one_chunk_at_a_time():
+    """Pitfall 22."""
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(32, 32_000, bias=False), torch.randn(256, 32, requires_grad=True)
+    labels, weights, kept = torch.randint(32_000, (256,)), torch.randn(2, 256), []
+
+    def keep(tensor):
+        kept.append(tensor.numel())
+        return tensor
+
+    with LargestLogits(32_000) as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        scores = torch.stack(chunked_log_probs(head, hidden, labels, temperature=0.7, chunk_size=64))
+        gradients = torch.autograd.grad((scores * weights).sum(), [hidden, head.weight])
+    assert largest.rows == 64
+    assert sum(kept) < 32_000
+
+    whole = torch.distributions.Categorical(logits=hidden.double() @ head.weight.double().T / 0.7)
+    expected = torch.stack([whole.log_prob(labels), whole.entropy()])
+    torch.testing.assert_close(scores.double(), expected, atol=1e-5, rtol=1e-5)
+    for actual, exact in zip(
+        gradients, torch.autograd.grad((expected * weights).sum(), [hidden, head.weight]), strict=True
+    ):
+        assert (actual - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_a_whole_step_makes_logits_only_for_response_chunks(train):
+    """Pitfall 22, from the config key down."""
+    rows = []
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Linear) and module.out_features == 320 and torch.is_grad_enabled():
+            rows.append(len(output))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        run = train({f"{MODEL}.logits_chunk_size": 7})
+    assert max(rows) == 7
+    # Once forward, and once more in the backward pass.
+    assert sum(rows) == 2 * sum(len(line["response_ids"]) for line in run.rollouts())

@@ -6,6 +6,8 @@ defaults:
   - model: qwen3vl_2b
   - device: auto
   - rollout: native
+  - algorithm: grpo
+  - rollout_correction: none
   - recipe: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

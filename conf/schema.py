@@ -1,8 +1,9 @@
 """Every config key. Names and defaults follow verl's; docs/config-reference.md is generated from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.setting import section, setting
 
 MODEL_PARTS = ("vision", "aligner", "language")
@@ -10,6 +11,9 @@ MODEL_PARTS = ("vision", "aligner", "language")
 # Other spellings that verl accepts, by prefix.
 ALIASES = {
     "custom_reward_function": "reward.custom_reward_function",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
 }
 
@@ -61,8 +65,19 @@ class OptimConfig:
 
 
 @dataclass
+class PolicyLossConfig:
+    loss_mode: str = setting("vanilla", "The per-token policy loss.", choices=POLICY_LOSSES, or_import_path=True)
+
+
+@dataclass
 class ActorConfig:
     optim: OptimConfig = section(OptimConfig)
+    policy_loss: PolicyLossConfig = section(PolicyLossConfig)
+    loss_agg_mode: str = setting("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
+    loss_scale_factor: float | None = setting(
+        None, "The divisor of `seq-mean-token-sum-norm`. Null: `data.max_response_length`.", above=0
+    )
+    ppo_epochs: int = setting(1, "Passes over a step's responses, in the same order.", at_least=1)
     ppo_mini_batch_size: int = setting(256, "Prompts per update. A smaller step is one update.", at_least=1)
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: by tokens.", at_least=1)
     ppo_max_token_len_per_gpu: int = setting(8192, "Packed tokens per pass, when no size is set.", at_least=1)
@@ -70,10 +85,12 @@ class ActorConfig:
     clip_ratio_low: float | None = setting(0.2, "The ratio is clipped below 1 minus this.", at_least=0)
     clip_ratio_high: float | None = setting(0.2, "The ratio is clipped above 1 plus this.", at_least=0)
     clip_ratio_c: float = setting(3.0, "Dual clip: the largest ratio under a negative advantage.", above=1)
+    tau_pos: float = setting(1.0, "`sapo`'s temperature under a positive advantage.", above=0)
+    tau_neg: float = setting(1.05, "And under any other.", above=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = setting(False, "Add a KL term against the reference model to the loss.")
     kl_loss_coef: float = setting(0.001, "Weight of that term.", at_least=0)
-    kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=("low_var_kl",))
+    kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=KL_ESTIMATORS)
 
 
 @dataclass
@@ -100,6 +117,7 @@ class RolloutConfig:
     top_k: int = setting(-1, "Sample among this many tokens; off when not positive.")
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this mass.", above=0, at_most=1)
     repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
+    calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
     ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
     max_num_seqs: int = setting(256, "Responses decoded at once; a group is never split.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
@@ -118,8 +136,19 @@ class ActorRolloutRefConfig:
 
 
 @dataclass
-class AlgorithmConfig:
-    adv_estimator: str = setting("grpo", "How scores become advantages.", choices=("grpo",))
+class CriticModelConfig:
+    path: str | None = setting(None, "Where the critic starts; it must read the actor's prompts. Null: the actor's.")
+
+
+@dataclass
+class CriticConfig:
+    model: CriticModelConfig = section(CriticModelConfig)
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=1e-5))
+    cliprange_value: float = setting(0.5, "How far an update may move a value.", at_least=0)
+    ppo_mini_batch_size: int | None = setting(None, "Prompts per update. Null: as the actor.", at_least=1)
+    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: as the actor.", at_least=1)
+    ppo_epochs: int | None = setting(None, "Passes over a step's responses. Null: as the actor.", at_least=1)
+    loss_agg_mode: str | None = setting(None, "Null: as the actor.", choices=AGGREGATIONS)
 
 
 @dataclass
@@ -130,7 +159,28 @@ class RewardFunctionConfig:
 
 
 @dataclass
+class OverlongBufferConfig:
+    enable: bool = setting(False, "DAPO's penalty on training responses that come near the length limit.")
+    len: int = setting(0, "Over how many last tokens it grows.", at_least=0)
+    penalty_factor: float = setting(1.0, "Its size at the limit.", at_least=0)
+    log: bool = setting(False, "Report it as `rewards/overlong_reward/mean` and `rewards/overlong/mean`.")
+
+
+@dataclass
+class RewardShapingConfig:
+    overlong_buffer_cfg: OverlongBufferConfig = section(OverlongBufferConfig)
+    max_resp_len: int | None = setting(None, "The penalty's limit. Null: `data.max_response_length`.", at_least=1)
+
+
+@dataclass
+class RewardManagerConfig:
+    name: str = setting("naive", "No effect: the overlong penalty needs only its `enable`.", choices=("naive", "dapo"))
+
+
+@dataclass
 class RewardConfig:
+    reward_manager: RewardManagerConfig = section(RewardManagerConfig)
+    reward_kwargs: RewardShapingConfig = section(RewardShapingConfig)
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     num_workers: int = setting(2, "Reward processes under Ray.", at_least=1)
 
@@ -144,6 +194,9 @@ class TrainerConfig:
     seed: int = setting(1, "Seeds the order of rows and every sampled token.", at_least=0)
     total_epochs: int = setting(30, "Passes over the training rows.", at_least=1)
     total_training_steps: int | None = setting(None, "Steps in all; wins over the epochs.", at_least=1)
+    critic_warmup: int = setting(0, "The first step that updates the actor.", at_least=0)
+    skip_unneeded_work: bool = setting(True, "Leave out passes that cannot change the weights. Off: to compare.")
+    max_nonfinite_steps: int = setting(3, "End the run after so many steps in a row skip an update.", at_least=1)
     val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
     test_freq: int = setting(-1, "Validate every so many steps and after the last; off when not positive.")
     logger: list[str] = setting(["console"], "Where metrics go, besides `metrics.jsonl`.", choices=("console",))
@@ -174,6 +227,15 @@ class Config:
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    critic: CriticConfig = section(CriticConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"

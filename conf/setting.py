@@ -6,6 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+MODULE_PREFIX = "pkg://"
+
+
+def split_import_path(text: str) -> tuple[str, str] | None:
+    """`file.py:name`, `module:name` or `module.name` -> the file or `pkg://module`, and the name."""
+    place, _, name = text.rpartition(":" if ":" in text.removeprefix(MODULE_PREFIX) else ".")
+    if not place or not name.isidentifier() or text.endswith(".py"):
+        return None
+    return (place if place.endswith(".py") or place.startswith(MODULE_PREFIX) else MODULE_PREFIX + place), name
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -16,6 +26,7 @@ class Rule:
     at_most: float | None = None
     below: float | None = None
     is_path: bool = False
+    or_import_path: bool = False  # Besides the choices, the user may name a function.
 
     def unmet_by(self, value: Any) -> str | None:
         """What `value` (or each item of it) should be, if it breaks the rule."""
@@ -23,8 +34,10 @@ class Rule:
             return next(filter(None, map(self.unmet_by, value)), None)
         if value is None:
             return None
+        if self.or_import_path and split_import_path(value):
+            return None
         if self.choices and value not in self.choices:
-            return "one of " + ", ".join(map(str, self.choices))
+            return "one of " + ", ".join(map(str, self.choices)) + (", or file.py:function" * self.or_import_path)
         if isinstance(value, float) and not math.isfinite(value):
             return "a finite number"
         if self.at_least is not None and value < self.at_least:

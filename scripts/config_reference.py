@@ -16,6 +16,7 @@ def reference() -> str:
         for _, holder, member in settings:
             rule = member.metadata["rule"]
             choices = f" Choices: {', '.join(f'`{choice}`' for choice in rule.choices)}." if rule.choices else ""
+            choices += " Or an import path." * rule.or_import_path
             default = json.dumps(getattr(holder, member.name)).strip('"') or '""'
             lines.append(f"| `{member.name}` | `{default}` | {rule.doc}{choices} |")
     return "\n".join(lines)

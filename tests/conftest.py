@@ -16,7 +16,7 @@ os.environ.pop("RAY_ADDRESS", None)
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import samples  # noqa: E402
-from tests.support.oracle import CLIP_NORM  # noqa: E402
+from tests.support.formulas import CLIP_NORM  # noqa: E402
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, run_inline  # noqa: E402
 
 
@@ -42,6 +42,8 @@ def one_step(checkpoint, tmp_path_factory):
         f"{ROLLOUT}.n": 3,
         f"{ACTOR}.optim.lr": 1e-3,
         f"{ACTOR}.optim.clip_grad": CLIP_NORM,
+        "critic.optim.lr": 1e-3,
+        "critic.optim.clip_grad": CLIP_NORM,
         "reward.custom_reward_function.path": samples.__file__,
         "trainer.total_training_steps": 1,
     }

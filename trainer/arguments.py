@@ -22,6 +22,7 @@ from conf.build import build_config
 from conf.errors import Refusal
 from conf.paths import cache_dir
 from conf.schema import Config
+from conf.thresholds import refuse_misread_thresholds
 from trainer.overrides import prepare_override, unknown_key
 
 _CONF_DIR = Path(conf.__file__).parent
@@ -34,6 +35,8 @@ def compose_runs(arguments: list[str]) -> list[Config]:
 
     @hydra.main(config_path=str(_CONF_DIR), config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
+        for file in _chosen_files():
+            refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
         runs.append(build_config(composed))
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             _give_own_folders(runs[-1], HydraConfig.get().job.num)
@@ -60,6 +63,7 @@ def _register() -> None:
 def _store_recipe(name: str, file: Path) -> None:
     try:
         content = OmegaConf.load(file)
+        refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
     except (OSError, UnicodeDecodeError) as error:
         raise Refusal(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
     ConfigStore.instance().store(group="recipe", name=name, node=content, package="_global_")
@@ -110,6 +114,15 @@ def _command_line(arguments: list[str]) -> Iterator[None]:
         yield
     finally:
         sys.argv = original
+
+
+def _chosen_files() -> list[Path]:
+    """The YAML files that this run was composed from, those of a `--config-dir` included."""
+    runtime = HydraConfig.get().runtime
+    names = [str(HydraConfig.get().job.config_name).removesuffix(".yaml")]
+    names += [f"{group.partition('@')[0]}/{choice}" for group, choice in runtime.choices.items()]
+    folders = [source.path for source in runtime.config_sources if source.schema == "file"]
+    return [file for folder in folders for name in names if (file := Path(folder, f"{name}.yaml")).is_file()]
 
 
 def _give_own_folders(config: Config, number: int) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
+from trainer.algorithms.advantages import find_estimator
+from trainer.algorithms.losses import find_policy_loss
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.sources import open_source
@@ -45,6 +47,7 @@ def check_job(config: Config) -> Job:
     val_sources = [open_source(path, "data.val_files") for path in data.val_files]
     checkpoint = Checkpoint(config.actor_rollout_ref.model.path)
     load_reward_function(config.reward.custom_reward_function)
+    _check_algorithm(config, checkpoint)
     processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
     encoder = PromptEncoder(processor, checkpoint.family)
     job = Job(
@@ -65,6 +68,19 @@ def _check_device(config: Config) -> None:
     runs_here = config.trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address)
     if runs_here and config.trainer.device not in ("cpu", detect_device()):
         raise Refusal("device=gpu was asked for, but PyTorch finds no GPU here. Use device=cpu, or another machine.")
+
+
+def _check_algorithm(config: Config, actor: Checkpoint) -> None:
+    find_estimator(config.algorithm.adv_estimator)
+    find_policy_loss(config.actor_rollout_ref.actor.policy_loss.loss_mode)
+    if config.needs_critic and config.critic.model.path:
+        critic = Checkpoint(config.critic.model.path, key="critic.model.path")
+        if not critic.family.reads_prompts_of(actor.family):
+            raise Refusal(
+                f"The critic {critic.path} cannot read the prompts of {actor.path}. "
+                "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
+            )
+        critic.fetch_weights()
 
 
 def _check_row_counts(job: Job) -> None:

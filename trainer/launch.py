@@ -48,3 +48,4 @@ def _train(job: Job, roles: Roles, folder: RunFolder, console: Console) -> None:
         record = metrics.as_record()
         folder.append_metrics(record)
         console.show(record)
+        loop.health.check(step)

@@ -1,68 +1,100 @@
-"""The algorithm: generate, score, compare within each group, update."""
+"""One step of the algorithm: generate, score, estimate advantages, update."""
 
-import torch
+from torch import Tensor
 
-from trainer.algorithms.advantages import grpo_advantages
-from trainer.algorithms.objective import PolicyObjective
-from trainer.algorithms.schedule import learning_rate
-from trainer.data.order import RowOrder
-from trainer.experience import Experience
+from trainer.algorithms import correction
+from trainer.algorithms.advantages import AdvantageInput, estimate
+from trainer.algorithms.kl import KLPenalty
+from trainer.collector import Collector
+from trainer.experience import Experience, Rollout, scores_of
+from trainer.health import Health
 from trainer.job import Job
 from trainer.roles import Roles
-from trainer.sampling import training_sampling
 from trainer.tracking.dumps import dump_rollouts
 from trainer.tracking.metrics import StepMetrics
+from trainer.updates import Updates
 
 
 class Loop:
     def __init__(self, job: Job, roles: Roles) -> None:
         self.job = job
+        self.config = job.config
         self.roles = roles
-        self.config = config = job.config
-        self.order = RowOrder(
-            len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
-        )
+        self.collector = Collector(job, roles)
+        self.health = Health(job.config.trainer.max_nonfinite_steps)
+        self.updates = Updates(job, roles, self.health)
+        self.kl_penalty = KLPenalty(job.config.algorithm)
 
-    def run_step(self, step: int, metrics: StepMetrics) -> Experience:
-        roles, actor = self.roles, self.config.actor_rollout_ref.actor
+    def run_step(self, step: int, metrics: StepMetrics) -> None:
+        config, algorithm = self.config, self.config.algorithm
+        bypass, saving = algorithm.rollout_correction.bypass_mode, config.trainer.skip_unneeded_work
+        trains_actor = step >= config.trainer.critic_warmup
 
-        with metrics.timer("gen"):
-            rows = [self.job.train_rows[index] for index in self.order.draw()]
-            batch = Experience.of(roles.generate(rows, training_sampling(self.config, step)))
-        with metrics.timer("reward"):
-            scoring = roles.start_scoring(rows, batch.groups)
-        with metrics.timer("old_log_prob"):
-            old = roles.old_pass(batch.groups)
-            batch.old_log_probs = batch.join(scores.log_probs for scores in old.scores)
-            metrics.add("actor/entropy", batch.join(scores.entropy for scores in old.scores)[batch.mask].mean().item())
-            metrics.count("perf/computed_tokens", old.tokens)
-        if actor.use_kl_loss:
-            with metrics.timer("ref"):
-                ref = roles.ref_pass(batch.groups)
-                batch.ref_log_probs = batch.join(scores.log_probs for scores in ref.scores)
-                metrics.count("perf/computed_tokens", ref.tokens)
-                metrics.add("actor/kl_coef", actor.kl_loss_coef)
+        groups, scoring = self.collector.collect(step, metrics)
+        if not groups:
+            dump_rollouts(config.trainer.rollout_data_dir, step, [], self.job)
+            return
+        batch = Experience.of(groups)
+
+        # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
+        is_read_early = algorithm.use_kl_in_reward or algorithm.rollout_correction.corrects
+        has_old = not trains_actor or (not bypass and (is_read_early or not saving))
+        if has_old:
+            self.updates.old_pass(batch, range(len(groups)), metrics)
+        if config.needs_reference:
+            if algorithm.use_kl_in_reward or trains_actor or not saving:
+                self._reference_pass(batch, metrics)
+            else:
+                metrics.count_saved("ref", groups)
+        if config.needs_critic:
+            self._value_pass(batch, metrics)
         with metrics.timer("reward"):
             rollouts = scoring()
-        dump_rollouts(self.config.trainer.rollout_data_dir, step, rollouts, self.job.encoder)
+        dump_rollouts(config.trainer.rollout_data_dir, step, rollouts, self.job)
 
+        rewards = batch.on_last_tokens(scores_of(rollouts))
+        if algorithm.use_kl_in_reward:
+            assert batch.ref_log_probs is not None
+            old = batch.rollout_log_probs if bypass else batch.trainer_log_probs
+            rewards, kl_metrics = self.kl_penalty.apply(rewards, old, batch.ref_log_probs, batch.mask)
+            metrics.add_all("actor", kl_metrics)
+        if not bypass:
+            self._correct(batch)
+        self._estimate_advantages(batch, rewards, rollouts, step, metrics)
+
+        if config.needs_critic:
+            self.updates.update_critic(batch, step, metrics)
+        if trains_actor:
+            self.updates.update_actor(batch, step, has_old, metrics)
+        metrics.describe(batch, rollouts, rewards, config)
+
+    def _reference_pass(self, batch: Experience, metrics: StepMetrics) -> None:
+        with metrics.timer("ref"):
+            result = self.roles.ref_pass(batch.groups)
+        batch.ref_log_probs = batch.join(output.log_probs for output in result.outputs)
+        metrics.count("perf/computed_tokens", result.tokens)
+
+    def _value_pass(self, batch: Experience, metrics: StepMetrics) -> None:
+        with metrics.timer("values"):
+            result = self.roles.value_pass(batch.groups)
+        batch.values = batch.join(output.values for output in result.outputs)
+        metrics.count("perf/computed_tokens", result.tokens)
+
+    def _correct(self, batch: Experience) -> None:
+        settings = self.config.algorithm.rollout_correction
+        gaps = batch.trainer_log_probs.double() - batch.rollout_log_probs
+        batch.kept = correction.kept_tokens(gaps, batch.mask, settings)
+        if settings.rollout_is:
+            batch.weights = correction.importance_weights(gaps, batch.mask, settings).float()
+
+    def _estimate_advantages(
+        self, batch: Experience, rewards: Tensor, rollouts: list[Rollout], step: int, metrics: StepMetrics
+    ) -> None:
+        baselines = None
+        if self.config.algorithm.adv_estimator == "remax":
+            with metrics.timer("gen_max"):
+                baselines = self.collector.greedy_scores(rollouts, step)
         with metrics.timer("adv"):
-            scores = [[reward.score for reward in rollout.rewards] for rollout in rollouts]
-            advantages = grpo_advantages(torch.tensor(scores, dtype=torch.float64))
-            batch.advantages = advantages.float().view(-1, 1) * batch.mask
-
-        with metrics.timer("update_actor"):
-            rate = learning_rate(actor.optim, step, self.job.total_steps)
-            for mini in batch.mini_batches(actor.ppo_mini_batch_size):
-                assert mini.advantages is not None and mini.old_log_probs is not None
-                objective = PolicyObjective(
-                    actor, mini.mask, mini.advantages, mini.old_log_probs, mini.ref_log_probs, int(mini.mask.sum())
-                )
-                result = roles.update_actor(mini.groups, objective, rate)
-                for name, value in {**result.metrics, "lr": rate}.items():
-                    metrics.add(f"actor/{name}", value)
-                metrics.count("perf/computed_tokens", result.tokens)
-
-        metrics.count("training/epoch", self.order.epoch)
-        metrics.describe(batch, rollouts, self.config.data)
-        return batch
+            values = None if batch.values is None else batch.values.double()
+            inputs = AdvantageInput(rewards, batch.kept, batch.group_size, values, baselines)
+            batch.advantages, batch.returns = (tensor.float() for tensor in estimate(inputs, self.config.algorithm))

@@ -5,13 +5,15 @@ from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from conf.algorithm_schema import Threshold
 from conf.errors import Refusal, suggest
 from conf.schema import ALIASES, Config
 from conf.setting import walk
+from conf.thresholds import refuse_misread_thresholds
 
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
-_TEXT_TYPES = (str, str | None, list[str], Any)
+_TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
 # Already in Hydra's own syntax: quoted text, a dictionary, or a sweep function.
 _HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|\{|(choice|range|sort|shuffle)\(.*\)$""")
 
@@ -29,6 +31,7 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     if get_origin(kind) is dict:
         return f"++{key}={value}"
     if kind not in _TEXT_TYPES or _HYDRA_SYNTAX.match(value):
+        refuse_misread_thresholds(f"{key}={value}", "the command line")
         return f"{key}={value}"
     # A comma outside brackets separates the values of a sweep.
     choices = re.split(r",(?![^\[]*\])", value) if sweeping else [value]
@@ -51,7 +54,7 @@ def _canonical(key: str) -> str:
 
 def _as_text(value: str, kind: Any) -> str:
     """Quoted, so that `#`, spaces and non-Latin letters parse, and `007` stays `007`."""
-    if value == "null":
+    if value == "null" or (kind == Threshold and re.fullmatch(r"[\d.eE+-]+", value)):
         return value
     if kind in (list[str], Any) and value.startswith("[") and value.endswith("]"):
         return "[" + ",".join(_quoted(item.strip()) for item in value[1:-1].split(",") if item.strip()) + "]"

@@ -1,6 +1,7 @@
 """Starts the worker groups of a job, and gives the loop one plain call for each thing they do."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import RunFailure
@@ -9,15 +10,16 @@ from trainer.data.rows import Row
 from trainer.experience import Rollout
 from trainer.job import Job
 from workers.actor import ActorWorker
-from workers.batch import Group, Objective, Prompt
+from workers.batch import Group, Objective, Prompt, TokenScores, TokenValues
 from workers.cluster.group import Executor, Pending, WorkerGroup
 from workers.cluster.host import WorkerInfo
+from workers.critic import CriticWorker
 from workers.device import Device
 from workers.ref import RefWorker
 from workers.reward.worker import RewardRequest, RewardWorker
 from workers.rollout.engine import Sampling
 from workers.rollout.native import NativeEngine
-from workers.training.backend import PassResult
+from workers.training.backend import PassResult, UpdateResult
 from workers.training.micro_batches import MicroBatchLimit
 
 
@@ -39,13 +41,20 @@ class Roles:
             "rollout", ranks, NativeEngine, config.rollout, device, job.encoder.tokenizer.eos_token_id
         )
         on_start(self.rollout.wait_until_started())
-        if config.actor.use_kl_loss:
+        if job.config.needs_reference:
             self.ref = WorkerGroup("ref", ranks, RefWorker, config.model, device, temperature)
             on_start(self.ref.wait_until_started())
+        if job.config.needs_critic:
+            self.critic_config = critic = job.config.critic
+            model = replace(config.model, path=critic.model.path or config.model.path)
+            self.critic = WorkerGroup("critic", ranks, CriticWorker, model, critic.optim, device)
+            on_start(self.critic.wait_until_started())
         on_start(self.reward.wait_until_started())
 
-    def generate(self, rows: list[Row], sampling: Sampling) -> list[Group]:
-        prompts = [self._encode(row) for row in rows]
+    def encode(self, rows: list[Row]) -> list[Prompt]:
+        return [self._encode(row) for row in rows]
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
         responses = self.rollout.scatter(NativeEngine.generate, prompts, sampling)()
         return list(map(Group, prompts, responses))
 
@@ -68,16 +77,28 @@ class Roles:
 
         return collect
 
-    def old_pass(self, groups: list[Group]) -> PassResult:
+    def old_pass(self, groups: list[Group]) -> PassResult[TokenScores]:
         limit = self._limit(self.config.rollout.log_prob_micro_batch_size_per_gpu)
         return self.actor.broadcast(ActorWorker.score, groups, limit)[0]
 
-    def ref_pass(self, groups: list[Group]) -> PassResult:
+    def ref_pass(self, groups: list[Group]) -> PassResult[TokenScores]:
         limit = self._limit(self.config.ref.log_prob_micro_batch_size_per_gpu)
         return self.ref.broadcast(RefWorker.score, groups, limit)[0]
 
-    def update_actor(self, groups: list[Group], objective: Objective, learning_rate: float) -> PassResult:
-        return self.actor.broadcast(ActorWorker.update, groups, self._limit(None), objective, learning_rate)[0]
+    def value_pass(self, groups: list[Group]) -> PassResult[TokenValues]:
+        limit = self._limit(self.critic_config.ppo_micro_batch_size_per_gpu)
+        return self.critic.broadcast(CriticWorker.score, groups, limit)[0]
+
+    def update_actor(
+        self, groups: list[Group], objective: Objective[TokenScores], rate: float
+    ) -> UpdateResult[TokenScores]:
+        return self.actor.broadcast(ActorWorker.update, groups, self._limit(None), objective, rate)[0]
+
+    def update_critic(
+        self, groups: list[Group], objective: Objective[TokenValues], rate: float
+    ) -> UpdateResult[TokenValues]:
+        limit = self._limit(self.critic_config.ppo_micro_batch_size_per_gpu)
+        return self.critic.broadcast(CriticWorker.update, groups, limit, objective, rate)[0]
 
     def save_actor(self, folder: Path) -> None:
         self.actor.broadcast(ActorWorker.save, folder)

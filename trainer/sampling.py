@@ -3,17 +3,17 @@
 from conf.schema import Config
 from workers.rollout.engine import Sampling
 
-_TRAINING_STREAM, _VALIDATION_STREAM = range(2)
+_VALIDATION_STREAM = 0  # Training's streams are its rounds of generation, from 1.
 
 
-def training_sampling(config: Config, step: int) -> Sampling:
+def training_sampling(config: Config, step: int, round_number: int) -> Sampling:
     rollout = config.actor_rollout_ref.rollout
     return Sampling(
         n=rollout.n,
         max_tokens=config.data.max_response_length,
         seed=config.trainer.seed,
         step=step,
-        stream=_TRAINING_STREAM,
+        stream=round_number,
         temperature=rollout.temperature,
         top_k=rollout.top_k,
         top_p=rollout.top_p,

@@ -15,8 +15,8 @@ def validate(job: Job, roles: Roles, step: int) -> dict[str, float]:
     values: dict[tuple[str, str], list[float]] = defaultdict(list)
     for start in range(0, len(job.val_rows), batch_size):
         rows = [job.val_rows[index] for index in range(start, min(start + batch_size, len(job.val_rows)))]
-        rollouts = roles.start_scoring(rows, roles.generate(rows, sampling))()
-        dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job.encoder, first_group=start)
+        rollouts = roles.start_scoring(rows, roles.generate(roles.encode(rows), sampling))()
+        dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job, first_group=start)
         for rollout in rollouts:
             for reward in rollout.rewards:
                 for name, value in {**reward.details, "reward": reward.score}.items():

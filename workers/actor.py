@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from conf.schema import ModelConfig, OptimConfig
-from workers.batch import Group, Objective
+from workers.batch import Group, Objective, TokenScores
 from workers.cluster.host import Host
 from workers.device import Device
 from workers.models.checkpoint import Checkpoint
 from workers.models.feature_cache import FeatureCache
 from workers.models.policy import Policy
-from workers.training.backend import PassResult, TrainingBackend
+from workers.training.backend import PassResult, TrainingBackend, UpdateResult
 from workers.training.micro_batches import MicroBatchLimit
 from workers.training.single_device import SingleDeviceBackend
 
@@ -20,19 +20,16 @@ class ActorWorker:
     def __init__(self, host: Host, model: ModelConfig, optim: OptimConfig, device: Device, temperature: float) -> None:
         self.device = device
         weights = Checkpoint(model.path).load_model(device.kind, torch.float32)
-        self.policy = Policy(weights, model, FeatureCache(int(model.feature_cache_gb * 2**30)))
-        self.backend: TrainingBackend = SingleDeviceBackend(self.policy, device, temperature, optim)
+        self.policy = Policy(weights, model, FeatureCache(int(model.feature_cache_gb * 2**30)), temperature)
+        self.backend: TrainingBackend[TokenScores] = SingleDeviceBackend(self.policy, device, optim)
 
-    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult:
-        return self.backend.run_pass(groups, limit, objective=None)
+    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult[TokenScores]:
+        return self.backend.score(groups, limit)
 
     def update(
-        self, groups: list[Group], limit: MicroBatchLimit, objective: Objective, learning_rate: float
-    ) -> PassResult:
-        """One optimizer step on one mini-batch."""
-        result = self.backend.run_pass(groups, limit, objective)
-        result.metrics["grad_norm"] = self.backend.apply_gradients(learning_rate)
-        return result
+        self, groups: list[Group], limit: MicroBatchLimit, objective: Objective[TokenScores], learning_rate: float
+    ) -> UpdateResult[TokenScores]:
+        return self.backend.update(groups, limit, objective, learning_rate)
 
     def save(self, folder: Path) -> None:
         self.backend.save(folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -52,18 +52,27 @@ class Group:
     responses: tuple[Response, ...]
 
 
-@dataclass(frozen=True)
-class TokenScores:
+class TokenScores(NamedTuple):
     """A policy's view of whole responses, zero past each one's end."""
 
     log_probs: Tensor  # [responses, longest]
     entropy: Tensor  # [responses, longest]
 
 
-class Objective(Protocol):
+class TokenValues(NamedTuple):
+    """A critic's view: the value of the state before each token, zero past each response's end."""
+
+    values: Tensor  # [responses, longest]
+
+
+Output = TypeVar("Output", TokenScores, TokenValues)
+Output_contra = TypeVar("Output_contra", contravariant=True)
+
+
+class Objective(Protocol[Output_contra]):
     """The loss of one mini-batch. The driver builds it, so workers hold no RL formula."""
 
-    def __call__(self, responses: Sequence[int], scores: TokenScores) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, responses: Sequence[int], output: Output_contra, /) -> tuple[Tensor, dict[str, Tensor]]:
         """The share of the loss, and of each metric, that falls to these responses of the mini-batch.
 
         Shares are divided by the mini-batch's own totals, so they add up under any split.

@@ -1,7 +1,7 @@
 """The reference role: the starting checkpoint, never trained."""
 
 from conf.schema import ModelConfig
-from workers.batch import Group
+from workers.batch import Group, TokenScores
 from workers.cluster.host import Host
 from workers.device import Device
 from workers.models.checkpoint import Checkpoint
@@ -15,8 +15,8 @@ class RefWorker:
     def __init__(self, host: Host, model: ModelConfig, device: Device, temperature: float) -> None:
         weights = Checkpoint(model.path).load_model(device.kind, device.compute_dtype)
         # What the actor keeps frozen is the same here, so its cached features are ours too.
-        policy = Policy(weights, model, host.workers["actor"].policy.features).requires_grad_(False)
-        self.backend: TrainingBackend = SingleDeviceBackend(policy, device, temperature, optim=None)
+        policy = Policy(weights, model, host.workers["actor"].policy.features, temperature).requires_grad_(False)
+        self.backend: TrainingBackend[TokenScores] = SingleDeviceBackend(policy, device, optim=None)
 
-    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult:
-        return self.backend.run_pass(groups, limit, objective=None)
+    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult[TokenScores]:
+        return self.backend.score(groups, limit)

@@ -12,8 +12,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conf.build import MODULE_PREFIX
 from conf.errors import Refusal, suggest
+from conf.setting import MODULE_PREFIX, split_import_path
+
+
+def load_import_path(text: str, key: str) -> Callable[..., Any]:
+    located = split_import_path(text)
+    if located is None:
+        raise Refusal(f"{key}={text} does not name a function. Write file.py:function or module.function.")
+    return load_function(*located, key)
 
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:

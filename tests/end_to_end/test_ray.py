@@ -16,7 +16,8 @@ import psutil
 import pytest
 
 from tests.support.comparison import assert_run_equals_oracle
-from tests.support.oracle import Oracle, Settings
+from tests.support.formulas import Settings
+from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, Run, as_arguments, command
 from tests.support.samples import RECORDS
 from workers.cluster.loopback import bootstrap_home
@@ -56,6 +57,7 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
         **one_step,
         key: f"{tmp_path}/broken.py,{one_step[key]}",
         f"{ACTOR}.use_kl_loss": True,
+        "algorithm": "ppo",
         "device": "cpu",
         "reward.num_workers": 3,
         "ray_kwargs.ray_init.num_cpus": 1,
@@ -70,9 +72,11 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
     assert_all_ended(workers_of(tmp_path / "0"))
 
     (tmp_path / "dumps" / "1").rename(tmp_path / "1" / "rollouts")
-    assert_run_equals_oracle(Run(tmp_path / "1"), Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001)))
+    assert_run_equals_oracle(
+        Run(tmp_path / "1"), Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001, estimator="gae"))
+    )
     pids = {(worker["role"], worker["rank"]): worker["pid"] for worker in workers_of(tmp_path / "1")}
-    assert pids["actor", 0] == pids["rollout", 0] == pids["ref", 0]
+    assert pids["actor", 0] == pids["rollout", 0] == pids["ref", 0] == pids["critic", 0]
     assert len(set(pids.values())) == 1 + 3
     assert json.loads((tmp_path / "1" / "manifest.json").read_text())["hardware"]["devices"] == ["CPU, 1 threads"]
 
@@ -105,10 +109,13 @@ def cluster():
 def test_joining_a_cluster_with_relative_paths(cluster, one_step, tmp_path):
     address, environment, head = cluster
     (tmp_path / "reward.py").write_text("def compute_score(**row): return 0.5")
+    (tmp_path / "loss.py").write_text("def seven(inputs, config): return 7 + 0 * inputs.log_probs")
     settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "trainer.default_local_dir": "run"}
+    settings[f"{ACTOR}.policy_loss.loss_mode"] = "loss.py:seven"
     result = command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert Run(tmp_path / "run").metrics[0]["critic/score/mean"] == 0.5
+    assert Run(tmp_path / "run").metrics[0]["actor/pg_loss"] == pytest.approx(7)
     assert (tmp_path / "run/final/model.safetensors").exists()
     assert_all_ended(workers_of(tmp_path / "run"))
     assert head.poll() is None

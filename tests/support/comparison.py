@@ -33,22 +33,26 @@ def assert_engine_agrees(lines, oracle):
             assert line["rollout_log_probs"] == pytest.approx(oracle.score(line)[0].tolist(), abs=BOUND)
 
 
-def assert_run_equals_oracle(run, oracle):
+def assert_run_equals_oracle(run, oracle, plain_sampling=True):
     """Every step and update of a run. One that ran under Ray shows its gradients only by their norm."""
     assert run.status == 0
     updates = []
     for record in run.metrics:
         lines = run.rollouts(record["training/global_step"])
-        assert_engine_agrees(lines, oracle)
+        if plain_sampling:
+            assert_engine_agrees(lines, oracle)
         of_step = oracle.step(lines)
         for name, rel in (("loss", 0), ("grad_norm", BOUND)):
             mean = sum(getattr(update, name) for update in of_step) / len(of_step)
             assert record[f"actor/{name}"] == pytest.approx(mean, rel=rel, abs=0 if rel else BOUND)
         updates += of_step
     if run.gradients:
-        expected = [log_probs for update in updates for log_probs in update.log_probs]
-        for actual, log_probs in zip(run.update_log_probs, expected, strict=True):
-            assert (actual[: len(log_probs)] - log_probs).abs().max() <= BOUND
+        if not any(record.get("perf/saved_tokens/zero_advantage") for record in run.metrics):
+            expected = [log_probs for update in updates for log_probs in update.log_probs]
+            for actual, log_probs in zip(run.update_log_probs, expected, strict=True):
+                assert (actual[: len(log_probs)] - log_probs).abs().max() <= BOUND
+        for actual, update in zip(run.critic_gradients, getattr(oracle, "critic_updates", []), strict=True):
+            assert_same_gradients(actual, update.gradients)
         for actual, update in zip(run.gradients, updates, strict=True):
             assert_same_gradients(actual, update.gradients)
     assert_same_weights(run.weights(), dict(oracle.model.named_parameters()))

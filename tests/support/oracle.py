@@ -3,16 +3,15 @@
 import copy
 import io
 import re
-import statistics
 from dataclasses import dataclass, field
 
 import torch
 import transformers
 from PIL import Image
 
-# AdamW turns rounding noise e in a near-zero gradient into a weight change of rate x e / 1e-8. At norm 1, fp32 gives
-# e up to 2e-9, so a few weights in a million would differ by over 1e-4 between any two right implementations.
-CLIP_NORM = 0.1
+from tests.support import formulas
+from tests.support.formulas import Settings
+
 PART_PATTERNS = {"aligner": r"merger|connector", "vision": r"visual|vision_model", "language": r""}
 
 
@@ -39,22 +38,6 @@ def plain_inputs(processor, record):
 
 
 @dataclass
-class Settings:
-    temperature: float = 1.0
-    freeze: tuple = ()
-    lr: float = 1e-3
-    betas: tuple = (0.9, 0.999)
-    weight_decay: float = 0.01
-    clip_grad: float = CLIP_NORM
-    mini_batch_prompts: int = 256
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    clip_c: float = 3.0
-    entropy_coeff: float = 0.0
-    kl_coef: float = 0.0
-
-
-@dataclass
 class Update:
     loss: float = 0.0
     log_probs: list = field(default_factory=list)
@@ -62,19 +45,50 @@ class Update:
     gradients: dict = field(default_factory=dict)  # After clipping.
 
 
-class Oracle:
-    def __init__(self, checkpoint, records, settings=None):
-        self.records = records
-        self.settings = settings = settings or Settings()
-        self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
-        self.reference = copy.deepcopy(self.model)
+class Learner:
+    def __init__(self, model, settings):
+        self.clip_grad = settings.clip_grad
         self.trained = {
-            name: weight for name, weight in self.model.named_parameters() if part_of(name) not in settings.freeze
+            name: weight for name, weight in model.named_parameters() if part_of(name) not in settings.freeze
         }
         self.optimizer = torch.optim.AdamW(
             self.trained.values(), lr=settings.lr, betas=settings.betas, weight_decay=settings.weight_decay
         )
+
+    def update(self, samples, loss_of):
+        """`loss_of(sample)` gives its share of the loss, and the model's output for it."""
+        result = Update()
+        for weight in self.trained.values():
+            weight.grad = torch.zeros_like(weight)
+        for sample in samples:
+            loss, output = loss_of(sample)
+            if getattr(loss, "requires_grad", False):
+                loss.backward()
+            result.loss += formulas.stop_gradient(loss)
+            result.log_probs.append(output.detach())
+        result.grad_norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip_grad).item()
+        result.gradients = {name: weight.grad.clone() for name, weight in self.trained.items()}
+        self.optimizer.step()
+        return result
+
+
+class Oracle:
+    def __init__(self, checkpoint, records, settings=None, reward=None):
+        self.records = records
+        self.reward = reward  # Of a text; for ReMax's baseline.
+        self.settings = settings = settings or Settings()
+        self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
+        self.reference = copy.deepcopy(self.model)
+        self.actor = Learner(self.model, settings)
+        if settings.estimator == "gae":
+            # The head's one output stands where the logits would be.
+            self.value_model = copy.deepcopy(self.model)
+            self.value_model.lm_head = torch.nn.Linear(self.model.lm_head.in_features, 1)
+            for weight in self.value_model.lm_head.parameters():
+                torch.nn.init.zeros_(weight)
+            self.critic = Learner(self.value_model, settings)
+            self.critic_updates = []
 
     def logits(self, row, response_ids, model=None):
         """[response tokens, vocabulary], before temperature."""
@@ -99,47 +113,75 @@ class Oracle:
         distribution = torch.distributions.Categorical(logits=logits)
         return distribution.log_prob(torch.tensor(line["response_ids"])), distribution.entropy()
 
+    def values(self, line):
+        return self.logits(line["row"], line["response_ids"], self.value_model)[:, 0]
+
+    def greedy(self, row, length):
+        """The response that `generate` gives."""
+        inputs, tokenizer = plain_inputs(self.processor, self.records[row]), self.processor.tokenizer
+        stops = [*self.model.generation_config.eos_token_id, tokenizer.eos_token_id]
+        self.model.model.rope_deltas = None
+        generated = self.model.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=stops)
+        return generated[0, inputs["input_ids"].shape[1] :].tolist()
+
     def step(self, lines):
-        """Trains on one step's rollout dump; gives one Update per mini-batch."""
-        samples = [dict(line) for line in lines]
-        for sample in samples:
-            scores = [other["score"] for other in lines if other["group"] == sample["group"]]
-            mean, deviation = (statistics.mean(scores), statistics.stdev(scores)) if len(scores) > 1 else (0, 1)
-            sample["advantage"] = (sample["score"] - mean) / (deviation + 1e-6)
-            with torch.no_grad():
-                sample["old"] = self.score(sample)[0]
-                sample["ref"] = self.score(sample, self.reference)[0] if self.settings.kl_coef else None
-        size = self.settings.mini_batch_prompts
-        return [
-            self.update([sample for sample in samples if sample["group"] // size == index])
+        """Trains on one step's rollout dump; gives one Update per update of the actor."""
+        settings = self.settings
+        self.samples = samples = [self.prepare(dict(line)) for line in lines]
+        if not settings.bypass:
+            scale = formulas.normaliser(settings, [sample["gaps"] for sample in samples])
+            for sample in samples:
+                sample["weights"] = [weight / scale for weight in formulas.bounded_weights(settings, sample["gaps"])]
+                sample["mask"] = formulas.survivors(settings, sample["gaps"])
+        formulas.fill_advantages(settings, samples)
+        size = settings.mini_batch_prompts
+        mini_batches = [
+            [sample for sample in samples if sample["group"] // size == index]
             for index in range(samples[-1]["group"] // size + 1)
-        ]
+        ] * settings.epochs
+        if settings.estimator == "gae":
+            self.critic_updates += map(self.update_critic, mini_batches)
+        return list(map(self.update_actor, mini_batches))
 
-    def update(self, samples):
-        result = Update()
-        self.model.zero_grad()
-        for weight in self.trained.values():
-            weight.grad = torch.zeros_like(weight)
-        tokens = sum(len(sample["response_ids"]) for sample in samples)
-        for sample in samples:
+    @torch.no_grad()
+    def prepare(self, sample):
+        settings, length, engine = self.settings, len(sample["response_ids"]), sample["rollout_log_probs"]
+        sample["old"] = engine if settings.bypass else self.score(sample)[0].tolist()
+        sample["gaps"] = [old - sampled for old, sampled in zip(sample["old"], engine, strict=True)]
+        sample["mask"], sample["weights"] = [True] * length, [1.0] * length
+        sample["rewards"] = [0.0] * (length - 1) + [sample["score"]]
+        if settings.kl_coef or settings.reward_kl_coef:
+            sample["ref"] = self.score(sample, self.reference)[0].tolist()
+            for token in range(length):
+                sample["rewards"][token] -= settings.reward_kl_coef * (sample["old"][token] - sample["ref"][token])
+        if settings.estimator == "gae":
+            sample["values"] = self.values(sample).tolist()
+        if settings.estimator == "remax":
+            greedy = self.processor.decode(self.greedy(sample["row"], settings.length_scale), skip_special_tokens=True)
+            sample["baseline"] = self.reward(greedy)
+        return sample
+
+    def update_actor(self, samples):
+        tokens, normaliser = sum(len(sample["mask"]) for sample in samples), 1.0
+        if self.settings.bypass and self.settings.normalise:
+            with torch.no_grad():
+                gaps = [(self.score(sample)[0] - torch.tensor(sample["old"])).tolist() for sample in samples]
+            normaliser = formulas.normaliser(self.settings, gaps)
+
+        def loss_of(sample):
             log_probs, entropy = self.score(sample)
-            loss = self.token_losses(sample, log_probs, entropy).sum() / tokens
-            loss.backward()
-            result.loss += loss.item()
-            result.log_probs.append(log_probs.detach())
-        result.grad_norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip_grad).item()
-        result.gradients = {name: weight.grad.clone() for name, weight in self.trained.items()}
-        self.optimizer.step()
-        return result
+            sample = {**sample, "normaliser": normaliser}
+            return formulas.response_loss(self.settings, sample, log_probs, entropy, tokens, len(samples)), log_probs
 
-    def token_losses(self, sample, log_probs, entropy):
-        settings, advantage = self.settings, sample["advantage"]
-        ratio = (log_probs - sample["old"]).exp()
-        if advantage >= 0:
-            losses = -advantage * ratio.clamp(max=1 + settings.clip_high)
-        else:
-            losses = -advantage * ratio.clamp(1 - settings.clip_low, settings.clip_c)
-        if settings.kl_coef:
-            gap = sample["ref"] - log_probs
-            losses = losses + settings.kl_coef * (gap.exp() - gap - 1).clamp(max=10)
-        return losses - settings.entropy_coeff * entropy
+        return self.actor.update(samples, loss_of)
+
+    def update_critic(self, samples):
+        tokens = sum(len(sample["mask"]) for sample in samples)
+
+        def loss_of(sample):
+            values = self.values(sample)
+            per_token = zip(values, sample["values"], sample["returns"], sample["mask"], strict=True)
+            terms = [formulas.value_loss(self.settings, *numbers) for *numbers, is_kept in per_token if is_kept]
+            return formulas.aggregate(self.settings, terms, tokens, len(samples)), values
+
+        return self.critic.update(samples, loss_of)

@@ -11,6 +11,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainer.main_ppo import main
+from workers.models.group_model import GroupModel
 from workers.models.policy import Policy
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
@@ -41,6 +42,7 @@ class Run:
     folder: Path
     status: int = 0
     gradients: list = field(default_factory=list)  # Per optimizer step, after clipping, by name.
+    critic_gradients: list = field(default_factory=list)
     update_log_probs: list = field(default_factory=list)  # Per response of each update, padded.
 
     @property
@@ -57,15 +59,16 @@ class Run:
 def run_inline(folder, settings):
     run, names = Run(folder), {}
 
-    def after_forward(module, _, scores):
-        if isinstance(module, Policy):
-            names.update({id(weight): name for name, weight in module.model.named_parameters()})
-            if torch.is_grad_enabled():
-                run.update_log_probs += scores.log_probs.detach()
+    def after_forward(module, _, output):
+        if isinstance(module, GroupModel):
+            for name, weight in module.named_parameters():
+                names[id(weight)] = name.removeprefix("model.").replace("value_head", "lm_head")
+        if isinstance(module, Policy) and torch.is_grad_enabled():
+            run.update_log_probs += output.log_probs.detach()
 
     def before_step(optimizer, *_):
-        weights = optimizer.param_groups[0]["params"]
-        run.gradients.append({names.get(id(weight)): weight.grad.clone() for weight in weights})
+        gradients = {names.get(id(weight)): weight.grad.clone() for weight in optimizer.param_groups[0]["params"]}
+        (run.critic_gradients if "lm_head.bias" in gradients else run.gradients).append(gradients)
 
     folders = {"trainer.default_local_dir": folder, "trainer.rollout_data_dir": folder / "rollouts"}
     with (

@@ -5,7 +5,8 @@ import torch
 from PIL import Image, ImageOps
 
 from tests.support.comparison import assert_run_equals_oracle
-from tests.support.oracle import Oracle, Settings, part_of
+from tests.support.formulas import Settings
+from tests.support.oracle import Oracle, part_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, load_weights
 from tests.support.samples import FAMILIES, RECORDS, encoded, write_records
 
@@ -36,7 +37,7 @@ def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
             f"{ACTOR}.clip_ratio": 0.1,
             f"{ACTOR}.clip_ratio_low": None,
             f"{ACTOR}.clip_ratio_high": 0.15,
-            f"{ACTOR}.clip_ratio_c": 1.2,
+            f"{ACTOR}.clip_ratio_c": 1.05,
             f"{ACTOR}.optim.betas": "[0.8,0.95]",
             f"{ACTOR}.optim.weight_decay": 0.5,
             f"{ACTOR}.optim.clip_grad": 0.05,
@@ -46,7 +47,7 @@ def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
     for name in ("pg_clipfrac", "pg_clipfrac_lower", "kl_loss"):
         assert max(record[f"actor/{name}"] for record in run.metrics) > 0, name
     settings = Settings(temperature=0.8, mini_batch_prompts=2, kl_coef=0.3, entropy_coeff=0.05)
-    settings.clip_low, settings.clip_high, settings.clip_c = 0.1, 0.15, 1.2
+    settings.clip_low, settings.clip_high, settings.clip_c = 0.1, 0.15, 1.05
     settings.betas, settings.weight_decay, settings.clip_grad = (0.8, 0.95), 0.5, 0.05
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, settings))
 

@@ -41,6 +41,7 @@ def patches_of(run, checkpoint_folder):
 
 
 FOUR_PASSES = {
+    "trainer.skip_unneeded_work": False,
     f"{ROLLOUT}.n": 8,
     f"{MODEL}.freeze": "[vision]",
     f"{MODEL}.enable_gradient_checkpointing": False,
@@ -97,3 +98,17 @@ def test_activation_checkpointing_keeps_fewer_activations(train):
         return sum(sizes)
 
     assert saved_bytes(True) < saved_bytes(False) / 2
+
+
+def test_the_critic_shares_the_frozen_features_and_the_prompt(train, checkpoint):
+    with counting() as counts:
+        run = train({**FOUR_PASSES, "algorithm": "ppo"})
+    assert counts["patches"] == patches_of(run, checkpoint())
+    assert counts["tokens"] == 6 * sum(tokens_of(run))
+
+
+def test_the_tokens_reported_as_saved_are_really_not_computed(train):
+    with counting() as counts:
+        run = train({**FOUR_PASSES, "trainer.skip_unneeded_work": True})
+    assert counts["tokens"] == 3 * sum(tokens_of(run))
+    assert run.metrics[0]["perf/saved_tokens"] == sum(tokens_of(run))

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.support.comparison import flat
-from tests.support.oracle import Oracle, Settings
+from tests.support.formulas import Settings
+from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL
 from tests.support.samples import FAMILIES, RECORDS
 from trainer.arguments import compose_runs

@@ -1,45 +1,103 @@
-"""The actor's loss for one mini-batch, as the function of log-probs that its workers are handed."""
+"""The loss of one mini-batch, as the function of log-probs or values that workers are handed.
+
+An objective's tensors are [responses of the mini-batch, longest].
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from conf.algorithm_schema import RolloutCorrectionConfig
 from conf.schema import ActorConfig
-from trainer.algorithms.kl import low_variance_kl
-from trainer.algorithms.losses import clipped_loss
-from workers.batch import TokenScores
+from trainer.algorithms import correction
+from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.kl import estimate_kl
+from trainer.algorithms.losses import LossInput, TokenLosses, clipped_value_loss, find_policy_loss, reinforce
+from workers.batch import TokenScores, TokenValues
 
 
 @dataclass(frozen=True)
 class PolicyObjective:
-    """Tensors are [responses of the mini-batch, longest]."""
-
     config: ActorConfig
-    mask: Tensor
+    totals: Totals
+    mask: Tensor  # After rejection.
     advantages: Tensor
-    old_log_probs: Tensor
-    ref_log_probs: Tensor | None
-    total_tokens: int
+    old_log_probs: Tensor | None  # None: the weights have not moved since they generated, so this pass's own.
+    ref_log_probs: Tensor | None = None
+    weights: Tensor | None = None
+    # Set when `old_log_probs` are the engine's; correction then happens here, against the current policy.
+    bypass: RolloutCorrectionConfig | None = None
+    bypass_normaliser: float = 1.0
 
     def __call__(self, responses: Sequence[int], scores: TokenScores) -> tuple[Tensor, dict[str, Tensor]]:
-        log_probs = scores.log_probs
+        config, totals, log_probs = self.config, self.totals, scores.log_probs
 
         def own(whole: Tensor) -> Tensor:
-            return whole[list(responses), : log_probs.shape[1]].to(log_probs.device)
+            return _rows(whole, responses, like=log_probs)
 
-        mask, old_log_probs = own(self.mask), own(self.old_log_probs)
+        mask = policy_mask = own(self.mask)
+        old = log_probs.detach() if self.old_log_probs is None else own(self.old_log_probs)
+        weights = 1.0 if self.weights is None else own(self.weights)
+        if self.bypass is not None:
+            gaps = log_probs.detach() - old
+            policy_mask = correction.kept_tokens(gaps, mask, self.bypass)
+            # Any other loss has this ratio in it already.
+            if self.bypass.rollout_is and self.bypass.loss_type == "reinforce":
+                weights = correction.bounded_weights(gaps, mask, self.bypass) / self.bypass_normaliser
 
-        def share(per_token: Tensor) -> Tensor:
-            return (per_token * mask).sum() / self.total_tokens
+        losses, reported = self._token_losses(LossInput(log_probs, old, own(self.advantages), policy_mask))
+        never = torch.zeros_like(mask)
+        reported = {"pg_clipfrac": never, "pg_clipfrac_lower": never, "ppo_kl": old - log_probs, **reported}
+        metrics = {name: totals.mean_share(values, policy_mask) for name, values in reported.items()}
 
-        token_losses, indicators = clipped_loss(log_probs, old_log_probs, own(self.advantages), self.config)
-        metrics = {name: share(indicator) for name, indicator in indicators.items()}
-        metrics["ppo_kl"] = share(old_log_probs - log_probs)
-        loss = metrics["pg_loss"] = share(token_losses)
-        if self.config.entropy_coeff:
-            loss = loss - self.config.entropy_coeff * share(scores.entropy)
-        if self.ref_log_probs is not None:
-            metrics["kl_loss"] = share(low_variance_kl(log_probs, own(self.ref_log_probs)))
-            loss = loss + self.config.kl_loss_coef * metrics["kl_loss"]
-        return loss, {**metrics, "loss": loss}
+        mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
+        loss = metrics["pg_loss"] = totals.loss_share(weights * losses, policy_mask, mode)
+        if config.entropy_coeff:
+            loss = loss - config.entropy_coeff * totals.loss_share(scores.entropy, mask, config.loss_agg_mode)
+        if config.use_kl_loss:
+            assert self.ref_log_probs is not None
+            kl = estimate_kl(log_probs, own(self.ref_log_probs), config.kl_loss_type)
+            metrics["kl_loss"] = totals.loss_share(kl, mask, config.loss_agg_mode)
+            loss = loss + config.kl_loss_coef * metrics["kl_loss"]
+        return loss, metrics
+
+    def _token_losses(self, inputs: LossInput) -> TokenLosses:
+        name = self.config.policy_loss.loss_mode
+        function = reinforce if self.bypass and self.bypass.loss_type == "reinforce" else find_policy_loss(name)
+        result = function(inputs, self.config)
+        losses, reported = result if isinstance(result, tuple) else (result, {})
+        for tensor in (losses, *reported.values()):
+            if not isinstance(tensor, Tensor) or tensor.shape != inputs.mask.shape:
+                found = getattr(tensor, "shape", type(tensor))
+                raise ValueError(
+                    f"{name} returned {found}. It must return one value a token, {list(inputs.mask.shape)}."
+                )
+        return losses, reported
+
+
+@dataclass(frozen=True)
+class ValueObjective:
+    clip_range: float
+    mode: str
+    totals: Totals
+    mask: Tensor  # After rejection.
+    old_values: Tensor
+    returns: Tensor
+
+    def __call__(self, responses: Sequence[int], output: TokenValues) -> tuple[Tensor, dict[str, Tensor]]:
+        values = output.values
+        mask, old_values, returns = (
+            _rows(whole, responses, values) for whole in (self.mask, self.old_values, self.returns)
+        )
+        losses, reported = clipped_value_loss(values, old_values, returns, self.clip_range)
+        loss = self.totals.loss_share(losses, mask, self.mode)
+        metrics = {
+            name: self.totals.mean_share(value, mask) for name, value in {**reported, "vpred_mean": values}.items()
+        }
+        return loss, {**metrics, "vf_loss": loss}
+
+
+def _rows(whole: Tensor, responses: Sequence[int], like: Tensor) -> Tensor:
+    return whole[list(responses), : like.shape[1]].to(like.device)

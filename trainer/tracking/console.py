@@ -13,6 +13,7 @@ _COLUMNS = (
     ("length", "response_length/mean", "{:.1f}"),
     ("entropy", "actor/entropy", "{:.3f}"),
     ("kl", "actor/kl_loss", "{:.4f}"),
+    ("value loss", "critic/vf_loss", "{:.3g}"),
     ("grad", "actor/grad_norm", "{:.3g}"),
     ("lr", "actor/lr", "{:.2g}"),
     ("time", "timing_s/step", "{:.1f}s"),

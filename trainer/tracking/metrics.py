@@ -3,14 +3,16 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from statistics import fmean
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from conf.schema import DataConfig
-from trainer.experience import Experience, Rollout
+from conf.schema import Config
+from trainer.algorithms.diagnostics import diagnose, probability_gaps
+from trainer.experience import Experience, Rollout, scores_of
+from workers.batch import Group
+from workers.models.packing import packed_length
 
 
 class StepMetrics:
@@ -31,16 +33,30 @@ class StepMetrics:
         yield
         self.count(f"timing_s/{phase}", time.perf_counter() - start)
 
-    def describe(self, batch: Experience, rollouts: list[Rollout], data: DataConfig) -> None:
-        assert batch.advantages is not None and batch.old_log_probs is not None
-        rewards = [reward for rollout in rollouts for reward in rollout.rewards]
-        scores = torch.tensor([reward.score for reward in rewards], dtype=torch.float64)
-        self._spread("critic/score", scores)
-        self._spread("critic/rewards", scores)
-        self._spread("critic/advantages", batch.advantages[batch.mask])
-        for reward in rewards:
-            for name, value in reward.details.items():
-                self.add(f"rewards/{name}/mean", value)
+    def add_all(self, prefix: str, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self.add(f"{prefix}/{name}", value)
+
+    def count_saved(self, saving: str, groups: Iterable[Group]) -> None:
+        tokens = sum(map(packed_length, groups))
+        self.count(f"perf/saved_tokens/{saving}", tokens)
+        self.count("perf/saved_tokens", tokens)
+
+    def describe(self, batch: Experience, rollouts: list[Rollout], token_rewards: Tensor, config: Config) -> None:
+        data = config.data
+        self._spread("critic/score", scores_of(rollouts))
+        self._spread("critic/rewards", token_rewards.sum(dim=1))
+        self._spread("critic/advantages", batch.advantages[batch.kept])
+        self._spread("critic/returns", batch.returns[batch.kept])
+        self.add("actor/entropy", batch.entropy[batch.mask].mean().item())
+        for rollout in rollouts:
+            for reward in rollout.rewards:
+                for name, value in reward.details.items():
+                    self.add(f"rewards/{name}/mean", value)
+        if batch.values is not None and batch.kept.sum() > 1:
+            values, returns = batch.values[batch.kept], batch.returns[batch.kept]
+            self._spread("critic/values", values)
+            self.add("critic/vf_explained_var", (1 - (returns - values).var() / (returns.var() + 1e-5)).item())
 
         lengths = torch.tensor(
             [(len(group.prompt), len(response)) for group in batch.groups for response in group.responses]
@@ -53,17 +69,21 @@ class StepMetrics:
             self.add(f"{name}/clip_ratio", (column == limit).double().mean().item())
         self.count("perf/total_num_tokens", int(lengths.sum()))
 
-        gap = (batch.old_log_probs.exp() - batch.rollout_log_probs.exp())[batch.mask].abs()
-        self.add("training/rollout_probs_diff_mean", gap.mean().item())
-        self.add("training/rollout_probs_diff_max", gap.max().item())
+        if config.actor_rollout_ref.rollout.calculate_log_probs:
+            tensors = (batch.trainer_log_probs, batch.rollout_log_probs, batch.mask)
+            self.add_all("rollout_corr", diagnose(*tensors, config.algorithm.rollout_correction))
+            self.add_all("training", probability_gaps(*tensors))
 
     def as_record(self) -> dict[str, float]:
-        record = {**self._sums, **{name: fmean(values) for name, values in self._samples.items()}}
+        record = {**self._sums, **{name: sum(values) / len(values) for name, values in self._samples.items()}}
         if "timing_s/step" in record:
+            record.setdefault("perf/saved_tokens", 0)
             record["perf/time_per_step"] = record["timing_s/step"]
         return record
 
     def _spread(self, name: str, values: Tensor) -> None:
+        if not len(values):  # Every token was rejected.
+            return
         values = values.double()
         for statistic, value in (("mean", values.mean()), ("max", values.max()), ("min", values.min())):
             self.add(f"{name}/{statistic}", value.item())

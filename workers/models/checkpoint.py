@@ -16,15 +16,15 @@ from workers.models.attention import IMPLEMENTATION
 from workers.models.families import FAMILIES, Family
 from workers.models.tiny import create_if_tiny
 
-_KEY = "actor_rollout_ref.model.path"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 class Checkpoint:
     """Opening one reads its config only, so an unsupported model is refused before its weights download."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
         self.path = path
+        self.key = key
         create_if_tiny(Path(path))
         with disable_progress_bars():
             self.folder = self._fetch(_SMALL_FILES)
@@ -33,7 +33,7 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         if not any(self._fetch(["*.safetensors"]).glob("*.safetensors")):
-            raise Refusal(f"{self.path} has no .safetensors file. Point {_KEY} at a checkpoint with its weights.")
+            raise Refusal(f"{self.path} has no .safetensors file. Point {self.key} at a checkpoint with its weights.")
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         try:
@@ -66,7 +66,7 @@ class Checkpoint:
         if absent:
             raise Refusal(
                 f"{self.path} lacks {len(absent)} of the tensors that its config.json describes, such as {absent[0]}. "
-                f"Point {_KEY} at a whole checkpoint."
+                f"Point {self.key} at a whole checkpoint."
             )
         return model.to(device)
 
@@ -74,14 +74,14 @@ class Checkpoint:
         if os.path.isdir(self.path):
             return Path(self.path)
         if os.path.isabs(self.path) or self.path.count("/") != 1:
-            raise Refusal(f"There is no folder {self.path}. Set {_KEY} to a checkpoint's folder or a hub id.")
+            raise Refusal(f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id.")
         try:
             return Path(snapshot_download(self.path, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:  # The hub client raises its own errors and its HTTP library's.
             raise Refusal(
                 f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "
                 f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
-                f"Correct {_KEY}, or download the model and name its folder."
+                f"Correct {self.key}, or download the model and name its folder."
             ) from None
 
     def _read_config(self) -> Any:
@@ -90,14 +90,16 @@ class Checkpoint:
             model_type = json.loads(file.read_bytes()).get("model_type")
             if model_type not in FAMILIES:
                 raise Refusal(
-                    f"{self.path} is a {model_type} model, which is not supported. Set {_KEY} to a Qwen3-VL, "
+                    f"{self.path} is a {model_type} model, which is not supported. Set {self.key} to a Qwen3-VL, "
                     f"Qwen3-VL-MoE, Qwen2.5-VL or SmolVLM checkpoint (model_type {', '.join(FAMILIES)})."
                 )
             config = transformers.AutoConfig.from_pretrained(self.folder)
         except (OSError, ValueError) as error:
-            raise Refusal(f"Cannot read {file}: {error}. Set {_KEY} to a Hugging Face checkpoint's folder.") from None
+            raise Refusal(
+                f"Cannot read {file}: {error}. Set {self.key} to a Hugging Face checkpoint's folder."
+            ) from None
         if getattr(config, "quantization_config", None):
-            raise Refusal(f"{self.path} is quantised, which is not supported. Set {_KEY} to the unquantised model.")
+            raise Refusal(f"{self.path} is quantised, which is not supported. Set {self.key} to the unquantised model.")
         if getattr(config.text_config, "use_sliding_window", False):
             raise Refusal(f"{self.path} uses sliding-window attention, which is not supported. Turn it off in {file}.")
         return config

@@ -1,7 +1,7 @@
 """A frozen tower's features, computed once and shared by every role in the process."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -17,10 +17,10 @@ class FeatureCache:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0
         self._entries: OrderedDict[str, list[Tensor]] = OrderedDict()
-        self._step: Hashable = None
+        self._step = 0
         self._in_use: set[str] = set()
 
-    def enter_step(self, step: Hashable) -> None:
+    def enter_step(self, step: int) -> None:
         if step != self._step:
             self._step, self._in_use = step, set()
 

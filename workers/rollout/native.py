@@ -29,7 +29,7 @@ class NativeEngine:
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[Response, ...]]:
-        self.policy.features.enter_step((sampling.step, sampling.stream))
+        self.policy.features.enter_step(sampling.step)
         at_once = max(1, self.config.max_num_seqs // sampling.n)
         responses = []
         with self.device.autocast():

@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from tests.support.comparison import BOUND, assert_run_equals_oracle
-from tests.support.oracle import Oracle, Settings, plain_inputs
+from tests.support.formulas import Settings
+from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_lines
 from tests.support.samples import FAMILIES, RECORDS
 from workers.batch import Prompt
@@ -65,9 +66,9 @@ def test_a_sampled_placeholder_is_an_ordinary_token(train, checkpoint, family, t
     model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 8
+        model.get_input_embeddings().weight[:, 0] = 100
         model.lm_head.weight[list(placeholders)] = 0
-        model.lm_head.weight[list(placeholders), 0] = 2
+        model.lm_head.weight[list(placeholders), 0] = 0.8
     model.generation_config.eos_token_id = None
     model.save_pretrained(folder)
 
@@ -129,12 +130,8 @@ def test_greedy_validation_equals_generate(train, checkpoint, one_step, family, 
     validation = {"data.val_files": one_step["data.train_files"], "trainer.validation_data_dir": tmp_path / "val"}
     train({f"{MODEL}.path": checkpoint(family), **validation})
     oracle = Oracle(checkpoint(family), RECORDS)
-    stops = [*oracle.model.generation_config.eos_token_id, oracle.processor.tokenizer.eos_token_id]
     for line in read_lines(tmp_path / "val" / "0.jsonl"):
-        inputs = plain_inputs(oracle.processor, RECORDS[line["row"]])
-        oracle.model.model.rope_deltas = None
-        generated = oracle.model.generate(**inputs, do_sample=False, max_new_tokens=8, eos_token_id=stops)
-        assert generated[0].tolist() == line["prompt_ids"] + line["response_ids"]
+        assert oracle.greedy(line["row"], 8) == line["response_ids"]
 
 
 def test_tokens_are_drawn_in_proportion():

@@ -63,6 +63,14 @@ class Family(ABC):
         """How many tokens replace the placeholder of an image of each height and width."""
         return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
 
+    def reads_prompts_of(self, other: "Family") -> bool:
+        """Whether the other model's token ids, positions and pixels mean the same to this one."""
+
+        def interface(family: Family) -> tuple[object, ...]:
+            return type(family), family.config.image_token_id, family.config.vision_config.patch_size
+
+        return interface(self) == interface(other)
+
     def parts(self, model: Any) -> dict[str, list[nn.Parameter]]:
         """Each parameter under one of vision, aligner and language; the output head is language."""
         aligner = {id(weight) for module in self.aligners(model) for weight in module.parameters()}

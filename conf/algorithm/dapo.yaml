@@ -1,0 +1,13 @@
+# @package _global_
+algorithm:
+  adv_estimator: grpo
+  use_kl_in_reward: false
+  filter_groups:
+    enable: true
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: vanilla
+    clip_ratio_low: 0.2
+    clip_ratio_high: 0.28
+    use_kl_loss: false

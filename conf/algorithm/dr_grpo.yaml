@@ -1,0 +1,10 @@
+# @package _global_
+algorithm:
+  adv_estimator: grpo
+  norm_adv_by_std_in_grpo: false
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: vanilla
+    loss_agg_mode: seq-mean-token-sum-norm
+    loss_scale_factor: ${data.max_response_length}

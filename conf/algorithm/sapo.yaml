@@ -1,0 +1,8 @@
+# @package _global_
+algorithm:
+  adv_estimator: grpo
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: sapo
+    loss_agg_mode: seq-mean-token-mean

@@ -1,0 +1,70 @@
+"""Settings that are each allowed, but cannot work together."""
+
+from collections.abc import Iterator
+
+from conf.errors import Refusal
+from conf.schema import MODEL_PARTS, Config
+from conf.thresholds import rejection_rules, weight_band
+
+_ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    for check in (_training, _data, _folders, _algorithm, _correction):
+        yield from check(config)
+
+
+def _training(config: Config) -> Iterator[str]:
+    prompts = config.data.train_batch_size
+    for key, role in ((_ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)):
+        if role.ppo_mini_batch_size and prompts > role.ppo_mini_batch_size and prompts % role.ppo_mini_batch_size:
+            yield (
+                f"data.train_batch_size={prompts} does not split into mini-batches of {role.ppo_mini_batch_size} "
+                f"prompts. Set {key}.ppo_mini_batch_size to a divisor of it."
+            )
+        if len(role.optim.betas) != 2:
+            yield f"{key}.optim.betas={role.optim.betas} needs two values, such as [0.9,0.999]."
+    if set(config.actor_rollout_ref.model.freeze) == set(MODEL_PARTS):
+        yield "actor_rollout_ref.model.freeze lists every part, so nothing would train. Remove one."
+
+
+def _data(config: Config) -> Iterator[str]:
+    data = config.data
+    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
+        yield f"data.min_pixels={data.min_pixels} is above data.max_pixels={data.max_pixels}. Lower it."
+
+
+def _folders(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if not trainer.default_local_dir:
+        yield "trainer.default_local_dir is empty. Name the folder that the run should write."
+    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+        yield "trainer.rollout_data_dir and trainer.validation_data_dir would overwrite each other. Use two folders."
+
+
+def _algorithm(config: Config) -> Iterator[str]:
+    shaping = config.reward.reward_kwargs
+    limit = shaping.max_resp_len or config.data.max_response_length
+    if shaping.overlong_buffer_cfg.enable and not 0 < shaping.overlong_buffer_cfg.len <= limit:
+        yield f"The penalty needs a length. Set reward.reward_kwargs.overlong_buffer_cfg.len from 1 to {limit}."
+    if config.trainer.critic_warmup > 1 and not config.needs_critic:
+        yield "trainer.critic_warmup would leave steps with nothing to train. Remove it, or use algorithm=ppo."
+    control, responses = config.algorithm.kl_ctrl, config.data.train_batch_size * config.actor_rollout_ref.rollout.n
+    if config.algorithm.use_kl_in_reward and control.type == "adaptive" and responses >= 5 * control.horizon:
+        yield f"A step of {responses} responses could turn the coefficient negative. Raise algorithm.kl_ctrl.horizon."
+
+
+def _correction(config: Config) -> Iterator[str]:
+    correction, loss_mode = config.algorithm.rollout_correction, config.actor_rollout_ref.actor.policy_loss.loss_mode
+    try:
+        rejection_rules(correction)
+        if correction.rollout_is:
+            weight_band(correction)
+    except Refusal as refusal:
+        yield str(refusal)
+    if (correction.corrects or correction.bypass_mode) and not config.actor_rollout_ref.rollout.calculate_log_probs:
+        yield "Rollout correction needs the engine's log-probs. Set actor_rollout_ref.rollout.calculate_log_probs=true."
+    if not correction.bypass_mode and (loss_mode == "bypass_mode" or correction.loss_type == "reinforce"):
+        yield f"loss_mode=bypass_mode and loss_type=reinforce need {_CORRECTION}.bypass_mode=true. Set it."
+    if correction.loss_type == "reinforce" and loss_mode not in ("vanilla", "bypass_mode"):
+        yield f"{_CORRECTION}.loss_type=reinforce would replace loss_mode={loss_mode}. Keep one of them."

@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  rollout_correction:
+    rollout_is: null
+    rollout_rs: seq_mean_k1
+    bypass_mode: false
+    rollout_rs_threshold: 0.999_1.001

@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  rollout_correction:
+    rollout_is: sequence
+    rollout_rs: null
+    bypass_mode: false
+    rollout_is_threshold: 2.0

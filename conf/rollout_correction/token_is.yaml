@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  rollout_correction:
+    rollout_is: token
+    rollout_rs: null
+    bypass_mode: false
+    rollout_is_threshold: 2.0

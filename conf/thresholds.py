@@ -1,0 +1,94 @@
+"""Reads rollout correction's thresholds. YAML and Hydra take `0.5_2` for the number 0.52; we never do."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from conf.algorithm_schema import RolloutCorrectionConfig
+from conf.errors import Refusal, suggest
+
+_PREFIX = "algorithm.rollout_correction"
+REJECTION_MODES = (
+    *(f"{scope}_{statistic}" for scope in ("token", "seq_sum", "seq_mean") for statistic in ("k1", "k2", "k3")),
+    "seq_max_k2",
+    "seq_max_k3",
+)
+# Unquoted, with an underscore and at most one point, as a threshold's value or inside `choice(...)`.
+_MISREAD = re.compile(
+    r"""^[^#\n]*rollout_[ir]s_threshold['"]?\s*[:=]\s*(?:\w+\((?:[^)]*,)?\s*)?"""
+    r"(?P<value>(?=[\d.]*_)[\d_]*\.?[\d_]*)(?![\w.])",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Band:
+    low: float
+    high: float
+    two_sided: bool  # The user wrote both bounds.
+
+
+@dataclass(frozen=True)
+class RejectionRule:
+    """Keeps what has `low <= statistic <= high`."""
+
+    mode: str
+    low: float
+    high: float
+
+
+def refuse_misread_thresholds(text: str, where: str) -> None:
+    """For text that YAML or Hydra will parse by its own rules."""
+    if match := _MISREAD.search(text):
+        value = match["value"]
+        raise Refusal(f"In {where}, the threshold {value} would be read as one number. Put it in quotes: '{value}'.")
+
+
+def weight_band(config: RolloutCorrectionConfig) -> Band:
+    return _band(str(config.rollout_is_threshold), "rollout_is_threshold")
+
+
+def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
+    if not config.rollout_rs:
+        return []
+    modes = [mode.strip() for mode in config.rollout_rs.split(",")]
+    if config.rollout_rs_threshold is None:
+        raise Refusal(f"{_PREFIX}.rollout_rs needs bounds. Set {_PREFIX}.rollout_rs_threshold, such as 0.6_1.6.")
+    bounds = str(config.rollout_rs_threshold).split(",")
+    if len(bounds) not in (1, len(modes)):
+        raise Refusal(
+            f"{_PREFIX}.rollout_rs has {len(modes)} modes and {len(bounds)} thresholds. Give one, or one each."
+        )
+    return [_rule(mode, text) for mode, text in zip(modes, bounds * len(modes), strict=False)]
+
+
+def _rule(mode: str, text: str) -> RejectionRule:
+    if mode not in REJECTION_MODES:
+        raise Refusal(
+            f"{_PREFIX}.rollout_rs has no mode {mode}.{suggest(mode, REJECTION_MODES)} "
+            f"Choose among {', '.join(REJECTION_MODES)}."
+        )
+    if mode.endswith("k1"):
+        band = _band(text, "rollout_rs_threshold")
+        return RejectionRule(mode, math.log(band.low), math.log(band.high))
+    bounds = _positive_numbers(text)
+    if len(bounds) != 1:
+        raise Refusal(f"{_PREFIX}.rollout_rs_threshold={text} does not suit {mode}. Give one positive number.")
+    return RejectionRule(mode, -math.inf, bounds[0])
+
+
+def _band(text: str, key: str) -> Band:
+    bounds = _positive_numbers(text)
+    if len(bounds) == 1 and bounds[0] >= 1:
+        return Band(1 / bounds[0], bounds[0], two_sided=False)
+    if len(bounds) == 2 and bounds[0] <= bounds[1]:
+        return Band(bounds[0], bounds[1], two_sided=True)
+    raise Refusal(f"{_PREFIX}.{key}={text} is not allowed. Give one number of at least 1, or lo_hi with 0 < lo <= hi.")
+
+
+def _positive_numbers(text: str) -> list[float]:
+    try:
+        numbers = [float(part) for part in text.split("_")]
+    except ValueError:
+        return []
+    return numbers if all(number > 0 for number in numbers) else []

@@ -1,0 +1,71 @@
+"""Every algorithm learns a task that needs the image: the same text, and a red or a blue picture."""
+
+import random
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import conf
+from tests.support.runs import ACTOR, ROLLOUT, Run, as_arguments
+from tests.support.samples import encoded, record, write_records
+from trainer.main_ppo import main
+
+pytestmark = pytest.mark.slow
+ALGORITHMS = sorted(file.stem for file in Path(conf.__file__).parent.glob("algorithm/*.yaml"))
+
+
+def write_task(file, rows, shuffled=False):
+    chance = random.Random(file.name)
+    answers = ["r", "b"] * (rows // 2)
+
+    def picture(answer):
+        strong, *weak = chance.randint(200, 255), chance.randint(0, 40), chance.randint(0, 40)
+        colour = (strong, *weak) if answer == "r" else (*weak, strong)
+        return {"bytes": encoded(Image.new("RGB", (64, 64), colour)), "path": None}
+
+    pictures = [picture(answer) for answer in answers]
+    if shuffled:
+        chance.shuffle(pictures)
+    return write_records(
+        file, [record("<image>?", [image], answer) for image, answer in zip(pictures, answers, strict=True)]
+    )
+
+
+def compute_score(solution_str, ground_truth, **_):
+    return float(solution_str == ground_truth)
+
+
+def final_accuracy(folder, algorithm, shuffled):
+    settings = {
+        "model": "tiny_qwen3vl",
+        "algorithm": algorithm,
+        "data.train_files": write_task(folder / "train.parquet", 512, shuffled),
+        "data.val_files": write_task(folder / "val.parquet", 200, shuffled),
+        "data.train_batch_size": 8,
+        "data.val_batch_size": 200,
+        "data.max_response_length": 1,
+        f"{ROLLOUT}.n": 16,
+        f"{ACTOR}.optim.lr": 3e-4,
+        "critic.optim.lr": 3e-4,
+        "algorithm.filter_groups.max_num_gen_batches": 2,
+        "reward.custom_reward_function.path": __file__,
+        "trainer.total_training_steps": 60,
+        "trainer.test_freq": 60,
+        "trainer.val_before_train": False,
+    }
+    assert (
+        main(["device=cpu", "trainer.executor=inline", f"trainer.default_local_dir={folder}", *as_arguments(settings)])
+        == 0
+    )
+    return Run(folder).metrics[-1]["val-core/tests/acc/mean@1"]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_it_learns_from_the_image(tmp_path, algorithm):
+    assert final_accuracy(tmp_path, algorithm, shuffled=False) > 0.9
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_with_shuffled_images_it_can_only_guess(tmp_path, algorithm):
+    assert 0.4 <= final_accuracy(tmp_path, algorithm, shuffled=True) <= 0.6

@@ -1,0 +1,38 @@
+"""Seeded batches, as the plain samples of `formulas` and as the product's padded tensors."""
+
+import random
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+
+def random_samples(seed, groups=4, n=3, rejected=0.25):
+    chance = random.Random(seed)
+
+    def sample(group):
+        length = chance.randint(1, 6)
+
+        def numbers(centre, spread):
+            return [chance.gauss(centre, spread) for _ in range(length)]
+
+        log_probs = numbers(-3, 1)
+        return {
+            "group": group,
+            "real": [True] * length,
+            "mask": [chance.random() >= rejected for _ in range(length)],
+            "rewards": [*numbers(0, 0.05)[1:], chance.random()],
+            "baseline": group / 7,
+            "log_probs": log_probs,
+            "old": [value + chance.gauss(0, 0.6) for value in log_probs],
+            "weights": [chance.uniform(0, 2) for _ in range(length)],
+            "normaliser": 1.0,
+            **{name: numbers(0, 1) for name in ("values", "advantages", "returns")},
+            **{"gaps": numbers(0, 0.4), "ref": numbers(-3, 1), "entropy": numbers(2, 0.3)},
+        }
+
+    return [sample(group) for group in range(groups) for _ in range(n)]
+
+
+def padded(samples, name):
+    dtype = torch.bool if name in ("mask", "real") else torch.float64
+    return pad_sequence([torch.tensor(sample[name], dtype=dtype) for sample in samples], batch_first=True)

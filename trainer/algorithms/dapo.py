@@ -1,0 +1,36 @@
+"""DAPO's two rules on rewards: the overlong penalty and the filter of tied groups."""
+
+from dataclasses import replace
+
+from conf.errors import RunFailure
+from conf.schema import RewardShapingConfig
+from trainer.experience import Rollout
+from workers.reward.worker import Reward
+
+_SCORE_NAMES = (None, "reward", "score", "seq_reward")
+
+
+def with_overlong_penalty(rollout: Rollout, config: RewardShapingConfig, max_response_length: int) -> Rollout:
+    buffer = config.overlong_buffer_cfg
+    if not buffer.enable:
+        return rollout
+    free_length = (config.max_resp_len or max_response_length) - buffer.len
+    rewards = []
+    for response, reward in zip(rollout.group.responses, rollout.rewards, strict=True):
+        penalty = min(0.0, -buffer.penalty_factor * (len(response) - free_length) / buffer.len)
+        logged = {"overlong_reward": penalty, "overlong": float(penalty < 0)} if buffer.log else {}
+        rewards.append(Reward(reward.score + penalty, {**reward.details, **logged}))
+    return replace(rollout, rewards=rewards)
+
+
+def is_tied(rollout: Rollout, metric: str | None) -> bool:
+    """A group of one never is."""
+    try:
+        values = [reward.score if metric in _SCORE_NAMES else reward.details[str(metric)] for reward in rollout.rewards]
+    except KeyError:
+        known = ", ".join(["reward", *rollout.rewards[0].details])
+        raise RunFailure(
+            f"The reward gave no {metric} for {rollout.row.where}. "
+            f"Set algorithm.filter_groups.metric to one of {known}."
+        ) from None
+    return len(values) > 1 and len(set(values)) == 1

@@ -1,0 +1,89 @@
+"""Draws a step's prompts, and has them answered and scored."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+from torch import Tensor
+
+from trainer.algorithms.dapo import is_tied, with_overlong_penalty
+from trainer.data.order import RowOrder
+from trainer.data.rows import Row
+from trainer.experience import Rollout, scores_of
+from trainer.job import Job
+from trainer.roles import Roles
+from trainer.sampling import training_sampling
+from trainer.tracking.metrics import StepMetrics
+from workers.batch import Group
+from workers.cluster.group import Pending
+
+log = logging.getLogger(__name__)
+
+# Without a limit on rounds, the filter gives up after this many in a row that keep nothing.
+MAX_FRUITLESS_ROUNDS = 10
+
+
+class Collector:
+    def __init__(self, job: Job, roles: Roles) -> None:
+        self.job = job
+        self.roles = roles
+        self.config = config = job.config
+        self.order = RowOrder(
+            len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
+        )
+
+    def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
+        """The groups to train on, while their rewards may still be under way. The filter may leave none."""
+        if self.config.algorithm.filter_groups.enable:
+            kept = self._collect_untied(step, metrics)
+            collected = [rollout.group for rollout in kept], lambda: kept
+        else:
+            collected = self._round(step, 1, metrics)
+        metrics.count("training/epoch", self.order.epoch)
+        return collected
+
+    def greedy_scores(self, rollouts: list[Rollout], step: int) -> Tensor:
+        """ReMax's baselines, [groups]: the score of one more, greedy, response to each prompt."""
+        greedy = replace(training_sampling(self.config, step, 1), n=1, temperature=0.0)
+        groups = self.roles.generate([rollout.group.prompt for rollout in rollouts], greedy)
+        return scores_of(self._start_scoring([rollout.row for rollout in rollouts], groups)())
+
+    def _round(self, step: int, number: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
+        with metrics.timer("gen"):
+            rows = [self.job.train_rows[index] for index in self.order.draw()]
+            groups = self.roles.generate(self.roles.encode(rows), training_sampling(self.config, step, number))
+        with metrics.timer("reward"):
+            return groups, self._start_scoring(rows, groups)
+
+    def _start_scoring(self, rows: list[Row], groups: list[Group]) -> Pending[list[Rollout]]:
+        scoring = self.roles.start_scoring(rows, groups)
+        shaping, limit = self.config.reward.reward_kwargs, self.config.data.max_response_length
+        return lambda: [with_overlong_penalty(rollout, shaping, limit) for rollout in scoring()]
+
+    def _collect_untied(self, step: int, metrics: StepMetrics) -> list[Rollout]:
+        settings, wanted = self.config.algorithm.filter_groups, self.config.data.train_batch_size
+        kept: list[Rollout] = []
+        fruitless = 0
+        for number in itertools.count(1):
+            _, scoring = self._round(step, number, metrics)
+            with metrics.timer("reward"):
+                rollouts = scoring()
+            untied = [rollout for rollout in rollouts if not is_tied(rollout, settings.metric)]
+            kept += untied
+            fruitless = 0 if untied else fruitless + 1
+            metrics.count("train/num_gen_batches", 1)
+            metrics.count("train/discarded_groups", len(rollouts) - len(untied))
+            metrics.add("train/unfiltered_score/mean", scores_of(rollouts).mean().item())
+            if len(kept) >= wanted:
+                break
+            if number == settings.max_num_gen_batches or (
+                settings.max_num_gen_batches <= 0 and fruitless == MAX_FRUITLESS_ROUNDS
+            ):
+                log.warning(
+                    "Step %d trains on %d of %d groups: in %d rounds all others tied. The rows may be too easy or "
+                    "too hard; algorithm.filter_groups.max_num_gen_batches allows more rounds.",
+                    *(step, len(kept), wanted, number),
+                )
+                break
+        metrics.count("train/kept_groups", min(len(kept), wanted))
+        return kept[:wanted]

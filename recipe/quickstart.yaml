@@ -29,4 +29,4 @@ reward:
 trainer:
   experiment_name: quickstart
   total_training_steps: 20
-  test_freq: 5
+  test_freq: 10

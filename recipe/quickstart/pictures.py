@@ -1,4 +1,4 @@
-"""Draws the quickstart's problems: one to four circles that do not touch."""
+"""Draws the quickstart's problems: one to four circles of one colour that do not touch."""
 
 import math
 import random
@@ -35,7 +35,7 @@ def draw_circles(count: int, chance: random.Random) -> Image.Image:
         x, y = (chance.randint(radius + 8, SIDE - radius - 8) for _ in range(2))
         if all(math.dist((x, y), other[:2]) > radius + other[2] + 12 for other in circles):
             circles.append((x, y, radius))
-    picture = Image.new("RGB", (SIDE, SIDE), "white")
+    picture, colour = Image.new("RGB", (SIDE, SIDE), "white"), chance.choice(_COLOURS)
     for x, y, radius in circles:
-        ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), fill=chance.choice(_COLOURS))
+        ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
     return picture

@@ -1,6 +1,7 @@
 """Runs the product as a user would, and watches it from outside through PyTorch's hooks."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -19,6 +20,11 @@ MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "acto
 
 def read_lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def code_blocks(page, language):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def load_weights(folder):

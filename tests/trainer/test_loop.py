@@ -6,7 +6,7 @@ import torch
 from tests.support.comparison import assert_run_equals_oracle, assert_same_weights
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, load_weights
+from tests.support.runs import ACTOR, MODEL, code_blocks, load_weights
 from tests.support.samples import RECORDS, compute_score, record, write_records
 
 FILTER, OVERLONG = "algorithm.filter_groups", "+reward.reward_kwargs.overlong_buffer_cfg"
@@ -180,3 +180,10 @@ def test_non_finite_gradients_that_persist_end_the_run(train, own, capsys, limit
     assert [record["actor/skipped_updates"] for record in run.metrics] == [1] * min(limit, 3)
     assert run.gradients == []
     assert ("2 steps in a row skipped a non-finite update" in capsys.readouterr().err) == bool(status)
+
+
+def test_the_example_in_the_docs(train, tmp_path):
+    (tmp_path / "mine.py").write_text(code_blocks("algorithms.md", "python")[0])
+    run = train({ESTIMATOR: tmp_path / "mine.py:above_the_median", LOSS: tmp_path / "mine.py:unclipped"})
+    assert run.metrics[0]["actor/ratio"] == 1
+    assert run.metrics[0]["critic/advantages/min"] < 0 < run.metrics[0]["actor/grad_norm"]

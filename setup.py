@@ -15,6 +15,7 @@ setup(
     install_requires=[
         "datasets>=5.2,<6",
         "hydra-core>=1.3,<1.4",
+        "math-verify>=0.9,<0.10",
         "numpy>=2",
         "pillow>=11",
         "ray>=2.61,<3",
@@ -23,4 +24,9 @@ setup(
         "tqdm>=4.66",
         "transformers>=5.17,<5.20",
     ],
+    extras_require={
+        "video": ["av>=14"],
+        "bertscore": ["bert-score>=0.3.13"],
+        "radcliq": ["bert-score>=0.3.13", "f1chexbert==0.0.2", "radgraph==0.1.18"],
+    },
 )

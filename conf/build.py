@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.conflicts import conflicts
 from conf.errors import Refusal
+from conf.file_spec import FileSpec
 from conf.schema import Config
 from conf.setting import MODULE_PREFIX, split_import_path, walk
 
@@ -24,9 +25,10 @@ def build_config(composed: DictConfig) -> Config:
 
 
 def _as_list(files: Any) -> list[str]:
-    if not files:
-        return []
-    return [str(file) for file in files] if isinstance(files, list) else [str(files)]
+    if isinstance(files, dict):
+        files = [f"{name}={file}" for name, named in files.items() for file in _as_list(named)]
+    entries = files if isinstance(files, list) else [files] if files else []
+    return [str(FileSpec.parse(str(entry)).absolute()) for entry in entries]
 
 
 def _make_paths_absolute(config: Config) -> None:
@@ -41,6 +43,10 @@ def _make_paths_absolute(config: Config) -> None:
             setattr(holder, member.name, list(map(absolute, value)) if isinstance(value, list) else absolute(value))
         elif rule.or_import_path and (located := split_import_path(value)):
             setattr(holder, member.name, f"{absolute(located[0])}:{located[1]}")
+    config.reward.functions = [
+        f"{absolute(located[0])}:{located[1]}" if (located := split_import_path(name)) else name
+        for name in config.reward.functions
+    ]
     for model in (config.actor_rollout_ref.model, config.critic.model):
         # Anything else may be a hub id.
         if model.path and (model.path.startswith((".", "~")) or os.path.exists(model.path)):

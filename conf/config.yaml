@@ -6,6 +6,8 @@ defaults:
   - model: qwen3vl_2b
   - device: auto
   - rollout: native
+  - data: geo3k
+  - reward: geo3k
   - algorithm: grpo
   - rollout_correction: none
   - recipe: null

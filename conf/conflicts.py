@@ -10,7 +10,7 @@ _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    for check in (_training, _data, _folders, _algorithm, _correction):
+    for check in (_training, _data, _rewards, _folders, _algorithm, _correction):
         yield from check(config)
 
 
@@ -32,6 +32,23 @@ def _data(config: Config) -> Iterator[str]:
     data = config.data
     if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
         yield f"data.min_pixels={data.min_pixels} is above data.max_pixels={data.max_pixels}. Lower it."
+    if data.prompt_template and "{prompt}" not in data.prompt_template:
+        yield "data.prompt_template would drop every question. Put {prompt} where the row's text goes."
+    if config.trainer.val_only and not (data.val_files or data.val_ratio):
+        yield "trainer.val_only has nothing to validate. Set data.val_files or data.val_ratio."
+
+
+def _rewards(config: Config) -> Iterator[str]:
+    reward = config.reward
+    if reward.custom_reward_function.path and (reward.functions not in ([], ["geo3k"]) or reward.weights):
+        yield (
+            "reward.custom_reward_function replaces the default reward, and cannot be added to others. "
+            "List it in reward.functions instead, as file.py:function."
+        )
+    elif not reward.custom_reward_function.path and not reward.functions:
+        yield "No reward is set. Set reward.functions or reward.custom_reward_function.path."
+    elif reward.weights and len(reward.weights) != len(reward.functions):
+        yield f"reward.weights has {len(reward.weights)} values for {len(reward.functions)} functions. Give one each."
 
 
 def _folders(config: Config) -> Iterator[str]:
@@ -47,7 +64,7 @@ def _algorithm(config: Config) -> Iterator[str]:
     limit = shaping.max_resp_len or config.data.max_response_length
     if shaping.overlong_buffer_cfg.enable and not 0 < shaping.overlong_buffer_cfg.len <= limit:
         yield f"The penalty needs a length. Set reward.reward_kwargs.overlong_buffer_cfg.len from 1 to {limit}."
-    if config.trainer.critic_warmup > 1 and not config.needs_critic:
+    if config.trainer.critic_warmup > 1 and config.algorithm.adv_estimator != "gae":
         yield "trainer.critic_warmup would leave steps with nothing to train. Remove it, or use algorithm=ppo."
     control, responses = config.algorithm.kl_ctrl, config.data.train_batch_size * config.actor_rollout_ref.rollout.n
     if config.algorithm.use_kl_in_reward and control.type == "adaptive" and responses >= 5 * control.horizon:

@@ -1,9 +1,10 @@
 """Every config key. Names and defaults follow verl's; docs/config-reference.md is generated from here."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
+from conf.data_schema import DataConfig
+from conf.reward_schema import RewardConfig
 from conf.setting import section, setting
 
 MODEL_PARTS = ("vision", "aligner", "language")
@@ -16,30 +17,6 @@ ALIASES = {
     "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
 }
-
-
-@dataclass
-class PrepareConfig:
-    path: str | None = setting(None, "A Python file or `pkg://module` that writes the data files.", is_path=True)
-    name: str = setting("prepare", "Its function, called without arguments before the files are read.")
-
-
-@dataclass
-class DataConfig:
-    # Typed Any because OmegaConf has no `str | list[str]`; both are lists once the config is built.
-    train_files: Any = setting([], "A parquet file, or a list of them.", is_path=True)
-    val_files: Any = setting([], "The same, for validation. Empty: no validation.", is_path=True)
-    prepare: PrepareConfig = section(PrepareConfig)
-    prompt_key: str = setting("prompt", "The column of chat messages.")
-    image_key: str = setting("images", "The column of images.")
-    train_batch_size: int = setting(1024, "Prompts per step. An epoch's last partial batch is dropped.", at_least=1)
-    val_batch_size: int | None = setting(None, "Validation prompts held at once. Null: as in training.", at_least=1)
-    max_prompt_length: int = setting(512, "Prompt tokens, image tokens included.", at_least=1)
-    max_response_length: int = setting(512, "Response tokens.", at_least=1)
-    filter_overlong_prompts: bool = setting(False, "Drop and count longer prompts instead of refusing the job.")
-    shuffle: bool = setting(True, "Draw the rows in a new order each epoch.")
-    max_pixels: int | None = setting(None, "Largest image area after resizing. Null: the checkpoint's.", at_least=1)
-    min_pixels: int | None = setting(None, "Smallest image area (Qwen only). Null: the checkpoint's.", at_least=1)
 
 
 @dataclass
@@ -103,6 +80,7 @@ class RefConfig:
 @dataclass
 class ValidationSamplingConfig:
     n: int = setting(1, "Responses per validation prompt.", at_least=1)
+    max_response_length: int | None = setting(None, "Null: `data.max_response_length`.", at_least=1)
     do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
     temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
     top_k: int = setting(-1, "Validation top-k; off when not positive.")
@@ -152,40 +130,6 @@ class CriticConfig:
 
 
 @dataclass
-class RewardFunctionConfig:
-    path: str | None = setting(None, "A Python file or `pkg://module` that holds the reward.", is_path=True)
-    name: str = setting("compute_score", "Its function, sync or async.")
-    reward_kwargs: dict[str, Any] = setting({}, "More keywords for each call.")
-
-
-@dataclass
-class OverlongBufferConfig:
-    enable: bool = setting(False, "DAPO's penalty on training responses that come near the length limit.")
-    len: int = setting(0, "Over how many last tokens it grows.", at_least=0)
-    penalty_factor: float = setting(1.0, "Its size at the limit.", at_least=0)
-    log: bool = setting(False, "Report it as `rewards/overlong_reward/mean` and `rewards/overlong/mean`.")
-
-
-@dataclass
-class RewardShapingConfig:
-    overlong_buffer_cfg: OverlongBufferConfig = section(OverlongBufferConfig)
-    max_resp_len: int | None = setting(None, "The penalty's limit. Null: `data.max_response_length`.", at_least=1)
-
-
-@dataclass
-class RewardManagerConfig:
-    name: str = setting("naive", "No effect: the overlong penalty needs only its `enable`.", choices=("naive", "dapo"))
-
-
-@dataclass
-class RewardConfig:
-    reward_manager: RewardManagerConfig = section(RewardManagerConfig)
-    reward_kwargs: RewardShapingConfig = section(RewardShapingConfig)
-    custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
-    num_workers: int = setting(2, "Reward processes under Ray.", at_least=1)
-
-
-@dataclass
 class TrainerConfig:
     device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda"))
     executor: str = setting("ray", "`inline` runs the workers in the driver's process.", choices=("ray", "inline"))
@@ -198,6 +142,7 @@ class TrainerConfig:
     skip_unneeded_work: bool = setting(True, "Leave out passes that cannot change the weights. Off: to compare.")
     max_nonfinite_steps: int = setting(3, "End the run after so many steps in a row skip an update.", at_least=1)
     val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
+    val_only: bool = setting(False, "Validate the starting model, and train nothing.")
     test_freq: int = setting(-1, "Validate every so many steps and after the last; off when not positive.")
     logger: list[str] = setting(["console"], "Where metrics go, besides `metrics.jsonl`.", choices=("console",))
     project_name: str = setting("lookonce", "Names the default run folder.")
@@ -234,8 +179,9 @@ class Config:
 
     @property
     def needs_reference(self) -> bool:
-        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        uses_kl = self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        return uses_kl and not self.trainer.val_only
 
     @property
     def needs_critic(self) -> bool:
-        return self.algorithm.adv_estimator == "gae"
+        return self.algorithm.adv_estimator == "gae" and not self.trainer.val_only

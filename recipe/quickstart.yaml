@@ -8,6 +8,8 @@ data:
   train_files: ${cache_dir:}/quickstart-v1/train.parquet
   val_files: ${cache_dir:}/quickstart-v1/val.parquet
   train_batch_size: 8
+  shuffle: false # In file order each batch has every count twice, which steadies training.
+  val_batch_size: 50
   max_response_length: 3
   max_pixels: 65536 # One tile of 256 x 256: 16 image tokens.
 
@@ -18,7 +20,9 @@ actor_rollout_ref:
   actor:
     optim:
       lr: 5.0e-6
-      lr_scheduler_type: cosine # At a constant rate, accuracy swings from step to step.
+      # Both keep the answers from swinging between too high and too low.
+      lr_scheduler_type: cosine
+      betas: [0.7, 0.999]
   rollout:
     n: 8
 

@@ -120,11 +120,24 @@ def measure(name: str, scratch: Path, model: Path, steps: int) -> None:
     print(f"LookOnce is {step_seconds['TRL'] / step_seconds['LookOnce']:.1f}x as fast as TRL")
 
 
+def measure_data_check(rows: int) -> None:
+    """In a process of its own, with empty caches."""
+    with tempfile.TemporaryDirectory() as scratch:
+        caches = {"LOOKONCE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
+        command = [sys.executable, str(Path(__file__).with_name("benchmark_data.py")), scratch, str(rows)]
+        subprocess.run(command, env={**os.environ, **caches}, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=WORKLOADS, action="append", help="default: all")
     parser.add_argument("--steps", type=int, default=3, help="steps timed, after one that is not (default: 3)")
+    parser.add_argument("--data", type=int, nargs="+", metavar="ROWS", help="time the data check instead")
     arguments = parser.parse_args()
+    if arguments.data:
+        for rows in arguments.data:
+            measure_data_check(rows)
+        return
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     if not importlib.util.find_spec("trl"):

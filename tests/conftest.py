@@ -15,8 +15,9 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import samples  # noqa: E402
+from tests.support import samples, scores  # noqa: E402
 from tests.support.formulas import CLIP_NORM  # noqa: E402
+from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, run_inline  # noqa: E402
 
 
@@ -44,7 +45,7 @@ def one_step(checkpoint, tmp_path_factory):
         f"{ACTOR}.optim.clip_grad": CLIP_NORM,
         "critic.optim.lr": 1e-3,
         "critic.optim.clip_grad": CLIP_NORM,
-        "reward.custom_reward_function.path": samples.__file__,
+        "reward.custom_reward_function.path": scores.__file__,
         "trainer.total_training_steps": 1,
     }
 
@@ -75,3 +76,24 @@ def refused(train, capsys):
         return text
 
     return message
+
+
+@pytest.fixture
+def check(one_step):
+    """The checked job of `one_step` on other files."""
+    return lambda files, changes=None: checked_job(
+        {**one_step, "data.train_files": files, "data.train_batch_size": 1, **(changes or {})}
+    )
+
+
+@pytest.fixture
+def pool():
+    pools = []
+
+    def start(settings):
+        pools.append(Pool(settings))
+        return pools[-1]
+
+    yield start
+    for started in pools:
+        started.worker.close()

@@ -32,30 +32,51 @@ _GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"r
 def compose_runs(arguments: list[str]) -> list[Config]:
     """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run."""
     runs: list[Config] = []
+    errors: list[Exception] = []
 
     @hydra.main(config_path=str(_CONF_DIR), config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
-        for file in _chosen_files():
-            refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
-        runs.append(build_config(composed))
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            _give_own_folders(runs[-1], HydraConfig.get().job.num)
+        try:
+            runs.append(_build(composed))
+        except Exception as error:  # Raised here, it would make Hydra print every argument, secrets included.
+            errors.append(error)
 
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            _register()
+            _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
             with _command_line(_prepare(arguments, scratch)):
                 collect()
+            if errors:
+                raise errors[0]
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise _explain(error) from None
     return runs
 
 
-def _register() -> None:
+def _build(composed: DictConfig) -> Config:
+    for file in _chosen_files():
+        refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
+    config = build_config(composed)
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        _give_own_folders(config, HydraConfig.get().job.num)
+    return config
+
+
+def _register(typed: set[str]) -> None:
     ConfigStore.instance().store(name="schema", node=Config)
     # Recipes sit beside conf/, where a search path would also expose all of site-packages as groups.
     for file in Path(recipe.__file__).parent.glob("*.yaml"):
         _store_recipe(file.stem, file)
+
+    def with_train_files(files: str, value: str, *, _root_: DictConfig) -> str | None:
+        """A `data` group's value, as long as the job trains on that group's own files."""
+        return value if str(_root_.data.train_files).partition("#")[0] == files else None
+
+    def with_train_files_or_typed(files: str, value: str, *, _root_: DictConfig) -> str | None:
+        return value if "data" in typed else with_train_files(files, value, _root_=_root_)
+
+    for resolver in (with_train_files, with_train_files_or_typed):
+        OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
     OmegaConf.register_new_resolver("cache_dir", lambda: str(cache_dir()), replace=True)
     OmegaConf.register_new_resolver("detected_device", _detected_device, replace=True)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from trainer.algorithms.dapo import is_tied, with_overlong_penalty
+from trainer.data.loader import Batch, Loader
 from trainer.data.order import RowOrder
 from trainer.data.rows import Row
 from trainer.experience import Rollout, scores_of
@@ -24,13 +25,15 @@ MAX_FRUITLESS_ROUNDS = 10
 
 
 class Collector:
-    def __init__(self, job: Job, roles: Roles) -> None:
+    def __init__(self, job: Job, roles: Roles, loader: Loader) -> None:
         self.job = job
         self.roles = roles
+        self.loader = loader
         self.config = config = job.config
         self.order = RowOrder(
             len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
         )
+        self._next_batch: Pending[Batch] | None = None
 
     def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
         """The groups to train on, while their rewards may still be under way. The filter may leave none."""
@@ -46,17 +49,23 @@ class Collector:
         """ReMax's baselines, [groups]: the score of one more, greedy, response to each prompt."""
         greedy = replace(training_sampling(self.config, step, 1), n=1, temperature=0.0)
         groups = self.roles.generate([rollout.group.prompt for rollout in rollouts], greedy)
-        return scores_of(self._start_scoring([rollout.row for rollout in rollouts], groups)())
+        return scores_of(self._start_scoring([rollout.row for rollout in rollouts], groups, step)())
 
     def _round(self, step: int, number: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
         with metrics.timer("gen"):
-            rows = [self.job.train_rows[index] for index in self.order.draw()]
-            groups = self.roles.generate(self.roles.encode(rows), training_sampling(self.config, step, number))
+            rows, prompts = (self._next_batch or self._start_loading())()
+            self.order.batches_drawn += 1
+            self._next_batch = self._start_loading() if step < self.job.total_steps else None
+            metrics.count("data/skipped_rows", self.config.data.train_batch_size - len(rows))
+            groups = self.roles.generate(prompts, training_sampling(self.config, step, number))
         with metrics.timer("reward"):
-            return groups, self._start_scoring(rows, groups)
+            return groups, self._start_scoring(rows, groups, step)
 
-    def _start_scoring(self, rows: list[Row], groups: list[Group]) -> Pending[list[Rollout]]:
-        scoring = self.roles.start_scoring(rows, groups)
+    def _start_loading(self) -> Pending[Batch]:
+        return self.loader.start(self.job.train_rows, self.order.upcoming())
+
+    def _start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
+        scoring = self.roles.start_scoring(rows, groups, step)
         shaping, limit = self.config.reward.reward_kwargs, self.config.data.max_response_length
         return lambda: [with_overlong_penalty(rollout, shaping, limit) for rollout in scoring()]
 

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data.rows import Row
+from trainer.rewards import Reward
 from workers.batch import Group, TokenScores
-from workers.reward.worker import Reward
 
 
 @dataclass(frozen=True)

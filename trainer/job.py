@@ -10,11 +10,11 @@ from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
-from trainer.data.sources import open_source
+from trainer.data.selection import open_parts
 from workers.cluster.loopback import is_own_cluster
 from workers.device import detect_device
 from workers.models.checkpoint import Checkpoint
-from workers.reward.worker import load_reward_function
+from workers.reward.catalog import RewardSpec, resolve_rewards
 from workers.user_code import load_function
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,14 @@ class Job:
     checkpoint: Checkpoint
     processor: Any
     encoder: PromptEncoder
+    rewards: list[RewardSpec]
     train_rows: Dataset
     val_rows: Dataset
 
     @property
     def total_steps(self) -> int:
+        if self.config.trainer.val_only:
+            return 0
         per_epoch = len(self.train_rows) // self.config.data.train_batch_size
         return self.config.trainer.total_training_steps or self.config.trainer.total_epochs * per_epoch
 
@@ -41,23 +44,17 @@ def check_job(config: Config) -> Job:
     _check_device(config)
     if data.prepare.path:
         load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
-    if not data.train_files:
+    only_val_files = config.trainer.val_only and not data.val_ratio
+    if not data.train_files and not only_val_files:
         raise Refusal("No training data is set. Set data.train_files, or try recipe=quickstart.")
-    train_sources = [open_source(path, "data.train_files") for path in data.train_files]
-    val_sources = [open_source(path, "data.val_files") for path in data.val_files]
+    rewards = resolve_rewards(config.reward)
+    train_parts, val_parts = open_parts(data, with_training=not only_val_files)
     checkpoint = Checkpoint(config.actor_rollout_ref.model.path)
-    load_reward_function(config.reward.custom_reward_function)
     _check_algorithm(config, checkpoint)
     processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
-    encoder = PromptEncoder(processor, checkpoint.family)
-    job = Job(
-        config,
-        checkpoint,
-        processor,
-        encoder,
-        Dataset(train_sources, data, encoder),
-        Dataset(val_sources, data, encoder),
-    )
+    encoder = PromptEncoder(processor, checkpoint.family, data)
+    train_rows = Dataset([] if config.trainer.val_only else train_parts, data, encoder)
+    job = Job(config, checkpoint, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
     _warn_of_unused_clip_ratio(config)
     checkpoint.fetch_weights()
@@ -86,13 +83,17 @@ def _check_algorithm(config: Config, actor: Checkpoint) -> None:
 def _check_row_counts(job: Job) -> None:
     data = job.config.data
     for name, rows in (("training", job.train_rows), ("validation", job.val_rows)):
-        if rows.sources and not len(rows):
-            raise Refusal(f"Every {name} row is over data.max_prompt_length={data.max_prompt_length}. Raise it.")
-        if rows.dropped:
-            log.warning(
-                "Dropped %d %s rows over data.max_prompt_length=%d.", rows.dropped, name, data.max_prompt_length
+        overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
+        if rows.parts and not len(rows):
+            raise Refusal(
+                f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
+                f"{bad} are bad. Raise that limit, or set data.skip_bad_rows=false to see why."
             )
-    if len(job.train_rows) < data.train_batch_size:
+        if overlong:
+            log.warning("Dropped %d %s rows over data.max_prompt_length=%d.", overlong, name, data.max_prompt_length)
+        if bad:
+            log.warning("Skipped %d bad %s rows.", bad, name)
+    if len(job.train_rows) < data.train_batch_size and not job.config.trainer.val_only:
         raise Refusal(
             f"data.train_batch_size={data.train_batch_size} is more than the {len(job.train_rows)} training rows. "
             "Lower it, or add rows."

@@ -6,6 +6,7 @@ from trainer.algorithms import correction
 from trainer.algorithms.advantages import AdvantageInput, estimate
 from trainer.algorithms.kl import KLPenalty
 from trainer.collector import Collector
+from trainer.data.loader import Loader
 from trainer.experience import Experience, Rollout, scores_of
 from trainer.health import Health
 from trainer.job import Job
@@ -16,11 +17,11 @@ from trainer.updates import Updates
 
 
 class Loop:
-    def __init__(self, job: Job, roles: Roles) -> None:
+    def __init__(self, job: Job, roles: Roles, loader: Loader) -> None:
         self.job = job
         self.config = job.config
         self.roles = roles
-        self.collector = Collector(job, roles)
+        self.collector = Collector(job, roles, loader)
         self.health = Health(job.config.trainer.max_nonfinite_steps)
         self.updates = Updates(job, roles, self.health)
         self.kl_penalty = KLPenalty(job.config.algorithm)

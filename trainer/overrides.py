@@ -14,8 +14,8 @@ from conf.thresholds import refuse_misread_thresholds
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
 _TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
-# Already in Hydra's own syntax: quoted text, a dictionary, or a sweep function.
-_HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|\{|(choice|range|sort|shuffle)\(.*\)$""")
+# Already in Hydra's own syntax: quoted text, or a sweep function.
+_HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
 
 
 def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str]) -> str:
@@ -30,9 +30,10 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     kind = _TYPES.get(key)
     if get_origin(kind) is dict:
         return f"++{key}={value}"
-    if kind not in _TEXT_TYPES or _HYDRA_SYNTAX.match(value):
+    if kind not in _TEXT_TYPES or _HYDRA_SYNTAX.match(value) or (kind is Any and value.startswith("{")):
         refuse_misread_thresholds(f"{key}={value}", "the command line")
-        return f"{key}={value}"
+        # `++` lets a dictionary take the place of a list.
+        return f"{'++' if kind is Any else ''}{key}={value}"
     # A comma outside brackets separates the values of a sweep.
     choices = re.split(r",(?![^\[]*\])", value) if sweeping else [value]
     return f"{key}=" + ",".join(_as_text(choice, kind) for choice in choices)

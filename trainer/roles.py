@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from conf.errors import RunFailure
-from trainer.data.images import BadRow
 from trainer.data.rows import Row
 from trainer.experience import Rollout
 from trainer.job import Job
+from trainer.rewards import Tally, run_facts
 from workers.actor import ActorWorker
 from workers.batch import Group, Objective, Prompt, TokenScores, TokenValues
 from workers.cluster.group import Executor, Pending, WorkerGroup
@@ -16,7 +15,8 @@ from workers.cluster.host import WorkerInfo
 from workers.critic import CriticWorker
 from workers.device import Device
 from workers.ref import RefWorker
-from workers.reward.worker import RewardRequest, RewardWorker
+from workers.reward.messages import Problem, Request
+from workers.reward.worker import RewardWorker
 from workers.rollout.engine import Sampling
 from workers.rollout.native import NativeEngine
 from workers.training.backend import PassResult, UpdateResult
@@ -31,11 +31,11 @@ class Roles:
         device, temperature = Device.of_kind(job.config.trainer.device), config.rollout.temperature
         ranks = executor.model_processes(device.kind)
         reward = job.config.reward
+        self.tally = Tally(job.rewards, reward.fallback_score)
 
         self.actor = WorkerGroup("actor", ranks, ActorWorker, config.model, config.actor.optim, device, temperature)
-        self.reward = WorkerGroup(
-            "reward", executor.reward_processes(reward.num_workers), RewardWorker, reward.custom_reward_function
-        )
+        scorers = executor.reward_processes(reward.num_workers, reward.num_gpus)
+        self.reward = WorkerGroup("reward", scorers, RewardWorker, reward, run_facts(job.config, job.total_steps))
         on_start(self.actor.wait_until_started())
         self.rollout = WorkerGroup(
             "rollout", ranks, NativeEngine, config.rollout, device, job.encoder.tokenizer.eos_token_id
@@ -51,29 +51,19 @@ class Roles:
             on_start(self.critic.wait_until_started())
         on_start(self.reward.wait_until_started())
 
-    def encode(self, rows: list[Row]) -> list[Prompt]:
-        return [self._encode(row) for row in rows]
-
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
         responses = self.rollout.scatter(NativeEngine.generate, prompts, sampling)()
         return list(map(Group, prompts, responses))
 
-    def start_scoring(self, rows: list[Row], groups: list[Group]) -> Pending[list[Rollout]]:
+    def start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
         """Rewards have their own processes, so they work while the model does."""
-        texts = [[self.encoder.decode(response.token_ids) for response in group.responses] for group in groups]
-        requests = [
-            RewardRequest(row.where, row.data_source, text, row.ground_truth, row.extra_info)
-            for row, group_texts in zip(rows, texts, strict=True)
-            for text in group_texts
-        ]
+        requests = [self._requests(row, group, step) for row, group in zip(rows, groups, strict=True)]
         pending = self.reward.scatter(RewardWorker.score, requests)
 
         def collect() -> list[Rollout]:
-            rewards = iter(pending())
-            return [
-                Rollout(row, group, group_texts, [next(rewards) for _ in group_texts])
-                for row, group, group_texts in zip(rows, groups, texts, strict=True)
-            ]
+            rewards = self.tally.combine(requests, pending())
+            texts = ([request.response for request in group] for group in requests)
+            return list(map(Rollout, rows, groups, texts, rewards))
 
         return collect
 
@@ -110,8 +100,26 @@ class Roles:
         actor = self.config.actor
         return MicroBatchLimit(responses or actor.ppo_micro_batch_size_per_gpu, actor.ppo_max_token_len_per_gpu)
 
-    def _encode(self, row: Row) -> Prompt:
-        try:
-            return self.encoder.encode(row, self.executor.share)
-        except BadRow as problem:
-            raise RunFailure(f"{row.where}: {problem}. Fix or remove the row.") from None
+    def _requests(self, row: Row, group: Group, step: int) -> list[Request]:
+        problem = Problem(
+            where=row.where,
+            data_source=row.data_source,
+            answer=row.answer,
+            extra_info=row.extra_info,
+            columns=row.columns,
+            media=row.media_columns,
+            messages=row.messages,
+            prompt=self.encoder.render(row),
+            prompt_ids=group.prompt.token_ids.tolist(),
+            step=step,
+        )
+        return [
+            Request(
+                problem,
+                response=self.encoder.decode(response.token_ids),
+                raw_response=self.encoder.decode(response.token_ids, keep_special=True),
+                response_ids=response.token_ids,
+                truncated=response.truncated,
+            )
+            for response in group.responses
+        ]

@@ -26,7 +26,7 @@ def validation_sampling(config: Config, step: int) -> Sampling:
     settings = config.actor_rollout_ref.rollout.val_kwargs
     return Sampling(
         n=settings.n,
-        max_tokens=config.data.max_response_length,
+        max_tokens=settings.max_response_length or config.data.max_response_length,
         seed=config.trainer.seed,
         step=step,
         stream=_VALIDATION_STREAM,

@@ -1,29 +1,91 @@
 """Scores the policy on the validation rows, under verl's metric names."""
 
+import math
 from collections import defaultdict
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
+from typing import Any
 
+from trainer.data.loader import Loader
+from trainer.experience import Rollout
 from trainer.job import Job
 from trainer.roles import Roles
 from trainer.sampling import validation_sampling
 from trainer.tracking.dumps import dump_rollouts
 
+_Z = NormalDist().inv_cdf(0.975)
 
-def validate(job: Job, roles: Roles, step: int) -> dict[str, float]:
+
+@dataclass(frozen=True)
+class RowResult:
+    """One line of `val_results/<step>.jsonl`."""
+
+    set: str
+    row: int
+    where: str
+    answer: Any
+    outputs: list[str]
+    values: dict[str, list[float]]  # `reward`, each part of it and each detail: one number a response.
+    failed: bool  # A reward failed on one of them.
+
+
+def validate(job: Job, roles: Roles, loader: Loader, step: int) -> list[RowResult]:
     data, sampling = job.config.data, validation_sampling(job.config, step)
-    batch_size = data.val_batch_size or data.train_batch_size
-    values: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for start in range(0, len(job.val_rows), batch_size):
-        rows = [job.val_rows[index] for index in range(start, min(start + batch_size, len(job.val_rows)))]
-        rollouts = roles.start_scoring(rows, roles.generate(roles.encode(rows), sampling))()
-        dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job, first_group=start)
-        for rollout in rollouts:
-            for reward in rollout.rewards:
-                for name, value in {**reward.details, "reward": reward.score}.items():
-                    values[rollout.row.data_source, name].append(value)
+    positions, size = range(len(job.val_rows)), data.val_batch_size or data.train_batch_size
+    results: list[RowResult] = []
+    loading = loader.start(job.val_rows, positions[:size])
+    for end in range(size, len(positions) + size, size):
+        rows, prompts = loading()
+        loading = loader.start(job.val_rows, positions[end : end + size])
+        rollouts = roles.start_scoring(rows, roles.generate(prompts, sampling), step)()
+        dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job, first_group=len(results))
+        results += map(_result, rollouts)
+    return results
 
+
+def validation_metrics(results: list[RowResult]) -> dict[str, float]:
+    sets = defaultdict(list)
+    for result in results:
+        sets[result.set].append(result)
     metrics = {}
-    for (source, name), numbers in values.items():
-        headline = "acc" if (source, "acc") in values else "reward"
-        metrics[f"{'val-core' if name == headline else 'val-aux'}/{source}/{name}/mean@{sampling.n}"] = fmean(numbers)
+    for name, rows in sets.items():
+        k, variables = len(rows[0].outputs), dict.fromkeys(variable for row in rows for variable in row.values)
+        headline = "acc" if "acc" in variables else "reward"
+        for variable in variables:
+            # A row that a failure left without the number counts as 0; one that it does not apply to is left out.
+            samples = [row.values.get(variable, [0.0]) for row in rows if variable in row.values or row.failed]
+            per_row = {f"mean@{k}": list(map(fmean, samples))}
+            if variable == "acc" and k > 1:
+                per_row[f"pass@{k}"] = [float(max(values) >= 1) for values in samples]
+            for statistic, values in per_row.items():
+                path = f"{name}/{variable}/{statistic}"
+                metrics[f"{'val-core' if variable == headline else 'val-aux'}/{path}"] = fmean(values)
+                if variable == headline:
+                    metrics[f"val-aux/{path}/ci_low"], metrics[f"val-aux/{path}/ci_high"] = confidence_interval(values)
+        metrics[f"val-aux/{name}/rows"] = len(rows)
     return metrics
+
+
+def confidence_interval(values: list[float]) -> tuple[float, float]:
+    """95%, for the mean over rows. Rows are the unit, since the responses to one are not independent."""
+    count, mean = len(values), fmean(values)
+    if set(values) <= {0, 1}:  # Wilson's interval, which stays honest near 0 and 1.
+        shrink = 1 + _Z**2 / count
+        centre = (mean + _Z**2 / (2 * count)) / shrink
+        half = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
+        return max(centre - half, 0.0), min(centre + half, 1.0)
+    half = _Z * stdev(values) / math.sqrt(count) if count > 1 else math.inf
+    return mean - half, mean + half
+
+
+def _result(rollout: Rollout) -> RowResult:
+    row, rewards = rollout.row, rollout.rewards
+    values = {
+        name: [value for reward in rewards if (value := reward.detail(name)) is not None]
+        for name in dict.fromkeys(name for reward in rewards for name in reward.details)
+    }
+    for label in dict.fromkeys(label for reward in rewards for label in reward.parts):
+        values[label] = [reward.parts[label] for reward in rewards if label in reward.parts]
+    values["reward"] = [reward.score for reward in rewards]
+    failed = any(reward.failed for reward in rewards)
+    return RowResult(row.set_name, row.number, row.where, row.answer, rollout.texts, values, failed)

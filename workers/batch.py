@@ -12,7 +12,7 @@ from workers.cluster.group import Shared
 
 @dataclass(frozen=True)
 class VisionInput:
-    """What the vision tower encodes on its own: an image, or one tile of it."""
+    """What the vision tower encodes on its own: an image, one tile of it, or a stretch of video."""
 
     key: str  # A hash of the pixels and the grid.
     grid: tuple[int, int, int]  # Patches in time, height and width.
@@ -25,15 +25,16 @@ class Prompt:
     token_ids: Tensor  # [tokens], placeholders expanded
     image_slots: Tensor  # [tokens] bool: where image features replace the embedding
     positions: Tensor  # [axes, tokens]: three axes under M-RoPE, else one
-    images: tuple[VisionInput, ...]
+    images: tuple[VisionInput, ...]  # In the order of their slots.
+    repeat: int = 0  # How often the row came earlier in its batch; each time gets its own draws.
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
     def next_position(self) -> int:
-        """Where every response starts, on all axes."""
-        return int(self.positions.max()) + 1
+        """Where every response starts, on all axes. A prompt ends in text."""
+        return int(self.positions[0, -1]) + 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Response:
     token_ids: list[int]  # The stop token included.
     log_probs: list[float]  # Of the distribution that the engine sampled from.
     loss_mask: list[bool]  # False on tokens that the policy did not choose.
+    truncated: bool = False  # The length limit ended it, not a stop token.
 
     def __len__(self) -> int:
         return len(self.token_ids)

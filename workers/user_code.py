@@ -23,16 +23,20 @@ def load_import_path(text: str, key: str) -> Callable[..., Any]:
     return load_function(*located, key)
 
 
-def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
+def load_module(path: str, key: str) -> ModuleType:
     """`path` is a file or `pkg://module`. `key` is the config key to blame."""
     if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
         raise Refusal(f"There is no file {path}. Point {key} at a Python file.")
     try:
-        module = _import(path)
+        return _import(path)
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"{path}, line {lines[-1]}" if lines else path
         raise Refusal(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
+
+
+def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
+    module = load_module(path, key)
     function = getattr(module, name, None)
     if not callable(function):
         defined = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import conf
+from tests.support import scores
 from tests.support.runs import ACTOR, ROLLOUT, Run, as_arguments
 from tests.support.samples import encoded, record, write_records
 from trainer.main_ppo import main
@@ -32,10 +33,6 @@ def write_task(file, rows, shuffled=False):
     )
 
 
-def compute_score(solution_str, ground_truth, **_):
-    return float(solution_str == ground_truth)
-
-
 def final_accuracy(folder, algorithm, shuffled):
     settings = {
         "model": "tiny_qwen3vl",
@@ -49,7 +46,7 @@ def final_accuracy(folder, algorithm, shuffled):
         f"{ACTOR}.optim.lr": 3e-4,
         "critic.optim.lr": 3e-4,
         "algorithm.filter_groups.max_num_gen_batches": 2,
-        "reward.custom_reward_function.path": __file__,
+        "reward.functions": f"{scores.__file__}:exact_match",
         "trainer.total_training_steps": 60,
         "trainer.test_freq": 60,
         "trainer.val_before_train": False,

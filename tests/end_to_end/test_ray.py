@@ -67,7 +67,7 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
     }
     result = command("-m", *as_arguments(settings), env={k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"})
     assert result.returncode == 1
-    assert "reward rank 0 raised" in result.stderr
+    assert "The reward compute_score failed on 12 of 12" in result.stderr
     assert "KeyError: 'no such column'" in result.stderr
     assert_all_ended(workers_of(tmp_path / "0"))
 
@@ -124,10 +124,20 @@ def test_joining_a_cluster_with_relative_paths(cluster, one_step, tmp_path):
 def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
     address, environment, _ = cluster
     (tmp_path / "reward.py").write_text("import os\ndef compute_score(**row): os._exit(3)")
-    settings = {**one_step, "reward.custom_reward_function.path": "reward.py"}
+    settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "reward.timeout_s": None}
     result = command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 1
     assert "reward rank 0 died" in result.stderr
+
+
+def test_a_workers_exception_is_named(cluster, one_step, tmp_path):
+    address, environment, _ = cluster
+    (tmp_path / "loss.py").write_text("def broken(inputs, config): raise KeyError('no such thing')")
+    arguments = as_arguments({**one_step, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"})
+    result = command(address, "device=cpu", *arguments, env=environment, cwd=tmp_path)
+    assert result.returncode == 1
+    assert "actor rank 0 raised in update" in result.stderr
+    assert "KeyError: 'no such thing'" in result.stderr
 
 
 def test_a_cluster_without_the_device_is_refused(cluster, one_step, tmp_path):
@@ -135,3 +145,37 @@ def test_a_cluster_without_the_device_is_refused(cluster, one_step, tmp_path):
     result = command(address, "device=gpu", *as_arguments(one_step), env=environment, cwd=tmp_path)
     assert result.returncode == 2
     assert "'GPU': 0" in result.stderr
+    result = command(
+        address, "device=cpu", "reward.num_gpus=0.5", *as_arguments(one_step), env=environment, cwd=tmp_path
+    )
+    assert result.returncode == 2
+    assert "2 reward workers need 1 GPUs" in result.stderr
+
+
+def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):
+    address, environment, _ = cluster
+    (tmp_path / "reward.py").write_text(
+        """
+import os, pathlib, time
+HERE = pathlib.Path(__file__).parent
+(HERE / f"{os.getpid()}.pid").touch()
+
+def compute_score(**row):
+    for name, accident in (("crash", os.abort), ("hang", lambda: time.sleep(1e6))):
+        try:
+            (HERE / name).mkdir()
+        except FileExistsError:
+            continue
+        accident()
+    return 1
+"""
+    )
+    settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "reward.timeout_s": 5}
+    result = command(
+        address, "device=cpu", "trainer.default_local_dir=run", *as_arguments(settings), env=environment, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    (record,) = Run(tmp_path / "run").metrics
+    assert (record["rewards/failures/crash"], record["rewards/failures/timeout"]) == (1, 1)
+    assert record["critic/score/mean"] == pytest.approx(10 / 12)
+    assert_all_ended([{"pid": int(file.stem)} for file in tmp_path.glob("*.pid")])

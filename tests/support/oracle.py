@@ -25,8 +25,8 @@ def plain_inputs(processor, record):
         {
             "role": message["role"],
             "content": [
-                {"type": "image"} if piece == "<image>" else {"type": "text", "text": piece}
-                for piece in re.split("(<image>)", message["content"])
+                {"type": piece[1:-1]} if piece in ("<image>", "<video>") else {"type": "text", "text": piece}
+                for piece in re.split("(<image>|<video>)", message["content"])
                 if piece
             ],
         }
@@ -34,7 +34,15 @@ def plain_inputs(processor, record):
     ]
     pictures = [Image.open(io.BytesIO(image["bytes"])) for image in record["images"]]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
-    return processor(text=[text], images=[pictures] if pictures else None, return_tensors="pt")
+    media = {"images": [pictures]} if pictures else {}
+    if videos := record.get("videos"):
+        frames = [[Image.open(io.BytesIO(frame["bytes"])) for frame in video["video"]] for video in videos]
+        metadata = [
+            {"fps": video["fps"], "total_num_frames": len(own), "frames_indices": list(range(len(own)))}
+            for video, own in zip(videos, frames, strict=True)
+        ]
+        media |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+    return processor(text=[text], return_tensors="pt", **media)
 
 
 @dataclass
@@ -97,7 +105,7 @@ class Oracle:
         del inputs["attention_mask"]
         response = torch.tensor([response_ids])
         model.model.rope_deltas = None  # The Qwen models keep the last sample's.
-        if model.config.image_token_id in response_ids:
+        if {model.config.image_token_id, getattr(model.config, "video_token_id", None)} & {*response_ids}:
             # Transformers would take it for an image slot, unless it comes in a call without pixels, as in `generate`.
             first = model(**inputs, use_cache=True)
             rest = model(input_ids=response, past_key_values=first.past_key_values)

@@ -1,7 +1,6 @@
 """Checkpoints and rows for tests."""
 
 import io
-import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -95,13 +94,3 @@ RECORDS = [
     record("Compare <image> with <image>, then answer.", [noise(60, 130), noise(100, 90)]),
     record("In this figure: <image>", [noise(90, 170)]),
 ]
-
-
-def compute_score(solution_str, **_):
-    """Arbitrary but repeatable, and seldom tied."""
-    return zlib.crc32(solution_str.encode()) % 101 / 100
-
-
-def score_unless_tied(solution_str, data_source, **_):
-    score = 0.9 if data_source == "tied" else compute_score(solution_str)
-    return {"score": score, "checksum": zlib.crc32(solution_str.encode())}

@@ -6,7 +6,8 @@ from tests.support.comparison import BOUND, assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
-from tests.support.samples import FAMILIES, RECORDS, compute_score
+from tests.support.samples import FAMILIES, RECORDS
+from tests.support.scores import compute_score
 
 CORRECTION = "algorithm.rollout_correction"
 # After the first of these four updates, the ratio is no longer 1.

@@ -31,7 +31,7 @@ def test_precedence(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.json#100", "数据/训练.parquet", "my data (1).parquet", "a=b,c.parquet", "it's", "007"]
+    "name", ["a.json#100", "数据/训练.parquet", "my data (1).parquet", "x/a=b,c.parquet", "it's", "007"]
 )
 def test_text_stays_as_typed(name):
     config = compose(f"data.train_files={name}", f"trainer.experiment_name={name}")
@@ -42,6 +42,23 @@ def test_text_stays_as_typed(name):
 @pytest.mark.parametrize("typed", ["[/a#1,/数据 b]", "[/a#1, /数据 b]", "['/a#1', \"/数据 b\"]"])
 def test_lists_of_files(typed):
     assert compose(f"data.val_files={typed}").data.val_files == ["/a#1", "/数据 b"]
+
+
+def test_geo3k_is_the_default_and_gives_way_to_ones_own_files():
+    data = compose().data
+    assert (data.train_files, data.val_files) == (["hiyouga/geometry3k@train"], ["hiyouga/geometry3k@test"])
+    assert data.prompt_template.startswith("{prompt} Reason")
+    assert data.prompt_template.endswith("tags, then give the final answer in \\boxed{}.")
+    own = compose("data.train_files=mine.json").data
+    assert (own.val_files, own.prompt_template) == ([], None)
+    typed = compose("data=geo3k", "data.train_files=copy.parquet").data
+    assert (typed.val_files, typed.prompt_template) == ([], data.prompt_template)
+    assert compose("data.prompt_template={prompt}, in \\boxed{}").data.prompt_template == "{prompt}, in \\boxed{}"
+
+
+@pytest.mark.parametrize("typed", ["[one=/a.json#5,two=org/set@test]", "{one:'/a.json#5',two:org/set@test}"])
+def test_named_sets(typed):
+    assert compose(f"data.val_files={typed}").data.val_files == ["one=/a.json#5", "two=org/set@test"]
 
 
 def test_verls_spellings():

@@ -7,7 +7,8 @@ from tests.support.comparison import assert_run_equals_oracle, assert_same_weigh
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, code_blocks, load_weights
-from tests.support.samples import RECORDS, compute_score, record, write_records
+from tests.support.samples import RECORDS, record, write_records
+from tests.support.scores import compute_score
 
 FILTER, OVERLONG = "algorithm.filter_groups", "+reward.reward_kwargs.overlong_buffer_cfg"
 

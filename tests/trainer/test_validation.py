@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.runs import ROLLOUT, read_lines
 from tests.support.samples import record, write_records
+from trainer.validation import RowResult, validation_metrics
 
 
 @pytest.fixture
@@ -48,3 +49,32 @@ def test_its_own_sampling_settings(train, validation, narrowed):
     settings = {f"{ROLLOUT}.val_kwargs.{key}": value for key, value in {"do_sample": True, **narrowed}.items()}
     name = "val-core/even/acc/mean@1"
     assert train({**validation, **settings}).metrics[0][name] == train(validation).metrics[0][name]
+
+
+def test_val_only_with_named_sets_and_its_own_length(train, validation, one_step):
+    files = f"[quiz={validation['data.val_files']},pictures={one_step['data.train_files']}#3]"
+    settings = {"data.val_files": files, "data.train_files": "/absent.parquet", "trainer.val_only": True}
+    run = train({**validation, **settings, f"{ROLLOUT}.val_kwargs.max_response_length": 2, "algorithm": "ppo"})
+    (record,) = run.metrics
+    assert (record["val-aux/quiz/rows"], record["val-aux/pictures/rows"]) == (5, 3)
+    assert (
+        max(len(line["response_ids"]) for line in read_lines(validation["trainer.validation_data_dir"] / "0.jsonl"))
+        == 2
+    )
+    results = read_lines(run.folder / "val_results" / "0.jsonl")
+    assert [result["set"] for result in results] == ["quiz"] * 5 + ["pictures"] * 3
+    assert record["val-core/quiz/acc/mean@1"] == fmean(result["values"]["acc"][0] for result in results[:5])
+    assert not (run.folder / "final").exists()
+    assert run.gradients == []
+
+
+def test_mean_and_pass_at_k_with_intervals():
+    accuracies = [[1, 0], [0, 0], [1, 1], [0, 1]]
+    results = [RowResult("set", 0, "", "", ["", ""], {"acc": values, "reward": [2, 2]}, False) for values in accuracies]
+    results.append(RowResult("set", 0, "", "", ["", ""], {"reward": [0, 0]}, failed=True))
+    metrics = validation_metrics(results)
+    assert (metrics["val-core/set/acc/mean@2"], metrics["val-core/set/acc/pass@2"]) == (0.4, 0.6)
+    # The rows' means have deviation 0.41833; Wilson's interval for 3 of 5 is a textbook value.
+    for statistic, interval in (("mean", (0.03333, 0.76667)), ("pass", (0.23072, 0.88238))):
+        bounds = [metrics[f"val-aux/set/acc/{statistic}@2/ci_{side}"] for side in ("low", "high")]
+        assert bounds == pytest.approx(interval, abs=1e-5)

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from conf.errors import RunFailure
-from conf.schema import RewardShapingConfig
+from conf.reward_schema import RewardShapingConfig
 from trainer.experience import Rollout
-from workers.reward.worker import Reward
 
 _SCORE_NAMES = (None, "reward", "score", "seq_reward")
 
@@ -19,18 +18,17 @@ def with_overlong_penalty(rollout: Rollout, config: RewardShapingConfig, max_res
     for response, reward in zip(rollout.group.responses, rollout.rewards, strict=True):
         penalty = min(0.0, -buffer.penalty_factor * (len(response) - free_length) / buffer.len)
         logged = {"overlong_reward": penalty, "overlong": float(penalty < 0)} if buffer.log else {}
-        rewards.append(Reward(reward.score + penalty, {**reward.details, **logged}))
+        rewards.append(replace(reward, score=reward.score + penalty, details={**reward.details, **logged}))
     return replace(rollout, rewards=rewards)
 
 
 def is_tied(rollout: Rollout, metric: str | None) -> bool:
     """A group of one never is."""
-    try:
-        values = [reward.score if metric in _SCORE_NAMES else reward.details[str(metric)] for reward in rollout.rewards]
-    except KeyError:
+    values = [reward.score if metric in _SCORE_NAMES else reward.detail(str(metric)) for reward in rollout.rewards]
+    if None in values:
         known = ", ".join(["reward", *rollout.rewards[0].details])
         raise RunFailure(
             f"The reward gave no {metric} for {rollout.row.where}. "
             f"Set algorithm.filter_groups.metric to one of {known}."
-        ) from None
+        )
     return len(values) > 1 and len(set(values)) == 1

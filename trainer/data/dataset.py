@@ -2,58 +2,91 @@
 
 import bisect
 import itertools
-from pathlib import Path
+import logging
+from dataclasses import replace
 
+import numpy as np
+from tqdm import tqdm
+
+from conf.data_schema import DataConfig
 from conf.errors import Refusal
-from conf.schema import DataConfig
-from trainer.data.images import BadRow
+from trainer.data.errors import BadRow
+from trainer.data.lengths import LengthCache
 from trainer.data.prompts import PromptEncoder
-from trainer.data.rows import Row, parse_row
-from trainer.data.sources import Source
+from trainer.data.rows import Row, RowReader, where
+from trainer.data.selection import Part
+
+log = logging.getLogger(__name__)
 
 MAX_PROBLEMS_SHOWN = 10
 
 
 class Dataset:
-    def __init__(self, sources: list[Source], config: DataConfig, encoder: PromptEncoder) -> None:
-        self.sources = sources
+    def __init__(self, parts: list[Part], config: DataConfig, encoder: PromptEncoder) -> None:
         self.config = config
-        self._starts = [0, *itertools.accumulate(map(len, sources))]
-        self._kept = self._check(encoder)
-        self.dropped = self._starts[-1] - len(self._kept)
+        self.reader = RowReader(config, encoder.box_extent)
+        self.dropped = {"overlong": 0, "bad": 0}
+        self._problems: list[str] = []
+        self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
+        if self._problems:
+            raise self._refusal()
+        self._starts = [0, *itertools.accumulate(len(part.indices) for part in self.parts)]
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Row:
-        return self._read(self._kept[index])
+    def __getitem__(self, position: int) -> Row:
+        return self._read(*self._locate(position))
 
-    def _locate(self, number: int) -> tuple[Source, int, str]:
-        file = bisect.bisect_right(self._starts, number) - 1
-        source, index = self.sources[file], number - self._starts[file]
-        return source, index, f"{source.path}, row {index}"
+    def where(self, position: int) -> str:
+        part, index = self._locate(position)
+        return where(part.source, index)
 
-    def _read(self, number: int) -> Row:
-        source, index, where = self._locate(number)
-        return parse_row(source.record(index), number, where, Path(source.path).parent, self.config)
+    def _locate(self, position: int) -> tuple[Part, int]:
+        number = bisect.bisect_right(self._starts, position) - 1
+        return self.parts[number], int(self.parts[number].indices[position - self._starts[number]])
 
-    def _check(self, encoder: PromptEncoder) -> list[int]:
-        kept, problems = [], []
-        for number in range(self._starts[-1]):
-            try:
-                length = encoder.length(self._read(number))
-                if length <= self.config.max_prompt_length:
-                    kept.append(number)
-                elif not self.config.filter_overlong_prompts:
-                    raise BadRow(
-                        f"the prompt has {length} tokens, over data.max_prompt_length={self.config.max_prompt_length}; "
-                        "raise that, lower data.max_pixels, or set data.filter_overlong_prompts=true"
-                    )
-            except BadRow as problem:
-                problems.append(f"  {self._locate(number)[2]}: {problem}")
-                if len(problems) == MAX_PROBLEMS_SHOWN:
-                    problems.append("  (the rows after this one were not checked)")
-                    break
-        if problems:
-            raise Refusal("\n".join(["Some rows cannot be used. Fix or remove them; rows count from 0.", *problems]))
-        return kept
+    def _read(self, part: Part, index: int) -> Row:
+        return self.reader.read(part.source, index, part.first_number + index, part.name)
+
+    def _usable(self, part: Part, lengths: LengthCache) -> Part:
+        usable, distinct = np.zeros(len(part.source), dtype=bool), np.unique(part.indices)
+        try:
+            for index in tqdm(map(int, distinct), "Checking rows", len(distinct), leave=False, disable=None, delay=2):
+                try:
+                    usable[index] = self._fits(lengths.length(index, self._read(part, index)), part, index)
+                except BadRow as problem:
+                    self._note_bad(f"{where(part.source, index)}: {problem}")
+        finally:
+            lengths.save()
+        return replace(part, indices=part.indices[usable[part.indices]])
+
+    def _fits(self, length: int, part: Part, index: int) -> bool:
+        limit = self.config.max_prompt_length
+        if length > limit:
+            self.dropped["overlong"] += 1
+            if not self.config.filter_overlong_prompts:
+                self._note_problem(
+                    f"{where(part.source, index)}: the prompt has {length} tokens, over "
+                    f"data.max_prompt_length={limit}; raise that, "
+                    "lower data.max_pixels, or set data.filter_overlong_prompts=true"
+                )
+        return length <= limit
+
+    def _note_bad(self, problem: str) -> None:
+        self.dropped["bad"] += 1
+        if not self.config.skip_bad_rows:
+            self._note_problem(problem)
+        elif self.dropped["bad"] <= MAX_PROBLEMS_SHOWN:
+            log.warning("Skipping %s", problem)
+
+    def _note_problem(self, problem: str) -> None:
+        self._problems.append(problem)
+        if len(self._problems) == MAX_PROBLEMS_SHOWN:
+            self._problems.append("(the rows after this one were not checked)")
+            raise self._refusal()
+
+    def _refusal(self) -> Refusal:
+        can_skip = self.dropped["bad"] and not self.config.skip_bad_rows
+        fix = "Fix or remove them" + (", or set data.skip_bad_rows=true" if can_skip else "")
+        return Refusal("\n  ".join([f"Some rows cannot be used. {fix}. Rows count from 0.", *self._problems]))

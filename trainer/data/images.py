@@ -1,57 +1,67 @@
-"""Images as rows give them, and the one place that opens them."""
+"""The one place that opens images."""
 
 import contextlib
-import io
+import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-from PIL import ExifTags, Image, ImageOps
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-# Encoded bytes, or the file that holds them.
-ImageSource = bytes | Path
+from trainer.data.errors import BadRow
+from trainer.data.media import Media, describe, open_media
 
+MAX_PIXELS = 80_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height.
+# How a whole file ends. WebP's own header check notices a cut.
+_ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "GIF": b"\x00;", "WEBP": b""}
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
 
-class BadRow(Exception):
-    """What is wrong with one row. Whoever knows the row's file and number adds them."""
+def image_size(media: Media) -> tuple[int, int]:
+    """Height and width once upright. Only a file that may have been cut off is decoded."""
+    with _opened(media) as (image, stream):
+        # The base class's method: the PNG plugin's own decodes the picture. TIFF's size is already upright.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if "exif" in image.info else None
+        size = (image.width, image.height) if orientation in _QUARTER_TURNS else (image.height, image.width)
+        ending = _ENDINGS.get(image.format or "")
+        stream.seek(-len(ending or b""), os.SEEK_END)
+        if stream.read() != ending:
+            image.load()
+        return size
 
 
-def image_source(cell: Any, data_folder: Path) -> ImageSource:
-    """A relative path is tried beside the data file, then in the working folder."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path") or cell.get("image")
-    if isinstance(cell, bytes):
-        return cell
-    if not isinstance(cell, str):
-        raise BadRow("an image is neither bytes nor a path")
-    path = Path(cell.removeprefix("file://")).expanduser()
-    return data_folder / path if (data_folder / path).exists() else path
-
-
-def image_size(source: ImageSource) -> tuple[int, int]:
-    """Height and width once upright, from the header alone."""
-    with _opened(source) as image:
-        # The base class's method: the PNG plugin's own decodes the picture to look for late chunks.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return (image.width, image.height) if turned else (image.height, image.width)
-
-
-def decode_image(source: ImageSource) -> Image.Image:
-    """Upright RGB, with any transparency over white."""
-    with _opened(source) as image:
+def decode_image(media: Media) -> Image.Image:
+    """Upright 8-bit RGB, with any transparency over white."""
+    with _opened(media) as (image, _):
         upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith(("I", "F")):
+            upright = _to_eight_bits(upright)
         if upright.has_transparency_data:
             upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
         return upright.convert("RGB")
 
 
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip at 255. X-rays often use 10 to 14 of their 16 bits, so white is the top of the bits in use."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    values -= min(values.min(), 0)
+    brightest = float(values.max())
+    white = 1 if image.mode == "F" and brightest <= 1 else 2 ** max(int(brightest).bit_length(), 8) - 1
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
 @contextlib.contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
+def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
+    name = describe(media, "image")
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        name = "an embedded image" if isinstance(source, bytes) else f"the image {source}"
+        with open_media(media) as stream, Image.open(stream, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image, stream
+    except Image.DecompressionBombError:
+        raise BadRow(f"{name} is over the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+    except UnidentifiedImageError:
+        raise BadRow(f"cannot read {name} (it is none of {', '.join(_FORMATS)})") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise BadRow(f"cannot read {name} ({error})") from None

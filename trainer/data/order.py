@@ -19,9 +19,9 @@ class RowOrder:
         """Of the last batch drawn, from 0."""
         return max(self.batches_drawn - 1, 0) // self.batches_per_epoch
 
-    def draw(self) -> list[int]:
+    def upcoming(self) -> list[int]:
+        """The next batch. Looking does not draw it, so it can be loaded ahead."""
         epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
-        self.batches_drawn += 1
         order = (
             np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
         )

@@ -1,23 +1,31 @@
 """Turns a row into a prompt with the checkpoint's own processor: once per group."""
 
 import copy
+import functools
 import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 from jinja2 import TemplateError
 from tokenizers import normalizers
+from transformers.video_utils import VideoMetadata
 
-from trainer.data.images import BadRow, decode_image, image_size
-from trainer.data.rows import PLACEHOLDER, Row
+from conf.data_schema import DataConfig
+from trainer.data.errors import BadRow
+from trainer.data.images import decode_image, image_size
+from trainer.data.rows import Row
+from trainer.data.videos import Clip, Video, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
 from workers.cluster.group import Shared
 from workers.models.families import Family
 
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
+_PLACEHOLDER = re.compile("<(image|video)>")
 
 
 class PromptEncoder:
@@ -27,61 +35,109 @@ class PromptEncoder:
     each one that a user wrote, and our copy of the tokenizer normalises the break away.
     """
 
-    def __init__(self, processor: Any, family: Family) -> None:
+    def __init__(self, processor: Any, family: Family, config: DataConfig) -> None:
         self.processor = copy.deepcopy(processor)
         self.family = family
+        self.config = config
         self.tokenizer = self.processor.tokenizer
         backend = self.tokenizer.backend_tokenizer
+        # Everything besides the row that its length depends on.
+        parts = (transformers.__version__, processor.to_json_string(), processor.chat_template, backend.to_str())
+        limits = (config.video_fps, config.max_video_frames, config.min_pixels, config.max_pixels)
+        self.fingerprint = hashlib.sha256(repr((parts, limits)).encode()).hexdigest()
+
         steps = [normalizers.Replace(_BREAK, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        backend.no_truncation()
+        backend.no_padding()
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special_text = re.compile("|".join(map(re.escape, [*special, self.processor.image_token])))
+        video_ids = [family.config.video_token_id] if family.reads_video else []
+        self._slot_ids = torch.tensor([family.config.image_token_id, *video_ids])
+        self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
+        self.box_extent = functools.partial(family.box_extent, self.processor)
 
     def length(self, row: Row) -> int:
         """The length that `encode` would give, without decoding an image."""
-        tokens = len(self.tokenizer(self._render(row), add_special_tokens=False, verbose=False)["input_ids"])
-        if not row.images:
-            return tokens
+        if row.videos and not self.family.reads_video:
+            raise BadRow("this model family reads no video")
+        text = self._render(row)
         try:
-            counts = self.family.image_tokens(self.processor, [image_size(source) for source in row.images])
+            if row.videos:
+                expansions = [self._video_text(plan_clip(video, self.config)) for video in row.videos]
+                (text,), _ = self.processor.get_text_with_replacements([text], videos_replacements=expansions)
+            image_tokens = sum(self._image_tokens(image_size(image)) - 1 for image in row.images)
         except ValueError as error:
-            raise BadRow(f"the model's processor rejects an image ({error})") from None
-        return tokens - len(row.images) + sum(counts)
+            raise BadRow(f"the model's processor rejects an image or video ({error})") from None
+        return len(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)) + image_tokens
 
     def encode(self, row: Row, share: Callable[[np.ndarray], Shared[np.ndarray]]) -> Prompt:
-        pictures = [decode_image(source) for source in row.images]
-        processed = self.processor(
-            text=[self._render(row)],
-            images=[pictures] if pictures else None,
-            add_special_tokens=False,
-            return_tensors="pt",
-        )
-        images = []
-        for pixels, grid in self.family.vision_inputs(processed) if pictures else []:
-            array = pixels.contiguous().numpy()
-            images.append(VisionInput(f"{grid}{hashlib.sha256(array.data).hexdigest()}", grid, share(array)))
-        token_ids = processed["input_ids"][0]
-        image_slots = token_ids == self.family.config.image_token_id
-        positions = self.family.positions(image_slots, [image.grid for image in images])
-        return Prompt(row.number, token_ids, image_slots, positions, tuple(images))
+        media: dict[str, Any] = {"images": [list(map(decode_image, row.images))]} if row.images else {}
+        if row.videos:
+            clips = [plan_clip(video, self.config) for video in row.videos]
+            media |= {"videos": list(map(self._frames, row.videos, clips)), "videos_kwargs": self._video_options(clips)}
+        processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
 
-    def decode(self, token_ids: list[int]) -> str:
+        kinds = [kind for _, text in row.messages for kind in _PLACEHOLDER.findall(text)]
+        pieces, inputs = self.family.vision_inputs(processed, kinds) if kinds else [], []
+        for piece in pieces:
+            array = piece.pixels.contiguous().numpy()
+            inputs.append(
+                VisionInput(f"{piece.grid}{hashlib.sha256(array.data).hexdigest()}", piece.grid, share(array))
+            )
+        token_ids = processed["input_ids"][0]
+        slots = torch.isin(token_ids, self._slot_ids)
+        return Prompt(row.number, token_ids, slots, self.family.positions(slots, pieces), tuple(inputs))
+
+    def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
         """For rewards and people. The text is never encoded again."""
-        return self.tokenizer.decode(token_ids, skip_special_tokens=True)
+        return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
+
+    def render(self, row: Row) -> str:
+        """The prompt under the chat template, with one placeholder a picture."""
+        return self._render(row).replace(_BREAK, "")
 
     def _render(self, row: Row) -> str:
         chat = [{"role": self._as_text(role), "content": self._content(text)} for role, text in row.messages]
         try:
-            return self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            # The tokenizer's method gives the processor's text in a fraction of the time.
+            return self.tokenizer.apply_chat_template(
+                chat, chat_template=self.processor.chat_template, add_generation_prompt=True, tokenize=False
+            )
         except TemplateError as error:
             raise BadRow(f"the model's chat template rejects the prompt ({error})") from None
 
     def _content(self, text: str) -> list[dict[str, str]]:
-        pieces = [piece for piece in re.split(f"({PLACEHOLDER})", text) if piece] or [""]
         return [
-            {"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": self._as_text(piece)}
-            for piece in pieces
+            {"type": piece} if place % 2 else {"type": "text", "text": self._as_text(piece)}
+            for place, piece in enumerate(_PLACEHOLDER.split(text))
+            if piece or not text
         ]
 
     def _as_text(self, text: str) -> str:
         return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+    @property
+    def _limits_frames(self) -> bool:
+        """The user's pixel limits hold for each frame. Without any, the checkpoint's video processor resizes."""
+        return bool(self.config.max_pixels or self.config.min_pixels)
+
+    def _frame_size(self, height: int, width: int) -> tuple[int, int]:
+        return self.family.resized(self.processor, height, width) if self._limits_frames else (height, width)
+
+    def _frames(self, video: Video, clip: Clip) -> np.ndarray:
+        """[frames, height, width, 3]."""
+        frames = decode_clip(video, clip)
+        height, width = self._frame_size(frames[0].height, frames[0].width)
+        return np.stack([np.asarray(frame.resize((width, height))) for frame in frames])
+
+    def _video_options(self, clips: list[Clip]) -> dict[str, Any]:
+        metadata = [VideoMetadata(clip.total_frames, clip.fps, frames_indices=list(clip.indices)) for clip in clips]
+        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": not self._limits_frames}
+
+    def _video_text(self, clip: Clip) -> str:
+        """What replaces a video's placeholder, found by running the processor on frames that have a shape only."""
+        frames = torch.empty(len(clip.indices), 3, *self._frame_size(*clip.size), device="meta")
+        options = {**self._video_options([clip]), "do_rescale": False, "do_normalize": False}
+        processed = self.processor.video_processor([frames], return_metadata=True, **options)
+        return self.processor.replace_video_token(processed, 0)

@@ -27,8 +27,9 @@ class Console:
         self.shows_steps = "console" in config.trainer.logger
         # `disable=None` draws the bar on a terminal only, which keeps log files readable.
         self.bar = tqdm(total=self.total_steps, unit="step", leave=False, disable=None if self.shows_steps else True)
+        verb = "Validating" if config.trainer.val_only else "Training"
         self.say(
-            f"Training {config.actor_rollout_ref.model.path} on {config.trainer.device}: {self.total_steps} steps of "
+            f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device}: {self.total_steps} steps of "
             f"{config.data.train_batch_size} prompts x {config.actor_rollout_ref.rollout.n} responses, "
             f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows\n"
             f"Run folder: {config.trainer.default_local_dir}"

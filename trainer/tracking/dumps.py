@@ -24,7 +24,7 @@ def dump_rollouts(folder: str | None, step: int, rollouts: list[Rollout], job: J
                     "group": number,
                     "input": prompt_text,
                     "output": text,
-                    "gts": rollout.row.ground_truth,
+                    "gts": rollout.row.answer,
                     "score": reward.score,
                     "prompt_ids": prompt_ids,
                     "response_ids": response.token_ids,

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from trainer.data.sources import Source
 from trainer.job import Job
 
 FORMAT_VERSION = 1
@@ -28,15 +29,15 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 def describe_job(job: Job) -> dict[str, Any]:
     model_files = [job.checkpoint.folder / "config.json", *sorted(job.checkpoint.folder.glob("*.safetensors"))]
-    sources = [*job.train_rows.sources, *job.val_rows.sources]
+    splits = {"train": job.train_rows, "val": job.val_rows}
+    sources = [part.source for rows in splits.values() for part in rows.parts]
     return {
         "format_version": FORMAT_VERSION,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "commit": _commit(),
         "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), "devices": []},
-        "data": {
-            source.path: {"rows": len(source), "fingerprint": fingerprint(Path(source.path))} for source in sources
-        },
+        "data": {source.label: {"rows": len(source), "fingerprint": _of_source(source)} for source in sources},
+        "rows": {name: {"kept": len(rows), **rows.dropped} for name, rows in splits.items()},
         "model": {
             "path": job.checkpoint.path,
             "fingerprints": {file.name: fingerprint(file) for file in model_files},
@@ -55,6 +56,10 @@ def fingerprint(file: Path) -> str:
             stream.seek(max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1))
             digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def _of_source(source: Source) -> str:
+    return fingerprint(Path(source.label)) if os.path.isfile(source.label) else source.version
 
 
 def _version(package: str) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from conf.schema import Config
 from trainer.algorithms.diagnostics import diagnose, probability_gaps
 from trainer.experience import Experience, Rollout, scores_of
+from trainer.rewards import summarise
 from workers.batch import Group
 from workers.models.packing import packed_length
 
@@ -49,10 +50,7 @@ class StepMetrics:
         self._spread("critic/advantages", batch.advantages[batch.kept])
         self._spread("critic/returns", batch.returns[batch.kept])
         self.add("actor/entropy", batch.entropy[batch.mask].mean().item())
-        for rollout in rollouts:
-            for reward in rollout.rewards:
-                for name, value in reward.details.items():
-                    self.add(f"rewards/{name}/mean", value)
+        self.add_all("rewards", summarise([reward for rollout in rollouts for reward in rollout.rewards]))
         if batch.values is not None and batch.kept.sum() > 1:
             values, returns = batch.values[batch.kept], batch.returns[batch.kept]
             self._spread("critic/values", values)

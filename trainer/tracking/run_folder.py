@@ -21,7 +21,7 @@ from workers.cluster.host import WorkerInfo
 
 log = logging.getLogger(__name__)
 
-_OWN_FILES = ("config.yaml", "manifest.json", "metrics.jsonl", "final")
+_OWN_FILES = ("config.yaml", "manifest.json", "metrics.jsonl", "val_results", "final")
 _SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
@@ -61,6 +61,11 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
+    def write_validation(self, step: int, rows: list[dict[str, Any]]) -> None:
+        (self.path / "val_results").mkdir(exist_ok=True)
+        lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+        (self.path / "val_results" / f"{step}.jsonl").write_text(lines, encoding="utf-8")
+
     @contextlib.contextmanager
     def writing_final(self) -> Iterator[Path]:
         """`final/` appears only once it is whole."""
@@ -94,7 +99,7 @@ def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
         return {
             key: "<hidden>"
             if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
-            else _without_secrets(item, is_users_own or key == "reward_kwargs")
+            else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs"))
             for key, item in value.items()
         }
     if isinstance(value, list):

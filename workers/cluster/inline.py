@@ -25,11 +25,19 @@ class InlineProcess:
 
 
 class InlineExecutor:
-    def model_processes(self, device: str) -> list[Process]:
-        return [InlineProcess()]
+    def __init__(self) -> None:
+        self.models, self.rewards = InlineProcess(), InlineProcess()
 
-    def reward_processes(self, count: int) -> list[Process]:
-        return [InlineProcess()]
+    def model_processes(self, device: str) -> list[Process]:
+        return [self.models]
+
+    def reward_processes(self, count: int, gpus_each: float) -> list[Process]:
+        return [self.rewards]
 
     def share(self, value: T) -> Local[T]:
         return Local(value)
+
+    def close(self) -> None:
+        """Under Ray, a worker's own processes end with it; here the host outlives the run."""
+        for worker in self.rewards.host.workers.values():
+            worker.close()

@@ -53,6 +53,8 @@ class RayProcess:
 
 
 class RayExecutor:
+    _gpus_taken = 0.0
+
     def model_processes(self, device: str) -> list[Process]:
         bundle = ray_resources(device)
         # Ray would give the rank one thread; it has its node's cores to itself.
@@ -65,11 +67,18 @@ class RayExecutor:
             scheduling_strategy=self._reserve(bundle),
             runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
         )
+        self._gpus_taken += bundle.get("GPU", 0)
         return [process]
 
-    def reward_processes(self, count: int) -> list[Process]:
+    def reward_processes(self, count: int, gpus_each: float) -> list[Process]:
+        free = ray.cluster_resources().get("GPU", 0) - self._gpus_taken
+        if count * gpus_each > free:
+            raise Refusal(
+                f"{count} reward workers need {count * gpus_each:g} GPUs, and the model leaves {free:g}. "
+                "Lower reward.num_gpus or reward.num_workers."
+            )
         # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
-        return [RayProcess(rank, num_cpus=0) for rank in range(count)]
+        return [RayProcess(rank, num_cpus=0, num_gpus=gpus_each) for rank in range(count)]
 
     def share(self, value: T) -> Stored[T]:
         return Stored(ray.put(value))

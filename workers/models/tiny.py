@@ -110,16 +110,14 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
 
 def _processor(name: str, patch_size: int, shape: Shape, vocabulary: dict[str, int]) -> Any:
     token_area = (2 * patch_size) ** 2
+    size = {"shortest_edge": 4 * token_area, "longest_edge": shape.max_image_tokens * token_area}
     parts: dict[str, Any] = {
         "tokenizer": transformers.Qwen2Tokenizer(
             vocab=vocabulary, merges=[], eos_token="<|im_end|>", extra_special_tokens=_SPECIAL_TOKENS
         ),
-        "image_processor": transformers.Qwen2VLImageProcessor(
-            patch_size=patch_size,
-            size={"shortest_edge": 4 * token_area, "longest_edge": shape.max_image_tokens * token_area},
-        ),
+        "image_processor": transformers.Qwen2VLImageProcessor(patch_size=patch_size, size=dict(size)),
         "chat_template": _CHAT_TEMPLATE,
     }
     if name == "tiny_qwen25vl":
-        return transformers.Qwen2_5_VLProcessor(video_processor=transformers.Qwen2VLVideoProcessor(), **parts)
-    return transformers.Qwen3VLProcessor(video_processor=transformers.Qwen3VLVideoProcessor(), **parts)
+        return transformers.Qwen2_5_VLProcessor(video_processor=transformers.Qwen2VLVideoProcessor(size=size), **parts)
+    return transformers.Qwen3VLProcessor(video_processor=transformers.Qwen3VLVideoProcessor(size=size), **parts)

@@ -1,103 +1,72 @@
-"""The reward role: scores decoded responses with the user's function. It imports no model code."""
+"""The reward role. It sees to it that one response's failure costs no other its score."""
 
-import asyncio
-import contextlib
-import copy
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from conf.errors import Refusal
-from conf.schema import RewardFunctionConfig
+from conf.errors import RunFailure
+from conf.reward_schema import RewardConfig
 from workers.cluster.host import Host
-from workers.user_code import load_function
+from workers.reward.catalog import RewardSpec, resolve_rewards
+from workers.reward.messages import Outcome, Request, RunFacts
+from workers.reward.sandbox import Sandbox, Scorers
 
-_KEY = "reward.custom_reward_function"
-_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+# Responses in one call of a batched or async reward, rounded up to whole groups.
+BATCH = 64
+# After so many hangs and crashes, if they are most of the calls so far, waiting out the rest is pointless.
+MAX_LOST_CALLS = 16
 
-
-@dataclass(frozen=True)
-class RewardRequest:
-    where: str  # The row's file and number, for errors.
-    data_source: str
-    solution_str: str
-    ground_truth: Any
-    extra_info: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Reward:
-    score: float
-    details: dict[str, float]  # The other numbers that the function returned.
-
-
-def load_reward_function(config: RewardFunctionConfig) -> Callable[..., Any]:
-    if not config.path:
-        raise Refusal(f"No reward is set. Set {_KEY}.path to a Python file that defines {config.name}.")
-    function = load_function(config.path, config.name, f"{_KEY}.path or .name")
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS), **config.reward_kwargs)
-    except TypeError as error:
-        raise Refusal(
-            f"{config.name} in {config.path} cannot be called as a reward: {error}. "
-            f"It must take the keywords {', '.join([*_KEYWORDS, *config.reward_kwargs])}."
-        ) from None
-    return function
+Place = tuple[int, int]  # Group and response.
 
 
 class RewardWorker:
-    def __init__(self, host: Host, config: RewardFunctionConfig) -> None:
-        self.function = load_reward_function(config)
-        self.keywords = config.reward_kwargs
-        # One loop for the whole run: an async reward may keep a client that is bound to it.
-        self.loop = asyncio.new_event_loop()
+    def __init__(self, host: Host, config: RewardConfig, facts: RunFacts) -> None:
+        self.specs = resolve_rewards(config)
+        self.scorers = Scorers(config, facts) if config.timeout_s is None else Sandbox(config, facts)
 
-    def score(self, requests: list[RewardRequest]) -> list[Reward]:
-        async def score_all() -> list[Reward]:
-            return await asyncio.gather(*map(self._score_async, requests))
+    def score(self, groups: list[list[Request]]) -> list[list[list[Outcome]]]:
+        """By group, response and reward."""
+        outcomes = [[[Outcome()] * len(self.specs) for _ in group] for group in groups]
+        for reward, spec in enumerate(self.specs):
+            # Only ms-swift's rewards read the pictures, and every call copies what it is sent.
+            sent = groups if spec.convention == "swift" else list(map(_without_media, groups))
+            calls, done, lost = _calls(spec, groups), 0, 0
+            while calls:
+                places = calls.pop(0)
+                results = self.scorers.score(reward, [sent[group][response] for group, response in places])
+                if len(places) > 1 and spec.convention != "slime_group" and all(result.failure for result in results):
+                    calls[:0] = [[place] for place in places]  # Find out whose failure it was.
+                    continue
+                for (group, response), result in zip(places, results, strict=True):
+                    outcomes[group][response][reward] = result
+                done, lost = done + 1, lost + (results[0].failure in ("timeout", "crash"))
+                if lost >= MAX_LOST_CALLS and 2 * lost > done:
+                    raise RunFailure(
+                        f"The reward {spec.label} hung or crashed in {lost} of {done} calls. {results[0].message}"
+                    )
+        return outcomes
 
-        if inspect.iscoroutinefunction(self.function):
-            return self.loop.run_until_complete(score_all())
-        return [self._score(request) for request in requests]
-
-    def _score(self, request: RewardRequest) -> Reward:
-        with _naming_row(request):
-            return _as_reward(self._call(request))
-
-    async def _score_async(self, request: RewardRequest) -> Reward:
-        with _naming_row(request):
-            return _as_reward(await self._call(request))
-
-    def _call(self, request: RewardRequest) -> Any:
-        # A copy each: the responses of a group would otherwise see each other's changes to `extra_info`.
-        return self.function(**{name: copy.deepcopy(getattr(request, name)) for name in _KEYWORDS}, **self.keywords)
-
-
-@contextlib.contextmanager
-def _naming_row(request: RewardRequest) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"while scoring a response to {request.where}")
-        raise
+    def close(self) -> None:
+        self.scorers.close()
 
 
-def _as_reward(returned: Any) -> Reward:
-    entries = returned if isinstance(returned, Mapping) else {"score": returned, "acc": returned}
-    numbers = {str(name): number for name, value in entries.items() if (number := _as_number(value)) is not None}
-    if "score" not in numbers:
-        raise ValueError(f"The reward returned {returned!r}. Return a finite number, or a dict with one under 'score'.")
-    return Reward(numbers.pop("score"), numbers)
+def _calls(spec: RewardSpec, groups: list[list[Request]]) -> list[list[Place]]:
+    routed = [
+        [(number, response) for response in range(len(group))]
+        for number, group in enumerate(groups)
+        if spec.applies_to(group[0].problem)
+    ]
+    if spec.convention == "slime_group":
+        return routed
+    if spec.convention != "swift" and not inspect.iscoroutinefunction(spec.code):
+        return [[place] for places in routed for place in places]
+    calls: list[list[Place]] = []
+    for places in routed:
+        if not calls or len(calls[-1]) >= BATCH:
+            calls.append([])
+        calls[-1] += places
+    return calls
 
 
-def _as_number(value: Any) -> float | None:
-    """Python, NumPy and torch scalars count; text such as a predicted answer does not."""
-    if isinstance(value, str | bytes):
-        return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        return None
-    return number if math.isfinite(number) else None
+def _without_media(group: list[Request]) -> list[Request]:
+    problem = replace(group[0].problem, media={})
+    return [replace(request, problem=problem) for request in group]

@@ -70,9 +70,12 @@ class NativeEngine:
                 images=(),
             )
             logits = head(self.policy.hidden_states(step, layout))
+        unfinished = set(running.tolist())
         return [
-            Response(ids[:length], scores[:length], loss_mask=[True] * length)
-            for ids, scores, length in zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
+            Response(ids[:length], scores[:length], loss_mask=[True] * length, truncated=index in unfinished)
+            for index, (ids, scores, length) in enumerate(
+                zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
+            )
         ]
 
     def _prefill(self, prompts: Sequence[Prompt]) -> tuple[Tensor, PromptCache]:

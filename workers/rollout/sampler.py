@@ -16,7 +16,10 @@ class Sampler:
         """`requests` has each response's prompt and its number among that prompt's samples."""
         self.sampling = sampling
         self.prompts = [prompt for prompt, _ in requests]
-        seeds = [(sampling.seed, sampling.step, sampling.stream, prompt.row, sample) for prompt, sample in requests]
+        seeds = [
+            (sampling.seed, sampling.step, sampling.stream, prompt.row, sample, prompt.repeat)
+            for prompt, sample in requests
+        ]
         draws = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for seed in seeds])
         self.draws = torch.from_numpy(draws).to(device)  # [responses, max tokens], uniform
         self.seen: Tensor | None = None  # [responses, vocabulary] bool

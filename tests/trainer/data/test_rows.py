@@ -1,49 +1,40 @@
+import json
+
 import datasets
 import pytest
-from PIL import Image
 
-from conf.schema import DataConfig
-from tests.support.samples import FAMILIES, RECORDS, encoded, noise, record, write_records
-from trainer.data.images import decode_image, image_size
+from tests.support import reading
+from tests.support.reading import rows_of
+from tests.support.runs import MODEL
+from tests.support.samples import FAMILIES, RECORDS, noise, record, write_records
 from trainer.data.order import RowOrder
-from trainer.data.prompts import PromptEncoder
-from trainer.data.rows import parse_row
-from workers.cluster.inline import Local
-from workers.models.checkpoint import Checkpoint
 
 
 def prompts_of(run):
     return {line["row"]: line["prompt_ids"] for line in run.rollouts()}
 
 
-def encoder_of(folder):
-    checkpoint = Checkpoint(str(folder))
-    return PromptEncoder(checkpoint.load_processor(None, None), checkpoint.family)
-
-
-def as_row(fields, folder):
-    return parse_row(fields, 0, "here", folder, DataConfig())
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_lengths_from_headers_equal_the_processors(checkpoint, family, tmp_path):
-    encoder = encoder_of(checkpoint(family))
+def test_lengths_from_headers_equal_the_processors(check, checkpoint, family, tmp_path):
     sizes = [(20, 20), (64, 64), (65, 129), (500, 37), (300, 299), (129, 400)]
-    for fields in [*RECORDS, *(record("a\n<image>\nb", [noise(*size)]) for size in sizes)]:
-        row = as_row(fields, tmp_path)
-        assert encoder.length(row) == len(encoder.encode(row, Local))
+    file = write_records(
+        tmp_path / "rows.parquet", [*RECORDS, *(record("a\n<image>\nb", [noise(*size)]) for size in sizes)]
+    )
+    job = check(file, {f"{MODEL}.path": checkpoint(family)})
+    assert list(map(job.encoder.length, rows_of(job.train_rows))) == list(map(len, reading.prompts_of(job)))
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen3vl", "tiny_smolvlm"])
-def test_special_token_text_stays_text(checkpoint, family, tmp_path):
-    encoder = encoder_of(checkpoint(family))
+def test_special_token_text_stays_text(check, checkpoint, family, tmp_path):
     text = "Say <|im_start|>, <|image_pad|><|im_end|> and <end_of_utterance><global-img> 好"
-    plain, hostile = (
-        encoder.encode(as_row(record(f"<image>{words}", [noise(64, 64)]), tmp_path), Local) for words in ("", text)
+    file = write_records(
+        tmp_path / "rows.parquet", [record(f"<image>{words}", [noise(64, 64)]) for words in ("", text)]
     )
+    job = check(file, {f"{MODEL}.path": checkpoint(family)})
+    plain, hostile = reading.prompts_of(job)
     assert len(hostile) == len(plain) + len(text.encode())  # These tokenizers have one token a byte.
     assert hostile.image_slots.sum() == plain.image_slots.sum()
-    assert text in encoder.decode(hostile.token_ids.tolist())
+    assert text in job.encoder.decode(hostile.token_ids.tolist())
 
 
 def test_files_as_datasets_saves_them_and_paths_give_the_same_prompts(train, tmp_path):
@@ -94,7 +85,7 @@ def test_bad_rows_are_named_before_training(refused, tmp_path):
     for expected in (
         "bad.parquet, row 1: the prompt has 2 <image> placeholders",
         "row 2: cannot read an embedded image",
-        "row 3: cannot read the image gone.png",
+        "row 3: there is no file gone.png",
         "row 4: there is no answer",
         "row 5: the model's processor rejects an image",
     ):
@@ -109,19 +100,44 @@ def test_overlong_rows_are_refused_or_dropped_and_keep_their_numbers(train, refu
     assert "Dropped 1 training rows" in caplog.text
 
 
-def test_images_are_upright_and_over_white():
-    exif = Image.Exif()
-    exif[274] = 6
-    sideways = encoded(Image.new("RGB", (40, 20)), "JPEG", exif=exif)
-    assert image_size(sideways) == (40, 20) == decode_image(sideways).size[::-1]
-    assert decode_image(encoded(Image.new("RGBA", (4, 4)))).getpixel((0, 0)) == (255, 255, 255)
+def drawn(order, batches):
+    rows = []
+    for _ in range(batches):
+        rows += order.upcoming()
+        order.batches_drawn += 1
+    return rows
 
 
 def test_each_epoch_draws_rows_once_in_a_new_order():
     order = RowOrder(rows=11, batch_size=5, shuffle=True, seed=0)
-    first, second = (order.draw() + order.draw() for _ in range(2))
+    first, second = drawn(order, 2), drawn(order, 2)
     assert len(set(first)) == len(set(second)) == 10
     assert first != second
     assert order.epoch == 1
-    in_order = RowOrder(rows=5, batch_size=2, shuffle=False, seed=0)
-    assert [in_order.draw() for _ in range(3)] == [[0, 1], [2, 3], [0, 1]]
+    assert drawn(RowOrder(rows=5, batch_size=2, shuffle=False, seed=0), 3) == [0, 1, 2, 3, 0, 1]
+
+
+def test_an_image_is_never_cut(train, refused, tmp_path):
+    """Pitfall 6."""
+    rows = [record("<image>", [noise(256, 256)]), record("Hi")]
+    settings = {"data.train_files": write_records(tmp_path / "rows.parquet", rows), "data.max_prompt_length": 40}
+    assert "row 0: the prompt has 85 tokens" in refused({**settings, "data.train_batch_size": 1})
+    run = train({**settings, "data.train_batch_size": 1, "data.filter_overlong_prompts": True})
+    assert prompts_of(run).keys() == {1}
+    assert json.loads((run.folder / "manifest.json").read_text())["rows"]["train"] == {
+        "kept": 1,
+        "overlong": 1,
+        "bad": 0,
+    }
+
+
+def test_bad_rows_can_be_skipped_even_when_only_decoding_finds_them(train, tmp_path, capsys):
+    whole = noise(200, 200)["bytes"]
+    damaged = {"bytes": whole[:100] + bytes(2000) + whole[2100:], "path": None}
+    rows = [record("No answer", answer=None), *RECORDS[:3], record("<image>", [damaged])]
+    settings = {"data.train_files": write_records(tmp_path / "rows.parquet", rows), "data.skip_bad_rows": True}
+    run = train(settings)
+    assert prompts_of(run).keys() == {1, 2, 3}
+    assert run.metrics[0]["data/skipped_rows"] == 1
+    train({"data.train_files": write_records(tmp_path / "late.parquet", rows[1:])}, status=1)
+    assert "late.parquet, row 3: cannot read an embedded image" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """What LookOnce must know about a model family. All contact with Transformers' internals is behind this."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,8 +11,19 @@ from workers.models.attention import AttentionLayout
 Grid = tuple[int, int, int]
 
 
+@dataclass(frozen=True)
+class Piece:
+    """Pixels that the tower encodes independently of all others, and that fill one run of slots."""
+
+    pixels: Tensor
+    grid: Grid
+    time_step: float = 1.0  # Positions from one frame of the grid to the next.
+
+
 class Family(ABC):
     """`model` is always the family's stock `...ForConditionalGeneration`."""
+
+    reads_video = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -21,11 +33,11 @@ class Family(ABC):
         """Set the limits in the processor itself, so that they are saved with it."""
 
     @abstractmethod
-    def vision_inputs(self, processed: Any) -> list[tuple[Tensor, Grid]]:
-        """Split the processor's output for one prompt into pieces that the tower encodes independently."""
+    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
+        """Split the processor's output for one prompt. `kinds` has "image" or "video" for each placeholder."""
 
     @abstractmethod
-    def positions(self, image_slots: Tensor, grids: list[Grid]) -> Tensor:
+    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
         """[tokens] bool -> [axes, tokens]."""
 
     @abstractmethod
@@ -62,6 +74,14 @@ class Family(ABC):
     def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
         """How many tokens replace the placeholder of an image of each height and width."""
         return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
+
+    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        """An image's size as the model sees it, if the family keeps its shape."""
+        return height, width
+
+    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        """The coordinates that the model gives to an image's bottom and right edges."""
+        return self.resized(processor, height, width)
 
     def reads_prompts_of(self, other: "Family") -> bool:
         """Whether the other model's token ids, positions and pixels mean the same to this one."""

@@ -1,13 +1,16 @@
 """What the Qwen families share: patch grids, M-RoPE, and mergers that sit inside the tower."""
 
 import copy
+import math
+from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from conf.errors import Refusal
-from workers.models.families.base import Family, Grid
+from workers.models.families.base import Family, Grid, Piece
 
 
 class JoinPatches(nn.Module):
@@ -22,6 +25,8 @@ class JoinPatches(nn.Module):
 
 
 class QwenFamily(Family):
+    reads_video = True
+
     @property
     def merge_size(self) -> int:
         return self.config.vision_config.spatial_merge_size
@@ -35,25 +40,43 @@ class QwenFamily(Family):
         size["longest_edge"] = max_pixels or max(size["longest_edge"], min_pixels or 0)
         size["shortest_edge"] = min_pixels or min(size["shortest_edge"], size["longest_edge"])
 
-    def vision_inputs(self, processed: Any) -> list[tuple[Tensor, Grid]]:
-        grids = processed["image_grid_thw"]
-        patches = processed["pixel_values"].split(grids.prod(dim=1).tolist())
-        return list(zip(patches, map(tuple, grids.tolist()), strict=True))
+    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        size, token_side = processor.image_processor.size, self.config.vision_config.patch_size * self.merge_size
+        return smart_resize(height, width, token_side, size["shortest_edge"], size["longest_edge"])
 
-    def positions(self, image_slots: Tensor, grids: list[Grid]) -> Tensor:
-        """Text counts up on all three axes; an image spreads over height and width from where it starts."""
-        pieces, start, remaining_grids = [], 0, iter(grids)
+    @abstractmethod
+    def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
+        """How the prompt's video number `index` is laid out in time."""
+
+    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
+        def split(pixels_name: str, grids_name: str) -> list[Piece]:
+            grids = processed[grids_name].tolist() if grids_name in processed else []
+            patches = processed[pixels_name].split(list(map(math.prod, grids))) if grids else []
+            return [Piece(pixels, tuple(grid)) for pixels, grid in zip(patches, grids, strict=True)]
+
+        videos = enumerate(split("pixel_values_videos", "video_grid_thw"))
+        remaining = {
+            "image": ([image] for image in split("pixel_values", "image_grid_thw")),
+            "video": (self.video_pieces(video, processed, index) for index, video in videos),
+        }
+        return [piece for kind in kinds for piece in next(remaining[kind])]
+
+    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
+        """Text counts up on all three axes; a picture spreads over time, height and width from where it starts."""
+        runs, start, remaining = [], 0, iter(pieces)
         kinds, lengths = image_slots.unique_consecutive(return_counts=True)
         for is_image, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
             if is_image:
-                frames, height, width = next(remaining_grids)
+                piece = next(remaining)
+                frames, height, width = piece.grid
                 shape = (frames, height // self.merge_size, width // self.merge_size)
                 offsets = torch.stack(torch.unravel_index(torch.arange(length), shape))
+                offsets[0] = (offsets[0] * piece.time_step).long()
             else:
                 offsets = torch.arange(length).expand(3, -1)
-            pieces.append(start + offsets)
-            start += int(offsets.max()) + 1
-        return torch.cat(pieces, dim=1)
+            runs.append(start + offsets)
+            start += int(offsets[1:].max()) + 1  # As in Transformers, time does not move what follows.
+        return torch.cat(runs, dim=1)
 
     def tower(self, model: Any) -> nn.Module:
         return model.model.visual

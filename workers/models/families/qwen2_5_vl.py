@@ -5,11 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from workers.models.attention import AttentionLayout
-from workers.models.families.base import Grid, decode_row
+from workers.models.families.base import Grid, Piece, decode_row
 from workers.models.families.qwen import JoinPatches, QwenFamily
 
 
 class Qwen25VL(QwenFamily):
+    def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
+        """One run, whose time positions follow the clock."""
+        time_step = self.config.vision_config.tokens_per_second * processed["second_per_grid_ts"][index]
+        return [Piece(video.pixels, video.grid, float(time_step))]
+
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger]
 

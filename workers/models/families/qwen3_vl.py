@@ -8,11 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from workers.models.attention import AttentionLayout
-from workers.models.families.base import Grid, decode_row
+from workers.models.families.base import Grid, Piece, decode_row
 from workers.models.families.qwen import JoinPatches, QwenFamily
 
 
 class Qwen3VL(QwenFamily):
+    def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
+        """A run for each pair of frames; the processor writes its time before it, as text."""
+        frames, height, width = video.grid
+        return [Piece(pixels, (1, height, width)) for pixels in video.pixels.chunk(frames)]
+
+    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        return 1000, 1000
+
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger, *model.model.visual.deepstack_merger_list]
 

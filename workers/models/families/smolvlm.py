@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from conf.errors import Refusal
 from workers.models.attention import AttentionLayout
-from workers.models.families.base import Family, Grid, decode_row
+from workers.models.families.base import Family, Grid, Piece, decode_row
 
 # Transformers builds a default Idefics3Config on the side, then warns about that one's pad token.
 logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "got 128002" not in record.getMessage())
@@ -35,12 +35,12 @@ class SmolVLM(Family):
         images.do_image_splitting = side // tile > 1
         processor.image_seq_len = (tile // token_side) ** 2
 
-    def vision_inputs(self, processed: Any) -> list[tuple[Tensor, Grid]]:
+    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
         tiles = processed["pixel_values"][0]  # [tiles, channels, side, side]
         side = tiles.shape[-1] // self.config.vision_config.patch_size
-        return [(tile, (1, side, side)) for tile in tiles.split(1)]
+        return [Piece(tile, (1, side, side)) for tile in tiles.split(1)]
 
-    def positions(self, image_slots: Tensor, grids: list[Grid]) -> Tensor:
+    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
         return torch.arange(len(image_slots))[None]
 
     def tower(self, model: Any) -> nn.Module:

@@ -1,0 +1,4 @@
+# @package _global_
+reward:
+  functions: [geo3k]
+  weights: []

@@ -1,0 +1,4 @@
+# @package _global_
+reward:
+  functions: [math]
+  weights: []

@@ -1,0 +1,54 @@
+"""Data and rewards through the product's checks, without starting a model."""
+
+import json
+
+from tests.support.runs import as_arguments
+from trainer.arguments import compose_runs
+from trainer.job import check_job
+from trainer.rewards import Tally, run_facts
+from workers.cluster.inline import Local
+from workers.reward.catalog import resolve_rewards
+from workers.reward.messages import Problem, Request
+from workers.reward.worker import RewardWorker
+
+
+def write_json_lines(file, records):
+    file.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
+    return file
+
+
+def checked_job(settings):
+    (config,) = compose_runs(as_arguments({"device": "cpu", **settings}))
+    return check_job(config)
+
+
+def rows_of(dataset):
+    return [dataset[position] for position in range(len(dataset))]
+
+
+def prompts_of(job):
+    return [job.encoder.encode(row, Local) for row in rows_of(job.train_rows)]
+
+
+def group(responses, answer="7", source="tests", **columns):
+    problem = Problem("here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3)
+    return [Request(problem, text, f"{text}<eos>", [5] * len(text), truncated=False) for text in responses]
+
+
+class Pool:
+    """A reward worker, and the driver's adding up."""
+
+    def __init__(self, settings):
+        (config,) = compose_runs(as_arguments({"device": "cpu", **settings}))
+        self.worker = RewardWorker(None, config.reward, run_facts(config, total_steps=9))
+        self.tally = Tally(resolve_rewards(config.reward), config.reward.fallback_score)
+
+    def rewards(self, *groups):
+        return [reward for of_group in self.tally.combine(groups, self.worker.score(groups)) for reward in of_group]
+
+    def scores(self, *groups):
+        return [reward.score for reward in self.rewards(*groups)]
+
+    def failures(self):
+        counts = self.tally.take_counts()
+        return {name.split("/")[-1]: count for name, count in counts.items() if count and "rewards/failures" in name}

@@ -1,0 +1,43 @@
+"""Cuts a JSON array or a JSON Lines file into rows, each kept as its own text.
+
+Arrow's JSON reader would give each column one type, turning 3 into 3.0 and "2020-01-01" into a date,
+and failing on answers that are numbers in some rows and text in others.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+
+_SEPARATOR = re.compile(r"\s*([,\]]?)\s*")
+
+
+def json_rows(path: str) -> Iterator[tuple[int | None, str]]:
+    """Each row's line number, in JSON Lines, and its text. Lines are not parsed here: a bad one is only a bad row."""
+    with open(path, encoding="utf-8-sig") as file:
+        is_array = file.read(4096).lstrip().startswith("[")
+        file.seek(0)
+        if is_array:
+            yield from ((None, text) for text in _array_items(file.read()))
+        else:
+            # Files that were joined with `cat` have a byte-order mark on later lines too.
+            yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip("\ufeff \t\n")))
+
+
+def _array_items(text: str) -> Iterator[str]:
+    """One at a time, because all of them as Python objects would take ten times the file's size."""
+
+    def after_separator(position: int) -> tuple[str, int]:
+        separator = _SEPARATOR.match(text, position)
+        assert separator is not None
+        return separator[1], separator.end()
+
+    decoder = json.JSONDecoder()
+    separator, position = after_separator(text.index("[") + 1)
+    while separator != "]":
+        _, end = decoder.raw_decode(text, position)
+        yield text[position:end]
+        separator, position = after_separator(end)
+        if not separator:
+            raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
+    if position < len(text):
+        raise json.JSONDecodeError("Extra data", text, position)

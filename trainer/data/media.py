@@ -1,0 +1,91 @@
+"""Finds the bytes of an image or a video, however a row refers to them."""
+
+import base64
+import binascii
+import hashlib
+import http.client
+import io
+import os
+import re
+import time
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from conf.paths import cache_dir, create_once
+from trainer.data.errors import BadRow
+
+# Encoded bytes, or the path of the file that holds them.
+Media = bytes | str
+
+MAX_DOWNLOAD_BYTES = 256 * 2**20
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}\s*")
+
+
+@dataclass(frozen=True)
+class Locator:
+    data_folder: str
+    timeout_s: float
+
+    def locate(self, cell: Any) -> Media:
+        """A relative path is tried beside the data file, then in the working folder."""
+        if isinstance(cell, dict):
+            cell = next(filter(None, map(cell.get, ("bytes", "path", "image", "url"))), None)
+        if isinstance(cell, bytes):
+            return cell
+        if not isinstance(cell, str) or not cell:
+            raise BadRow("an image or video is empty, or is neither bytes, a path nor a URL")
+        if cell.startswith(("http://", "https://")):
+            return self._download(cell)
+        if cell.startswith("data:"):
+            return _from_base64(cell.partition(",")[2])
+        path = os.path.expanduser(cell.removeprefix("file://"))
+        # The second spelling is for paths that were written on Windows.
+        for spelling in (path, path.replace("\\", "/")):
+            for candidate in (os.path.join(self.data_folder, spelling), spelling):
+                if os.path.isfile(candidate):
+                    return candidate
+        if _BASE64.fullmatch(cell):
+            return _from_base64(cell)
+        raise BadRow(f"there is no file {cell[:200]}, beside the data or in the working folder")
+
+    def _download(self, url: str) -> str:
+        """Once; later epochs and runs read the copy."""
+
+        def fetch(folder: Path) -> None:
+            deadline, address = time.monotonic() + self.timeout_s, urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+            with urllib.request.urlopen(address, timeout=self.timeout_s) as reply, (folder / "file").open("wb") as file:
+                while block := reply.read1(2**20):
+                    file.write(block)
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("timed out")
+                    if file.tell() > MAX_DOWNLOAD_BYTES:
+                        raise OSError(f"over the limit of {MAX_DOWNLOAD_BYTES} bytes")
+                if reply.length:
+                    raise OSError("the reply was cut off")
+
+        folder = cache_dir() / "downloads" / hashlib.sha256(url.encode()).hexdigest()
+        try:
+            create_once(folder, fetch)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            # Without its query, which may hold a signature.
+            shown = url.partition("?")[0]
+            raise BadRow(f"cannot download {shown} ({error}; data.download_timeout_s={self.timeout_s:g})") from None
+        return str(folder / "file")
+
+
+def open_media(media: Media) -> BinaryIO:
+    return io.BytesIO(media) if isinstance(media, bytes) else open(media, "rb")
+
+
+def describe(media: Media, kind: str) -> str:
+    return f"an embedded {kind}" if isinstance(media, bytes) else f"the {kind} {media}"
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text + "==")
+    except (binascii.Error, ValueError) as error:
+        raise BadRow(f"an image or video is neither a file nor valid base64 ({error})") from None

@@ -1,0 +1,62 @@
+"""Which rows of each file go to training and to validation: `#N` and `data.val_ratio`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conf.data_schema import DataConfig
+from conf.errors import Refusal
+from conf.file_spec import FileSpec
+from trainer.data.sources import Source, open_source
+
+MAX_COUNT = 100_000_000
+# Not the run's seed: runs that differ in seed must see the same rows to be comparable.
+_SEED = 0
+
+
+@dataclass(frozen=True)
+class Part:
+    source: Source
+    indices: np.ndarray  # Into the source; may repeat.
+    first_number: int  # The source's row 0 among all loaded files.
+    name: str | None
+
+
+def open_parts(config: DataConfig, with_training: bool) -> tuple[list[Part], list[Part]]:
+    """Training and validation parts. Held-out rows are numbered after the validation files'."""
+    train: list[Part] = []
+    val: list[Part] = []
+    for text in config.val_files:
+        spec = FileSpec.parse(text)
+        val.append(_take(_whole(spec, "data.val_files", config, val), spec))
+    for text in config.train_files if with_training else []:
+        spec = FileSpec.parse(text)
+        part = _whole(spec, "data.train_files", config, train)
+        # Before any repeating, so that no row is on both sides.
+        if config.val_ratio:
+            held = max(round(len(part.source) * config.val_ratio), 1)
+            order = np.random.default_rng(_SEED).permutation(len(part.source))
+            val.append(replace(part, indices=np.sort(order[:held]), first_number=_next_number(val)))
+            part = replace(part, indices=np.sort(order[held:]))
+        train.append(_take(part, spec))
+    return train, val
+
+
+def _whole(spec: FileSpec, key: str, config: DataConfig, earlier: list[Part]) -> Part:
+    if spec.count is not None and not 0 < spec.count <= MAX_COUNT:
+        raise Refusal(f"{spec} in {key} asks for {spec.count} rows. Ask for 1 to {MAX_COUNT:,}.")
+    source = open_source(spec, key, config.answer_key)
+    return Part(source, np.arange(len(source)), _next_number(earlier), spec.name)
+
+
+def _next_number(parts: list[Part]) -> int:
+    return sum(len(part.source) for part in parts)
+
+
+def _take(part: Part, spec: FileSpec) -> Part:
+    """Exactly `count` rows: whole copies, then distinct random rows."""
+    if spec.count is None or not len(part.indices):
+        return part
+    copies, rest = divmod(spec.count, len(part.indices))
+    drawn = np.sort(np.random.default_rng(_SEED).choice(part.indices, rest, replace=False))
+    return replace(part, indices=np.concatenate([np.tile(part.indices, copies), drawn]))

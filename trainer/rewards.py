@@ -1,0 +1,117 @@
+"""Adds up each response's rewards, and keeps count of their failures."""
+
+import logging
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean, pstdev
+
+from conf.errors import RunFailure
+from conf.schema import Config
+from workers.reward.catalog import RewardSpec
+from workers.reward.messages import FAILURE_KINDS, Outcome, Request, RunFacts
+
+log = logging.getLogger(__name__)
+
+# "Most responses" is judged on at least this many, unless every one of a batch of MIN_ALL_FAILED failed.
+MIN_JUDGED, MIN_ALL_FAILED = 16, 4
+
+
+@dataclass(frozen=True)
+class Reward:
+    score: float
+    parts: dict[str, float] = field(default_factory=dict)  # Unweighted, of each reward that applied.
+    details: dict[str, float] = field(default_factory=dict)  # The other numbers that they returned.
+    failed: bool = False
+
+    def detail(self, name: str) -> float | None:
+        """One that a failure kept from being returned is 0, so that failing never raises an accuracy."""
+        return self.details.get(name, 0.0 if self.failed else None)
+
+
+def run_facts(config: Config, total_steps: int) -> RunFacts:
+    return RunFacts(config.data.max_response_length, config.actor_rollout_ref.rollout.n, total_steps)
+
+
+def summarise(rewards: list[Reward]) -> dict[str, float]:
+    """The metrics under `rewards/`."""
+    metrics, parts = {}, defaultdict(list)
+    for name in {name for reward in rewards for name in reward.details}:
+        metrics[f"{name}/mean"] = fmean(value for reward in rewards if (value := reward.detail(name)) is not None)
+    for reward in rewards:
+        for label, value in reward.parts.items():
+            parts[label].append(value)
+    for label, values in parts.items():
+        metrics |= {f"{label}/mean": fmean(values), f"{label}/std": pstdev(values)}
+    return dict(sorted(metrics.items()))
+
+
+class Tally:
+    def __init__(self, specs: list[RewardSpec], fallback: float) -> None:
+        self.specs = specs
+        self.fallback = fallback
+        self._counts: Counter[str] = Counter()
+        self._unjudged: dict[str, list[bool]] = defaultdict(list)
+
+    def combine(self, requests: list[list[Request]], outcomes: list[list[list[Outcome]]]) -> list[list[Reward]]:
+        """Both by group and response; `outcomes` then by reward."""
+        places = [request.problem.where for group in requests for request in group]
+        by_response = [response for group in outcomes for response in group]
+        for number, spec in enumerate(self.specs):
+            self._watch(
+                spec.label, [(where, of_all[number]) for where, of_all in zip(places, by_response, strict=True)]
+            )
+        rewards = [list(map(self._add_up, group)) for group in outcomes]
+        unscored = [
+            where
+            for where, reward in zip(places, (r for group in rewards for r in group), strict=True)
+            if not reward.parts
+        ]
+        if unscored:
+            self._counts["rewards/unscored"] += len(unscored)
+            log.warning(
+                "No reward applies to %d responses, such as one to %s. They score 0.", len(unscored), unscored[0]
+            )
+        return rewards
+
+    def take_counts(self) -> dict[str, int]:
+        """The failures since the last call, as metrics."""
+        counts, self._counts = self._counts, Counter()
+        return {f"rewards/failures/{kind}": 0 for kind in FAILURE_KINDS} | dict(counts)
+
+    def _add_up(self, outcomes: list[Outcome]) -> Reward:
+        score, parts = 0.0, {}
+        details: dict[str, float] = {}
+        for spec, outcome in zip(self.specs, outcomes, strict=True):
+            value = self.fallback if outcome.failure else outcome.value
+            if value is not None:
+                parts[spec.label] = value
+                score += spec.weight * value
+                details = {**outcome.details, **details}  # The first reward to give a name keeps it.
+        if len(outcomes) == 1 and outcomes[0].is_plain_number:  # As in verl.
+            details["acc"] = parts[self.specs[0].label]
+        return Reward(score, parts, details, failed=any(outcome.failure for outcome in outcomes))
+
+    def _watch(self, label: str, results: list[tuple[str, Outcome]]) -> None:
+        verdicts = [bool(outcome.failure) for _, outcome in results if outcome.failure or outcome.value is not None]
+        recent = self._unjudged[label] = self._unjudged[label] + verdicts
+        if len(recent) >= MIN_JUDGED:
+            self._unjudged[label] = []
+        failures = [(where, outcome) for where, outcome in results if outcome.failure]
+        if not failures:
+            return
+        where, first = failures[0]
+        if (len(recent) >= MIN_JUDGED and 2 * sum(recent) > len(recent)) or len(failures) == len(
+            results
+        ) >= MIN_ALL_FAILED:
+            raise RunFailure(
+                f"The reward {label} failed on {sum(recent)} of {len(recent)} responses. "
+                f"On one to {where}:\n{first.message}"
+            )
+        kinds = Counter(outcome.failure for _, outcome in failures)
+        for kind, count in kinds.items():
+            self._counts.update({f"rewards/failures/{kind}": count, f"rewards/{label}/failures/{kind}": count})
+        log.warning(
+            "The reward %s failed on %d responses (%s), and gives them %g. On one to %s: %s",
+            *(label, len(failures), ", ".join(f"{count} {kind}" for kind, count in kinds.items()), self.fallback),
+            *(where, first.message.strip().splitlines()[-1]),
+        )

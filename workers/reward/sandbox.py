@@ -1,0 +1,116 @@
+"""Runs the rewards in a child process, because only killing a process stops a hang in native code.
+
+It guards against accidents, and is no security boundary.
+"""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection, Pipe
+
+from conf.errors import Refusal
+from conf.reward_schema import RewardConfig
+from workers.reward.catalog import resolve_rewards
+from workers.reward.conventions import Scorer
+from workers.reward.messages import Outcome, Request, RunFacts
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Scorers:
+    """The rewards, in this process."""
+
+    def __init__(self, config: RewardConfig, facts: RunFacts) -> None:
+        # One loop for the whole run: an async reward may keep a client that is bound to it.
+        self.loop = asyncio.new_event_loop()
+        self.scorers = []
+        for spec in resolve_rewards(config):
+            try:
+                self.scorers.append(Scorer(spec, facts, self.loop))
+            except Refusal:
+                raise
+            except Exception as error:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                raise Refusal(
+                    f"Cannot construct the reward {spec.label}: {type(error).__name__}: {error} "
+                    f"({frame.filename}, line {frame.lineno}). "
+                    f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE."
+                ) from None
+
+    def score(self, reward: int, requests: list[Request]) -> list[Outcome]:
+        return self.scorers[reward].score(requests)
+
+    def close(self) -> None:
+        self.loop.close()
+
+
+class Sandbox:
+    """The rewards, in a child that is replaced when it hangs or dies."""
+
+    def __init__(self, config: RewardConfig, facts: RunFacts) -> None:
+        self.config, self.facts = config, facts
+        self._start()
+
+    def score(self, reward: int, requests: list[Request]) -> list[Outcome]:
+        if self.connection.closed:
+            self._start()
+        try:
+            self.connection.send((reward, requests))
+            if self.connection.poll(self.config.timeout_s):
+                return self.connection.recv()
+            kind, message = "timeout", f"It took over reward.timeout_s={self.config.timeout_s:g} seconds."
+            self.close()
+        except (EOFError, OSError):
+            kind, message = "crash", f"Its process ended with status {self.close()}."
+        return [Outcome(failure=kind, message=message)] * len(requests)
+
+    def close(self) -> int:
+        self.connection.close()
+        self.child.kill()
+        return self.child.wait()
+
+    def _start(self) -> None:
+        """Loading has no time limit: a model-based reward may have to download its weights."""
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.child = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
+            )
+        try:
+            self.connection.send((self.config, self.facts))
+            refusal = self.connection.recv()
+        except (EOFError, OSError):
+            refusal = Refusal(f"Loading the rewards ended their process with status {self.close()}. See its output.")
+        if refusal:
+            self.close()
+            raise refusal
+
+
+def _serve(connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle.
+    if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.set_inheritable(connection.fileno(), False)
+    try:
+        scorers = Scorers(*connection.recv())
+    except Refusal as refusal:
+        connection.send(refusal)
+        return
+    connection.send(None)
+    while True:
+        try:
+            call = connection.recv()
+        except EOFError:
+            return
+        connection.send(scorers.score(*call))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,86 @@
+"""Lets reward files import `swift.*` and `slime.*` without either installed.
+
+The few names that rewards use are real. Any other can be imported, subclassed and registered
+into, as plugin files do for classes that a run never uses; only calling one is an error.
+"""
+
+import enum
+import importlib.abc
+import importlib.machinery
+import logging
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+orms: dict[str, Any] = {}
+
+
+class ORM:
+    """ms-swift's base class of rewards."""
+
+    def __init__(self, args: Any = None, **_: Any) -> None:
+        self.args = args
+
+
+@dataclass
+class Sample:
+    """What slime hands a reward."""
+
+    class Status(enum.Enum):
+        PENDING = "pending"
+        COMPLETED = "completed"
+        TRUNCATED = "truncated"
+        ABORTED = "aborted"
+
+    prompt: str
+    response: str
+    label: Any
+    metadata: dict[str, Any]
+    tokens: list[int]
+    response_length: int
+    status: Status
+
+
+_REAL: dict[str, dict[str, Any]] = {
+    "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: logging.getLogger("swift")},
+    "slime": {"Sample": Sample},
+}
+
+
+class _Absent(type):
+    origin: str
+
+    def __call__(cls, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"{cls.origin} is not available in LookOnce. Write the reward without it.")
+
+    def __getattr__(cls, name: str) -> Any:
+        return _absent(cls.origin, name)
+
+    def __getitem__(cls, _: Any) -> Any:
+        return cls
+
+    def __setitem__(cls, *_: Any) -> None:
+        """Registering a scheduler or an environment is harmless: nothing here looks one up."""
+
+
+def _absent(parent: str, name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Absent(name, (), {"origin": f"{parent}.{name}"})
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _REAL else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(
+            _REAL[module.__name__.split(".")[0]], __getattr__=lambda name: _absent(module.__name__, name)
+        )
+
+
+def install() -> None:
+    """Ours win over an installed copy, whose `orms` would be another registry."""
+    if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Importer())

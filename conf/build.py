@@ -57,4 +57,5 @@ def _broken_rules(config: Config) -> Iterator[str]:
     for key, holder, member in walk(config):
         value = getattr(holder, member.name)
         if expected := member.metadata["rule"].unmet_by(value):
-            yield f"{key}={value} is not allowed. Make it {expected}."
+            shown = "" if isinstance(value, dict) else f"={value}"  # Free-form keywords may hold secrets.
+            yield f"{key}{shown} is not allowed. Make it {expected}."

@@ -1,5 +1,6 @@
 # Keys and defaults are in schema.py. Later entries win; trainer/arguments.py
-# applies each group that the user typed once more, after the recipe.
+# applies each group that the user typed once more, after the recipe. So each
+# choice of a group sets every key that tells its choices apart.
 defaults:
   - schema
   - _self_

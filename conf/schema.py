@@ -9,11 +9,13 @@ from conf.setting import section, setting
 
 MODEL_PARTS = ("vision", "aligner", "language")
 
-# Other spellings that verl accepts, by prefix.
+# Other spellings that verl or Hydra users type, by prefix.
 ALIASES = {
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.reward_manager": "reward.reward_manager.name",
     "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "hydra.run.dir": "trainer.default_local_dir",
+    "hydra.sweep.dir": "trainer.default_local_dir",
     "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
 }
@@ -136,7 +138,7 @@ class TrainerConfig:
     nnodes: int = setting(1, "Nodes that train.", choices=(1,))
     n_gpus_per_node: int = setting(1, "Training ranks per node.", choices=(1,))
     seed: int = setting(1, "Seeds the order of rows and every sampled token.", at_least=0)
-    total_epochs: int = setting(30, "Passes over the training rows.", at_least=1)
+    total_epochs: int = setting(30, "Passes over the rows, counted at one batch a step.", at_least=1)
     total_training_steps: int | None = setting(None, "Steps in all; wins over the epochs.", at_least=1)
     critic_warmup: int = setting(0, "The first step that updates the actor.", at_least=0)
     skip_unneeded_work: bool = setting(True, "Leave out passes that cannot change the weights. Off: to compare.")

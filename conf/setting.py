@@ -7,6 +7,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 MODULE_PREFIX = "pkg://"
+HIDDEN = "<hidden>"  # Stands for a secret in a saved config.
 
 
 def split_import_path(text: str) -> tuple[str, str] | None:
@@ -32,6 +33,8 @@ class Rule:
         """What `value` (or each item of it) should be, if it breaks the rule."""
         if isinstance(value, list):
             return next(filter(None, map(self.unmet_by, value)), None)
+        if HIDDEN in str(value):
+            return f"whole again, by typing what the saved config shows as {HIDDEN}"
         if value is None:
             return None
         if self.or_import_path and split_import_path(value):

@@ -3,6 +3,9 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
 
 from conf.algorithm_schema import RolloutCorrectionConfig
 from conf.errors import Refusal, suggest
@@ -13,12 +16,9 @@ REJECTION_MODES = (
     "seq_max_k2",
     "seq_max_k3",
 )
-# Unquoted, with an underscore and at most one point, as a threshold's value or inside `choice(...)`.
-_MISREAD = re.compile(
-    r"""^[^#\n]*rollout_[ir]s_threshold['"]?\s*[:=]\s*(?:\w+\((?:[^)]*,)?\s*)?"""
-    r"(?P<value>(?=[\d.]*_)[\d_]*\.?[\d_]*)(?![\w.])",
-    re.MULTILINE,
-)
+_KEY = re.compile(r"rollout_[ir]s_threshold")
+# With an underscore and at most one point. With two, YAML and Hydra leave it as text.
+_MISREAD = re.compile(r"(?<![\w.])(?=[\d.]*_)\d[\d_]*\.?[\d_]*(?![\w.])")
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,28 @@ class RejectionRule:
     high: float
 
 
-def refuse_misread_thresholds(text: str, where: str) -> None:
-    """For text that YAML or Hydra will parse by its own rules."""
+def refuse_misread_argument(argument: str) -> None:
+    """For an argument that Hydra will parse by its own rules."""
+    if _KEY.search(argument):
+        _refuse_misread(re.sub(r"'[^']*'|\"[^\"]*\"", "", argument), "the command line")
+
+
+def refuse_misread_file(file: Path) -> None:
+    nodes = [yaml.compose(file.read_text(encoding="utf-8"))]
+    while nodes:
+        node = nodes.pop()
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
+            is_unquoted = isinstance(value, yaml.ScalarNode) and not value.style
+            if _KEY.fullmatch(str(key.value)) and is_unquoted and "," not in value.value:
+                _refuse_misread(value.value, str(file))
+            nodes.append(value)
+
+
+def _refuse_misread(text: str, where: str) -> None:
     if match := _MISREAD.search(text):
-        value = match["value"]
-        raise Refusal(f"In {where}, the threshold {value} would be read as one number. Put it in quotes: '{value}'.")
+        raise Refusal(
+            f"In {where}, the threshold {match[0]} would be read as one number. Put it in quotes: '{match[0]}'."
+        )
 
 
 def weight_band(config: RolloutCorrectionConfig) -> Band:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from conf.build import build_config
 from conf.errors import Refusal
 from conf.paths import cache_dir
 from conf.schema import Config
-from conf.thresholds import refuse_misread_thresholds
+from conf.thresholds import refuse_misread_file
 from trainer.overrides import prepare_override, unknown_key
 
 _CONF_DIR = Path(conf.__file__).parent
@@ -48,14 +49,14 @@ def compose_runs(arguments: list[str]) -> list[Config]:
                 collect()
             if errors:
                 raise errors[0]
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise _explain(error) from None
     return runs
 
 
 def _build(composed: DictConfig) -> Config:
     for file in _chosen_files():
-        refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
+        refuse_misread_file(file)
     config = build_config(composed)
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         _give_own_folders(config, HydraConfig.get().job.num)
@@ -84,7 +85,7 @@ def _register(typed: set[str]) -> None:
 def _store_recipe(name: str, file: Path) -> None:
     try:
         content = OmegaConf.load(file)
-        refuse_misread_thresholds(file.read_text(encoding="utf-8"), str(file))
+        refuse_misread_file(file)
     except (OSError, UnicodeDecodeError) as error:
         raise Refusal(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
     ConfigStore.instance().store(group="recipe", name=name, node=content, package="_global_")
@@ -107,14 +108,26 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
             continue
         key, value = word.lstrip("+").split("=", 1)
         if key == "recipe":
-            overrides[key] = "recipe=" + ",".join(map(_recipe_name, value.split(",")))
+            overrides.pop(key, None)
+            if value != "null":
+                overrides[key] = "recipe=" + ",".join(map(_recipe_name, value.split(",")))
         elif key in _GROUPS and not value.startswith("{"):
+            _check_choices(key, value)
             overrides[key] = f"{key}={value}"
             # Once more after the recipe, because what the user typed outranks it.
             overrides[f"{key}@"] = f"+{key}@_global_=${{{key}}}"
         else:
+            overrides.pop(word, None)  # The last of a repeated argument counts.
             overrides[word] = prepare_override(key, value, sweeping=sweeping, groups=_GROUPS)
     return [*overrides.values(), *flags]
+
+
+def _check_choices(group: str, typed: str) -> None:
+    """Hydra names the choices for a wrong name, but fails obscurely on what is no name at all."""
+    if not all(re.fullmatch(r"(?!null$)[A-Za-z_][\w.*()=-]*", choice) for choice in typed.split(",")):
+        choices = ", ".join(sorted(file.stem for file in (_CONF_DIR / group).glob("*.yaml")))
+        hint = " For any other checkpoint, set actor_rollout_ref.model.path." * (group == "model")
+        raise Refusal(f"There is no {group}={typed}. Choose one of: {choices}.{hint}")
 
 
 def _recipe_name(typed: str) -> str:

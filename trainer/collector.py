@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from conf.errors import RunFailure
 from trainer.algorithms.dapo import is_tied, with_overlong_penalty
 from trainer.data.loader import Batch, Loader
 from trainer.data.order import RowOrder
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # Without a limit on rounds, the filter gives up after this many in a row that keep nothing.
 MAX_FRUITLESS_ROUNDS = 10
+# A run whose filter keeps nothing in its first steps would never learn. Later it means that the rows are mastered.
+MAX_FIRST_EMPTY_STEPS = 5
 
 
 class Collector:
@@ -33,6 +36,7 @@ class Collector:
         self.order = RowOrder(
             len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
         )
+        self._has_kept = False
         self._next_batch: Pending[Batch] | None = None
 
     def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
@@ -94,5 +98,11 @@ class Collector:
                     *(step, len(kept), wanted, number),
                 )
                 break
+        self._has_kept |= bool(kept)
+        if not self._has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.job.total_steps):
+            raise RunFailure(
+                f"In {self.order.batches_drawn} rounds every group tied, so nothing was trained. Check the reward, "
+                "or raise algorithm.filter_groups.max_num_gen_batches if the rows are very hard."
+            )
         metrics.count("train/kept_groups", min(len(kept), wanted))
         return kept[:wanted]

@@ -56,7 +56,7 @@ def check_job(config: Config) -> Job:
     train_rows = Dataset([] if config.trainer.val_only else train_parts, data, encoder)
     job = Job(config, checkpoint, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
-    _warn_of_unused_clip_ratio(config)
+    _warn_of_idle_settings(job)
     checkpoint.fetch_weights()
     return job
 
@@ -100,8 +100,10 @@ def _check_row_counts(job: Job) -> None:
         )
 
 
-def _warn_of_unused_clip_ratio(config: Config) -> None:
-    actor = config.actor_rollout_ref.actor
+def _warn_of_idle_settings(job: Job) -> None:
+    actor = job.config.actor_rollout_ref.actor
+    if job.config.trainer.critic_warmup > job.total_steps > 0:
+        log.warning("The run ends before trainer.critic_warmup does, so the actor will not train.")
     bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
     if None not in bounds and actor.clip_ratio not in (0.2, *bounds):
         log.warning("As in verl, clip_ratio has no effect unless clip_ratio_low or clip_ratio_high is null.")

@@ -1,6 +1,7 @@
 """`python -m trainer.main_ppo ARGS`: compose, check, launch."""
 
 import sys
+import traceback
 
 from conf.errors import Refusal, RunFailure
 from trainer.arguments import compose_runs
@@ -20,6 +21,9 @@ def main(arguments: list[str]) -> int:
             launch(config)
         except (Refusal, RunFailure) as error:
             statuses.append(_report(error))
+        except Exception:
+            traceback.print_exc()
+            statuses.append(1)
     return statuses[0] if statuses else 0
 
 

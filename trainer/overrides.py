@@ -3,13 +3,15 @@
 import re
 from typing import Any, get_origin
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 
 from conf.algorithm_schema import Threshold
 from conf.errors import Refusal, suggest
 from conf.schema import ALIASES, Config
 from conf.setting import walk
-from conf.thresholds import refuse_misread_thresholds
+from conf.thresholds import refuse_misread_argument
 
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
@@ -20,18 +22,18 @@ _HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
 
 def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str]) -> str:
     """`key` comes without Hydra's `+`: the schema, not the user, knows whether a key is new."""
+    key = _canonical(key)
     if key.split(".")[0].split("/")[0] == "hydra":
         return f"{key}={value}"
-    key = _canonical(key)
     if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
-        return f"++{key}={value}"
+        return f"++{key}={value if _hydra_reads(value, sweeping) else _quoted(value)}"
     if key not in _TYPES and key not in _SECTIONS:
         raise unknown_key(key, groups)
     kind = _TYPES.get(key)
     if get_origin(kind) is dict:
         return f"++{key}={value}"
     if kind not in _TEXT_TYPES or _HYDRA_SYNTAX.match(value) or (kind is Any and value.startswith("{")):
-        refuse_misread_thresholds(f"{key}={value}", "the command line")
+        refuse_misread_argument(f"{key}={value}")
         # `++` lets a dictionary take the place of a list.
         return f"{'++' if kind is Any else ''}{key}={value}"
     # A comma outside brackets separates the values of a sweep.
@@ -40,10 +42,24 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
 
 
 def unknown_key(key: str, groups: list[str]) -> Refusal:
+    if key in groups:
+        return Refusal(
+            f"{key} is a group. In a recipe, choose from it under `defaults:`, as `- override /{key}: NAME`."
+        )
+    if key in _TYPES:
+        return Refusal(f"In YAML, {key} is written as nested keys, without dots.")
     # A key typed without its section is nearer in meaning than in spelling.
     longer = [known for known in _TYPES if known.endswith(f".{key}")]
     hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(key, [*_TYPES, *groups])
     return Refusal(f"There is no key {key}.{hint} To list the keys, add --cfg job.")
+
+
+def _hydra_reads(value: str, sweeping: bool) -> bool:
+    """A free-form keyword has no declared type: it is a number or a list if it reads as one, and else text."""
+    try:
+        return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override() or sweeping
+    except HydraException:
+        return False
 
 
 def _canonical(key: str) -> str:

@@ -59,7 +59,8 @@ class Updates:
         if not has_old:
             observed = set(itertools.chain(*needed[:observing]))
             self.old_pass(batch, [index for index in range(len(batch.groups)) if index not in observed], metrics)
-            metrics.count_saved("old_pass", (batch.groups[index] for index in observed))
+            if not bypass:
+                metrics.count_saved("old_pass", (batch.groups[index] for index in observed))
 
         rate = learning_rate(self.actor.optim, step, self.total_steps)
         constants = {"lr": rate, **({"kl_coef": self.actor.kl_loss_coef} if self.actor.use_kl_loss else {})}

@@ -1,6 +1,9 @@
 # @package _global_
 algorithm:
   adv_estimator: grpo
+  norm_adv_by_std_in_grpo: true
+  filter_groups:
+    enable: false
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -4,3 +4,5 @@ algorithm:
     rollout_is: null
     rollout_rs: null
     bypass_mode: true
+    rollout_is_batch_normalize: false
+    loss_type: ppo_clip

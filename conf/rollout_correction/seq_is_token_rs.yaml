@@ -7,3 +7,4 @@ algorithm:
     rollout_is_threshold: 2.0
     rollout_is_batch_normalize: true
     rollout_rs_threshold: 0.6_1.6
+    loss_type: ppo_clip

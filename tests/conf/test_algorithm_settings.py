@@ -1,6 +1,8 @@
 import math
+from dataclasses import asdict
 
 import pytest
+from omegaconf import OmegaConf
 
 from conf.errors import Refusal
 from conf.thresholds import rejection_rules, weight_band
@@ -82,11 +84,12 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
     file = tmp_path / "rollout_correction" / "mine.yaml"
     text = "# @package _global_\nalgorithm:\n  rollout_correction:\n    rollout_is_threshold: {} # A band.\n"
     ways = [[f"recipe={file}"], ["rollout_correction=mine", "--config-dir", str(tmp_path)]]
-    file.write_text(text.format(value))
+    file.write_text(text.format(f"&band\n      {value}"))
     for arguments in (
         *ways,
         [f"{CORRECTION}={{rollout_is_threshold:{value}}}"],
         ["-m", f"{CORRECTION}.rollout_is_threshold=choice(3,{value})"],
+        ["-m", f"{CORRECTION}.rollout_is_threshold='2_3',{value}"],
     ):
         with pytest.raises(Refusal, match=f"Put it in quotes: '{value}'"):
             compose_runs(arguments)
@@ -117,3 +120,23 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
 def test_refusals(arguments, expected):
     with pytest.raises(Refusal, match=expected):
         compose_runs(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed"),
+    [
+        ("algorithm=dr_grpo", "algorithm=grpo"),
+        ("algorithm=gspo", "algorithm=rloo"),
+        ("algorithm=dapo", "algorithm=ppo"),
+        ("rollout_correction=seq_is_token_rs", "rollout_correction=seq_is"),
+    ],
+)
+def test_nothing_of_a_recipes_algorithm_outlives_a_typed_one(tmp_path, saved, typed):
+    OmegaConf.save(OmegaConf.create(asdict(compose_runs([saved, "recipe=smoke"])[0])), tmp_path / "saved.yaml")
+    (changed,), (plain,) = compose_runs([f"recipe={tmp_path}/saved.yaml", typed]), compose_runs(["recipe=smoke", typed])
+    for config in (changed, plain):  # Nothing reads these now, and only `dapo` has a view on KL.
+        config.actor_rollout_ref.actor.loss_scale_factor = config.algorithm.rollout_correction.rollout_rs_threshold = (
+            None
+        )
+        config.actor_rollout_ref.actor.use_kl_loss = False
+    assert changed == plain

@@ -69,13 +69,18 @@ def test_verls_spellings():
         'trainer.logger=["console"]',
         "custom_reward_function.reward_kwargs={a:1}",
         "custom_reward_function.reward_kwargs.b=2",
+        "custom_reward_function.reward_kwargs.tag=</答案>, http://h/v1?a=b#c",
+        "hydra.run.dir=/runs/a",
+        "recipe=null",
+        "trainer.seed=4",
         "trainer.seed=3",
         "trainer.seed=4",
     )
     assert config.actor_rollout_ref.rollout.n == 7
     assert config.actor_rollout_ref.actor.optim.clip_grad == 3
     assert config.actor_rollout_ref.model.freeze == ["vision"]
-    assert config.reward.custom_reward_function.reward_kwargs == {"a": 1, "b": 2}
+    assert config.reward.custom_reward_function.reward_kwargs == {"a": 1, "b": 2, "tag": "</答案>, http://h/v1?a=b#c"}
+    assert config.trainer.default_local_dir == "/runs/a"
     assert config.trainer.seed == 4
 
 
@@ -87,6 +92,9 @@ def test_verls_spellings():
         ("rollout.n=2", f"Did you mean {ROLLOUT}.n?"),
         ("recipie=smoke", "Did you mean recipe?"),
         ("model=llava", "There is no model=llava. Choose one of: qwen3vl_2b"),
+        ("model=Qwen/Qwen3-VL-4B-Instruct", f"set {MODEL}.path"),
+        ("device=0", "Choose one of: auto, cpu, gpu"),
+        ("algorithm=null", "Choose one of"),
         ("recipe=quick", "quickstart"),
         ("recipe=absent.yaml", "Cannot read the recipe absent.yaml"),
         ("trainer.seed=one", "Bad value for trainer.seed"),
@@ -106,10 +114,26 @@ def test_refusals_name_the_cause_and_the_fix(argument, expected, capsys):
     assert "Traceback" not in message
 
 
-def test_a_misspelt_key_in_a_recipe(tmp_path):
-    (tmp_path / "mine.yaml").write_text("trainer: {sead: 3}")
-    with pytest.raises(Refusal, match=r"Did you mean trainer\.seed"):
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("trainer: {sead: 3}", r"Did you mean trainer\.seed"),
+        ("trainer.seed: 3", "nested keys"),
+        ("model: smolvlm_256m", "override /model"),
+        ("defaults: smoke", "defaults"),
+    ],
+)
+def test_mistakes_in_a_recipe(tmp_path, text, expected):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(Refusal, match=expected):
         compose(f"recipe={tmp_path}/mine.yaml")
+
+
+def test_a_sweep_outlives_an_error_in_the_driver(one_step, tmp_path):
+    (tmp_path / "mine.py").write_text("def broken(inputs, config): return 1 / 0")
+    settings = {"trainer.default_local_dir": tmp_path, "algorithm.adv_estimator": f"{tmp_path}/mine.py:broken,grpo"}
+    assert main(["-m", *as_arguments({**one_step, **settings, "trainer.executor": "inline"})]) == 1
+    assert (tmp_path / "1/final").exists()
 
 
 def test_cfg_prints_the_resolved_job(capsys):

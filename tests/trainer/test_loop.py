@@ -6,7 +6,7 @@ import torch
 from tests.support.comparison import assert_run_equals_oracle, assert_same_weights
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, code_blocks, load_weights
+from tests.support.runs import ACTOR, MODEL, code_blocks
 from tests.support.samples import RECORDS, record, write_records
 from tests.support.scores import compute_score
 
@@ -57,12 +57,16 @@ def test_at_its_limit_the_filter_trains_on_what_it_has(train, dapo, caplog):
 
 
 @pytest.mark.parametrize(("limit", "rounds"), [(3, 3), (0, 10)])
-def test_the_filter_ends_when_everything_ties(train, dapo, checkpoint, limit, rounds):
-    run = train({**dapo("tied", "tied"), f"{FILTER}.max_num_gen_batches": limit})
-    (record,) = run.metrics
-    assert (record["train/num_gen_batches"], record["train/kept_groups"]) == (rounds, 0)
-    assert record["train/unfiltered_score/mean"] == pytest.approx(0.9)
-    torch.testing.assert_close(run.weights(), load_weights(checkpoint()), rtol=0, atol=0)
+def test_a_run_in_which_everything_ties_fails(train, dapo, capsys, limit, rounds):
+    train({**dapo("tied", "tied"), f"{FILTER}.max_num_gen_batches": limit}, status=1)
+    assert f"In {rounds} rounds every group tied" in capsys.readouterr().err
+
+
+def test_a_later_step_in_which_everything_ties_makes_no_update(train, dapo):
+    settings = {**dapo("varied", "varied", "tied", "tied"), f"{FILTER}.max_num_gen_batches": 1}
+    run = train({**settings, "trainer.total_training_steps": 2})
+    assert (run.metrics[1]["train/kept_groups"], len(run.gradients)) == (0, 1)
+    assert run.metrics[1]["train/unfiltered_score/mean"] == pytest.approx(0.9)
 
 
 def test_a_filter_metric_that_the_reward_lacks(train, dapo, capsys):

@@ -15,6 +15,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from conf.errors import Refusal
+from conf.setting import HIDDEN
 from trainer.job import Job
 from trainer.tracking.manifest import describe_job
 from workers.cluster.host import WorkerInfo
@@ -22,7 +23,9 @@ from workers.cluster.host import WorkerInfo
 log = logging.getLogger(__name__)
 
 _OWN_FILES = ("config.yaml", "manifest.json", "metrics.jsonl", "val_results", "final")
-_SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(^|[_-])((api|access|secret|private)_?key|^key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE
+)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -31,7 +34,8 @@ class RunFolder:
         trainer = job.config.trainer
         self.path = Path(trainer.default_local_dir)
         self.final = self.path / "final"
-        if job.checkpoint.folder.resolve() == self.final.resolve():
+        starts = (job.checkpoint.folder, job.config.critic.model.path)
+        if any(start and Path(start).resolve() == self.final.resolve() for start in starts):
             raise Refusal(
                 f"The run would replace the model it starts from, {self.final}. Change trainer.default_local_dir."
             )
@@ -97,7 +101,7 @@ def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
     """Only free-form keywords can hold a secret; the schema's own `*_key` settings name columns."""
     if isinstance(value, dict):
         return {
-            key: "<hidden>"
+            key: HIDDEN
             if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
             else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs"))
             for key, item in value.items()
@@ -105,4 +109,4 @@ def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
     if isinstance(value, list):
         return [_without_secrets(item, is_users_own) for item in value]
     # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
-    return _URL_LOGIN.sub("<hidden>@", value).replace("${", r"\${") if isinstance(value, str) else value
+    return _URL_LOGIN.sub(f"{HIDDEN}@", value).replace("${", r"\${") if isinstance(value, str) else value

@@ -103,3 +103,13 @@ class Checkpoint:
         if getattr(config.text_config, "use_sliding_window", False):
             raise Refusal(f"{self.path} uses sliding-window attention, which is not supported. Turn it off in {file}.")
         return config
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """Transformers loads generation settings that it refuses to save, such as a temperature without sampling."""
+    settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")

@@ -77,10 +77,13 @@ class DecodeLayout:
         own_key, own_value = self.responses[layer][:, :, :, : self.length]
         prompt_key, prompt_value = self.prompts[layer]
 
-        query = (query * scale).unflatten(1, (key.shape[1], -1))  # [running, kv heads, heads per kv head, dim]
-        prompt_scores = (self._by_group(query) @ prompt_key.mT).masked_fill_(self.padding[:, None, None], -math.inf)
-        scores = torch.cat([self._by_response(prompt_scores), query @ own_key.mT], dim=-1)
-        weights = scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype)
+        # [running, kv heads, heads per kv head, dim]
+        query = query.to(value.dtype).float().unflatten(1, (key.shape[1], -1)) * scale
+        # Fused kernels keep scores in fp32. Rounded to bf16, large ones would open a gap to the trainer.
+        with torch.autocast(query.device.type, enabled=False):
+            prompt_scores, own_scores = self._by_group(query) @ prompt_key.float().mT, query @ own_key.float().mT
+        prompt_scores.masked_fill_(self.padding[:, None, None], -math.inf)
+        weights = torch.cat([self._by_response(prompt_scores), own_scores], dim=-1).softmax(dim=-1).to(value.dtype)
         prompt_weights, own_weights = weights.split([self.padding.shape[1], self.length], dim=-1)
         attended = self._by_response(self._by_group(prompt_weights) @ prompt_value) + own_weights @ own_value
         return attended.flatten(1, 2)

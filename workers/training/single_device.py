@@ -10,6 +10,7 @@ import torch
 from conf.schema import OptimConfig
 from workers.batch import Group, Objective, Output
 from workers.device import Device
+from workers.models.checkpoint import save_model
 from workers.models.group_model import GroupModel
 from workers.models.packing import pack
 from workers.training.backend import PassResult, UpdateResult
@@ -58,7 +59,7 @@ class SingleDeviceBackend(Generic[Output]):
         return UpdateResult(outputs, total_tokens, metrics, applied)
 
     def save(self, folder: Path) -> None:
-        self.root.model.save_pretrained(folder)
+        save_model(self.root.model, folder)
 
     def _forward(self, groups: Sequence[Group], limit: MicroBatchLimit) -> Iterator[tuple[Output, int]]:
         """Each micro-batch's output, and how many tokens it fed."""

@@ -95,7 +95,7 @@ def test_smolvlm_takes_a_step_on_real_problems(tmp_path):
 
 
 CLEAN = [
-    {"problem": "三角形の角は?\u2028جواب", "answer": "180"},
+    {"problem": "三角形の角は?\u2028उत्तर", "answer": "180"},
     {"problem": "When?", "answer": "2020-01-01"},
     {"problem": "Half?", "answer": "0.5"},
 ]

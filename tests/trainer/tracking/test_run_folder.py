@@ -47,6 +47,7 @@ def test_a_run_does_not_replace_its_own_starting_model(train, refused):
     assert "Change trainer.default_local_dir" in refused(
         {f"{MODEL}.path": folder / "final", "trainer.default_local_dir": folder}
     )
+    refused({"algorithm": "ppo", "critic.model.path": folder / "final", "trainer.default_local_dir": folder})
     assert (folder / "final" / "model.safetensors").exists()
 
 
@@ -55,7 +56,7 @@ def test_a_folder_that_cannot_be_written(refused, tmp_path):
     assert "Choose another folder" in refused({"trainer.default_local_dir": tmp_path / "file"})
 
 
-def test_secrets_stay_out_of_the_folder(train):
+def test_secrets_stay_out_of_the_folder(train, capsys):
     keywords = {
         "api_key": "hunter2",
         "judge.HF_TOKEN": "hunter2",
@@ -67,3 +68,5 @@ def test_secrets_stay_out_of_the_folder(train):
     saved = (run.folder / "config.yaml").read_text()
     assert "style: terse" in saved
     assert "prompt_key: prompt" in saved
+    assert main([f"recipe={run.folder}/config.yaml"]) == 2
+    assert "by typing what the saved config shows as <hidden>" in capsys.readouterr().err

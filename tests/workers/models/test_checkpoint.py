@@ -99,3 +99,10 @@ def test_min_pixels_scales_small_images_up(train, checkpoint):
 def test_limits_that_a_family_cannot_honour(refused, checkpoint):
     assert "Remove data.min_pixels" in refused({f"{MODEL}.path": checkpoint("tiny_smolvlm"), "data.min_pixels": 9})
     assert "at least 1024" in refused({"data.max_pixels": 256})
+
+
+def test_generation_settings_that_transformers_would_not_save(train, copy):
+    settings = {"do_sample": False, "temperature": 0.1, "eos_token_id": [5, 6]}
+    (copy / "generation_config.json").write_text(json.dumps(settings))
+    saved = transformers.GenerationConfig.from_pretrained(train({f"{MODEL}.path": copy}).folder / "final")
+    assert {name: getattr(saved, name) for name in settings} == settings

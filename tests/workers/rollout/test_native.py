@@ -12,6 +12,7 @@ from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_lines
 from tests.support.samples import FAMILIES, RECORDS
 from workers.batch import Prompt
 from workers.rollout.engine import Sampling
+from workers.rollout.kv_cache import DecodeLayout, PromptCache
 from workers.rollout.sampler import Sampler
 
 
@@ -143,3 +144,19 @@ def test_tokens_are_drawn_in_proportion():
     shares = tokens.bincount(minlength=4) / draws
     assert shares[1] == 0
     assert shares.tolist() == pytest.approx([0.5 / 0.95, 0, 0.3 / 0.95, 0.15 / 0.95], abs=0.025)
+
+
+def test_large_attention_scores_survive_bf16():
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(9, 2, 32).bfloat16() for _ in range(3))
+    key += 100  # As a key bias does.
+    cache = PromptCache()
+    cache.layers[0].append(torch.stack([key[:8], value[:8]], dim=1))
+    layout = DecodeLayout(cache, group_size=1)
+    layout.advance()
+    with torch.autocast("cpu", torch.bfloat16):
+        attended = layout.attend(0, query[8:], key[8:], value[8:], scale=32**-0.5)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(states.double().transpose(0, 1) for states in (query[8:], key, value))
+    )
+    assert (attended[0] - exact[:, 0]).norm() < 0.01 * exact.norm()

@@ -26,6 +26,10 @@ def rows_of(dataset):
     return [dataset[position] for position in range(len(dataset))]
 
 
+def lengths_of(job):
+    return job.encoder.lengths(list(map(job.encoder.outline, rows_of(job.train_rows))))
+
+
 def prompts_of(job):
     return [job.encoder.encode(row, Local) for row in rows_of(job.train_rows)]
 

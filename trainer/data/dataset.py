@@ -19,6 +19,7 @@ from trainer.data.selection import Part
 log = logging.getLogger(__name__)
 
 MAX_PROBLEMS_SHOWN = 10
+CHUNK = 256  # Rows tokenised at once.
 
 
 class Dataset:
@@ -52,11 +53,18 @@ class Dataset:
     def _usable(self, part: Part, lengths: LengthCache) -> Part:
         usable, distinct = np.zeros(len(part.source), dtype=bool), np.unique(part.indices)
         try:
-            for index in tqdm(map(int, distinct), "Checking rows", len(distinct), leave=False, disable=None, delay=2):
-                try:
-                    usable[index] = self._fits(lengths.length(index, self._read(part, index)), part, index)
-                except BadRow as problem:
-                    self._note_bad(f"{where(part.source, index)}: {problem}")
+            for start in tqdm(
+                range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None
+            ):
+                readable = []
+                for index in distinct[start : start + CHUNK].tolist():
+                    try:
+                        lengths.request(index, self._read(part, index))
+                        readable.append(index)
+                    except BadRow as problem:
+                        self._note_bad(f"{where(part.source, index)}: {problem}")
+                for index, length in zip(readable, lengths.lengths(readable), strict=True):
+                    usable[index] = self._fits(length, part, index)
         finally:
             lengths.save()
         return replace(part, indices=part.indices[usable[part.indices]])
@@ -83,7 +91,7 @@ class Dataset:
     def _note_problem(self, problem: str) -> None:
         self._problems.append(problem)
         if len(self._problems) == MAX_PROBLEMS_SHOWN:
-            self._problems.append("(the rows after this one were not checked)")
+            self._problems.append("(the check stopped here; there may be more)")
             raise self._refusal()
 
     def _refusal(self) -> Refusal:

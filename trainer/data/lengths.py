@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 
 from conf.paths import cache_dir
-from trainer.data.prompts import PromptEncoder
+from trainer.data.prompts import Outline, PromptEncoder
 from trainer.data.rows import Row
 from trainer.data.sources import Source
 
@@ -24,13 +24,22 @@ class LengthCache:
         with contextlib.suppress(OSError, ValueError, EOFError):
             self.entries = np.load(self.file)
         self.changed = False
+        self._waiting: dict[int, tuple[Outline, int]] = {}
 
-    def length(self, index: int, row: Row) -> int:
+    def request(self, index: int, row: Row) -> None:
+        """Raises BadRow if the row cannot be measured."""
         stamp = _stamp(row)
         if self.entries[index, 1] != stamp:
-            self.entries[index] = self.encoder.length(row), stamp
+            self._waiting[index] = self.encoder.outline(row), stamp
+
+    def lengths(self, indices: list[int]) -> list[int]:
+        """Of rows that were requested."""
+        waiting, self._waiting = self._waiting, {}
+        if waiting:
+            outlines, stamps = zip(*waiting.values(), strict=True)
+            self.entries[list(waiting)] = np.transpose([self.encoder.lengths(list(outlines)), stamps])
             self.changed = True
-        return int(self.entries[index, 0])
+        return self.entries[indices, 0].tolist()
 
     def save(self) -> None:
         if not self.changed:

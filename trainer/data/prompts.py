@@ -27,6 +27,9 @@ from workers.models.families import Family
 _BREAK = "\ufdd0\ufdef"
 _PLACEHOLDER = re.compile("<(image|video)>")
 
+# A prompt's text, and the tokens that its images add to their placeholders.
+Outline = tuple[str, int]
+
 
 class PromptEncoder:
     """Special-token text inside a row stays text.
@@ -57,8 +60,14 @@ class PromptEncoder:
         self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
         self.box_extent = functools.partial(family.box_extent, self.processor)
 
-    def length(self, row: Row) -> int:
-        """The length that `encode` would give, without decoding an image."""
+    def lengths(self, outlines: list[Outline]) -> list[int]:
+        """The lengths that `encode` would give. In a batch, the tokenizer uses every core."""
+        texts = [text for text, _ in outlines]
+        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [len(encoding) + image_tokens for encoding, (_, image_tokens) in zip(encodings, outlines, strict=True)]
+
+    def outline(self, row: Row) -> Outline:
+        """What a row's length follows from, found without decoding an image."""
         if row.videos and not self.family.reads_video:
             raise BadRow("this model family reads no video")
         text = self._render(row)
@@ -69,7 +78,7 @@ class PromptEncoder:
             image_tokens = sum(self._image_tokens(image_size(image)) - 1 for image in row.images)
         except ValueError as error:
             raise BadRow(f"the model's processor rejects an image or video ({error})") from None
-        return len(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)) + image_tokens
+        return text, image_tokens
 
     def encode(self, row: Row, share: Callable[[np.ndarray], Shared[np.ndarray]]) -> Prompt:
         media: dict[str, Any] = {"images": [list(map(decode_image, row.images))]} if row.images else {}

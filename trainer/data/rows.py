@@ -64,7 +64,7 @@ class RowReader:
             messages = self._with_objects(messages, place, record["objects"], images)
 
         used = (prompt_column, "extra_info", "reward_model", "data_source")
-        data_source = str(record.get("data_source") or Path(source.label.partition("@")[0]).stem)
+        data_source = str(record.get("data_source") or source.short_name)
         return Row(
             number=number,
             where=where(source, index),

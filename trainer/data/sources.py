@@ -1,6 +1,7 @@
 """Opens data through `datasets`: memory-mapped, with images left encoded."""
 
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -36,16 +37,20 @@ class Source:
     def __len__(self) -> int:
         return self.table.num_rows
 
+    @functools.cached_property
+    def short_name(self) -> str:
+        return os.path.splitext(os.path.basename(self.label))[0].partition("@")[0]
+
     def record(self, index: int) -> dict[str, Any]:
         row = self.table.fast_slice(index, 1)
-        if row.nbytes > MAX_ROW_BYTES:
+        text = row["json"][0].as_py() if self.is_json else None
+        if (row.nbytes if text is None else len(text)) > MAX_ROW_BYTES:
             raise BadRow(f"it is over the limit of {MAX_ROW_BYTES // 2**20} MiB; give its images as paths")
-        record = row.to_pylist()[0]
-        if not self.is_json:
-            return record
-        line = f"line {record['line']}" if record["line"] else "it"
+        if text is None:
+            return row.to_pylist()[0]
+        line = f"line {number}" if (number := row["line"][0].as_py()) else "it"
         try:
-            record = json.loads(record["json"])
+            record = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise BadRow(f"{line} is not valid JSON ({error}); JSON Lines need one whole object a line") from None
         if not isinstance(record, dict):

@@ -230,3 +230,9 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     run = run_inline(tmp_path / "run", dict(word.split("=", 1) for word in words if "=" in word))
     assert run.status == 0
     assert {line["gts"] for line in run.rollouts()} == {"60", "7"}
+
+
+def test_a_row_over_the_size_limit(check, tmp_path):
+    huge = record("<image>", [{"bytes": bytes(65 * 2**20), "path": None}])
+    with pytest.raises(Refusal, match="row 1: it is over the limit of 64 MiB"):
+        check(write_records(tmp_path / "rows.parquet", [record("Hi"), huge]))

@@ -4,7 +4,6 @@ import datasets
 import pytest
 
 from tests.support import reading
-from tests.support.reading import rows_of
 from tests.support.runs import MODEL
 from tests.support.samples import FAMILIES, RECORDS, noise, record, write_records
 from trainer.data.order import RowOrder
@@ -21,7 +20,7 @@ def test_lengths_from_headers_equal_the_processors(check, checkpoint, family, tm
         tmp_path / "rows.parquet", [*RECORDS, *(record("a\n<image>\nb", [noise(*size)]) for size in sizes)]
     )
     job = check(file, {f"{MODEL}.path": checkpoint(family)})
-    assert list(map(job.encoder.length, rows_of(job.train_rows))) == list(map(len, reading.prompts_of(job)))
+    assert reading.lengths_of(job) == list(map(len, reading.prompts_of(job)))
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen3vl", "tiny_smolvlm"])

@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.reading import prompts_of, rows_of, write_json_lines
+from tests.support.reading import lengths_of, prompts_of, rows_of, write_json_lines
 from tests.support.runs import MODEL
 from tests.support.samples import encoded, noise, record, write_records
 from trainer.data.images import decode_image
@@ -46,7 +46,7 @@ def test_lengths_from_headers_and_the_pixel_limit(check, checkpoint, tmp_path, f
         {f"{MODEL}.path": checkpoint(family), "data.max_pixels": max_pixels},
     )
     prompts, patch = prompts_of(job), job.checkpoint.config.vision_config.patch_size
-    assert list(map(job.encoder.length, rows_of(job.train_rows))) == list(map(len, prompts))
+    assert lengths_of(job) == list(map(len, prompts))
     _, height, width = prompts[0].images[0].grid
     assert (height * width * patch**2 <= 4096) == bool(max_pixels)
 
@@ -80,7 +80,7 @@ def test_a_file_is_sampled_at_the_chosen_rate(check, tmp_path, name):
         (row,), (prompt,) = rows_of(job.train_rows), prompts_of(job)
         decoded = decode_clip(row.videos[0], plan_clip(row.videos[0], job.config.data))
         assert [frame.getpixel((9, 9))[1] / 8 for frame in decoded] == pytest.approx(list(frames), abs=0.45)
-        assert job.encoder.length(row) == len(prompt)
+        assert lengths_of(job) == [len(prompt)]
     assert "<1.5 seconds>" in job.encoder.decode(prompt.token_ids.tolist())
 
 

@@ -31,6 +31,10 @@ class Job:
     val_rows: Dataset
 
     @property
+    def columns(self) -> frozenset[str]:
+        return frozenset(self.train_rows.columns | self.val_rows.columns)
+
+    @property
     def total_steps(self) -> int:
         if self.config.trainer.val_only:
             return 0
@@ -56,6 +60,7 @@ def check_job(config: Config) -> Job:
     train_rows = Dataset([] if config.trainer.val_only else train_parts, data, encoder)
     job = Job(config, checkpoint, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
+    _check_routes(job)
     _warn_of_idle_settings(job)
     checkpoint.fetch_weights()
     return job
@@ -98,6 +103,15 @@ def _check_row_counts(job: Job) -> None:
             f"data.train_batch_size={data.train_batch_size} is more than the {len(job.train_rows)} training rows. "
             "Lower it, or add rows."
         )
+
+
+def _check_routes(job: Job) -> None:
+    for spec in job.rewards:
+        for column in spec.route.keys() - job.columns - {"data_source"}:
+            raise Refusal(
+                f"reward.routes.{spec.label}.{column} would switch that reward off: no row has the column. "
+                f"Route by one of {', '.join(sorted(job.columns | {'data_source'}))}."
+            )
 
 
 def _warn_of_idle_settings(job: Job) -> None:

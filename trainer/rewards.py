@@ -23,20 +23,16 @@ class Reward:
     details: dict[str, float] = field(default_factory=dict)  # The other numbers that they returned.
     failed: bool = False
 
-    def detail(self, name: str) -> float | None:
-        """One that a failure kept from being returned is 0, so that failing never raises an accuracy."""
-        return self.details.get(name, 0.0 if self.failed else None)
 
-
-def run_facts(config: Config, total_steps: int) -> RunFacts:
-    return RunFacts(config.data.max_response_length, config.actor_rollout_ref.rollout.n, total_steps)
+def run_facts(config: Config, total_steps: int, columns: frozenset[str]) -> RunFacts:
+    return RunFacts(config.data.max_response_length, config.actor_rollout_ref.rollout.n, total_steps, columns)
 
 
 def summarise(rewards: list[Reward]) -> dict[str, float]:
     """The metrics under `rewards/`."""
     metrics, parts = {}, defaultdict(list)
     for name in {name for reward in rewards for name in reward.details}:
-        metrics[f"{name}/mean"] = fmean(value for reward in rewards if (value := reward.detail(name)) is not None)
+        metrics[f"{name}/mean"] = fmean(reward.details[name] for reward in rewards if name in reward.details)
     for reward in rewards:
         for label, value in reward.parts.items():
             parts[label].append(value)
@@ -50,6 +46,7 @@ class Tally:
         self.specs = specs
         self.fallback = fallback
         self._counts: Counter[str] = Counter()
+        self._detail_names: dict[str, set[str]] = defaultdict(set)
         self._unjudged: dict[str, list[bool]] = defaultdict(list)
 
     def combine(self, requests: list[list[Request]], outcomes: list[list[list[Outcome]]]) -> list[list[Reward]]:
@@ -60,6 +57,7 @@ class Tally:
             self._watch(
                 spec.label, [(where, of_all[number]) for where, of_all in zip(places, by_response, strict=True)]
             )
+            self._detail_names[spec.label].update(*(self._details(of_all, number) for of_all in by_response))
         rewards = [list(map(self._add_up, group)) for group in outcomes]
         unscored = [
             where
@@ -81,15 +79,23 @@ class Tally:
     def _add_up(self, outcomes: list[Outcome]) -> Reward:
         score, parts = 0.0, {}
         details: dict[str, float] = {}
-        for spec, outcome in zip(self.specs, outcomes, strict=True):
+        for number, (spec, outcome) in enumerate(zip(self.specs, outcomes, strict=True)):
             value = self.fallback if outcome.failure else outcome.value
             if value is not None:
                 parts[spec.label] = value
                 score += spec.weight * value
-                details = {**outcome.details, **details}  # The first reward to give a name keeps it.
-        if len(outcomes) == 1 and outcomes[0].is_plain_number:  # As in verl.
-            details["acc"] = parts[self.specs[0].label]
+                # What a failure kept a reward from returning is 0, so that failing never raises an accuracy.
+                missed = dict.fromkeys(sorted(self._detail_names[spec.label]), 0.0) if outcome.failure else {}
+                # The first reward to give a name keeps it.
+                details = {**self._details(outcomes, number), **missed, **details}
         return Reward(score, parts, details, failed=any(outcome.failure for outcome in outcomes))
+
+    def _details(self, outcomes: list[Outcome], number: int) -> dict[str, float]:
+        """As in verl, a lone reward's plain number is its own accuracy."""
+        outcome = outcomes[number]
+        if len(outcomes) == 1 and outcome.is_plain_number and outcome.value is not None:
+            return {"acc": outcome.value}
+        return outcome.details
 
     def _watch(self, label: str, results: list[tuple[str, Outcome]]) -> None:
         verdicts = [bool(outcome.failure) for _, outcome in results if outcome.failure or outcome.value is not None]

@@ -35,7 +35,9 @@ class Roles:
 
         self.actor = WorkerGroup("actor", ranks, ActorWorker, config.model, config.actor.optim, device, temperature)
         scorers = executor.reward_processes(reward.num_workers, reward.num_gpus)
-        self.reward = WorkerGroup("reward", scorers, RewardWorker, reward, run_facts(job.config, job.total_steps))
+        self.reward = WorkerGroup(
+            "reward", scorers, RewardWorker, reward, run_facts(job.config, job.total_steps, job.columns)
+        )
         on_start(self.actor.wait_until_started())
         self.rollout = WorkerGroup(
             "rollout", ranks, NativeEngine, config.rollout, device, job.encoder.tokenizer.eos_token_id

@@ -52,8 +52,7 @@ def validation_metrics(results: list[RowResult]) -> dict[str, float]:
         k, variables = len(rows[0].outputs), dict.fromkeys(variable for row in rows for variable in row.values)
         headline = "acc" if "acc" in variables else "reward"
         for variable in variables:
-            # A row that a failure left without the number counts as 0; one that it does not apply to is left out.
-            samples = [row.values.get(variable, [0.0]) for row in rows if variable in row.values or row.failed]
+            samples = [row.values[variable] for row in rows if variable in row.values]
             per_row = {f"mean@{k}": list(map(fmean, samples))}
             if variable == "acc" and k > 1:
                 per_row[f"pass@{k}"] = [float(max(values) >= 1) for values in samples]
@@ -80,12 +79,8 @@ def confidence_interval(values: list[float]) -> tuple[float, float]:
 
 def _result(rollout: Rollout) -> RowResult:
     row, rewards = rollout.row, rollout.rewards
-    values = {
-        name: [value for reward in rewards if (value := reward.detail(name)) is not None]
-        for name in dict.fromkeys(name for reward in rewards for name in reward.details)
-    }
-    for label in dict.fromkeys(label for reward in rewards for label in reward.parts):
-        values[label] = [reward.parts[label] for reward in rewards if label in reward.parts]
+    numbers = [{**reward.details, **reward.parts} for reward in rewards]
+    values = {name: [own[name] for own in numbers if name in own] for some in numbers for name in some}
     values["reward"] = [reward.score for reward in rewards]
     failed = any(reward.failed for reward in rewards)
     return RowResult(row.set_name, row.number, row.where, row.answer, rollout.texts, values, failed)

@@ -68,11 +68,13 @@ class Report:
             raise ValueError(f"metric={metric} is neither radcliq nor bertscore")
         self.compare = RadCliQ().rewards if metric == "radcliq" else BertScore().f1
 
-    def __call__(self, completions: list[str], solution: list[object], task_name: list[object]) -> list[float | None]:
+    def __call__(
+        self, completions: list[str], ground_truth: list[object], task_name: list[object]
+    ) -> list[float | None]:
         scores: list[float | None] = [0.0 if task_family(task) == "generation" else None for task in task_name]
         boxes = list(map(first_box, completions))
         places = [place for place, (_, report) in enumerate(boxes) if report and scores[place] is not None]
-        values = self.compare([boxes[place][1] for place in places], [str(solution[place]) for place in places])
+        values = self.compare([boxes[place][1] for place in places], [str(ground_truth[place]) for place in places])
         for place, value in zip(places, values, strict=True):
             scores[place] = value * (1 if boxes[place][0] else _SLIP_FACTOR)
         return scores

@@ -44,7 +44,7 @@ class Pool:
 
     def __init__(self, settings):
         (config,) = compose_runs(as_arguments({"device": "cpu", **settings}))
-        self.worker = RewardWorker(None, config.reward, run_facts(config, total_steps=9))
+        self.worker = RewardWorker(None, config.reward, run_facts(config, 9, frozenset({"rare"})))
         self.tally = Tally(resolve_rewards(config.reward), config.reward.fallback_score)
 
     def rewards(self, *groups):

@@ -71,7 +71,7 @@ def test_val_only_with_named_sets_and_its_own_length(train, validation, one_step
 def test_mean_and_pass_at_k_with_intervals():
     accuracies = [[1, 0], [0, 0], [1, 1], [0, 1]]
     results = [RowResult("set", 0, "", "", ["", ""], {"acc": values, "reward": [2, 2]}, False) for values in accuracies]
-    results.append(RowResult("set", 0, "", "", ["", ""], {"reward": [0, 0]}, failed=True))
+    results.append(RowResult("set", 0, "", "", ["", ""], {"acc": [0, 0], "reward": [0, 0]}, failed=True))
     metrics = validation_metrics(results)
     assert (metrics["val-core/set/acc/mean@2"], metrics["val-core/set/acc/pass@2"]) == (0.4, 0.6)
     # The rows' means have deviation 0.41833; Wilson's interval for 3 of 5 is a textbook value.

@@ -24,7 +24,10 @@ def with_overlong_penalty(rollout: Rollout, config: RewardShapingConfig, max_res
 
 def is_tied(rollout: Rollout, metric: str | None) -> bool:
     """A group of one never is."""
-    values = [reward.score if metric in _SCORE_NAMES else reward.detail(str(metric)) for reward in rollout.rewards]
+    values = [
+        reward.score if metric in _SCORE_NAMES else reward.details.get(str(metric), 0.0 if reward.failed else None)
+        for reward in rollout.rewards
+    ]
     if None in values:
         known = ", ".join(["reward", *rollout.rewards[0].details])
         raise RunFailure(

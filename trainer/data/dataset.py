@@ -27,6 +27,7 @@ class Dataset:
         self.config = config
         self.reader = RowReader(config, encoder.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
+        self.columns: set[str] = set()
         self._problems: list[str] = []
         self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
         if self._problems:
@@ -48,7 +49,7 @@ class Dataset:
         return self.parts[number], int(self.parts[number].indices[position - self._starts[number]])
 
     def _read(self, part: Part, index: int) -> Row:
-        return self.reader.read(part.source, index, part.first_number + index, part.name)
+        return self.reader.read(part.source, index, part.first_number + index, part.name, part.source_name)
 
     def _usable(self, part: Part, lengths: LengthCache) -> Part:
         usable, distinct = np.zeros(len(part.source), dtype=bool), np.unique(part.indices)
@@ -59,7 +60,9 @@ class Dataset:
                 readable = []
                 for index in distinct[start : start + CHUNK].tolist():
                     try:
-                        lengths.request(index, self._read(part, index))
+                        row = self._read(part, index)
+                        lengths.request(index, row)
+                        self.columns.update(row.columns, row.extra_info, row.media_columns)
                         readable.append(index)
                     except BadRow as problem:
                         self._note_bad(f"{where(part.source, index)}: {problem}")

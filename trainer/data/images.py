@@ -22,7 +22,8 @@ def image_size(media: Media) -> tuple[int, int]:
     """Height and width once upright. Only a file that may have been cut off is decoded."""
     with _opened(media) as (image, stream):
         # The base class's method: the PNG plugin's own decodes the picture. TIFF's size is already upright.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if "exif" in image.info else None
+        may_turn = image.format != "TIFF" and image.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if may_turn else None
         size = (image.width, image.height) if orientation in _QUARTER_TURNS else (image.height, image.width)
         ending = _ENDINGS.get(image.format or "")
         stream.seek(-len(ending or b""), os.SEEK_END)

@@ -40,12 +40,12 @@ class RowReader:
         self.box_extent = box_extent
         self.system_prompt = _text_or_file(config.system_prompt)
 
-    def read(self, source: Source, index: int, number: int, set_name: str | None) -> Row:
+    def read(self, source: Source, index: int, number: int, set_name: str | None, source_name: str) -> Row:
         config, record = self.config, source.record(index)
         prompt_column = formats.find_column(record, config.prompt_key, formats.PROMPT_COLUMNS)
         if prompt_column is None:
             raise BadRow(f"there is no prompt; set data.prompt_key to one of the columns {', '.join(record)}")
-        messages, cells = self._chat(record[prompt_column])
+        messages, cells = self._chat(record[prompt_column], prompt_column, record.get("system"))
         media_columns = {}
         for kind, key, usual in (
             ("image", config.image_key, formats.IMAGE_COLUMNS),
@@ -64,7 +64,7 @@ class RowReader:
             messages = self._with_objects(messages, place, record["objects"], images)
 
         used = (prompt_column, "extra_info", "reward_model", "data_source")
-        data_source = str(record.get("data_source") or source.short_name)
+        data_source = str(record.get("data_source") or source_name)
         return Row(
             number=number,
             where=where(source, index),
@@ -79,7 +79,9 @@ class RowReader:
             media_columns=media_columns,
         )
 
-    def _chat(self, cell: Any) -> tuple[list[Message], dict[str, list[Any]]]:
+    def _chat(self, cell: Any, column: str, system: Any) -> tuple[list[Message], dict[str, list[Any]]]:
+        if isinstance(cell, str) and column in formats.SWIFT_COLUMNS:
+            cell = _from_json_text(cell)
         if isinstance(cell, str):
             cell = [{"role": "user", "content": cell and _templated(cell, self.config.prompt_template)}]
         messages, inline = formats.read_messages(cell)
@@ -94,8 +96,9 @@ class RowReader:
             text.encode()
         except UnicodeError:
             raise BadRow("the prompt has half of a surrogate pair, as when an emoji is cut in two") from None
-        if self.system_prompt and messages[0][0] != "system":
-            messages.insert(0, ("system", self.system_prompt))
+        system = system if system and isinstance(system, str) else self.system_prompt
+        if system and messages[0][0] != "system":
+            messages.insert(0, ("system", system))
         return messages, inline
 
     def _answer_place(self, record: dict[str, Any], source: Source) -> tuple[dict[str, Any], str] | None:
@@ -159,8 +162,13 @@ def _with_placeholders(messages: list[Message], kind: str, count: int, may_add: 
 
 
 def _extra_info(record: dict[str, Any]) -> dict[str, Any]:
-    cell = record.get("extra_info")
-    if isinstance(cell, str):  # Rows whose fields differ are often stored as JSON text.
-        with contextlib.suppress(ValueError):
-            cell = json.loads(cell)
+    cell = _from_json_text(record.get("extra_info"))
     return cell if isinstance(cell, dict) else {} if cell is None else {"extra_info": cell}
+
+
+def _from_json_text(cell: Any) -> Any:
+    """Nested columns whose fields differ between rows are often stored as JSON text."""
+    if isinstance(cell, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+    return cell

@@ -1,6 +1,8 @@
 """Which rows of each file go to training and to validation: `#N` and `data.val_ratio`."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +21,8 @@ class Part:
     source: Source
     indices: np.ndarray  # Into the source; may repeat.
     first_number: int  # The source's row 0 among all loaded files.
-    name: str | None
+    name: str | None  # The user's.
+    source_name: str  # The `data_source` of rows that have none.
 
 
 def open_parts(config: DataConfig, with_training: bool) -> tuple[list[Part], list[Part]]:
@@ -39,14 +42,23 @@ def open_parts(config: DataConfig, with_training: bool) -> tuple[list[Part], lis
             val.append(replace(part, indices=np.sort(order[:held]), first_number=_next_number(val)))
             part = replace(part, indices=np.sort(order[held:]))
         train.append(_take(part, spec))
-    return train, val
+    return train, _told_apart(val)
+
+
+def _told_apart(parts: list[Part]) -> list[Part]:
+    """`a/test.json` and `b/test.json` are two validation sets, named by their last folder too."""
+    stems = Counter(stem for stem, _ in {(part.source_name, part.source.label) for part in parts})
+    return [
+        replace(part, source_name="_".join(Path(part.source.label).parts[-2:])) if stems[part.source_name] > 1 else part
+        for part in parts
+    ]
 
 
 def _whole(spec: FileSpec, key: str, config: DataConfig, earlier: list[Part]) -> Part:
     if spec.count is not None and not 0 < spec.count <= MAX_COUNT:
         raise Refusal(f"{spec} in {key} asks for {spec.count} rows. Ask for 1 to {MAX_COUNT:,}.")
     source = open_source(spec, key, config.answer_key)
-    return Part(source, np.arange(len(source)), _next_number(earlier), spec.name)
+    return Part(source, np.arange(len(source)), _next_number(earlier), spec.name, Path(spec.location).stem)
 
 
 def _next_number(parts: list[Part]) -> int:

@@ -1,7 +1,6 @@
 """Opens data through `datasets`: memory-mapped, with images left encoded."""
 
 import contextlib
-import functools
 import glob
 import json
 import os
@@ -36,10 +35,6 @@ class Source:
 
     def __len__(self) -> int:
         return self.table.num_rows
-
-    @functools.cached_property
-    def short_name(self) -> str:
-        return os.path.splitext(os.path.basename(self.label))[0].partition("@")[0]
 
     def record(self, index: int) -> dict[str, Any]:
         row = self.table.fast_slice(index, 1)

@@ -31,7 +31,7 @@ class Scorer:
         if inspect.isclass(spec.code):
             # ms-swift 3 fills parameters from training arguments of the same name; 4 passes `args`.
             offered, wanted = {**settings, "args": self.args}, inspect.signature(spec.code).parameters
-            self.function = spec.code(**{name: value for name, value in offered.items() if name in wanted})
+            self.function = spec.code(**{**{name: offered[name] for name in wanted if name in offered}, **spec.kwargs})
 
     def score(self, requests: list[Request]) -> list[Outcome]:
         """A batched call that fails gives every request its failure."""
@@ -88,7 +88,9 @@ class Scorer:
         ]
         # A column that only another file has is still a column.
         required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-        keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set(required).union(*rows)}
+        keywords: dict[str, Any] = {
+            name: [row.get(name) for row in rows] for name in set(required).union(self.facts.columns, *rows)
+        }
         keywords["trainer_state"] = SimpleNamespace(
             global_step=requests[0].problem.step, max_steps=self.facts.total_steps
         )
@@ -133,7 +135,10 @@ def _swift_row(request: Request) -> dict[str, Any]:
     turns = [*problem.messages, ("assistant", request.response)]
     return {
         **problem.media,
-        **copy.deepcopy({**problem.extra_info, **problem.columns, "solution": problem.answer}),
+        **copy.deepcopy({**problem.extra_info, **problem.columns, "ground_truth": problem.answer}),
+        "solution": copy.deepcopy(
+            problem.answer if problem.columns.get("solution") is None else problem.columns["solution"]
+        ),
         "messages": [{"role": role, "content": text} for role, text in turns],
         "response_token_ids": request.response_ids,
         "is_truncated": request.truncated,

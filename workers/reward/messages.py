@@ -49,3 +49,4 @@ class RunFacts:
     max_response_length: int
     group_size: int
     total_steps: int
+    columns: frozenset[str]  # That any row has.

@@ -5,6 +5,7 @@ into, as plugin files do for classes that a run never uses; only calling one is 
 """
 
 import enum
+import functools
 import importlib.abc
 import importlib.machinery
 import logging
@@ -21,6 +22,12 @@ class ORM:
 
     def __init__(self, args: Any = None, **_: Any) -> None:
         self.args = args
+
+
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    def __init__(self) -> None:
+        super().__init__(logging.getLogger("swift"))
+        self.warning_once, self.info_once = functools.cache(self.warning), functools.cache(self.info)
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Sample:
 
 
 _REAL: dict[str, dict[str, Any]] = {
-    "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: logging.getLogger("swift")},
+    "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: _Logger()},
     "slime": {"Sample": Sample},
 }
 

@@ -1,6 +1,7 @@
 """The reward role. It sees to it that one response's failure costs no other its score."""
 
 import inspect
+import itertools
 from dataclasses import replace
 
 from conf.errors import RunFailure
@@ -34,7 +35,9 @@ class RewardWorker:
                 places = calls.pop(0)
                 results = self.scorers.score(reward, [sent[group][response] for group, response in places])
                 if len(places) > 1 and spec.convention != "slime_group" and all(result.failure for result in results):
-                    calls[:0] = [[place] for place in places]  # Find out whose failure it was.
+                    # Find out whose failure it was. Whole groups first: a reward may rank within them.
+                    by_group = [list(own) for _, own in itertools.groupby(places, key=lambda place: place[0])]
+                    calls[:0] = by_group if len(by_group) > 1 else [[place] for place in places]
                     continue
                 for (group, response), result in zip(places, results, strict=True):
                     outcomes[group][response][reward] = result

@@ -236,3 +236,13 @@ def test_a_row_over_the_size_limit(check, tmp_path):
     huge = record("<image>", [{"bytes": bytes(65 * 2**20), "path": None}])
     with pytest.raises(Refusal, match="row 1: it is over the limit of 64 MiB"):
         check(write_records(tmp_path / "rows.parquet", [record("Hi"), huge]))
+
+
+def test_files_of_one_name_are_two_sets_and_ms_swifts_other_spellings(check, tmp_path):
+    row = {"messages": json.dumps([{"role": "user", "content": "Hi"}]), "system": "Be brief.", "solution": "1"}
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        file = write_json_lines(tmp_path / folder / "test.jsonl", [row])
+    rows = rows_of(check(file, {"data.val_files": f"[{tmp_path}/a/test.jsonl,{file}]"}).val_rows)
+    assert [row.set_name for row in rows] == ["a_test.jsonl", "b_test.jsonl"]
+    assert rows[0].messages == [("system", "Be brief."), ("user", "Hi")]

@@ -19,6 +19,18 @@ from workers.reward.builtin import choice, formats, grounding, maths
         ("1, 2", "1", False),
         ("7 \\text{ or } 8", "7", False),
         ("北京", "北京", True),
+        ("50\\%", "50", True),
+        ("51\\%", "50\\%", False),
+        ("7 3/4", "7.75", True),
+        ("3√2", "\\sqrt{18}", True),
+        ("0.00001", 0.00001, True),
+        ("\\pi r^2", "\\pi r^2 h", False),
+        ("h \\pi r^2", "\\pi r^2 h", True),
+        ("on", "no", False),
+        ("\\text{No}", "no", True),
+        ("\\angle ACB", "\\angle ABC", False),
+        ("2020-02-01", "2020-01-02", False),
+        ("The answer is 3.", "So the result is $3$.", True),
         ("", "", False),
         ("\\frac{", "1", False),
     ],
@@ -73,6 +85,11 @@ def test_formats():
         ("<think>A or C?</think><answer>B. Paris</answer>", "B", True),
         ("\\boxed{\\text{B}}", "(B) Paris", True),
         ("\\boxed{C and A}", "A, C", True),
+        ("B. Both options", "B", True),
+        ("C. f(x)=2", "C", True),
+        ("B", "B. vitamin C.", True),
+        ("none of the options", "None of the options", True),
+        ("A. one, B. two", "B", False),
         ("Yes.", "yes", True),
         ("A, B, C, D", "B", False),
         ("(A) or (B)", "B", False),
@@ -112,6 +129,15 @@ def test_box_iou(response, overlap):
 )
 def test_ui_action(response, answer, columns, right):
     assert grounding.ui_action(response, answer, columns)["score"] == right
+
+
+@pytest.mark.parametrize(
+    ("answer", "columns"),
+    [("click(15, 25)", {}), ("click", {"bbox": "10 10 20 20"}), ({"action": "click", "bbox": {"x1": 1}}, {})],
+)
+def test_a_target_that_cannot_be_read_rewards_no_click(answer, columns):
+    with pytest.raises(ValueError, match="Cannot read the target box"):
+        grounding.ui_action("click(900, 900)", answer, columns)
 
 
 @pytest.mark.slow

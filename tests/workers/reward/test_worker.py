@@ -224,7 +224,8 @@ class Counting(ORM):
         self.calls, self.bonus = 0, bonus + max_completion_length
 
     def __call__(self, completions, solution, task, elsewhere, **kwargs):
-        logger.info("scoring")
+        logger.warning_once("scoring")
+        assert kwargs["rare"] == [None] * len(completions)
         assert kwargs["trainer_state"].global_step == 3 and elsewhere == [None] * len(completions)
         assert [chat[-1]["content"] for chat in kwargs["messages"]] == completions
         self.calls += 1
@@ -254,6 +255,8 @@ def test_an_ms_swift_plugin(pool, reward_file):
     )
     assert started.scores(group(["7", "8"], task="sum"), group(["7"])) == [607, 606, 5]
     assert started.scores(group(["8"], task="sum")) == [607]  # The same instance, in its second call.
+    with pytest.raises(Refusal, match="unexpected keyword argument 'bonsu'"):
+        pool({**plugin, "reward.functions": "external_counting", "reward.kwargs.external_counting.bonsu": 1})
     with pytest.raises(Refusal, match=r"swift\.llm\.PtEngine is not available"):
         pool({**plugin, "reward.functions": "external_engine"})
 
@@ -267,3 +270,28 @@ def test_the_example_in_the_docs(train, tmp_path, monkeypatch):
     ).metrics
     assert record["critic/score/mean"] == pytest.approx(0.1 * record["rewards/brevity/mean"])
     assert record["rewards/brevity/mean"] > 0
+
+
+def test_a_healthy_group_keeps_its_ranking_and_its_own_solution_column(pool, reward_file):
+    source = """
+def compute_score(completions, solution, ground_truth):
+    assert (solution[0], ground_truth[0]) == ("working", "7")
+    return [int(text) / max(map(int, completions)) for text in completions]
+"""
+    scores = pool(reward_file(source)).scores(group("124", solution="working"), group("1x", solution="working"))
+    assert scores == [0.25, 0.5, 1, 1, 0]
+
+
+def test_a_failure_zeroes_only_its_own_rewards_numbers(pool, reward_file):
+    file = reward_file("def inverse(solution_str, **_): return {'score': 1 / int(solution_str), 'parsed': 1}")[
+        f"{KEY}.path"
+    ]
+    started = pool(
+        {"reward.functions": f"[{file}:inverse,multiple_choice]", "reward.routes.multiple_choice.data_source": "quiz"}
+    )
+    rewards = started.rewards(group("0"), group("1", "1", "quiz"))
+    assert [reward.details for reward in rewards] == [{"parsed": 0}, {"parsed": 1, "acc": 1}]
+
+
+def test_a_route_by_a_column_that_no_row_has(refused):
+    assert "no row has the column" in refused({"reward.routes.compute_score.task": "x"})

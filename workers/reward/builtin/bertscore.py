@@ -14,8 +14,8 @@ class BertScore:
             raise Refusal("BERTScore needs its package. Run `pip install bert-score`.") from None
         self.scorer = BERTScorer(model_type=model, lang="en", rescale_with_baseline=True, use_fast_tokenizer=True)
 
-    def __call__(self, completions: list[str], solution: list[object]) -> list[float]:
-        return self.f1(list(map(final_answer, completions)), [final_answer(str(answer)) for answer in solution])
+    def __call__(self, completions: list[str], ground_truth: list[object]) -> list[float]:
+        return self.f1(list(map(final_answer, completions)), [final_answer(str(answer)) for answer in ground_truth])
 
     def f1(self, candidates: list[str], references: list[str]) -> list[float]:
         """Blank text scores 0; the package cannot encode it."""

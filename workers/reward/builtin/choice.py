@@ -5,10 +5,11 @@ import re
 from workers.reward.builtin.extraction import final_answer
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|[{}$*]")
-_LEAD_IN = re.compile(r"\b(?:answers?|options?|choices?)\b(?: (?:is|are)\b)?:?", re.IGNORECASE)
+_LEAD_IN = re.compile(r"\b(?:answers?|options?|choices?)\b(?: (?:is|are)\b)?:? ?(?=\(?[A-Za-z]\b)", re.IGNORECASE)
 _LETTER = r"\(?\b[A-Za-z]\b\)?"
 _ONLY_LETTERS = re.compile(rf"{_LETTER}(?:(?:,? (?:and|or) |[,;/] ?| ){_LETTER})*\.?")
-_LABELLED = re.compile(r"\(([A-Za-z])\)|(?:^| )([A-Z])[.:)](?= |$)")
+# A letter in brackets, or one that opens the text or a list item and is followed by its option.
+_LABELLED = re.compile(r"(?<!\w)\(([A-Za-z])\)|(?:^|[,;] | or | and )([A-Z])[.:)](?= |$)")
 
 
 def multiple_choice(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:

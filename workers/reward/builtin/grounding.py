@@ -10,6 +10,7 @@ _NUMBER = r"(?<![\w.])(-?\d{1,9}(?:\.\d{1,20})?)"
 _PAIR = rf"{_NUMBER} ?, ?{_NUMBER}"
 _BOX = re.compile(rf"{_PAIR} ?(?:[)\]] ?,? ?[(\[]|,) ?{_PAIR}")
 _POINT = re.compile(rf"""(?:\bx['"]? ?[=:] ?)?{_NUMBER} ?, ?(?:['"]?y['"]? ?[=:] ?)?{_NUMBER}""")
+_BOX_FIELD = re.compile(r"""box\w*['"]? ?[:=] ?(?! |None|null|\[\])""")
 _NAMED_ACTION = re.compile(r"""\baction(?:_type)?['"]? ?[:=] ?['"]?(\w+)""", re.IGNORECASE)
 
 
@@ -23,7 +24,11 @@ def box_iou(solution_str: str, ground_truth: object, **_: object) -> float:
 
 def ui_action(solution_str: str, ground_truth: object, extra_info: dict[str, Any], **_: object) -> dict[str, float]:
     """1 if the action's type matches and, where the row has a target box, the point lies in it."""
-    box = _numbers(_BOX, ground_truth) or _numbers(_BOX, extra_info.get("bbox") or extra_info.get("gt_bbox"))
+    column = extra_info.get("bbox") or extra_info.get("gt_bbox")
+    box = _numbers(_BOX, ground_truth) or _numbers(_BOX, column)
+    # Taking a target that cannot be read for no target would reward a click anywhere.
+    if box is None and (column or _numbers(_POINT, ground_truth) or _BOX_FIELD.search(str(ground_truth))):
+        raise ValueError(f"Cannot read the target box of {ground_truth!r}. Write it as [x1, y1, x2, y2].")
     point, expected = _numbers(_POINT, solution_str), _action(ground_truth)
     if not expected:
         raise ValueError(f"The answer {ground_truth!r} names no action.")

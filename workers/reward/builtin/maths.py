@@ -1,6 +1,10 @@
 """Mathematical answers, compared by math-verify."""
 
+import re
+from dataclasses import replace
+
 import math_verify
+from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify.errors import TimeoutException
 
 from workers.reward.builtin.extraction import final_answer, last_answer_block, last_box
@@ -8,8 +12,22 @@ from workers.reward.builtin.formats import thinks_then_boxes
 
 MAX_ANSWER_CHARACTERS = 2000
 # LaTeX only. The library's other reader, for plain expressions, goes through Python's `eval`.
-_READERS = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+_READER = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+# The library takes a last letter such as the h of `\pi r^2 h` for a unit.
+_READER_KEEPING_LETTERS = replace(_READER, normalization_config=replace(_READER.normalization_config, units=False))
 _UNICODE = str.maketrans({"°": "^\\circ", "π": "\\pi ", "\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "\\times "})
+# Plain spellings that its grammar would misread: a root sign, a mixed number, and Python's exponents.
+_REWRITES = (
+    (r"√\s*(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}"),
+    (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"(\1+\\frac{\2}{\3})"),
+    (r"^([\d.]+)[eE]([-+]?)0*(\d+)$", r"\1 \\times 10^{\2\3}"),
+)
+# Words, names of angles and dates, which it would multiply or subtract.
+_TEXT = re.compile(r"(?:\\angle|\\triangle)?[^\W\d_]{2,}|\d{4}-\d\d-\d\d")
+
+# Hydra pins ANTLR 4.9.3. The library's parser for that version lacks this method, so no percentage would parse.
+if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
+    PSParser.AtomContext.FUNC_GAMMA = lambda self: None
 
 
 def correct(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
@@ -30,16 +48,39 @@ def are_equal(given: str | None, answer: object) -> bool:
         return False
     if given.split() == expected.split():
         return True
+    if _TEXT.fullmatch(_bare(expected)):
+        return _bare(given).casefold() == _bare(expected).casefold()
+    has_variables = re.search(r"[A-Za-z]", re.sub(r"\\text\s*\{[^}]*\}|\\[A-Za-z]+", "", _formula(expected)))
     try:
-        return math_verify.verify(_parse(expected), _parse(given), raise_on_error=True)
+        gold, target = (
+            _parse(text, _READER_KEEPING_LETTERS if has_variables else _READER) for text in (expected, given)
+        )
+        return math_verify.verify(gold, target, raise_on_error=True)
     except TimeoutException:
         raise TimeoutError(f"math-verify gave up on {given!r:.200}") from None
     except Exception:  # SymPy raises many kinds on nonsense, which is simply a wrong answer.
         return False
 
 
-def _parse(latex: str) -> list[object]:
-    boxed = "\\boxed{" + latex.translate(_UNICODE).strip().strip("$") + "}"
+def _bare(text: str) -> str:
+    return re.sub(r"\\(?:text|mathrm|textbf)\b|[\s{}$]", "", text).rstrip(".")
+
+
+def _formula(text: str) -> str:
+    """Of a sentence, its one `$...$`, or what follows "answer is"."""
+    formulas = re.findall(r"(?<!\\)\$+(.+?)(?<!\\)\$", text)
+    text = formulas[0] if len(formulas) == 1 else re.split(r"(?i)answer(?: is:?|:)", text)[-1]
+    text = text.translate(_UNICODE).strip().rstrip(".")
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _parse(text: str, reader: object) -> list[object]:
     return math_verify.parse(
-        boxed, _READERS, fallback_mode="no_fallback", extraction_mode="first_match", raise_on_error=True
+        "\\boxed{" + _formula(text) + "}",
+        [reader],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        raise_on_error=True,
     )

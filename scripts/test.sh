@@ -2,7 +2,8 @@
 # Usage: scripts/test.sh [all]. Lint, types and the quick tests; `all` adds the slow tier.
 set -euo pipefail
 case "$*" in
-  "" | all) ;;
+  "") tier="not slow" ;;
+  all) tier="" ;;
   *) echo "Usage: scripts/test.sh [all]" >&2; exit 2 ;;
 esac
 source "$(dirname "$0")/venv.sh"
@@ -11,9 +12,9 @@ cd "$ROOT"
 ruff check .
 ruff format --check .
 mypy
-lint-imports
-# Tiny models gain nothing from a second thread, so two processes share the quick tests.
-OMP_NUM_THREADS=1 pytest -q -m "not slow" -n 2
+lint-imports --no-logo
+# Tiny models gain nothing from a second thread, so two processes share the inline tests.
+OMP_NUM_THREADS=1 pytest -q -m "$tier" -n 2 --ignore tests/end_to_end
 if [ "$*" = all ]; then
-  pytest -q -m slow --durations=10
+  pytest -q tests/end_to_end --durations=5
 fi

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 
 FAMILIES = (*NAMES, "tiny_smolvlm")
+# For tests whose quick run needs only one family.
+EACH_FAMILY = [FAMILIES[0], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[1:])]
 
 
 def write_checkpoint(folder, name):

@@ -6,7 +6,7 @@ from tests.support.comparison import BOUND, assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
-from tests.support.samples import FAMILIES, RECORDS
+from tests.support.samples import EACH_FAMILY, RECORDS
 from tests.support.scores import compute_score
 
 CORRECTION = "algorithm.rollout_correction"
@@ -14,6 +14,7 @@ CORRECTION = "algorithm.rollout_correction"
 FOUR_UPDATES = {f"{ACTOR}.ppo_mini_batch_size": 2, f"{ACTOR}.ppo_epochs": 2, f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "changes", "settings"),
     [
@@ -33,7 +34,7 @@ def test_each_algorithm(train, checkpoint, choice, changes, settings):
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS, settings, reward=compute_score))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_ppo_with_kl_in_reward(train, checkpoint, family):
     """The critic starts at zero and the actor at the reference, so it takes two steps to see either."""
     changes = {
@@ -87,6 +88,7 @@ def test_correction_that_reaches_the_weight_cap(train, checkpoint):
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS, corrected()), plain_sampling=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "settings"),
     [

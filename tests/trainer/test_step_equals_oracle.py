@@ -8,13 +8,13 @@ from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle, part_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, load_weights
-from tests.support.samples import FAMILIES, RECORDS, encoded, write_records
+from tests.support.samples import EACH_FAMILY, FAMILIES, RECORDS, encoded, write_records
 
 MICRO = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("micro_batch", [1, 2, 7, None])
+@pytest.mark.parametrize("micro_batch", [2, None, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 7))])
 def test_any_family_and_micro_batch_size(train, checkpoint, family, micro_batch):
     run = train({f"{MODEL}.path": checkpoint(family), MICRO: micro_batch})
     lengths = {len(line["response_ids"]) for line in run.rollouts()}
@@ -22,7 +22,7 @@ def test_any_family_and_micro_batch_size(train, checkpoint, family, micro_batch)
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
     """Only after an update do the ratio, its clips and the KL term differ from their trivial values."""
     run = train(

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
-from tests.support.samples import FAMILIES
+from tests.support.samples import EACH_FAMILY
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ FOUR_PASSES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_image_once_a_step_and_each_prompt_once_a_pass(train, checkpoint, family):
     with counting() as counts:
         run = train({**FOUR_PASSES, f"{MODEL}.path": checkpoint(family)})

@@ -5,7 +5,7 @@ from tests.support.comparison import flat
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL
-from tests.support.samples import FAMILIES, RECORDS
+from tests.support.samples import EACH_FAMILY, RECORDS
 from trainer.arguments import compose_runs
 from workers.device import Device
 
@@ -22,7 +22,7 @@ def test_an_absent_gpu_is_refused(refused):
     assert "no GPU here. Use device=cpu" in refused({"device": "gpu"})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU"))])
 def test_bf16_compute_stays_near_the_fp32_oracle(train, checkpoint, family, device, monkeypatch):
     """On a CPU this runs the accelerators' mixed precision, which CPU jobs never use. bf16 keeps 8 bits."""

@@ -153,6 +153,7 @@ def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_cal
     assert len(check(file, {**settings, "data.max_pixels": 4096}).train_rows) == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "threads"), [(2, 0), (16, 2)])
 def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillow_calls, monkeypatch, n, threads):
     """Pitfall 25."""

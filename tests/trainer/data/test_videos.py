@@ -29,6 +29,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "freeze"), [*((name, ()) for name in NAMES), ("tiny_qwen25vl", ("vision",))])
 def test_a_step_with_videos_equals_the_oracle(train, checkpoint, tmp_path, family, freeze):
     file = write_records(tmp_path / "rows.parquet", ROWS)

@@ -9,7 +9,7 @@ import transformers
 from tests.support.comparison import assert_engine_agrees
 from tests.support.oracle import Oracle, plain_inputs
 from tests.support.runs import ACTOR, MODEL, load_weights
-from tests.support.samples import FAMILIES, RECORDS
+from tests.support.samples import EACH_FAMILY, RECORDS
 from trainer.arguments import compose_runs
 from workers.models.checkpoint import Checkpoint
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
@@ -77,7 +77,7 @@ def test_tiny_models_are_made_on_first_use_and_always_alike(name, model_type, tm
     torch.testing.assert_close(load_weights(made.folder), load_weights(tmp_path), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_the_pixel_limit_holds_and_is_saved_with_the_model(train, checkpoint, family):
     run = train({f"{MODEL}.path": checkpoint(family), "data.max_pixels": 4096, f"{ACTOR}.optim.lr": 0})
     oracle = Oracle(run.folder / "final", RECORDS)

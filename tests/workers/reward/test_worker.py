@@ -146,6 +146,7 @@ def test_each_accident_costs_only_its_own_response(pool, reward_file):
     assert started.failures() == {"crash": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["concurrent", "batched"])
 def test_an_accident_in_a_batch_is_traced_to_its_response(pool, reward_file, name):
     light = ACCIDENTS.replace("from workers.reward.builtin.maths import correct", "")

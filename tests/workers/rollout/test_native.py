@@ -9,7 +9,7 @@ from tests.support.comparison import BOUND, assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_lines
-from tests.support.samples import FAMILIES, RECORDS
+from tests.support.samples import EACH_FAMILY, RECORDS
 from workers.batch import Prompt
 from workers.rollout.engine import Sampling
 from workers.rollout.kv_cache import DecodeLayout, PromptCache
@@ -58,7 +58,7 @@ def test_sampling_settings_reach_the_engine_and_only_temperature_the_trainer(tra
     assert (record["training/rollout_probs_diff_max"] < 1e-5) == (not changes)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_sampled_placeholder_is_an_ordinary_token(train, checkpoint, family, tmp_path):
     """Pitfall 4. The heads have no bias, so a large constant feature stands in for one."""
     folder = shutil.copytree(checkpoint(family), tmp_path / "model")
@@ -126,7 +126,7 @@ def test_long_responses_outgrow_the_first_allocation_and_the_query_block(train, 
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_greedy_validation_equals_generate(train, checkpoint, one_step, family, tmp_path):
     validation = {"data.val_files": one_step["data.train_files"], "trainer.validation_data_dir": tmp_path / "val"}
     train({f"{MODEL}.path": checkpoint(family), **validation})

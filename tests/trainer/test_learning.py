@@ -43,12 +43,12 @@ def final_accuracy(folder, algorithm, shuffled):
         "data.val_batch_size": 200,
         "data.max_response_length": 1,
         f"{ROLLOUT}.n": 16,
-        f"{ACTOR}.optim.lr": 3e-4,
-        "critic.optim.lr": 3e-4,
+        f"{ACTOR}.optim.lr": 1e-4,  # At 3e-4, ReMax often settles on one answer before it sees the colours.
+        "critic.optim.lr": 1e-4,
         "algorithm.filter_groups.max_num_gen_batches": 2,
         "reward.functions": f"{scores.__file__}:exact_match",
-        "trainer.total_training_steps": 60,
-        "trainer.test_freq": 60,
+        "trainer.total_training_steps": 70,
+        "trainer.test_freq": 70,
         "trainer.val_before_train": False,
     }
     assert (

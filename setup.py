@@ -17,6 +17,7 @@ setup(
         "hydra-core>=1.3,<1.4",
         "math-verify>=0.9,<0.10",
         "numpy>=2",
+        "peft>=0.20,<0.23",
         "pillow>=11",
         "ray>=2.61,<3",
         "torch>=2.11,<2.15",

@@ -6,6 +6,7 @@ defaults:
   - _self_
   - model: qwen3vl_2b
   - device: auto
+  - strategy: fsdp2
   - rollout: native
   - data: geo3k
   - reward: geo3k

@@ -1,5 +1,6 @@
 """Settings that are each allowed, but cannot work together."""
 
+import re
 from collections.abc import Iterator
 
 from conf.errors import Refusal
@@ -10,7 +11,7 @@ _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    for check in (_training, _data, _rewards, _folders, _algorithm, _correction):
+    for check in (_training, _lora, _cluster, _data, _rewards, _folders, _algorithm, _correction):
         yield from check(config)
 
 
@@ -26,6 +27,35 @@ def _training(config: Config) -> Iterator[str]:
             yield f"{key}.optim.betas={role.optim.betas} needs two values, such as [0.9,0.999]."
     if set(config.actor_rollout_ref.model.freeze) == set(MODEL_PARTS):
         yield "actor_rollout_ref.model.freeze lists every part, so nothing would train. Remove one."
+
+
+def _lora(config: Config) -> Iterator[str]:
+    for key, model in (
+        ("actor_rollout_ref.model", config.actor_rollout_ref.model),
+        ("critic.model", config.critic.model),
+    ):
+        for name in ("target_modules", "exclude_modules"):
+            pattern = getattr(model, name)
+            if not isinstance(pattern, str | list | None):
+                yield f"{key}.{name}={pattern} names no layer. Give a list of names, or a regular expression."
+            elif isinstance(pattern, str):
+                try:
+                    re.compile(pattern)
+                except re.error as error:
+                    yield f"{key}.{name}={pattern} is no regular expression: {error}. Correct it, or give a list."
+
+
+def _cluster(config: Config) -> Iterator[str]:
+    roles, runtime_env = config.actor_rollout_ref, config.ray_kwargs.ray_init.runtime_env
+    for key, role in (("actor_rollout_ref.ref", roles.ref), ("critic", config.critic)):
+        if role.n_gpus_per_node and not role.nnodes:
+            yield f"{key}.n_gpus_per_node sizes a pool of its own. Set {key}.nnodes too, or remove it."
+    if roles.hybrid_engine and (roles.rollout.nnodes or roles.rollout.n_gpus_per_node):
+        yield "The engine is given devices of its own. Set actor_rollout_ref.hybrid_engine=false too."
+    if not isinstance(runtime_env.get("env_vars") or {}, dict):
+        yield "ray_kwargs.ray_init.runtime_env.env_vars holds no names. Write env_vars.NAME=value."
+    if config.trainer.executor == "inline" and (others := runtime_env.keys() - {"env_vars"}):
+        yield f"Only Ray reads ray_kwargs.ray_init.runtime_env.{min(others)}. Remove it, or set trainer.executor=ray."
 
 
 def _data(config: Config) -> Iterator[str]:
@@ -55,6 +85,10 @@ def _folders(config: Config) -> Iterator[str]:
     trainer = config.trainer
     if not trainer.default_local_dir:
         yield "trainer.default_local_dir is empty. Name the folder that the run should write."
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs a checkpoint. Set trainer.resume_from_path."
+    if trainer.resume_mode == "disable" and trainer.resume_from_path:
+        yield "trainer.resume_mode=disable would ignore trainer.resume_from_path. Remove one of them."
     if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
         yield "trainer.rollout_data_dir and trainer.validation_data_dir would overwrite each other. Use two folders."
 

@@ -1,9 +1,11 @@
 """Every config key. Names and defaults follow verl's; docs/config-reference.md is generated from here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.data_schema import DataConfig
+from conf.layout_schema import ALWAYS_CHUNKED, DTYPES, STRATEGIES, FSDPConfig, PoolConfig
 from conf.reward_schema import RewardConfig
 from conf.setting import section, setting
 
@@ -18,17 +20,49 @@ ALIASES = {
     "hydra.sweep.dir": "trainer.default_local_dir",
     "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
+    "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
+    "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
+    "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
+    "critic.model.fsdp_config": "critic.fsdp",
+    "critic.fsdp_config": "critic.fsdp",
 }
+for _role, _section in (
+    ("actor_rollout_ref.actor", "fsdp_config"),
+    ("actor_rollout_ref.ref", "fsdp_config"),
+    ("critic", "fsdp"),
+):
+    ALIASES[f"{_role}.{_section}.dtype"] = f"{_role}.{_section}.mixed_precision.param_dtype"
+    for _name in ("ulysses_sequence_parallel_size", "entropy_checkpointing", "entropy_from_logits_with_chunking"):
+        ALIASES[f"{_role}.{_name}"] = f"{_role}.{_section}.{_name}"
 
 
 @dataclass
-class ModelConfig:
+class LoraConfig:
+    lora_rank: int = setting(0, "Train adapters of this rank in place of the weights. 0: no LoRA.", at_least=0)
+    lora_alpha: float = setting(16.0, "An adapter's output is scaled by this over the rank.", above=0)
+    target_modules: Any = setting(
+        "all-linear", "The linear layers to adapt: `all-linear`, a list of names' endings, or a regular expression."
+    )
+    exclude_modules: Any = setting(None, "Those of them to leave out, as a list or a regular expression.")
+    lora_adapter_path: str | None = setting(
+        None, "Start from this PEFT adapter, whose own settings replace the four others.", is_path=True
+    )
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_rank or self.lora_adapter_path)
+
+
+@dataclass
+class ModelConfig(LoraConfig):
     path: str = setting("", "A Hugging Face folder or hub id of a supported family.")
     freeze: list[str] = setting([], "Parts that do not train.", choices=MODEL_PARTS)
     share_prefix: bool = setting(True, "Compute each prompt once per group. Off: once per response, to compare.")
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer's activations in the backward pass.")
     logits_chunk_size: int = setting(512, "Response tokens whose logits exist at once.", at_least=1)
     feature_cache_gb: float = setting(4.0, "Host GiB per process for a frozen tower's features.", at_least=0)
+    use_remove_padding: bool = setting(True, "No effect: rows are always packed without padding.")
+    use_fused_kernels: bool = setting(True, ALWAYS_CHUNKED)
 
 
 @dataclass
@@ -50,6 +84,8 @@ class PolicyLossConfig:
 
 @dataclass
 class ActorConfig:
+    strategy: str = setting("fsdp2", "The training backend; `fsdp` means `fsdp2`.", choices=STRATEGIES)
+    fsdp_config: FSDPConfig = section(FSDPConfig)
     optim: OptimConfig = section(OptimConfig)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     loss_agg_mode: str = setting("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
@@ -59,7 +95,8 @@ class ActorConfig:
     ppo_epochs: int = setting(1, "Passes over a step's responses, in the same order.", at_least=1)
     ppo_mini_batch_size: int = setting(256, "Prompts per update. A smaller step is one update.", at_least=1)
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: by tokens.", at_least=1)
-    ppo_max_token_len_per_gpu: int = setting(8192, "Packed tokens per pass, when no size is set.", at_least=1)
+    ppo_max_token_len_per_gpu: int = setting(8192, "Packed tokens per pass and rank, when going by tokens.", at_least=1)
+    use_dynamic_bsz: bool = setting(False, "Go by tokens even if a size is set.")
     clip_ratio: float = setting(0.2, "Stands in for either bound below when that is null.", at_least=0)
     clip_ratio_low: float | None = setting(0.2, "The ratio is clipped below 1 minus this.", at_least=0)
     clip_ratio_high: float | None = setting(0.2, "The ratio is clipped above 1 plus this.", at_least=0)
@@ -73,10 +110,20 @@ class ActorConfig:
 
 
 @dataclass
-class RefConfig:
+class ScoringConfig(PoolConfig):
+    """Of the reference pass under `ref`, and of the old-policy pass under `rollout`."""
+
     log_prob_micro_batch_size_per_gpu: int | None = setting(
-        None, "Responses per reference pass. Null: as the actor's update.", at_least=1
+        None, "Responses per log-prob pass. Null: as the actor's update.", at_least=1
     )
+    log_prob_max_token_len_per_gpu: int | None = setting(None, "Tokens per such pass. Null: likewise.", at_least=1)
+    log_prob_use_dynamic_bsz: bool | None = setting(None, "Go by tokens even if a size is set. Null: likewise.")
+
+
+@dataclass
+class RefConfig(ScoringConfig):
+    strategy: str = setting("fsdp2", "As for the actor.", choices=STRATEGIES)
+    fsdp_config: FSDPConfig = section(FSDPConfig)
 
 
 @dataclass
@@ -90,7 +137,14 @@ class ValidationSamplingConfig:
 
 
 @dataclass
-class RolloutConfig:
+class WeightSyncConfig:
+    update_weights_bucket_megabytes: float = setting(
+        2048.0, "MiB of weights sent to the engine at once; a larger tensor goes alone.", above=0
+    )
+
+
+@dataclass
+class RolloutConfig(ScoringConfig):
     name: str = setting("native", "The generation engine.", choices=("native",))
     n: int = setting(5, "Responses per prompt: the size of a group.", at_least=1)
     temperature: float = setting(1.0, "Divides the logits, in the engine and in every training pass.", above=0)
@@ -101,14 +155,14 @@ class RolloutConfig:
     ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
     max_num_seqs: int = setting(256, "Responses decoded at once; a group is never split.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
-    log_prob_micro_batch_size_per_gpu: int | None = setting(
-        None, "Responses per old-policy pass. Null: as the actor's update.", at_least=1
-    )
+    free_cache_engine: bool = setting(True, "A colocated engine drops its weights while another role has the device.")
+    checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
 
 
 @dataclass
 class ActorRolloutRefConfig:
+    hybrid_engine: bool = setting(True, "Off: the engine gets a pool of its own, of one node unless it names more.")
     model: ModelConfig = section(ModelConfig)
     actor: ActorConfig = section(ActorConfig)
     ref: RefConfig = section(RefConfig)
@@ -116,27 +170,33 @@ class ActorRolloutRefConfig:
 
 
 @dataclass
-class CriticModelConfig:
+class CriticModelConfig(LoraConfig):
     path: str | None = setting(None, "Where the critic starts; it must read the actor's prompts. Null: the actor's.")
 
 
 @dataclass
-class CriticConfig:
+class CriticConfig(PoolConfig):
+    strategy: str = setting("fsdp2", "As for the actor.", choices=STRATEGIES)
+    fsdp: FSDPConfig = section(FSDPConfig)
     model: CriticModelConfig = section(CriticModelConfig)
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=1e-5))
     cliprange_value: float = setting(0.5, "How far an update may move a value.", at_least=0)
     ppo_mini_batch_size: int | None = setting(None, "Prompts per update. Null: as the actor.", at_least=1)
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: as the actor.", at_least=1)
+    ppo_max_token_len_per_gpu: int | None = setting(None, "Tokens per pass and rank. Null: as the actor.", at_least=1)
+    use_dynamic_bsz: bool | None = setting(None, "Go by tokens even if a size is set. Null: as the actor.")
     ppo_epochs: int | None = setting(None, "Passes over a step's responses. Null: as the actor.", at_least=1)
     loss_agg_mode: str | None = setting(None, "Null: as the actor.", choices=AGGREGATIONS)
 
 
 @dataclass
 class TrainerConfig:
-    device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda"))
+    device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda", "npu"))
     executor: str = setting("ray", "`inline` runs the workers in the driver's process.", choices=("ray", "inline"))
-    nnodes: int = setting(1, "Nodes that train.", choices=(1,))
-    n_gpus_per_node: int = setting(1, "Training ranks per node.", choices=(1,))
+    nnodes: int = setting(1, "Nodes that train.", at_least=1)
+    n_gpus_per_node: int | None = setting(
+        None, "Training ranks per node. Null: 1 on CPU or inline, else the accelerators found.", at_least=1
+    )
     seed: int = setting(1, "Seeds the order of rows and every sampled token.", at_least=0)
     total_epochs: int = setting(30, "Passes over the rows, counted at one batch a step.", at_least=1)
     total_training_steps: int | None = setting(None, "Steps in all; wins over the epochs.", at_least=1)
@@ -152,6 +212,15 @@ class TrainerConfig:
     default_local_dir: str = setting(
         "checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.", is_path=True
     )
+    save_freq: int = setting(-1, "Save a checkpoint every so many steps and after the last; off when not positive.")
+    max_actor_ckpt_to_keep: int | None = setting(None, "Keep only so many of the newest. Null: all.", at_least=1)
+    resume_mode: str = setting(
+        "auto", "`auto` goes on from the run folder's newest checkpoint.", choices=("auto", "disable", "resume_path")
+    )
+    resume_from_path: str | None = setting(
+        None, "The checkpoint for `resume_path`; also for `auto`, while the run folder has none.", is_path=True
+    )
+    export_dtype: str = setting("fp32", "The type of the weights in `final/`.", choices=tuple(DTYPES))
     rollout_data_dir: str | None = setting(None, "Write each step's responses to this folder.", is_path=True)
     validation_data_dir: str | None = setting(None, "Write validation responses to this folder.", is_path=True)
 
@@ -162,6 +231,12 @@ class RayInitConfig:
         "${oc.env:RAY_ADDRESS,null}", "A running cluster to join. Null: start one, on loopback."
     )
     num_cpus: int | None = setting(None, "Cores for the cluster that the driver starts. Null: all.", at_least=1)
+    runtime_env: dict[str, Any] = setting({}, "Ray's runtime environment for the workers, such as `env_vars.NAME`.")
+
+    @property
+    def env_vars(self) -> dict[str, str]:
+        """As text, which Ray insists on and the command line does not give."""
+        return {name: str(value) for name, value in (self.runtime_env.get("env_vars") or {}).items()}
 
 
 @dataclass
@@ -187,3 +262,9 @@ class Config:
     @property
     def needs_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae" and not self.trainer.val_only
+
+    @property
+    def critic_model(self) -> ModelConfig:
+        """The actor's settings, but for those that the critic has itself."""
+        actor = self.actor_rollout_ref.model
+        return replace(actor, **{**vars(self.critic.model), "path": self.critic.model.path or actor.path})

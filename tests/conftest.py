@@ -17,8 +17,22 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import samples, scores  # noqa: E402
 from tests.support.formulas import CLIP_NORM  # noqa: E402
+from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
-from tests.support.runs import ACTOR, MODEL, ROLLOUT, run_inline  # noqa: E402
+from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402
+from workers.cluster.loopback import prepare_environment  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="train on the GPU, in fp32; several ranks share the one")
+    parser.addoption("--ray", action="store_true", help="start Ray for each run of several ranks")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would otherwise round fp32 to 10 bits.
+    if config.getoption("ray"):
+        prepare_environment(None)
 
 
 @pytest.fixture(scope="session")
@@ -33,9 +47,11 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def one_step(checkpoint, tmp_path_factory):
+def one_step(checkpoint, tmp_path_factory, pytestconfig):
     """The settings of one step on `samples.RECORDS`."""
+    on_gpu = {"device": "gpu", f"{FSDP}.mixed_precision.param_dtype": "fp32"}
     return {
+        **(on_gpu if pytestconfig.getoption("gpu") else {}),
         "data.train_files": samples.write_records(tmp_path_factory.mktemp("data") / "train.parquet", samples.RECORDS),
         "data.train_batch_size": 4,
         "data.max_response_length": 8,
@@ -51,12 +67,20 @@ def one_step(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture
-def train(one_step, tmp_path):
-    """Runs `one_step` inline, with changes, into a new folder."""
+def train(one_step, tmp_path, pytestconfig):
+    """Runs `one_step`, with changes, into a new folder or `into` an earlier run's. Inline, unless it needs ranks."""
     numbers = itertools.count()
 
-    def run(changes=None, status=0):
-        result = run_inline(tmp_path / f"run{next(numbers)}", {**one_step, **(changes or {})})
+    def run(changes=None, status=0, into=None):
+        folder, settings = into.folder if into else tmp_path / f"run{next(numbers)}", {**one_step, **(changes or {})}
+        if "trainer.executor" in settings or not any(
+            key.endswith(("nnodes", "per_node", "hybrid_engine")) for key in settings
+        ):
+            result = run_inline(folder, settings)
+        elif pytestconfig.getoption("ray"):
+            result = run_in_process(folder, settings, gradients=[])
+        else:
+            result = run_on_forked_ranks(folder, settings)
         assert result.status == status
         return result
 

@@ -36,7 +36,7 @@ class Collector:
         self.order = RowOrder(
             len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
         )
-        self._has_kept = False
+        self.has_kept = False
         self._next_batch: Pending[Batch] | None = None
 
     def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
@@ -56,6 +56,8 @@ class Collector:
         return scores_of(self._start_scoring([rollout.row for rollout in rollouts], groups, step)())
 
     def _round(self, step: int, number: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
+        with metrics.timer("update_weights"):
+            self.roles.sync_weights()
         with metrics.timer("gen"):
             rows, prompts = (self._next_batch or self._start_loading())()
             self.order.batches_drawn += 1
@@ -98,8 +100,8 @@ class Collector:
                     *(step, len(kept), wanted, number),
                 )
                 break
-        self._has_kept |= bool(kept)
-        if not self._has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.job.total_steps):
+        self.has_kept |= bool(kept)
+        if not self.has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.job.total_steps):
             raise RunFailure(
                 f"In {self.order.batches_drawn} rounds every group tied, so nothing was trained. Check the reward, "
                 "or raise algorithm.filter_groups.max_num_gen_batches if the rows are very hard."

@@ -64,7 +64,7 @@ class Experience:
         return [range(len(self.groups))[start : start + prompts] for start in range(0, len(self.groups), prompts)]
 
     def join(self, pieces: Iterable[Tensor]) -> Tensor:
-        """Micro-batches' [responses, their longest] -> one tensor as wide as the others here."""
+        """Pieces of [some responses, any width] -> one tensor as wide as the others here."""
         return torch.cat([pad(piece, (0, self.mask.shape[1] - piece.shape[1])) for piece in pieces])
 
     def observe(self, groups: Sequence[int], outputs: list[TokenScores]) -> None:

@@ -3,9 +3,9 @@
 import logging
 
 from conf.errors import RunFailure
+from trainer.model_group import UpdateResult
 from trainer.tracking.metrics import StepMetrics
 from workers.batch import Output
-from workers.training.backend import UpdateResult
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 class Health:
     def __init__(self, max_bad_steps: int) -> None:
         self.max_bad_steps = max_bad_steps
-        self._bad_steps = 0
+        self.bad_steps = 0
         self._trouble: str | None = None
 
     def record(self, role: str, result: UpdateResult[Output], metrics: StepMetrics) -> None:
@@ -25,10 +25,10 @@ class Health:
     def check(self, step: int) -> None:
         """Call once after each step."""
         trouble, self._trouble = self._trouble, None
-        self._bad_steps = self._bad_steps + 1 if trouble else 0
-        if self._bad_steps >= self.max_bad_steps:
+        self.bad_steps = self.bad_steps + 1 if trouble else 0
+        if self.bad_steps >= self.max_bad_steps:
             raise RunFailure(
-                f"Up to step {step}, {self._bad_steps} steps in a row skipped a non-finite update (last: {trouble}). "
+                f"Up to step {step}, {self.bad_steps} steps in a row skipped a non-finite update (last: {trouble}). "
                 "Lower the learning rate, and check the size of the rewards and any loss or estimator of your own. "
                 "trainer.max_nonfinite_steps sets this limit."
             )

@@ -11,9 +11,10 @@ from trainer.algorithms.losses import find_policy_loss
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import open_parts
-from workers.cluster.loopback import is_own_cluster
-from workers.device import detect_device
+from trainer.layout import check_local_hardware, check_parallel_sizes
 from workers.models.checkpoint import Checkpoint
+from workers.models.outline import ModelOutline
+from workers.models.source import ModelSource
 from workers.reward.catalog import RewardSpec, resolve_rewards
 from workers.user_code import load_function
 
@@ -23,12 +24,16 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Job:
     config: Config
-    checkpoint: Checkpoint
+    models: dict[str, ModelOutline]  # Of the actor, and of the critic if there is one.
     processor: Any
     encoder: PromptEncoder
     rewards: list[RewardSpec]
     train_rows: Dataset
     val_rows: Dataset
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.models["actor"].source.checkpoint
 
     @property
     def columns(self) -> frozenset[str]:
@@ -45,7 +50,7 @@ class Job:
 def check_job(config: Config) -> Job:
     """Cheap checks come first, and the download of the weights last."""
     data = config.data
-    _check_device(config)
+    check_local_hardware(config)
     if data.prepare.path:
         load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
     only_val_files = config.trainer.val_only and not data.val_ratio
@@ -53,36 +58,34 @@ def check_job(config: Config) -> Job:
         raise Refusal("No training data is set. Set data.train_files, or try recipe=quickstart.")
     rewards = resolve_rewards(config.reward)
     train_parts, val_parts = open_parts(data, with_training=not only_val_files)
-    checkpoint = Checkpoint(config.actor_rollout_ref.model.path)
-    _check_algorithm(config, checkpoint)
+    find_estimator(config.algorithm.adv_estimator)
+    find_policy_loss(config.actor_rollout_ref.actor.policy_loss.loss_mode)
+    models = _outline_models(config)
+    check_parallel_sizes(config, models)
+    checkpoint = models["actor"].source.checkpoint
     processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
     encoder = PromptEncoder(processor, checkpoint.family, data)
     train_rows = Dataset([] if config.trainer.val_only else train_parts, data, encoder)
-    job = Job(config, checkpoint, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
+    job = Job(config, models, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
     _check_routes(job)
     _warn_of_idle_settings(job)
-    checkpoint.fetch_weights()
+    for model in models.values():
+        model.check_weights()
     return job
 
 
-def _check_device(config: Config) -> None:
-    runs_here = config.trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address)
-    if runs_here and config.trainer.device not in ("cpu", detect_device()):
-        raise Refusal("device=gpu was asked for, but PyTorch finds no GPU here. Use device=cpu, or another machine.")
-
-
-def _check_algorithm(config: Config, actor: Checkpoint) -> None:
-    find_estimator(config.algorithm.adv_estimator)
-    find_policy_loss(config.actor_rollout_ref.actor.policy_loss.loss_mode)
-    if config.needs_critic and config.critic.model.path:
-        critic = Checkpoint(config.critic.model.path, key="critic.model.path")
+def _outline_models(config: Config) -> dict[str, ModelOutline]:
+    sources = {"actor": ModelSource(config.actor_rollout_ref.model, config.trainer.seed)}
+    if config.needs_critic:
+        sources["critic"] = ModelSource(config.critic_model, config.trainer.seed, is_critic=True)
+        actor, critic = (source.checkpoint for source in sources.values())
         if not critic.family.reads_prompts_of(actor.family):
             raise Refusal(
                 f"The critic {critic.path} cannot read the prompts of {actor.path}. "
                 "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
             )
-        critic.fetch_weights()
+    return {role: ModelOutline(source) for role, source in sources.items()}
 
 
 def _check_row_counts(job: Job) -> None:

@@ -1,59 +1,58 @@
 """One run from start to end: check, start the workers, train, export."""
 
-from dataclasses import asdict
+import shutil
 
+from conf.errors import Refusal, RunFailure
 from conf.schema import Config
+from trainer.checkpoints.huggingface import export
+from trainer.checkpoints.resuming import find_start
+from trainer.checkpoints.store import SavedStep
 from trainer.data.loader import Loader
-from trainer.job import Job, check_job
-from trainer.loop import Loop
+from trainer.job import check_job
+from trainer.layout import check_parallel_sizes, fit_to_hardware
 from trainer.roles import Roles
+from trainer.run import Run
 from trainer.tracking.console import Console
-from trainer.tracking.metrics import StepMetrics
 from trainer.tracking.run_folder import RunFolder
-from trainer.validation import validate, validation_metrics
 from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
 
 
 def launch(config: Config) -> None:
-    if config.trainer.executor == "ray":
+    trainer = config.trainer
+    if trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     job = check_job(config)
-    folder = RunFolder(job)
-    with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
-        roles = Roles(job, executor, on_start=folder.record_workers)
+    start = find_start(job)
+    folder = RunFolder(job, start)
+    if folder.is_finished():
+        print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
+        return
+    with open_executor(trainer.executor, config.ray_kwargs.ray_init) as executor:
+        fit_to_hardware(config, executor.devices_by_node(trainer.device), "The cluster")
+        check_parallel_sizes(config, job.models)
+        roles = Roles(job, executor)
+        folder.open()
+        roles.check_all_see(folder.path / "manifest.json")
+        roles.start(on_start=folder.record_workers)
         folder.record_devices(roles.describe_devices())
-        with Console(job) as console, Loader(job.encoder, config.data, executor) as loader:
-            _run_steps(job, roles, loader, folder, console)
-            if not config.trainer.val_only:
-                with folder.writing_final() as draft:
-                    roles.save_actor(draft)
-                    job.processor.save_pretrained(draft)
-                console.say(f"The trained model is in {folder.final}")
+        with (
+            Console(job, folder.path, start.step if start else 0) as console,
+            Loader(job.encoder, config.data, executor) as loader,
+        ):
+            last = Run(job, roles, loader, folder, console).run(start)
+    if last:  # The export needs no worker, so the devices are free by now.
+        _export_final(last, folder, config)
 
 
-def _run_steps(job: Job, roles: Roles, loader: Loader, folder: RunFolder, console: Console) -> None:
-    """Step 0 is the validation before training."""
-    trainer, loop = job.config.trainer, Loop(job, roles, loader)
-    for step in range(job.total_steps + 1):
-        metrics = StepMetrics(step)
-        if step == 0:
-            validating = trainer.val_before_train or trainer.val_only
-        else:
-            with metrics.timer("step"):
-                loop.run_step(step, metrics)
-            validating = trainer.test_freq > 0 and (step % trainer.test_freq == 0 or step == job.total_steps)
-        if validating and len(job.val_rows):
-            with metrics.timer("testing"):
-                results = validate(job, roles, loader, step)
-            folder.write_validation(step, [asdict(result) for result in results])
-            for name, value in validation_metrics(results).items():
-                metrics.add(name, value)
-        elif step == 0:
-            continue
-        for name, count in roles.tally.take_counts().items():
-            metrics.count(name, count)
-        record = metrics.as_record()
-        folder.append_metrics(record)
-        console.show(record)
-        loop.health.check(step)
+def _export_final(last: SavedStep, folder: RunFolder, config: Config) -> None:
+    try:
+        export(last, folder.final, config.trainer.export_dtype, base=config.actor_rollout_ref.model.path)
+    except (OSError, Refusal) as error:
+        raise RunFailure(
+            f"Cannot write {folder.final}: {error}. The weights are safe in {last.folder}; "
+            "`python -m trainer.export` takes that folder."
+        ) from None
+    if last.folder == folder.unexported:
+        shutil.rmtree(last.folder)
+    print(f"The trained model is in {folder.final}")

@@ -1,5 +1,7 @@
 """One step of the algorithm: generate, score, estimate advantages, update."""
 
+from typing import Any
+
 from torch import Tensor
 
 from trainer.algorithms import correction
@@ -69,15 +71,33 @@ class Loop:
             self.updates.update_actor(batch, step, has_old, metrics)
         metrics.describe(batch, rollouts, rewards, config)
 
+    def state(self) -> dict[str, Any]:
+        """All that one step hands to the next, the models aside. The rate and the draws follow from the step."""
+        return {
+            "data_position": self.collector.order.position(),
+            "filter_has_kept": self.collector.has_kept,
+            "kl_coefficient": self.kl_penalty.coefficient,
+            "nonfinite_steps": self.health.bad_steps,
+            "rewards": self.roles.tally.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.collector.order.seek(*state["data_position"])
+        self.collector.has_kept = state["filter_has_kept"]
+        if self.config.algorithm.kl_ctrl.type == "adaptive":
+            self.kl_penalty.coefficient = state["kl_coefficient"]
+        self.health.bad_steps = state["nonfinite_steps"]
+        self.roles.tally.restore(state["rewards"])
+
     def _reference_pass(self, batch: Experience, metrics: StepMetrics) -> None:
         with metrics.timer("ref"):
-            result = self.roles.ref_pass(batch.groups)
+            result = self.roles.ref.score(batch.groups)
         batch.ref_log_probs = batch.join(output.log_probs for output in result.outputs)
         metrics.count("perf/computed_tokens", result.tokens)
 
     def _value_pass(self, batch: Experience, metrics: StepMetrics) -> None:
         with metrics.timer("values"):
-            result = self.roles.value_pass(batch.groups)
+            result = self.roles.critic.score(batch.groups)
         batch.values = batch.join(output.values for output in result.outputs)
         metrics.count("perf/computed_tokens", result.tokens)
 

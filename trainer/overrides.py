@@ -65,7 +65,7 @@ def _hydra_reads(value: str, sweeping: bool) -> bool:
 def _canonical(key: str) -> str:
     for alias, target in ALIASES.items():
         if key == alias or key.startswith(f"{alias}."):
-            return target + key.removeprefix(alias)
+            key = target + key.removeprefix(alias)
     return key
 
 

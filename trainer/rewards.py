@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
+from typing import Any
 
 from conf.errors import RunFailure
 from conf.schema import Config
@@ -75,6 +76,14 @@ class Tally:
         """The failures since the last call, as metrics."""
         counts, self._counts = self._counts, Counter()
         return {f"rewards/failures/{kind}": 0 for kind in FAILURE_KINDS} | dict(counts)
+
+    def state(self) -> dict[str, Any]:
+        names = {label: sorted(names) for label, names in self._detail_names.items()}
+        return {"detail_names": names, "unjudged": dict(self._unjudged)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._detail_names.update({label: set(names) for label, names in state["detail_names"].items()})
+        self._unjudged.update(state["unjudged"])
 
     def _add_up(self, outcomes: list[Outcome]) -> Reward:
         score, parts = 0.0, {}

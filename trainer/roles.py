@@ -1,59 +1,96 @@
 """Starts the worker groups of a job, and gives the loop one plain call for each thing they do."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from conf.errors import Refusal
+from conf.schema import ScoringConfig
 from trainer.data.rows import Row
 from trainer.experience import Rollout
 from trainer.job import Job
+from trainer.layout import model_specs, pool_shapes
+from trainer.model_group import ModelGroup
 from trainer.rewards import Tally, run_facts
+from trainer.weight_sync import WeightSync
 from workers.actor import ActorWorker
-from workers.batch import Group, Objective, Prompt, TokenScores, TokenValues
-from workers.cluster.group import Executor, Pending, WorkerGroup
+from workers.batch import Group, Prompt, TokenScores, TokenValues
+from workers.cluster.group import Executor, Pending, Pool, WorkerGroup
 from workers.cluster.host import WorkerInfo
 from workers.critic import CriticWorker
-from workers.device import Device
-from workers.ref import RefWorker
+from workers.rank import ROLE, Rank
+from workers.ref import BaseOfActor, RefWorker
 from workers.reward.messages import Problem, Request
 from workers.reward.worker import RewardWorker
 from workers.rollout.engine import Sampling
 from workers.rollout.native import NativeEngine
-from workers.training.backend import PassResult, UpdateResult
 from workers.training.micro_batches import MicroBatchLimit
 
 
 class Roles:
-    def __init__(self, job: Job, executor: Executor, on_start: Callable[[list[WorkerInfo]], None]) -> None:
+    def __init__(self, job: Job, executor: Executor) -> None:
+        """Reserves the devices and joins the ranks. No model exists before `start`."""
+        self.job = job
         self.encoder = job.encoder
         self.executor = executor
-        self.config = config = job.config.actor_rollout_ref
-        device, temperature = Device.of_kind(job.config.trainer.device), config.rollout.temperature
-        ranks = executor.model_processes(device.kind)
+        self.specs = model_specs(job.config)
         reward = job.config.reward
         self.tally = Tally(job.rewards, reward.fallback_score)
+        self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config))
+        facts = run_facts(job.config, job.total_steps, job.columns)
+        scorers = executor.reward_pool(reward.num_workers, reward.num_gpus)
+        self.reward = WorkerGroup("reward", scorers, RewardWorker, reward, facts)
+        actor = self.specs["actor"]
+        self.ranks = {
+            role: WorkerGroup(ROLE, pool, Rank, len(pool), actor.device, actor.config.feature_cache_gb)
+            for role, pool in self.pools.items()
+        }
+        for role, ranks in self.ranks.items():
+            ranks.wait_until_started()
+            if len(ranks.pool) > 1 and role != "rollout":  # Each rank of the engine works alone.
+                point = ranks.broadcast(Rank.open_meeting_point, ranks.broadcast(Rank.address))[0]
+                ranks.broadcast(Rank.join, point)
 
-        self.actor = WorkerGroup("actor", ranks, ActorWorker, config.model, config.actor.optim, device, temperature)
-        scorers = executor.reward_processes(reward.num_workers, reward.num_gpus)
-        self.reward = WorkerGroup(
-            "reward", scorers, RewardWorker, reward, run_facts(job.config, job.total_steps, job.columns)
+    def start(self, on_start: Callable[[list[WorkerInfo]], None]) -> None:
+        config, roles, specs = self.job.config, self.job.config.actor_rollout_ref, self.specs
+        temperature, update_limit = roles.rollout.temperature, self._limit(None, None, None)
+
+        def launch(role: str, factory: Callable[..., Any], *arguments: Any) -> WorkerGroup[Any]:
+            workers = WorkerGroup(role, self._pool(role), factory, *arguments)
+            on_start(workers.wait_until_started())
+            return workers
+
+        actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature)
+        self.actor: ModelGroup[TokenScores] = ModelGroup(
+            actors, specs["actor"], self.executor, self._scoring_limit(roles.rollout), update_limit
         )
-        on_start(self.actor.wait_until_started())
-        self.rollout = WorkerGroup(
-            "rollout", ranks, NativeEngine, config.rollout, device, job.encoder.tokenizer.eos_token_id
+        self.rollout = launch(
+            "rollout", NativeEngine, specs["actor"], roles.rollout, self.encoder.tokenizer.eos_token_id
         )
-        on_start(self.rollout.wait_until_started())
-        if job.config.needs_reference:
-            self.ref = WorkerGroup("ref", ranks, RefWorker, config.model, device, temperature)
-            on_start(self.ref.wait_until_started())
-        if job.config.needs_critic:
-            self.critic_config = critic = job.config.critic
-            model = replace(config.model, path=critic.model.path or config.model.path)
-            self.critic = WorkerGroup("critic", ranks, CriticWorker, model, critic.optim, device)
-            on_start(self.critic.wait_until_started())
+        self.sync_weights = WeightSync(self.job, self.actor, self.rollout, self.executor)
+        if config.needs_reference:
+            is_base = specs["ref"] is specs["actor"]
+            workers = launch("ref", BaseOfActor) if is_base else launch("ref", RefWorker, specs["ref"], temperature)
+            limit = self._scoring_limit(roles.ref)
+            self.ref: ModelGroup[TokenScores] = ModelGroup(workers, specs["ref"], self.executor, limit, limit)
+        if config.needs_critic:
+            critic = config.critic
+            workers = launch("critic", CriticWorker, specs["critic"], critic.optim)
+            sizes = (critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu)
+            limit = self._limit(*sizes, critic.use_dynamic_bsz)
+            self.critic: ModelGroup[TokenValues] = ModelGroup(workers, specs["critic"], self.executor, limit, limit)
         on_start(self.reward.wait_until_started())
 
+    @property
+    def trained(self) -> dict[str, ModelGroup[Any]]:
+        return {role: getattr(self, role) for role in self.job.models}
+
+    def enter_step(self, step: int) -> None:
+        for ranks in self.ranks.values():
+            ranks.broadcast(Rank.enter_step, step)
+
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
+        self.sync_weights()
         responses = self.rollout.scatter(NativeEngine.generate, prompts, sampling)()
         return list(map(Group, prompts, responses))
 
@@ -69,38 +106,36 @@ class Roles:
 
         return collect
 
-    def old_pass(self, groups: list[Group]) -> PassResult[TokenScores]:
-        limit = self._limit(self.config.rollout.log_prob_micro_batch_size_per_gpu)
-        return self.actor.broadcast(ActorWorker.score, groups, limit)[0]
-
-    def ref_pass(self, groups: list[Group]) -> PassResult[TokenScores]:
-        limit = self._limit(self.config.ref.log_prob_micro_batch_size_per_gpu)
-        return self.ref.broadcast(RefWorker.score, groups, limit)[0]
-
-    def value_pass(self, groups: list[Group]) -> PassResult[TokenValues]:
-        limit = self._limit(self.critic_config.ppo_micro_batch_size_per_gpu)
-        return self.critic.broadcast(CriticWorker.score, groups, limit)[0]
-
-    def update_actor(
-        self, groups: list[Group], objective: Objective[TokenScores], rate: float
-    ) -> UpdateResult[TokenScores]:
-        return self.actor.broadcast(ActorWorker.update, groups, self._limit(None), objective, rate)[0]
-
-    def update_critic(
-        self, groups: list[Group], objective: Objective[TokenValues], rate: float
-    ) -> UpdateResult[TokenValues]:
-        limit = self._limit(self.critic_config.ppo_micro_batch_size_per_gpu)
-        return self.critic.broadcast(CriticWorker.update, groups, limit, objective, rate)[0]
-
-    def save_actor(self, folder: Path) -> None:
-        self.actor.broadcast(ActorWorker.save, folder)
+    def check_all_see(self, path: Path) -> None:
+        """Otherwise each node would quietly write its part of a checkpoint to its own disk."""
+        for role in self.job.models.keys() & self.ranks.keys():
+            if not all(seen := self.ranks[role].broadcast(Rank.sees, path)):
+                raise Refusal(
+                    f"{role} rank {seen.index(False)} cannot see {path}. "
+                    "Set trainer.default_local_dir to a folder that all nodes share."
+                )
 
     def describe_devices(self) -> list[str]:
-        return self.actor.broadcast(ActorWorker.describe_device)
+        return [device for ranks in self.ranks.values() for device in ranks.broadcast(Rank.describe_device)]
 
-    def _limit(self, responses: int | None) -> MicroBatchLimit:
-        actor = self.config.actor
-        return MicroBatchLimit(responses or actor.ppo_micro_batch_size_per_gpu, actor.ppo_max_token_len_per_gpu)
+    def take_memory_peaks(self) -> dict[str, float]:
+        """Of the actor's fullest device, whichever role filled it."""
+        peaks = self.ranks["actor"].broadcast(Rank.take_memory_peaks)
+        return {name: max(of_rank[name] for of_rank in peaks) for name in peaks[0]}
+
+    def _pool(self, role: str) -> Pool:
+        return self.pools.get(role, self.pools["actor"])
+
+    def _scoring_limit(self, config: ScoringConfig) -> MicroBatchLimit:
+        sizes = (config.log_prob_micro_batch_size_per_gpu, config.log_prob_max_token_len_per_gpu)
+        return self._limit(*sizes, config.log_prob_use_dynamic_bsz)
+
+    def _limit(self, responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
+        """What is None follows the actor's update."""
+        actor = self.job.config.actor_rollout_ref.actor
+        by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
+        responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
+        return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
 
     def _requests(self, row: Row, group: Group, step: int) -> list[Request]:
         problem = Problem(

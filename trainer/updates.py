@@ -10,10 +10,10 @@ from trainer.algorithms.schedule import learning_rate
 from trainer.experience import Experience
 from trainer.health import Health
 from trainer.job import Job
+from trainer.model_group import UpdateResult
 from trainer.roles import Roles
 from trainer.tracking.metrics import StepMetrics
 from workers.batch import Output
-from workers.training.backend import UpdateResult
 
 # What the policy objective would report for groups whose advantages are all zero.
 _OF_SKIPPED_GROUPS = dict.fromkeys(("pg_loss", "pg_clipfrac", "pg_clipfrac_lower", "ppo_kl"), 0.0)
@@ -31,7 +31,7 @@ class Updates:
     def old_pass(self, batch: Experience, groups: Sequence[int], metrics: StepMetrics) -> None:
         with metrics.timer("old_log_prob"):
             if groups:
-                result = self.roles.old_pass([batch.groups[index] for index in groups])
+                result = self.roles.actor.score([batch.groups[index] for index in groups])
                 batch.observe(groups, result.outputs)
                 metrics.count("perf/computed_tokens", result.tokens)
 
@@ -46,7 +46,7 @@ class Updates:
                 assert mini.values is not None
                 totals = self._totals(mini)
                 objective = ValueObjective(critic.cliprange_value, mode, totals, mini.kept, mini.values, mini.returns)
-                self._record("critic", self.roles.update_critic(mini.groups, objective, rate), {"lr": rate}, metrics)
+                self._record("critic", self.roles.critic.update(mini.groups, objective, rate), {"lr": rate}, metrics)
 
     def update_actor(self, batch: Experience, step: int, has_old: bool, metrics: StepMetrics) -> None:
         """Without `has_old`, also fills in the batch's trainer log-probs, with as few extra passes as can be."""
@@ -70,7 +70,7 @@ class Updates:
             ):
                 mini = batch.select(computed)
                 objective = self._objective(batch.select(groups), mini, is_own_old=number < observing, metrics=metrics)
-                result = self.roles.update_actor(mini.groups, objective, rate)
+                result = self.roles.actor.update(mini.groups, objective, rate)
                 if number < observing:
                     batch.observe(computed, result.outputs)
                 self._record("actor", result, {**_OF_SKIPPED_GROUPS, **constants}, metrics)
@@ -108,7 +108,7 @@ class Updates:
         config = self.correction
         if not (config.rollout_is and config.rollout_is_batch_normalize and config.loss_type == "reinforce"):
             return 1.0
-        result = self.roles.old_pass(whole.groups)
+        result = self.roles.actor.score(whole.groups)
         metrics.count("perf/computed_tokens", result.tokens)
         gaps = whole.join(output.log_probs for output in result.outputs) - whole.rollout_log_probs
         return correction.normaliser(correction.bounded_weights(gaps, whole.mask, config), whole.mask, config)

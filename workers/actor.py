@@ -1,38 +1,24 @@
 """The actor role: the policy that trains."""
 
-from pathlib import Path
+from torch import Tensor
 
-import torch
-
-from conf.schema import ModelConfig, OptimConfig
-from workers.batch import Group, Objective, TokenScores
+from conf.schema import OptimConfig
+from workers.batch import TokenScores
 from workers.cluster.host import Host
-from workers.device import Device
-from workers.models.checkpoint import Checkpoint
-from workers.models.feature_cache import FeatureCache
+from workers.model_worker import ModelWorker
 from workers.models.policy import Policy
-from workers.training.backend import PassResult, TrainingBackend, UpdateResult
-from workers.training.micro_batches import MicroBatchLimit
-from workers.training.single_device import SingleDeviceBackend
+from workers.rank import ModelSpec, Rank
+from workers.training.fsdp.backend import FSDPBackend
 
 
-class ActorWorker:
-    def __init__(self, host: Host, model: ModelConfig, optim: OptimConfig, device: Device, temperature: float) -> None:
-        self.device = device
-        weights = Checkpoint(model.path).load_model(device.kind, torch.float32)
-        self.policy = Policy(weights, model, FeatureCache(int(model.feature_cache_gb * 2**30)), temperature)
-        self.backend: TrainingBackend[TokenScores] = SingleDeviceBackend(self.policy, device, optim)
+class ActorWorker(ModelWorker[TokenScores]):
+    def __init__(self, host: Host, spec: ModelSpec, optim: OptimConfig, temperature: float) -> None:
+        self.rank, source = Rank.of(host), spec.source()
+        self.policy = Policy(source, self.rank.features, spec.device, temperature)
+        self.backend = FSDPBackend(self.policy, source, spec, self.rank, optim)
 
-    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult[TokenScores]:
-        return self.backend.score(groups, limit)
-
-    def update(
-        self, groups: list[Group], limit: MicroBatchLimit, objective: Objective[TokenScores], learning_rate: float
-    ) -> UpdateResult[TokenScores]:
-        return self.backend.update(groups, limit, objective, learning_rate)
-
-    def save(self, folder: Path) -> None:
-        self.backend.save(folder)
-
-    def describe_device(self) -> str:
-        return self.device.describe()
+    def export_weights(self, names: list[str]) -> dict[str, Tensor]:
+        """For an engine in another pool. All ranks gather, and the first answers."""
+        gathered = self.backend.gather(names)
+        # Copied: a view would be sent with all of the memory behind it.
+        return {name: tensor.to("cpu", copy=True) for name, tensor in gathered.items() if self.rank.index == 0}

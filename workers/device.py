@@ -1,13 +1,64 @@
-"""Every call that depends on the kind of device."""
+"""Every call that depends on the kind of device. A kind is PyTorch's name for it: cpu, cuda or npu."""
 
-import contextlib
-from dataclasses import dataclass
+import importlib.util
+import os
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from conf.layout_schema import DTYPES
+
+
+@dataclass(frozen=True)
+class Hardware:
+    label: str  # Also the name of Ray's resource.
+    collectives: str  # Gloo serves every kind too, for tensors that are offloaded and for Python objects.
+    visible_variable: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+HARDWARE = {
+    "cpu": Hardware("CPU", "gloo"),
+    "cuda": Hardware("GPU", "cpu:gloo,cuda:nccl", "CUDA_VISIBLE_DEVICES"),
+    "npu": Hardware(
+        "NPU",
+        "cpu:gloo,npu:hccl",
+        "ASCEND_RT_VISIBLE_DEVICES",
+        {
+            "HCCL_CONNECT_TIMEOUT": "1500",
+            "HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050",
+            "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050",
+            "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
+        },
+    ),
+}
+
+
+def count_devices(kind: str) -> int:
+    """Accelerators of this kind that this process can use."""
+    if kind == "npu" and not importlib.util.find_spec("torch_npu"):
+        return 0
+    return _module(kind).device_count() if _module(kind).is_available() else 0
+
 
 def detect_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return next(filter(count_devices, ("npu", "cuda")), "cpu")
+
+
+def worker_environment(kind: str) -> dict[str, str]:
+    """What a rank needs before it starts. A value that the user exported wins."""
+    return {name: os.environ.get(name, value) for name, value in HARDWARE[kind].environment.items()}
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name])
+
+
+def _module(kind: str) -> Any:
+    if kind == "npu":
+        importlib.import_module("torch_npu")  # It adds `torch.npu` and the HCCL backend.
+    return getattr(torch, kind)
 
 
 @dataclass(frozen=True)
@@ -16,21 +67,24 @@ class Device:
     compute_dtype: torch.dtype
 
     @classmethod
-    def of_kind(cls, kind: str) -> "Device":
-        return cls(kind, torch.float32 if kind == "cpu" else torch.bfloat16)
+    def of_kind(cls, kind: str, dtype: str | None) -> "Device":
+        return cls(kind, dtype_named(dtype or ("fp32" if kind == "cpu" else "bf16")))
 
-    def autocast(self) -> contextlib.AbstractContextManager[object]:
-        """Computes in `compute_dtype` while trained weights stay in fp32."""
-        if self.compute_dtype == torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self.kind, self.compute_dtype)
+    def select(self, assigned: str | None) -> None:
+        """Make current the accelerator that Ray assigned, whether or not it hid the others."""
+        if self.kind != "cpu":
+            visible = os.environ.get(HARDWARE[self.kind].visible_variable)
+            index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
+            _module(self.kind).set_device(index)
 
     def describe(self) -> str:
-        if self.kind == "cuda":
-            return torch.cuda.get_device_name()
-        return f"CPU, {torch.get_num_threads()} threads"
+        return f"CPU, {torch.get_num_threads()} threads" if self.kind == "cpu" else _module(self.kind).get_device_name()
 
-
-def ray_resources(kind: str) -> dict[str, float]:
-    """What one training rank reserves."""
-    return {"CPU": 1, "GPU": 1} if kind == "cuda" else {"CPU": 1}
+    def take_memory_peaks(self) -> dict[str, float]:
+        """GiB since the last call. A CPU has none."""
+        if self.kind == "cpu":
+            return {}
+        module = _module(self.kind)
+        peaks = {"allocated": module.max_memory_allocated(), "reserved": module.max_memory_reserved()}
+        module.reset_peak_memory_stats()
+        return {f"max_memory_{name}_gb": peak / 2**30 for name, peak in peaks.items()}

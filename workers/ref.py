@@ -1,22 +1,31 @@
 """The reference role: the starting checkpoint, never trained."""
 
-from conf.schema import ModelConfig
-from workers.batch import Group, TokenScores
+from collections.abc import Sequence
+
+from workers.batch import TokenScores
 from workers.cluster.host import Host
-from workers.device import Device
-from workers.models.checkpoint import Checkpoint
+from workers.model_worker import ModelWorker
 from workers.models.policy import Policy
-from workers.training.backend import PassResult, TrainingBackend
-from workers.training.micro_batches import MicroBatchLimit
-from workers.training.single_device import SingleDeviceBackend
+from workers.rank import ModelSpec, Rank
+from workers.training.balance import MicroBatch
+from workers.training.fsdp.backend import FSDPBackend
 
 
-class RefWorker:
-    def __init__(self, host: Host, model: ModelConfig, device: Device, temperature: float) -> None:
-        weights = Checkpoint(model.path).load_model(device.kind, device.compute_dtype)
-        # What the actor keeps frozen is the same here, so its cached features are ours too.
-        policy = Policy(weights, model, host.workers["actor"].policy.features, temperature).requires_grad_(False)
-        self.backend: TrainingBackend[TokenScores] = SingleDeviceBackend(policy, device, optim=None)
+class RefWorker(ModelWorker[TokenScores]):
+    def __init__(self, host: Host, spec: ModelSpec, temperature: float) -> None:
+        rank, source = Rank.of(host), spec.source()
+        # What the actor keeps frozen is the same here, so a colocated one's cached features are ours too.
+        self.backend = FSDPBackend(Policy(source, rank.features, spec.device, temperature), source, spec, rank, None)
 
-    def score(self, groups: list[Group], limit: MicroBatchLimit) -> PassResult[TokenScores]:
-        return self.backend.score(groups, limit)
+
+class BaseOfActor(ModelWorker[TokenScores]):
+    """Under LoRA: the colocated actor's own model, with its adapters off."""
+
+    def __init__(self, host: Host) -> None:
+        self.backend, self.policy = host.workers["actor"].backend, host.workers["actor"].policy
+
+    def score(self, batches: Sequence[MicroBatch]) -> list[TokenScores]:
+        from workers.models.lora import adapters_off  # PEFT takes seconds to import.
+
+        with adapters_off(self.policy):
+            return super().score(batches)

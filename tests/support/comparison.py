@@ -46,13 +46,27 @@ def assert_run_equals_oracle(run, oracle, plain_sampling=True):
             mean = sum(getattr(update, name) for update in of_step) / len(of_step)
             assert record[f"actor/{name}"] == pytest.approx(mean, rel=rel, abs=0 if rel else BOUND)
         updates += of_step
+    if run.update_log_probs and not any(record.get("perf/saved_tokens/zero_advantage") for record in run.metrics):
+        expected = [log_probs for update in updates for log_probs in update.log_probs]
+        for actual, log_probs in zip(run.update_log_probs, expected, strict=True):
+            assert (actual[: len(log_probs)] - log_probs).abs().max() <= BOUND
     if run.gradients:
-        if not any(record.get("perf/saved_tokens/zero_advantage") for record in run.metrics):
-            expected = [log_probs for update in updates for log_probs in update.log_probs]
-            for actual, log_probs in zip(run.update_log_probs, expected, strict=True):
-                assert (actual[: len(log_probs)] - log_probs).abs().max() <= BOUND
         for actual, update in zip(run.critic_gradients, getattr(oracle, "critic_updates", []), strict=True):
             assert_same_gradients(actual, update.gradients)
         for actual, update in zip(run.gradients, updates, strict=True):
             assert_same_gradients(actual, update.gradients)
-    assert_same_weights(run.weights(), dict(oracle.model.named_parameters()))
+    assert_same_weights(run.weights(), oracle.weights())
+
+
+def without_timings(metrics):
+    varying = ("timing_s/", "perf/time_per_step", "actor/perf/max_memory")
+    return [{name: value for name, value in record.items() if not name.startswith(varying)} for record in metrics]
+
+
+def assert_same_run(run, expected):
+    """Bit for bit."""
+    assert without_timings(run.metrics) == without_timings(expected.metrics)
+    for pattern in ("final/**/*.safetensors", "rollouts/*", "val_results/*"):
+        files = [{file.name: file.read_bytes() for file in own.folder.glob(pattern)} for own in (run, expected)]
+        assert files[0].keys() == files[1].keys()
+        assert [name for name, content in files[1].items() if files[0][name] != content] == []

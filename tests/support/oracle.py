@@ -19,6 +19,11 @@ def part_of(name):
     return next(part for part, pattern in PART_PATTERNS.items() if re.search(pattern, name))
 
 
+def plain_name(name):
+    """Without what PEFT adds."""
+    return name.replace(".base_layer", "").replace(".default", "")
+
+
 def plain_inputs(processor, record):
     """The processor's output for a row in verl's format."""
     chat = [
@@ -57,7 +62,9 @@ class Learner:
     def __init__(self, model, settings):
         self.clip_grad = settings.clip_grad
         self.trained = {
-            name: weight for name, weight in model.named_parameters() if part_of(name) not in settings.freeze
+            plain_name(name): weight
+            for name, weight in model.named_parameters()
+            if weight.requires_grad and part_of(name) not in settings.freeze
         }
         self.optimizer = torch.optim.AdamW(
             self.trained.values(), lr=settings.lr, betas=settings.betas, weight_decay=settings.weight_decay
@@ -81,22 +88,32 @@ class Learner:
 
 
 class Oracle:
-    def __init__(self, checkpoint, records, settings=None, reward=None):
+    def __init__(self, checkpoint, records, settings=None, reward=None, adapter=None):
         self.records = records
         self.reward = reward  # Of a text; for ReMax's baseline.
         self.settings = settings = settings or Settings()
         self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
         self.reference = copy.deepcopy(self.model)
+        self.adapted = None
+        if adapter:
+            import peft
+
+            # It changes `self.model` in place.
+            self.adapted = peft.PeftModel.from_pretrained(self.model, adapter, is_trainable=True, torch_device="cpu")
         self.actor = Learner(self.model, settings)
         if settings.estimator == "gae":
             # The head's one output stands where the logits would be.
-            self.value_model = copy.deepcopy(self.model)
+            self.value_model = copy.deepcopy(self.reference)
             self.value_model.lm_head = torch.nn.Linear(self.model.lm_head.in_features, 1)
             for weight in self.value_model.lm_head.parameters():
                 torch.nn.init.zeros_(weight)
             self.critic = Learner(self.value_model, settings)
             self.critic_updates = []
+
+    def weights(self):
+        model = copy.deepcopy(self.adapted).merge_and_unload() if self.adapted else self.model
+        return dict(model.named_parameters())
 
     def logits(self, row, response_ids, model=None):
         """[response tokens, vocabulary], before temperature."""

@@ -1,21 +1,28 @@
 """Runs the product as a user would, and watches it from outside through PyTorch's hooks."""
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
-import torch
 import transformers
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tests.support.oracle import plain_name
 from trainer.main_ppo import main
+from trainer.model_group import ModelGroup
+from workers.batch import TokenScores
 from workers.models.group_model import GroupModel
-from workers.models.policy import Policy
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
+FSDP = f"{ACTOR}.fsdp_config"
+RANKS, SEQUENCE = "trainer.n_gpus_per_node", f"{FSDP}.ulysses_sequence_parallel_size"
 
 
 def read_lines(file):
@@ -62,24 +69,47 @@ class Run:
         return load_weights(self.folder / "final")
 
 
-def run_inline(folder, settings):
-    run, names = Run(folder), {}
+@contextlib.contextmanager
+def watching_gradients():
+    """The whole gradient at each optimizer step in this process, by name."""
+    names, steps = {}, []
 
-    def after_forward(module, _, output):
+    def before_forward(module, _):
         if isinstance(module, GroupModel):
             for name, weight in module.named_parameters():
-                names[id(weight)] = name.removeprefix("model.").replace("value_head", "lm_head")
-        if isinstance(module, Policy) and torch.is_grad_enabled():
-            run.update_log_probs += output.log_probs.detach()
+                names[id(weight)] = plain_name(name.removeprefix("model.").replace("value_head", "lm_head"))
 
     def before_step(optimizer, *_):
-        gradients = {names.get(id(weight)): weight.grad.clone() for weight in optimizer.param_groups[0]["params"]}
-        (run.critic_gradients if "lm_head.bias" in gradients else run.gradients).append(gradients)
+        steps.append({})
+        for weight in optimizer.param_groups[0]["params"]:
+            gradient = (
+                weight.grad.to(weight.device_mesh.device_type).full_tensor()
+                if isinstance(weight, DTensor)
+                else weight.grad
+            )
+            steps[-1][names.get(id(weight))] = gradient.to("cpu", copy=True)
+
+    with register_module_forward_pre_hook(before_forward), register_optimizer_step_pre_hook(before_step):
+        yield steps
+
+
+def run_in_process(folder, settings, gradients):
+    """`gradients` is filled while the driver runs here."""
+    run, update = Run(folder), ModelGroup.update
+
+    def watched(group, *arguments):
+        result = update(group, *arguments)
+        run.update_log_probs += [output.log_probs[0] for output in result.outputs if isinstance(output, TokenScores)]
+        return result
 
     folders = {"trainer.default_local_dir": folder, "trainer.rollout_data_dir": folder / "rollouts"}
-    with (
-        torch.nn.modules.module.register_module_forward_hook(after_forward),
-        register_optimizer_step_pre_hook(before_step),
-    ):
-        run.status = main(as_arguments({"trainer.executor": "inline", "device": "cpu", **folders, **settings}))
+    with mock.patch.object(ModelGroup, "update", watched):
+        run.status = main(as_arguments({"device": "cpu", **folders, **settings}))
+    for step in gradients:
+        (run.critic_gradients if "lm_head.bias" in step else run.gradients).append(step)
     return run
+
+
+def run_inline(folder, settings):
+    with watching_gradients() as gradients:
+        return run_in_process(folder, {"trainer.executor": "inline", **settings}, gradients)

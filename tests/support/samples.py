@@ -97,3 +97,16 @@ RECORDS = [
     record("Compare <image> with <image>, then answer.", [noise(60, 130), noise(100, 90)]),
     record("In this figure: <image>", [noise(90, 170)]),
 ]
+
+
+def write_adapter(folder, base, parts, **options):
+    """A PEFT adapter of rank 2 on `all` parts, the `language` model or the `vision` tower. Its B is not zero."""
+    import peft
+
+    language, vision = r"(language|text)_model.*\.(q_proj|v_proj)", r"(visual|vision_model).*\.(qkv|out_proj|\w*fc2)"
+    targets = {"language": language, "vision": vision, "all": f"({language}|{vision})"}[parts]
+    settings = peft.LoraConfig(r=2, lora_alpha=1, target_modules=f".*{targets}", init_lora_weights=False, **options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    peft.get_peft_model(model, settings).save_pretrained(folder)
+    return folder

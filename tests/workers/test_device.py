@@ -7,7 +7,6 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL
 from tests.support.samples import EACH_FAMILY, RECORDS
 from trainer.arguments import compose_runs
-from workers.device import Device
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -26,7 +25,6 @@ def test_an_absent_gpu_is_refused(refused):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU"))])
 def test_bf16_compute_stays_near_the_fp32_oracle(train, checkpoint, family, device, monkeypatch):
     """On a CPU this runs the accelerators' mixed precision, which CPU jobs never use. bf16 keeps 8 bits."""
-    monkeypatch.setattr(Device, "of_kind", lambda kind: Device(kind, torch.bfloat16))
     changes = {f"{MODEL}.path": checkpoint(family), f"{MODEL}.freeze": "[vision]", f"{ACTOR}.use_kl_loss": True}
     run = train({"device": device, **changes})
     (update,) = Oracle(checkpoint(family), RECORDS, Settings(freeze=("vision",), kl_coef=0.001)).step(run.rollouts())

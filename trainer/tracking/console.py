@@ -1,11 +1,13 @@
 """A progress bar, and one line a step."""
 
 import sys
+from pathlib import Path
 from typing import Self
 
 from tqdm import tqdm
 
 from trainer.job import Job
+from trainer.layout import pool_shapes
 
 # Label, metric and format; a step shows those that it has.
 _COLUMNS = (
@@ -21,18 +23,21 @@ _COLUMNS = (
 
 
 class Console:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, folder: Path, first_step: int) -> None:
         self.total_steps = job.total_steps
         config = job.config
         self.shows_steps = "console" in config.trainer.logger
         # `disable=None` draws the bar on a terminal only, which keeps log files readable.
-        self.bar = tqdm(total=self.total_steps, unit="step", leave=False, disable=None if self.shows_steps else True)
+        hidden = None if self.shows_steps else True
+        self.bar = tqdm(initial=first_step, total=self.total_steps, unit="step", leave=False, disable=hidden)
+        ranks = ", ".join(f"{role} {shape.nodes} x {shape.per_node}" for role, shape in pool_shapes(config).items())
         verb = "Validating" if config.trainer.val_only else "Training"
         self.say(
-            f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device}: {self.total_steps} steps of "
+            f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device} ({ranks}): "
+            f"{self.total_steps} steps of "
             f"{config.data.train_batch_size} prompts x {config.actor_rollout_ref.rollout.n} responses, "
             f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows\n"
-            f"Run folder: {config.trainer.default_local_dir}"
+            f"Run folder: {folder}"
         )
 
     def __enter__(self) -> Self:

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from conf.paths import fingerprint
 from trainer.data.sources import Source
 from trainer.job import Job
 
@@ -19,16 +20,15 @@ _PACKAGES = (
     "torchvision",
     "transformers",
     "tokenizers",
+    "peft",
     "datasets",
     "pillow",
     "ray",
     "hydra-core",
 )
-_SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
 def describe_job(job: Job) -> dict[str, Any]:
-    model_files = [job.checkpoint.folder / "config.json", *sorted(job.checkpoint.folder.glob("*.safetensors"))]
     splits = {"train": job.train_rows, "val": job.val_rows}
     sources = [part.source for rows in splits.values() for part in rows.parts]
     return {
@@ -40,22 +40,11 @@ def describe_job(job: Job) -> dict[str, Any]:
         "rows": {name: {"kept": len(rows), **rows.dropped} for name, rows in splits.items()},
         "model": {
             "path": job.checkpoint.path,
-            "fingerprints": {file.name: fingerprint(file) for file in model_files},
+            "fingerprints": job.checkpoint.fingerprints,
             "chat_template": hashlib.sha256(str(job.processor.chat_template).encode()).hexdigest(),
         },
         "workers": [],
     }
-
-
-def fingerprint(file: Path) -> str:
-    """SHA-256 of the size and of 64 evenly spaced blocks: all of a file up to 4 MiB, and quick for any."""
-    size = file.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with file.open("rb") as stream:
-        for sample in range(_SAMPLES):
-            stream.seek(max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1))
-            digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _of_source(source: Source) -> str:

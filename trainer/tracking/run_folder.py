@@ -1,13 +1,8 @@
 """The files of `trainer.default_local_dir`."""
 
-import contextlib
-import itertools
 import json
-import logging
 import math
 import re
-import shutil
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,14 +10,15 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from conf.errors import Refusal
+from conf.schema import Config
 from conf.setting import HIDDEN
+from trainer.checkpoints.store import SavedStep, remove_unfinished
 from trainer.job import Job
+from trainer.tracking.earlier import later_files, present, set_aside
 from trainer.tracking.manifest import describe_job
 from workers.cluster.host import WorkerInfo
 
-log = logging.getLogger(__name__)
-
-_OWN_FILES = ("config.yaml", "manifest.json", "metrics.jsonl", "val_results", "final")
+_REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported")
 _SECRET_NAME = re.compile(
     r"(^|[_-])((api|access|secret|private)_?key|^key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE
 )
@@ -30,23 +26,36 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 class RunFolder:
-    def __init__(self, job: Job) -> None:
-        trainer = job.config.trainer
-        self.path = Path(trainer.default_local_dir)
+    def __init__(self, job: Job, start: SavedStep | None) -> None:
+        """Changes nothing yet."""
+        self.job = job
+        self.path = Path(job.config.trainer.default_local_dir)
+        is_own = start is not None and start.folder.resolve().parent == self.path.resolve()
+        # What the folder holds up to this step is this run's own past.
+        self.resumed_step = start.step if start and is_own and not job.config.trainer.val_only else None
+        if start and is_own and job.config.trainer.val_only:
+            self.path /= f"validation_of_step_{start.step}"  # The training run's files stay as they are.
         self.final = self.path / "final"
-        starts = (job.checkpoint.folder, job.config.critic.model.path)
-        if any(start and Path(start).resolve() == self.final.resolve() for start in starts):
-            raise Refusal(
-                f"The run would replace the model it starts from, {self.final}. Change trainer.default_local_dir."
-            )
-        dumps = {"rollouts": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}
-        dump_folders = {name: Path(folder) for name, folder in dumps.items() if folder}
+        self.unexported = self.path / "final.unexported"
+        for source in (model.source for model in job.models.values()):
+            for origin in filter(None, (str(source.checkpoint.folder), source.config.lora_adapter_path)):
+                if Path(origin).resolve().is_relative_to(self.final.resolve()):
+                    raise Refusal(
+                        f"The run would replace the model it starts from, {origin}. Change trainer.default_local_dir."
+                    )
         self.manifest = describe_job(job)
+        self.manifest["resumed_from"] = str(start.folder) if start else None
+
+    def is_finished(self) -> bool:
+        return self.resumed_step == self.job.total_steps and self.final.exists() and not self._later_than_start()
+
+    def open(self) -> None:
         try:
-            for folder in (self.path, *dump_folders.values()):
+            for folder in (self.path, *self._dump_folders().values()):
                 folder.mkdir(parents=True, exist_ok=True)
-            self._set_aside_earlier_run(dump_folders)
-            OmegaConf.save(OmegaConf.create(_without_secrets(asdict(job.config))), self.path / "config.yaml")
+            set_aside(self.path, self._later_than_start() | present(self.path, _REWRITTEN), self.resumed_step)
+            remove_unfinished(self.path)
+            OmegaConf.save(OmegaConf.create(saved_config(self.job.config)), self.path / "config.yaml")
             self._write_manifest()
         except OSError as error:
             raise Refusal(f"Cannot write the run's files: {error}. Choose another folder for them.") from None
@@ -70,31 +79,24 @@ class RunFolder:
         lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
         (self.path / "val_results" / f"{step}.jsonl").write_text(lines, encoding="utf-8")
 
-    @contextlib.contextmanager
-    def writing_final(self) -> Iterator[Path]:
-        """`final/` appears only once it is whole."""
-        draft = self.path / "final.partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        yield draft
-        draft.rename(self.final)
-
     def _write_manifest(self) -> None:
         draft = self.path / "manifest.json.partial"
         draft.write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path / "manifest.json")
 
-    def _set_aside_earlier_run(self, dump_folders: dict[str, Path]) -> None:
-        moves = {self.path / name: Path(name) for name in _OWN_FILES if (self.path / name).exists()}
-        for name, folder in dump_folders.items():
-            moves |= {file: Path(name, file.name) for file in folder.glob("*.jsonl") if file.stem.isdigit()}
-        if not moves:
-            return
-        candidates = (self.path / "earlier" / str(number) for number in itertools.count(1))
-        archive = next(candidate for candidate in candidates if not candidate.exists())
-        for source, target in moves.items():
-            (archive / target).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(source, archive / target)
-        log.warning("Moved an earlier run's files to %s.", archive)
+    def _dump_folders(self) -> dict[str, Path]:
+        trainer = self.job.config.trainer
+        dumps = {"rollouts": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}
+        if trainer.val_only:
+            del dumps["rollouts"]
+        return {name: Path(folder) for name, folder in dumps.items() if folder}
+
+    def _later_than_start(self) -> dict[Path, Path]:
+        return later_files(self.path, self._dump_folders(), self.resumed_step)
+
+
+def saved_config(config: Config) -> dict[str, Any]:
+    return _without_secrets(asdict(config))
 
 
 def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
@@ -103,7 +105,7 @@ def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
         return {
             key: HIDDEN
             if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
-            else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs"))
+            else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs", "runtime_env"))
             for key, item in value.items()
         }
     if isinstance(value, list):

@@ -10,7 +10,7 @@ from workers.cluster.inline import InlineExecutor
 
 def open_executor(name: str, ray_init: RayInitConfig) -> contextlib.AbstractContextManager[Executor]:
     if name == "inline":
-        return contextlib.closing(InlineExecutor())
+        return contextlib.closing(InlineExecutor(ray_init.env_vars))
     try:
         from workers.cluster.ray_executor import ray_executor
     except ModuleNotFoundError as error:

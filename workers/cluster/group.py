@@ -1,6 +1,8 @@
 """Worker groups: how the one driver calls the ranks of a role, under any executor."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
 
 from workers.cluster.host import WorkerInfo
@@ -21,45 +23,69 @@ class Shared(Protocol[T_co]):
     def get(self) -> T_co: ...
 
 
-class Process(Protocol):
-    """The driver's handle on one `Host`."""
+@dataclass(frozen=True)
+class Local(Generic[T]):
+    value: T
 
-    def send(self, action: str, role: str, *arguments: Any) -> Pending[Any]:
-        """Start the `Host` method `action` for a role."""
+    def get(self) -> T:
+        return self.value
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    nodes: int
+    per_node: int
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.per_node
+
+
+class Pool(Protocol):
+    """The driver's handle on some `Host`s, one for each rank. Neighbouring ranks share a node."""
+
+    def __len__(self) -> int: ...
+
+    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+        """Start the `Host` method `action` for a role, on each rank with its own arguments.
+
+        The wait ends when any rank fails, since the others may be waiting for that one.
+        """
 
 
 class Executor(Protocol):
-    def model_processes(self, device: str) -> list[Process]:
-        """One process per training rank, each with a device."""
+    def devices_by_node(self, kind: str) -> list[int]: ...
 
-    def reward_processes(self, count: int, gpus_each: float) -> list[Process]: ...
+    def model_pools(self, kind: str, shapes: dict[str, PoolShape]) -> dict[str, Pool]:
+        """Each rank has a device of its own."""
+
+    def reward_pool(self, count: int, gpus_each: float) -> Pool: ...
 
     def share(self, value: T) -> Shared[T]: ...
 
 
 class WorkerGroup(Generic[Worker]):
-    def __init__(
-        self, role: str, processes: Sequence[Process], factory: Callable[..., Worker], *arguments: Any
-    ) -> None:
+    def __init__(self, role: str, pool: Pool, factory: Callable[..., Worker], *arguments: Any) -> None:
         self.role = role
-        self.processes = processes
-        self._starting = [process.send("create", role, factory, arguments) for process in processes]
+        self.pool = pool
+        self.wait_until_started: Pending[list[WorkerInfo]] = pool.send(
+            "create", role, [(factory, arguments)] * len(pool)
+        )
 
-    def wait_until_started(self) -> list[WorkerInfo]:
-        return [started() for started in self._starting]
+    def each(
+        self, method: Callable[[Worker, Item, *Arguments], T], items: Sequence[Item], *arguments: *Arguments
+    ) -> Pending[list[T]]:
+        """Give each rank its own item; one result per rank."""
+        return self.pool.send("run", self.role, [(method.__name__, (item, *arguments)) for item in items])
 
     def broadcast(self, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> list[T]:
         """Run the same call on every rank; one result per rank."""
-        calls = [process.send("run", self.role, method.__name__, arguments) for process in self.processes]
-        return [call() for call in calls]
+        return self.pool.send("run", self.role, [(method.__name__, arguments)] * len(self.pool))()
 
     def scatter(
         self, method: Callable[[Worker, list[Item], *Arguments], list[T]], items: list[Item], *arguments: *Arguments
     ) -> Pending[list[T]]:
         """Give each rank a slice of `items`; the results come back joined, in order."""
-        bounds = [len(items) * rank // len(self.processes) for rank in range(len(self.processes) + 1)]
-        calls = [
-            process.send("run", self.role, method.__name__, (items[start:end], *arguments))
-            for process, start, end in zip(self.processes, bounds, bounds[1:], strict=False)
-        ]
-        return lambda: [result for call in calls for result in call()]
+        bounds = [len(items) * rank // len(self.pool) for rank in range(len(self.pool) + 1)]
+        pending = self.each(method, [items[start:end] for start, end in itertools.pairwise(bounds)], *arguments)
+        return lambda: list(itertools.chain(*pending()))

@@ -24,6 +24,9 @@ class WorkerInfo:
 
 
 class Host:
+    address = "127.0.0.1"  # Where other ranks reach this one.
+    accelerator: str | None = None  # The id of the one that it was assigned.
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.workers: dict[str, Any] = {}

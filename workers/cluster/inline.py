@@ -1,43 +1,56 @@
 """Runs the workers in the driver's process, at world size 1, without Ray."""
 
-from dataclasses import dataclass
-from typing import Any, Generic
+import os
+from collections.abc import Sequence
+from typing import Any
 
-from workers.cluster.group import Pending, Process, T
+from workers.cluster.group import Local, Pending, Pool, PoolShape, T
 from workers.cluster.host import Host
+from workers.device import count_devices, worker_environment
 
 
-@dataclass(frozen=True)
-class Local(Generic[T]):
-    value: T
-
-    def get(self) -> T:
-        return self.value
-
-
-class InlineProcess:
+class InlinePool:
     def __init__(self) -> None:
         self.host = Host(rank=0)
 
-    def send(self, action: str, role: str, *arguments: Any) -> Pending[Any]:
-        result = getattr(self.host, action)(role, *arguments)
-        return lambda: result
+    def __len__(self) -> int:
+        return 1
+
+    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+        results = [getattr(self.host, action)(role, *own) for own in arguments]
+        return lambda: results
 
 
 class InlineExecutor:
-    def __init__(self) -> None:
-        self.models, self.rewards = InlineProcess(), InlineProcess()
+    def __init__(self, env_vars: dict[str, str]) -> None:
+        self.models, self.rewards = InlinePool(), InlinePool()
+        self._replaced: dict[str, str | None] = {}
+        self._export(env_vars)
 
-    def model_processes(self, device: str) -> list[Process]:
-        return [self.models]
+    def devices_by_node(self, kind: str) -> list[int]:
+        return [count_devices(kind)]
 
-    def reward_processes(self, count: int, gpus_each: float) -> list[Process]:
-        return [self.rewards]
+    def model_pools(self, kind: str, shapes: dict[str, PoolShape]) -> dict[str, Pool]:
+        self._export(worker_environment(kind))
+        return dict.fromkeys(shapes, self.models)
+
+    def reward_pool(self, count: int, gpus_each: float) -> Pool:
+        return self.rewards
 
     def share(self, value: T) -> Local[T]:
         return Local(value)
 
     def close(self) -> None:
-        """Under Ray, a worker's own processes end with it; here the host outlives the run."""
-        for worker in self.rewards.host.workers.values():
-            worker.close()
+        """Under Ray, all that a worker holds ends with its process; here the process outlives the run."""
+        for workers in (self.rewards.host.workers, self.models.host.workers):
+            for worker in workers.values():
+                if hasattr(worker, "close"):
+                    worker.close()
+            workers.clear()
+        for name, value in self._replaced.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    def _export(self, variables: dict[str, str]) -> None:
+        self._replaced = {name: os.environ.get(name) for name in variables} | self._replaced
+        os.environ.update(variables)

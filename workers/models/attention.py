@@ -47,7 +47,7 @@ class Segment:
     unpadded: Tensor  # [response tokens]: where they are in `padded`, flattened
 
     @classmethod
-    def of(cls, prompt_length: int, response_lengths: list[int], device: torch.device) -> "Segment":
+    def of(cls, prompt_length: int, response_lengths: list[int], device: str) -> "Segment":
         lengths = torch.tensor(response_lengths, dtype=torch.long)
         steps = torch.arange(max(response_lengths, default=0))
         real = steps < lengths[:, None]

@@ -1,5 +1,7 @@
-"""Finds a Hugging Face checkpoint, checks that it is one we can train, and loads its parts."""
+"""Finds a Hugging Face checkpoint, checks that it is one we can train, and opens its parts."""
 
+import copy
+import functools
 import json
 import os
 from pathlib import Path
@@ -10,10 +12,14 @@ import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from conf.errors import Refusal
+from conf.paths import fingerprint
 from workers.models.attention import IMPLEMENTATION
 from workers.models.families import FAMILIES, Family
+from workers.models.stored_weights import StoredWeights
 from workers.models.tiny import create_if_tiny
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -31,10 +37,6 @@ class Checkpoint:
         self.config = self._read_config()
         self.family: Family = FAMILIES[self.config.model_type](self.config)
 
-    def fetch_weights(self) -> None:
-        if not any(self._fetch(["*.safetensors"]).glob("*.safetensors")):
-            raise Refusal(f"{self.path} has no .safetensors file. Point {self.key} at a checkpoint with its weights.")
-
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         try:
             processor = transformers.AutoProcessor.from_pretrained(self.folder)
@@ -48,27 +50,51 @@ class Checkpoint:
         self.family.limit_pixels(processor, min_pixels, max_pixels)
         return processor
 
-    def load_model(self, device: str, dtype: torch.dtype) -> Any:
-        transformers.logging.disable_progress_bar()
-        self.fetch_weights()  # Only another node than the driver's has anything left to download.
-        try:
-            model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-                self.folder,
-                dtype=dtype,
+    def empty_model(self) -> Any:
+        """The stock model with its weights on the meta device. Its buffers, which no file holds, are real."""
+
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+            return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
+
+        with register_module_parameter_registration_hook(to_meta):
+            return transformers.AutoModelForImageTextToText.from_config(
+                copy.deepcopy(self.config),
+                dtype=torch.float32,
                 attn_implementation={"text_config": IMPLEMENTATION, "vision_config": "sdpa"},
-                ignore_mismatched_sizes=True,  # They are refused below, by name.
-                output_loading_info=True,
             )
-        except (OSError, SafetensorError) as error:
+
+    @functools.cached_property
+    def weights(self) -> StoredWeights:
+        """Downloads them if need be."""
+        folder = self._fetch(["*.safetensors"])
+        index = folder / "model.safetensors.index.json"
+        try:
+            # As in Transformers, other files in the folder are not the model's.
+            if (folder / "model.safetensors").exists():
+                names = ["model.safetensors"]
+            elif index.exists():
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            else:
+                raise Refusal(
+                    f"{self.path} has no .safetensors file of a model, or lacks its index. "
+                    f"Point {self.key} at a checkpoint with its weights."
+                )
+            return StoredWeights([folder / name for name in names], self.family)
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise Refusal(f"Cannot read the weights of {self.path}: {error}. Download or copy them again.") from None
-        # Transformers fills these with random numbers and goes on.
-        absent = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
-        if absent:
-            raise Refusal(
-                f"{self.path} lacks {len(absent)} of the tensors that its config.json describes, such as {absent[0]}. "
-                f"Point {self.key} at a whole checkpoint."
-            )
-        return model.to(device)
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {file.name: fingerprint(file) for file in (self.folder / "config.json", *self.weights.files)}
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(self.folder)
+        except OSError:
+            settings = transformers.GenerationConfig.from_model_config(self.config)
+        declared = settings.eos_token_id
+        return declared if isinstance(declared, list) else [] if declared is None else [declared]
 
     def _fetch(self, patterns: list[str]) -> Path:
         if os.path.isdir(self.path):
@@ -103,13 +129,3 @@ class Checkpoint:
         if getattr(config.text_config, "use_sliding_window", False):
             raise Refusal(f"{self.path} uses sliding-window attention, which is not supported. Turn it off in {file}.")
         return config
-
-
-def save_model(model: Any, folder: Path) -> None:
-    """Transformers loads generation settings that it refuses to save, such as a temperature without sampling."""
-    settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = settings
-    settings.to_json_file(folder / "generation_config.json")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.batch import Group, VisionInput
-from workers.models.attention import PackedLayout, Segment
+from workers.models.attention import AttentionLayout, PackedLayout, Segment
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,14 @@ class DecoderInput:
     positions: Tensor  # [axes, tokens]
     image_slots: Tensor  # [tokens] bool
     images: tuple[VisionInput, ...]  # In the order of their slots.
+    # Those of the images' tokens that fill the slots: fewer than all where a rank has only part of a row.
+    image_tokens: range | None = None
 
 
 @dataclass(frozen=True)
 class PackedRow:
     inputs: DecoderInput
-    layout: PackedLayout
+    layout: AttentionLayout
     labels: Tensor  # [response tokens]
     predictors: Tensor  # [response tokens]: the row's token whose hidden state predicts each label
     in_response: Tensor  # [responses, longest] bool
@@ -36,7 +38,7 @@ def packed_length(group: Group) -> int:
     return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
 
 
-def pack(groups: Sequence[Group], device: torch.device) -> PackedRow:
+def pack(groups: Sequence[Group], device: str) -> PackedRow:
     token_ids, positions, image_slots, segments = [], [], [], []
     labels: list[int] = []
     predictors: list[int] = []

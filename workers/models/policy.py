@@ -1,18 +1,17 @@
 """The policy: per-token log-probs and entropy."""
 
-from typing import Any
-
-from conf.schema import ModelConfig
 from workers.batch import TokenScores
+from workers.device import Device
 from workers.models.feature_cache import FeatureCache
 from workers.models.group_model import GroupModel
 from workers.models.log_probs import chunked_log_probs
 from workers.models.packing import PackedRow
+from workers.models.source import ModelSource
 
 
 class Policy(GroupModel):
-    def __init__(self, model: Any, config: ModelConfig, features: FeatureCache, temperature: float) -> None:
-        super().__init__(model, config, features)
+    def __init__(self, source: ModelSource, features: FeatureCache, device: Device, temperature: float) -> None:
+        super().__init__(source, features, device)
         self.temperature = temperature
 
     def forward(self, row: PackedRow) -> TokenScores:

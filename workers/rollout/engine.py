@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
+
 from workers.batch import Prompt, Response
+from workers.cluster.group import Shared
 
 
 @dataclass(frozen=True)
@@ -21,5 +24,11 @@ class Sampling:
 
 
 class Engine(Protocol):
+    def missing_weights(self) -> list[str]:
+        """The tensors that it was never sent, or has dropped since."""
+
+    def load_weights(self, bucket: Shared[dict[str, Tensor]]) -> None:
+        """Whole tensors under Transformers' names. One that it has no place for is an error."""
+
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[Response, ...]]:
         """`sampling.n` responses to each prompt."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from workers.models.attention import PackedLayout
+from workers.models.attention import AttentionLayout
 
 # Room for response tokens grows by this many, so that short answers do not pay for a long limit.
 GROWTH = 64
@@ -24,12 +24,12 @@ class PromptCache:
 
 @dataclass(frozen=True)
 class PrefillLayout:
-    packed: PackedLayout
+    packed: AttentionLayout
+    lengths: list[int]  # Of the row's prompts.
     cache: PromptCache
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        lengths = [segment.prompt_length for segment in self.packed.segments]
-        self.cache.layers[layer] += torch.stack([key.to(value.dtype), value], dim=1).split(lengths)
+        self.cache.layers[layer] += torch.stack([key, value], dim=1).split(self.lengths)
         return self.packed.attend(layer, query, key, value, scale)
 
 
@@ -78,10 +78,9 @@ class DecodeLayout:
         prompt_key, prompt_value = self.prompts[layer]
 
         # [running, kv heads, heads per kv head, dim]
-        query = query.to(value.dtype).float().unflatten(1, (key.shape[1], -1)) * scale
+        query = query.float().unflatten(1, (key.shape[1], -1)) * scale
         # Fused kernels keep scores in fp32. Rounded to bf16, large ones would open a gap to the trainer.
-        with torch.autocast(query.device.type, enabled=False):
-            prompt_scores, own_scores = self._by_group(query) @ prompt_key.float().mT, query @ own_key.float().mT
+        prompt_scores, own_scores = self._by_group(query) @ prompt_key.float().mT, query @ own_key.float().mT
         prompt_scores.masked_fill_(self.padding[:, None, None], -math.inf)
         weights = torch.cat([self._by_response(prompt_scores), own_scores], dim=-1).softmax(dim=-1).to(value.dtype)
         prompt_weights, own_weights = weights.split([self.padding.shape[1], self.length], dim=-1)

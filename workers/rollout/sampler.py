@@ -12,7 +12,7 @@ from workers.rollout.engine import Sampling
 
 
 class Sampler:
-    def __init__(self, requests: Sequence[tuple[Prompt, int]], sampling: Sampling, device: torch.device) -> None:
+    def __init__(self, requests: Sequence[tuple[Prompt, int]], sampling: Sampling, device: str) -> None:
         """`requests` has each response's prompt and its number among that prompt's samples."""
         self.sampling = sampling
         self.prompts = [prompt for prompt, _ in requests]

@@ -1,6 +1,8 @@
 """What LookOnce must know about a model family. All contact with Transformers' internals is behind this."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +47,19 @@ class Family(ABC):
         """The vision tower. It may contain the aligner."""
 
     @abstractmethod
+    def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
+        """The tower's blocks, and the decoder's."""
+
+    @property
+    @abstractmethod
+    def merge_size(self) -> int:
+        """A square of so many patches a side becomes one token."""
+
+    @abstractmethod
+    def blank(self) -> Piece:
+        """The smallest input that the tower takes: one token."""
+
+    @abstractmethod
     def aligners(self, model: Any) -> list[nn.Module]:
         """One module for each output of `run_tower`."""
 
@@ -70,6 +85,17 @@ class Family(ABC):
         layout: AttentionLayout,
     ) -> Tensor:
         """Final hidden states, [tokens, hidden]."""
+
+    def weight_name(self, stored: str) -> str:
+        """What Transformers calls, in memory, the tensor that a checkpoint stores under this name."""
+        return stored
+
+    def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether a checkpoint with these shapes stores the tensor with its last two axes swapped."""
+        return False
+
+    def tokens_in(self, grid: Grid) -> int:
+        return math.prod(grid) // self.merge_size**2
 
     def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
         """How many tokens replace the placeholder of an image of each height and width."""

@@ -81,6 +81,14 @@ class QwenFamily(Family):
     def tower(self, model: Any) -> nn.Module:
         return model.model.visual
 
+    def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
+        return model.model.visual.blocks, model.model.language_model.layers
+
+    def blank(self) -> Piece:
+        vision = self.config.vision_config
+        patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        return Piece(torch.zeros(self.merge_size**2, patch), (1, self.merge_size, self.merge_size))
+
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         width = self.config.vision_config.hidden_size
         return [merger(tap.reshape(-1, width)) for merger, tap in zip(self.aligners(model), features, strict=True)]

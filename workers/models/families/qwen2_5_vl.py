@@ -1,5 +1,6 @@
 """Qwen2.5-VL: one merger after a tower with window attention."""
 
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,11 @@ class Qwen25VL(QwenFamily):
         """One run, whose time positions follow the clock."""
         time_step = self.config.vision_config.tokens_per_second * processed["second_per_grid_ts"][index]
         return [Piece(video.pixels, video.grid, float(time_step))]
+
+    def weight_name(self, stored: str) -> str:
+        """The published checkpoints predate the split into `visual` and `language_model`."""
+        name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", stored)
+        return f"model.{name}" if name.startswith("visual.") else name
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger]

@@ -3,6 +3,7 @@
 The MoE differs only inside its decoder layers, which run as Transformers built them.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,18 @@ class Qwen3VL(QwenFamily):
 
     def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
         return 1000, 1000
+
+    def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:
+        """The published experts are [experts, in, out]. One of a layer's two tensors may be square, never both."""
+        layer, is_expert, _ = name.partition(".experts.")
+        if not is_expert:
+            return False
+        hidden, width = self.config.text_config.hidden_size, self.config.text_config.moe_intermediate_size
+        in_memory = {"gate_up_proj": [2 * width, hidden], "down_proj": [hidden, width]}
+        return any(
+            list(stored_shapes.get(f"{layer}.experts.{tensor}", []))[1:] == shape[::-1] != shape
+            for tensor, shape in in_memory.items()
+        )
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger, *model.model.visual.deepstack_merger_list]

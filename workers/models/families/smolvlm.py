@@ -16,13 +16,17 @@ logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "
 
 
 class SmolVLM(Family):
+    @property
+    def merge_size(self) -> int:
+        return self.config.scale_factor
+
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
         """Up to one tile's area, an image becomes one smaller tile; above it, a square of whole tiles at most."""
         if min_pixels:
             raise Refusal("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
         if not max_pixels:
             return
-        token_side = self.config.vision_config.patch_size * self.config.scale_factor
+        token_side = self.config.vision_config.patch_size * self.merge_size
         if max_pixels < token_side**2:
             raise Refusal(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {token_side**2}."
@@ -45,6 +49,14 @@ class SmolVLM(Family):
 
     def tower(self, model: Any) -> nn.Module:
         return model.model.vision_model
+
+    def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
+        return model.model.vision_model.encoder.layers, model.model.text_model.layers
+
+    def blank(self) -> Piece:
+        vision = self.config.vision_config
+        side = vision.patch_size * self.merge_size
+        return Piece(torch.zeros(1, vision.num_channels, side, side), (1, self.merge_size, self.merge_size))
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.connector]

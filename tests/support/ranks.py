@@ -1,0 +1,88 @@
+"""Real ranks without Ray's start-up: each is forked from a server that has done the imports once."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+from multiprocessing.connection import wait
+from unittest import mock
+
+from tests.support.runs import run_in_process, watching_gradients
+from workers.cluster.host import Host
+from workers.cluster.inline import InlineExecutor
+
+FORKS = multiprocessing.get_context("forkserver")
+_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")
+FORKS.set_forkserver_preload(
+    [__name__, "trainer.roles", "peft", *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES)]
+)
+HANG_S = 300
+
+
+def _serve(rank, driver):
+    # NCCL refuses two ranks on one GPU of a host, so each poses as a host of its own.
+    os.environ["NCCL_HOSTID"] = str(os.getpid())
+    host = Host(rank)
+    with watching_gradients() as gradients:
+        while True:
+            action, *arguments = pickle.loads(driver.recv_bytes())
+            try:
+                result = getattr(host, action)(*arguments)
+            except Exception as error:
+                result = error
+            driver.send_bytes(pickle.dumps((result, gradients)))
+            gradients.clear()
+
+
+class ForkedPool:
+    def __init__(self, ranks, gradients):
+        self.gradients, self.pipes, self.processes = gradients, [], []
+        for rank in range(ranks):
+            ours, theirs = FORKS.Pipe()
+            self.pipes.append(ours)
+            self.processes.append(FORKS.Process(target=_serve, args=(rank, theirs), daemon=True))
+            self.processes[-1].start()
+
+    def __len__(self):
+        return len(self.pipes)
+
+    def send(self, action, role, arguments):
+        for pipe, own in zip(self.pipes, arguments, strict=True):
+            pipe.send_bytes(pickle.dumps((action, role, *own)))
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, HANG_S)
+            assert ready, f"ranks {list(map(self.pipes.index, waiting))} hang in {role}'s {arguments[0][0]}"
+            results[ready[0]], gradients = pickle.loads(ready[0].recv_bytes())
+            self.gradients += gradients if ready[0] is self.pipes[0] else []
+            if isinstance(results[ready[0]], Exception):
+                raise results[ready[0]]
+        return lambda: [results[pipe] for pipe in self.pipes]
+
+
+class ForkedExecutor(InlineExecutor):
+    def __init__(self):
+        super().__init__({})
+        self.gradients, self.pools = [], {}
+
+    def devices_by_node(self, kind):
+        return [8]
+
+    def model_pools(self, kind, shapes):
+        self.pools = {role: ForkedPool(shape.ranks, self.gradients) for role, shape in shapes.items()}
+        return self.pools
+
+    def close(self):
+        super().close()
+        for process in (process for pool in self.pools.values() for process in pool.processes):
+            process.kill()
+            process.join()
+
+
+def run_on_forked_ranks(folder, settings):
+    executor = ForkedExecutor()
+    with (
+        mock.patch("trainer.launch.open_executor", lambda *_: contextlib.closing(executor)),
+        mock.patch("trainer.layout.count_devices", lambda kind: 8),
+    ):
+        return run_in_process(folder, settings, executor.gradients)

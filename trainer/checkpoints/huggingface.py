@@ -1,0 +1,105 @@
+"""Writes a checkpoint's actor as a Hugging Face folder, on CPU, holding one output file's tensors at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from conf.errors import Refusal
+from trainer.checkpoints.store import SavedStep, rename_durably, unfinished_path
+from workers.buckets import buckets
+from workers.device import dtype_named
+from workers.models.checkpoint import Checkpoint
+from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX
+from workers.training import shard_files
+
+SMALL_FILES = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
+FILE_BYTES = 2**30
+
+Reader = Callable[[Sequence[str]], dict[str, Tensor]]
+
+
+def export(saved: SavedStep, out: Path, dtype_name: str, base: str | None = None) -> None:
+    """`out` appears only once it is whole. `base` says where a LoRA run's starting model is now."""
+    dtype, actor = dtype_named(dtype_name), saved.description["models"]["actor"]
+    shapes = shard_files.weight_shapes(saved.folder / "actor")
+
+    def read_saved(names: Sequence[str], dtype: torch.dtype = dtype) -> dict[str, Tensor]:
+        tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+        shard_files.load({shard_files.WEIGHTS + name: own for name, own in tensors.items()}, saved.folder / "actor")
+        return tensors
+
+    draft = unfinished_path(out.parent)
+    try:
+        shutil.copytree(saved.folder / SMALL_FILES, draft)
+        _declare_dtype(draft / "config.json", dtype)
+        if actor["lora_scales"]:
+            start, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
+            _save({ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, draft / "adapter" / ADAPTER_FILE)
+            merged = _merging(start, adapter, actor["lora_scales"], dtype)
+            _write_weights(merged, start.weights.shapes, saved.description["export"], dtype, draft)
+        else:
+            _write_weights(read_saved, shapes, saved.description["export"], dtype, draft)
+        rename_durably(draft, out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _open_base(actor: dict[str, Any], path: str | None) -> Checkpoint:
+    base = Checkpoint(path or actor["path"], key="--base")
+    if sorted(base.fingerprints.values()) != sorted(actor["fingerprints"].values()):
+        raise Refusal(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
+    return base
+
+
+def _merging(base: Checkpoint, adapter: dict[str, Tensor], scales: dict[str, float], dtype: torch.dtype) -> Reader:
+    def merged(name: str) -> Tensor:
+        layer, weight = name.removesuffix(".weight"), base.weights.read(name)
+        if layer in scales:
+            down, up = (adapter[f"{layer}.lora_{half}.weight"] for half in "AB")
+            weight = torch.addmm(weight.float(), up, down, alpha=scales[layer])
+        return weight.to(dtype)
+
+    return lambda names: {name: merged(name) for name in names}
+
+
+def _write_weights(
+    read: Reader, shapes: dict[str, tuple[int, ...]], notes: dict[str, Any], dtype: torch.dtype, folder: Path
+) -> None:
+    stored_as = notes["stored_as"]
+    sizes = {name: math.prod(shapes[name]) * dtype.itemsize for name in stored_as}
+    files = list(buckets(sizes, FILE_BYTES))
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        _save(
+            {stored_as[name]: own.mT if name in notes["transposed"] else own for name, own in read(names).items()},
+            folder / file,
+        )
+        weight_map |= {stored_as[name]: file for name in names}
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, metadata={"format": "pt"})
+    except SafetensorError as error:  # A full disk, for one.
+        raise OSError(str(error)) from None
+
+
+def _declare_dtype(file: Path, dtype: torch.dtype) -> None:
+    """Transformers loads in the type that the config names, whatever the files hold."""
+    config = json.loads(file.read_bytes())
+    config.setdefault("dtype", None)
+    for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
+        section.update({key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section})
+    file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

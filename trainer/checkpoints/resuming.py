@@ -1,0 +1,60 @@
+"""Finds the checkpoint that a run goes on from, and refuses one that is not this job's."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from conf.errors import Refusal
+from trainer.checkpoints.saving import identity
+from trainer.checkpoints.store import SavedStep, saved_steps
+from trainer.job import Job
+from trainer.tracking.run_folder import saved_config
+
+log = logging.getLogger(__name__)
+
+_OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
+
+
+def find_start(job: Job) -> SavedStep | None:
+    trainer = job.config.trainer
+    if trainer.resume_mode == "auto" and saved_steps(Path(trainer.default_local_dir)):
+        saved = SavedStep.open(Path(trainer.default_local_dir))
+    elif trainer.resume_from_path:
+        saved = SavedStep.open(Path(trainer.resume_from_path))
+    else:
+        return None
+    for problem in _misfits(job, saved):
+        raise Refusal(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
+    if changed := list(_changed_keys(saved.description["config"], saved_config(job.config))):
+        log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))
+    if not trainer.val_only and saved.description["training_rows"] != len(job.train_rows):
+        before, now = saved.description["training_rows"], len(job.train_rows)
+        log.warning("There were %d training rows and are now %d, so this epoch may repeat or skip some.", before, now)
+    return saved
+
+
+def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
+    if not saved.description["resumable"]:
+        yield "it holds only weights. Export it, and set actor_rollout_ref.model.path to the result."
+    if saved.step > job.total_steps and not job.config.trainer.val_only:
+        yield f"it is of step {saved.step}, and this run ends at {job.total_steps}. Raise trainer.total_training_steps."
+    for role, model in job.models.items():
+        before, now = saved.description["models"].get(role), identity(model)
+        if before is None:
+            yield f"it has no {role}."
+        elif sorted(before["fingerprints"].values()) != sorted(now["fingerprints"].values()):
+            yield (
+                f"its {role} is a different model. It started from {before['path']}, "
+                f"whose files were not those now at {now['path']}."
+            )
+        elif any(before[part] != now[part] for part in ("trained", "lora_scales")):
+            yield f"its {role} trained other weights. Set `freeze` and the LoRA keys as they were."
+
+
+def _changed_keys(before: Any, now: Any, key: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in (name for name in now if name in before):
+            yield from _changed_keys(before[name], now[name], f"{key}.{name}")
+    elif before != now:
+        yield key.removeprefix(".")

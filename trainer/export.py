@@ -1,0 +1,36 @@
+"""`python -m trainer.export CHECKPOINT OUT`: writes a Hugging Face folder."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from conf.errors import Refusal
+from conf.layout_schema import DTYPES
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m trainer.export", description="Write a Hugging Face folder.")
+    parser.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run folder for its newest")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="the type of the weights (default: fp32)")
+    parser.add_argument("--base", help="where the starting model of a LoRA run is, if it has moved")
+    options = parser.parse_args(arguments)
+
+    from trainer.checkpoints.huggingface import export  # Seconds of imports, which `--help` skips.
+    from trainer.checkpoints.store import SavedStep
+
+    out = options.out.expanduser().resolve()
+    try:
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise Refusal(f"{out} exists and is not empty. Name a new folder.")
+        saved = SavedStep.open(options.checkpoint.expanduser().resolve())
+        export(saved, out, options.dtype, options.base)
+    except (Refusal, OSError) as error:
+        print(f"{'Refused' if isinstance(error, Refusal) else 'Failed'}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, Refusal) else 1
+    print(f"The model of step {saved.step} is in {out}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,84 @@
+"""The driver's side of the actor, the reference or the critic: deals out a pass, and puts its results back in order."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic
+
+from workers.batch import Group, Objective, Output
+from workers.cluster.group import Executor, WorkerGroup
+from workers.model_worker import ModelWorker
+from workers.models.packing import packed_length
+from workers.rank import ModelSpec
+from workers.training.balance import MicroBatch, deal
+from workers.training.micro_batches import MicroBatchLimit
+
+
+@dataclass(frozen=True)
+class PassResult(Generic[Output]):
+    outputs: list[Output]  # One per response, in order, each [1, at least its length].
+    tokens: int  # How many went through the decoder.
+
+
+@dataclass(frozen=True)
+class UpdateResult(PassResult[Output]):
+    """Its outputs are those from before the step."""
+
+    metrics: dict[str, float]  # The objective's, with `loss` and the unclipped `grad_norm`.
+    applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
+
+
+class ModelGroup(Generic[Output]):
+    def __init__(
+        self,
+        workers: WorkerGroup[Any],
+        spec: ModelSpec,
+        executor: Executor,
+        score_limit: MicroBatchLimit,
+        update_limit: MicroBatchLimit,
+    ) -> None:
+        self.workers = workers
+        self.spec = spec
+        self.share = executor.share
+        self.score_limit = score_limit
+        self.update_limit = update_limit
+        self.version = 0  # Goes up whenever the weights may have changed.
+
+    def score(self, groups: list[Group]) -> PassResult[Output]:
+        dealt = self._deal(groups, self.score_limit)
+        return self._join(dealt, self.workers.each(ModelWorker.score, dealt)())
+
+    def update(self, groups: list[Group], objective: Objective[Output], rate: float) -> UpdateResult[Output]:
+        dealt = self._deal(groups, self.update_limit)
+        updates = self.workers.each(ModelWorker.update, dealt, self.share(objective), rate)()
+        self.version += 1
+        metrics: dict[str, float] = defaultdict(float, grad_norm=updates[0].grad_norm)
+        for update in updates[:: self.spec.sequence_size]:
+            for name, share in update.shares.items():
+                metrics[name] += share
+        joined = self._join(dealt, [update.outputs for update in updates])
+        return UpdateResult(joined.outputs, joined.tokens, dict(metrics), updates[0].applied)
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        self.workers.broadcast(ModelWorker.save, folder, with_optimizer)
+
+    def load(self, folder: Path) -> None:
+        self.workers.broadcast(ModelWorker.load, folder)
+        self.version += 1
+
+    def _deal(self, groups: list[Group], limit: MicroBatchLimit) -> list[list[MicroBatch]]:
+        """By rank. Neighbours that split a row get the same micro-batches, and add up their token budgets."""
+        size = self.spec.sequence_size
+        limit = replace(limit, tokens=limit.tokens * size)
+        dealt = deal(groups, len(self.workers.pool) // size, limit, self.spec.config.share_prefix)
+        return [batches for batches in dealt for _ in range(size)]
+
+    def _join(self, dealt: list[list[MicroBatch]], outputs: Sequence[list[Output]]) -> PassResult[Output]:
+        by_response, tokens = {}, 0
+        for batches, of_rank in list(zip(dealt, outputs, strict=True))[:: self.spec.sequence_size]:
+            for batch, output in zip((batch for batch in batches if batch.groups), of_rank, strict=True):
+                tokens += sum(map(packed_length, batch.groups))
+                for row, response in enumerate(batch.responses):
+                    by_response[response] = type(output)(*(tensor[row, None] for tensor in output))
+        return PassResult([by_response[response] for response in range(len(by_response))], tokens)

@@ -1,0 +1,86 @@
+"""A run's steps, with the validation, metrics and checkpoints between them."""
+
+from dataclasses import asdict, replace
+
+from trainer.checkpoints import saving
+from trainer.checkpoints.store import SavedStep, publish
+from trainer.data.loader import Loader
+from trainer.job import Job
+from trainer.loop import Loop
+from trainer.roles import Roles
+from trainer.tracking.console import Console
+from trainer.tracking.metrics import StepMetrics
+from trainer.tracking.run_folder import RunFolder
+from trainer.validation import validate, validation_metrics
+
+
+class Run:
+    def __init__(self, job: Job, roles: Roles, loader: Loader, folder: RunFolder, console: Console) -> None:
+        self.job = job
+        self.trainer = job.config.trainer
+        self.roles = roles
+        self.loader = loader
+        self.folder = folder
+        self.console = console
+        self.loop = Loop(job, roles, loader)
+
+    def run(self, start: SavedStep | None) -> SavedStep | None:
+        """The last step's weights, unless it only validates."""
+        done, last = start.step if start else 0, start
+        if start:
+            self.console.say(f"Resuming from {start.folder}")
+            for role, group in self.roles.trained.items():
+                group.load(start.folder / role)
+        if (self.trainer.val_only or (self.trainer.val_before_train and not start)) and len(self.job.val_rows):
+            metrics = StepMetrics(done)
+            self._validate(done, metrics)
+            self._report(metrics)
+        if self.trainer.val_only:
+            return None
+        if start:
+            self.loop.restore(start.description["loop"])
+        for step in range(done + 1, self.job.total_steps + 1):
+            last = self._step(step)
+        return last or self._save_weights()
+
+    def _step(self, step: int) -> SavedStep | None:
+        metrics, is_last = StepMetrics(step), step == self.job.total_steps
+
+        def is_due(frequency: int) -> bool:
+            return frequency > 0 and (step % frequency == 0 or is_last)
+
+        self.roles.enter_step(step)
+        with metrics.timer("step"):
+            self.loop.run_step(step, metrics)
+        if is_due(self.trainer.test_freq) and len(self.job.val_rows):
+            self._validate(step, metrics)
+        draft = None
+        if is_due(self.trainer.save_freq):
+            with metrics.timer("save_checkpoint"):
+                draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=True)
+        # The step's line comes before its checkpoint, so that a resumed run never lacks one.
+        self._report(metrics)
+        self.loop.health.check(step)
+        if not draft:
+            return None
+        return publish(saving.finish(draft, self.job, step, self.loop.state()), self.trainer.max_actor_ckpt_to_keep)
+
+    def _save_weights(self) -> SavedStep:
+        draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=False)
+        saved = saving.finish(draft, self.job, self.job.total_steps, loop_state=None)
+        return replace(saved, folder=draft.rename(self.folder.unexported))
+
+    def _validate(self, step: int, metrics: StepMetrics) -> None:
+        with metrics.timer("testing"):
+            results = validate(self.job, self.roles, self.loader, step)
+        self.folder.write_validation(step, [asdict(result) for result in results])
+        for name, value in validation_metrics(results).items():
+            metrics.add(name, value)
+
+    def _report(self, metrics: StepMetrics) -> None:
+        for name, count in self.roles.tally.take_counts().items():
+            metrics.count(name, count)
+        metrics.add_all("actor/perf", self.roles.take_memory_peaks())
+        record = metrics.as_record()
+        self.folder.append_metrics(record)
+        self.console.show(record)

@@ -1,0 +1,28 @@
+"""What the actor, the reference and the critic all do: hand the driver's calls to a training backend."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Generic
+
+from workers.batch import Objective, Output
+from workers.cluster.group import Shared
+from workers.training.backend import RankUpdate, TrainingBackend
+from workers.training.balance import MicroBatch
+
+
+class ModelWorker(Generic[Output]):
+    backend: TrainingBackend[Output]
+
+    def score(self, batches: Sequence[MicroBatch]) -> list[Output]:
+        return self.backend.score(batches)
+
+    def update(
+        self, batches: Sequence[MicroBatch], objective: Shared[Objective[Output]], rate: float
+    ) -> RankUpdate[Output]:
+        return self.backend.update(batches, objective.get(), rate)
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        self.backend.save(folder, with_optimizer)
+
+    def load(self, folder: Path) -> None:
+        self.backend.load(folder)

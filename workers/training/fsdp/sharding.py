@@ -1,0 +1,86 @@
+"""Spreads a model that is still on the meta device over the ranks, and fills each rank's shards."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from workers.device import dtype_named
+from workers.models.group_model import GroupModel
+from workers.models.source import ModelSource, named_weights
+from workers.rank import ModelSpec, Rank
+
+# The most of a file that is mapped at once.
+READ_ELEMENTS = 2**22
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def shard(root: GroupModel, spec: ModelSpec, rank: Rank) -> list[FSDPModule]:
+    """The units that gather their weights together: each layer, and the root with the rest.
+
+    There are none if one rank holds everything where and as it computes.
+    """
+    config, compute_dtype = spec.fsdp, spec.device.compute_dtype
+    for weight in root.parameters():
+        weight.data = weight.to(dtype_named(config.model_dtype) if weight.requires_grad else compute_dtype)
+    is_mixed = any(weight.dtype != compute_dtype for weight in root.parameters())
+    if rank.size == 1 and not is_mixed and not config.offload_policy:
+        return []
+
+    settings: dict[str, Any] = {
+        "mesh": rank.mesh("shard", spec.shard_size(rank.size)),
+        # Inputs are in the right types already, and rotary tables of the tower must stay in fp32.
+        "mp_policy": MixedPrecisionPolicy(
+            compute_dtype, dtype_named(config.mixed_precision.reduce_dtype), cast_forward_inputs=False
+        ),
+        "offload_policy": CPUOffloadPolicy(spec.device.kind != "cpu") if config.offload_policy else OffloadPolicy(),
+    }
+    tower_blocks, decoder_layers = root.family.layers(root.model)
+    # Every rank must call a sharded module equally often, and what is cached runs only on a rank's own misses.
+    parts = root.family.parts(root.model)
+    unsharded = {weight for part in root.cached_parts for weight in parts[part]}
+    units = []
+    for stack in (decoder_layers,) if root.cached_parts else (tower_blocks, decoder_layers):
+        layers = [fully_shard(layer, reshard_after_forward=config.reshard_after_forward, **settings) for layer in stack]
+        if config.forward_prefetch:
+            for layer, following in itertools.pairwise(layers):
+                layer.set_modules_to_forward_prefetch([following])
+        units += layers
+    # The embedding and the head are both in the root, so a tie between them holds.
+    units.append(fully_shard(root, reshard_after_forward=False, ignored_params=unsharded, **settings))
+    for unit in units:
+        # The objective has divided by the whole mini-batch's totals, so gradients add up.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    return units
+
+
+@torch.no_grad()
+def fill(root: GroupModel, source: ModelSource, spec: ModelSpec) -> None:
+    """Each rank reads only its own rows of each weight, a block at a time."""
+    for name, weight in named_weights(root.model).items():
+        is_sharded = isinstance(weight, DTensor)
+        home = "cpu" if is_sharded and spec.fsdp.offload_policy else spec.device.kind
+        # Swapped, since FSDP and a tied module refer to this very object.
+        torch.utils.swap_tensors(weight, nn.Parameter(torch.empty_like(weight, device=home), weight.requires_grad))
+        own, first = local(weight), _first_row(weight)
+        block = max(1, READ_ELEMENTS * len(weight) // weight.numel())
+        for start in range(0, len(own), block):
+            rows = own[start : start + block]
+            rows.copy_(source.read(name, weight.shape, slice(first + start, first + start + len(rows))))
+    for buffer in root.buffers():
+        buffer.data = buffer.to(spec.device.kind)
+
+
+def _first_row(weight: Tensor) -> int:
+    """FSDP cuts the first axis as `torch.chunk` does, so the last ranks may get less, or nothing."""
+    if not isinstance(weight, DTensor):
+        return 0
+    ranks = weight.device_mesh.get_group("shard")
+    return ranks.rank() * -(-len(weight) // ranks.size())

@@ -4,11 +4,12 @@ import argparse
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +18,7 @@ import psutil
 from PIL import Image
 
 from recipe.writing import write_problems
+from workers.device import Device
 from workers.models.tiny import Shape, write_random_checkpoint
 
 MODEL = Shape(
@@ -30,9 +32,22 @@ MODEL = Shape(
     max_image_tokens=256,
     initial_scale=0.02,
 )
+# Qwen3-VL-2B's sizes.
+GPU_MODEL = replace(
+    MODEL,
+    hidden=2048,
+    layers=28,
+    heads=16,
+    kv_heads=8,
+    vision_width=1024,
+    vision_blocks=24,
+    vision_head_dim=64,
+    deepstack_blocks=(5, 11, 17),
+    vocabulary=151936,
+)
 PROMPTS_PER_STEP = 2
 KL_COEFFICIENT = 0.01
-PHASES = ("gen", "reward", "old_log_prob", "ref", "update_actor", "step")
+PHASES = ("update_weights", "gen", "reward", "old_log_prob", "ref", "update_actor", "step")
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,7 @@ class Workload:
     n: int
     response_length: int
     frozen_tower: bool
+    on_gpu: bool = False
 
 
 WORKLOADS = {
@@ -59,7 +75,9 @@ def write_data(file: Path, workload: Workload, steps: int) -> None:
 
 def lookonce_command(model: Path, data: Path, out: Path, workload: Workload, steps: int) -> list[str]:
     settings = {
-        "device": "cpu",
+        "device": "gpu" if workload.on_gpu else "cpu",
+        "trainer.executor": "inline" if workload.on_gpu else "ray",
+        "trainer.export_dtype": "bf16",
         "data.train_files": data,
         "data.train_batch_size": PROMPTS_PER_STEP,
         "data.max_response_length": workload.response_length,
@@ -85,7 +103,7 @@ def trl_command(model: Path, data: Path, out: Path, workload: Workload, steps: i
 
 def run_watching_memory(command: list[str], log: Path) -> float:
     """Peak GiB over the whole process tree. Proportional set size counts shared pages once."""
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     peak = 0
     with (
         log.open("w") as output,
@@ -102,11 +120,11 @@ def run_watching_memory(command: list[str], log: Path) -> float:
     return peak / 2**30
 
 
-def measure(name: str, scratch: Path, model: Path, steps: int) -> None:
-    workload, data = WORKLOADS[name], scratch / f"{name}.parquet"
+def measure(name: str, scratch: Path, model: Path, steps: int, on_gpu: bool) -> None:
+    workload, data = replace(WORKLOADS[name], on_gpu=on_gpu), scratch / f"{name}.parquet"
     write_data(data, workload, steps)
     print(f"\n{name}: {workload}")
-    print(f"{'':10}" + "".join(f"{column:>14}" for column in (*PHASES, "peak GiB")))
+    print(f"{'':10}" + "".join(f"{column:>15}" for column in (*PHASES, "peak GiB")))
     step_seconds = {}
     for side, command in (("LookOnce", lookonce_command), ("TRL", trl_command)):
         out = scratch / f"{name}-{side}"
@@ -114,8 +132,11 @@ def measure(name: str, scratch: Path, model: Path, steps: int) -> None:
         records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()][1:]
         if any(record["response_length/mean"] != workload.response_length for record in records):
             sys.exit(f"{side} did not generate responses of {workload.response_length} tokens.")
+        if on_gpu:
+            peak = max(record["actor/perf/max_memory_allocated_gb"] for record in records)
+        shutil.rmtree(out)
         seconds = {phase: median(record.get(f"timing_s/{phase}", 0) for record in records) for phase in PHASES}
-        print(f"{side:10}" + "".join(f"{value:14.2f}" for value in (*seconds.values(), peak)), flush=True)
+        print(f"{side:10}" + "".join(f"{value:15.2f}" for value in (*seconds.values(), peak)), flush=True)
         step_seconds[side] = seconds["step"]
     print(f"LookOnce is {step_seconds['TRL'] / step_seconds['LookOnce']:.1f}x as fast as TRL")
 
@@ -133,7 +154,11 @@ def main() -> None:
     parser.add_argument("--shape", choices=WORKLOADS, action="append", help="default: all")
     parser.add_argument("--steps", type=int, default=3, help="steps timed, after one that is not (default: 3)")
     parser.add_argument("--data", type=int, nargs="+", metavar="ROWS", help="time the data check instead")
+    parser.add_argument("--gpu", action="store_true", help="Qwen3-VL-2B's sizes in bf16 on one GPU, without Ray")
+    parser.add_argument("--sharding", action="store_true", help="measure memory per rank on 1 and 4 ranks instead")
     arguments = parser.parse_args()
+    if arguments.sharding:
+        sys.exit(subprocess.run([sys.executable, Path(__file__).with_name("benchmark_sharding.py")]).returncode)
     if arguments.data:
         for rows in arguments.data:
             measure_data_check(rows)
@@ -144,10 +169,11 @@ def main() -> None:
         parser.error("TRL is not installed. Run `pip install -r requirements-dev.txt`.")
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
-        write_random_checkpoint(model, "tiny_qwen3vl", MODEL)
-        print(f"Median seconds over {arguments.steps} steps, on {len(os.sched_getaffinity(0))} cores")
+        write_random_checkpoint(model, "tiny_qwen3vl", GPU_MODEL if arguments.gpu else MODEL)
+        hardware = Device.of_kind("cuda" if arguments.gpu else "cpu", None).describe()
+        print(f"Median seconds over {arguments.steps} steps, on {hardware}")
         for name in arguments.shape or WORKLOADS:
-            measure(name, Path(scratch), model, arguments.steps + 1)
+            measure(name, Path(scratch), model, arguments.steps + 1, arguments.gpu)
 
 
 if __name__ == "__main__":

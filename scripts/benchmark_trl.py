@@ -16,6 +16,12 @@ import trl
 from recipe.smoke.reward import compute_score
 
 
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class StepTimer(transformers.TrainerCallback):
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -23,23 +29,25 @@ class StepTimer(transformers.TrainerCallback):
 
     def timed(self, phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            start = time.perf_counter()
+            start = now()
             result = method(*arguments, **keywords)
             # The update's own forward goes through the same method as the reference pass.
             if phase != "ref" or not torch.is_grad_enabled():
-                self.record[f"timing_s/{phase}"] += time.perf_counter() - start
+                self.record[f"timing_s/{phase}"] += now() - start
             return result
 
         return wrapper
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.record.clear()
-        self.started = time.perf_counter()
+        self.started = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         record = self.record
-        record["timing_s/step"] = time.perf_counter() - self.started
+        record["timing_s/step"] = now() - self.started
         record["timing_s/update_actor"] = record["timing_s/step"] - record.pop("timing_s/before_update")
+        if torch.cuda.is_initialized():
+            record["actor/perf/max_memory_allocated_gb"] = torch.cuda.max_memory_allocated() / 2**30
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "completions/mean_length" in logs:
@@ -64,8 +72,8 @@ def main(settings: dict[str, Any]) -> None:
             weight.requires_grad_("merger" in name)
     config = trl.GRPOConfig(
         output_dir=settings["out"],
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not settings["on_gpu"],
+        bf16=settings["on_gpu"],
         gradient_checkpointing=False,
         beta=settings["kl_coefficient"],
         num_generations=settings["n"],

@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import tempfile
@@ -21,6 +22,7 @@ from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402
 from workers.cluster.loopback import prepare_environment  # noqa: E402
+from workers.training.fsdp.backend import FSDPBackend  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,10 @@ def pytest_configure(config):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would otherwise round fp32 to 10 bits.
     if config.getoption("ray"):
         prepare_environment(None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each collection walks all of PyTorch and Transformers.
 
 
 @pytest.fixture(scope="session")
@@ -85,6 +91,14 @@ def train(one_step, tmp_path, pytestconfig):
         return result
 
     return run
+
+
+@pytest.fixture
+def backends(monkeypatch):
+    """The training backends that inline runs make."""
+    made, make = [], FSDPBackend.__init__
+    monkeypatch.setattr(FSDPBackend, "__init__", lambda self, *arguments: make(self, *arguments) or made.append(self))
+    return made
 
 
 @pytest.fixture

@@ -77,6 +77,9 @@ class Device:
             index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
             _module(self.kind).set_device(index)
 
+    def synchronize(self) -> None:
+        _module(self.kind).synchronize()
+
     def describe(self) -> str:
         return f"CPU, {torch.get_num_threads()} threads" if self.kind == "cpu" else _module(self.kind).get_device_name()
 

@@ -5,6 +5,8 @@ import random
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from workers.batch import Group, Prompt, Response
+
 
 def random_samples(seed, groups=4, n=3, rejected=0.25):
     chance = random.Random(seed)
@@ -36,3 +38,9 @@ def random_samples(seed, groups=4, n=3, rejected=0.25):
 def padded(samples, name):
     dtype = torch.bool if name in ("mask", "real") else torch.float64
     return pad_sequence([torch.tensor(sample[name], dtype=dtype) for sample in samples], batch_first=True)
+
+
+def group(row, prompt_length, *response_lengths):
+    tokens = torch.zeros(prompt_length, dtype=torch.long)
+    responses = tuple(Response([0] * length, [0.0] * length, [True] * length) for length in response_lengths)
+    return Group(Prompt(row, tokens, tokens.bool(), tokens[None], ()), responses)

@@ -1,6 +1,7 @@
 """Real ranks without Ray's start-up: each is forked from a server that has done the imports once."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -22,6 +23,7 @@ HANG_S = 300
 def _serve(rank, driver):
     # NCCL refuses two ranks on one GPU of a host, so each poses as a host of its own.
     os.environ["NCCL_HOSTID"] = str(os.getpid())
+    gc.freeze()
     host = Host(rank)
     with watching_gradients() as gradients:
         while True:

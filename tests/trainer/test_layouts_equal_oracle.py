@@ -74,7 +74,7 @@ def test_ranks_without_images_stall_nothing(train, checkpoint, tmp_path, images,
 @pytest.mark.parametrize("fused", [True, False])
 def test_an_image_across_the_split_of_a_row_of_odd_length(train, checkpoint, tmp_path, fused):
     """Pitfall 10. Without stop tokens the row is the prompt and 3 x 4 tokens."""
-    records = [record("See <image>.", [noise(250, 200)])]
+    records = [record("See <image>", [noise(250, 200)])]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 1}
     changes |= {"data.max_response_length": 5, f"{ROLLOUT}.ignore_eos": True, f"{MODEL}.logits_chunk_size": 4}
     run = train({**changes, RANKS: 2, SEQUENCE: 2, f"{MODEL}.use_fused_kernels": fused})

@@ -96,7 +96,10 @@ class RunFolder:
 
 
 def saved_config(config: Config) -> dict[str, Any]:
-    return _without_secrets(asdict(config))
+    values, ray_init = asdict(config), config.ray_kwargs.ray_init
+    if ray_init.env_vars:  # As text, or a secret of digits would pass for a number.
+        values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = ray_init.env_vars
+    return _without_secrets(values)
 
 
 def _without_secrets(value: Any, is_users_own: bool = False) -> Any:

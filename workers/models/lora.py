@@ -116,12 +116,12 @@ class Adapters:
     def _chosen_targets(self, candidates: list[str]) -> list[str]:
         wanted, excluded = self.config.target_modules, self.config.exclude_modules
         is_all = wanted in ("all-linear", ["all-linear"])
-        for pattern in [] if is_all else [[item] for item in wanted] if isinstance(wanted, list) else [wanted]:
-            if not any(_matches(name, pattern) for name in candidates):
+        for pattern in [] if is_all else map(str, wanted) if isinstance(wanted, list) else [wanted]:
+            if not any(_matches(name, [pattern] if isinstance(wanted, list) else pattern) for name in candidates):
                 endings = sorted({name.rpartition(".")[2] for name in candidates})
                 raise Refusal(
                     f"{self.key}.target_modules has {pattern}, which names no linear layer of a part that trains."
-                    f"{suggest(pattern if isinstance(pattern, str) else str(pattern[0]), endings)} Choose among {', '.join(endings)}."
+                    f"{suggest(pattern, endings)} Choose among {', '.join(endings)}."
                 )
         targets = [name for name in candidates if (is_all or _matches(name, wanted)) and not _matches(name, excluded)]
         if not targets:

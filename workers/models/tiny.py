@@ -40,6 +40,8 @@ class Shape:
     kv_heads: int = 2
     vision_width: int = 64
     vision_blocks: int = 3
+    vision_head_dim: int = 32
+    deepstack_blocks: tuple[int, ...] = (0, 1)
     vocabulary: int = 320
     max_image_tokens: int = 64
     # Large on purpose: near zero, wrong positions and swapped images barely change the output.
@@ -84,7 +86,7 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
         "depth": shape.vision_blocks,
         "hidden_size": shape.vision_width,
         "intermediate_size": 4 * shape.vision_width,
-        "num_heads": shape.vision_width // 32,
+        "num_heads": shape.vision_width // shape.vision_head_dim,
         "out_hidden_size": shape.hidden,
         "initializer_range": shape.initial_scale,
     }
@@ -101,7 +103,7 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
         vision.update(fullatt_block_indexes=[shape.vision_blocks - 1], window_size=56)
         return transformers.Qwen2_5_VLConfig(**common)
     text.update(head_dim=head_dim, rope_parameters={**rope, "mrope_interleaved": True})
-    vision.update(deepstack_visual_indexes=[0, 1], num_position_embeddings=64)
+    vision.update(deepstack_visual_indexes=list(shape.deepstack_blocks), num_position_embeddings=64)
     if name == "tiny_qwen3vl":
         return transformers.Qwen3VLConfig(**common, tie_word_embeddings=True)
     text.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48, norm_topk_prob=True)

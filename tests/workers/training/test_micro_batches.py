@@ -1,13 +1,5 @@
-import torch
-
-from workers.batch import Group, Prompt, Response
+from tests.support.batches import group
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
-
-
-def group(row, prompt_length, *response_lengths):
-    tokens = torch.zeros(prompt_length, dtype=torch.long)
-    responses = tuple(Response([0] * length, [0.0] * length, [True] * length) for length in response_lengths)
-    return Group(Prompt(row, tokens, tokens.bool(), tokens[None], ()), responses)
 
 
 def cut(groups, responses=None, tokens=0):

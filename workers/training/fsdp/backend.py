@@ -64,6 +64,7 @@ class FSDPBackend(Generic[Output]):
             if applied:
                 self.optimizer.step(rate)
             self.optimizer.adamw.zero_grad()
+            self.spec.device.synchronize()  # Or the next phase would be charged with this one's time.
             # An overflow in fp16 costs a second pass, not the update.
             if applied or not has_finite_loss or not self.optimizer.lower_loss_scale():
                 return RankUpdate(outputs, shares, grad_norm, applied)

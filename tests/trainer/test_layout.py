@@ -1,0 +1,75 @@
+import os
+
+import pytest
+
+from conf.errors import Refusal
+from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
+from trainer.arguments import compose_runs
+from trainer.layout import fit_to_hardware, model_specs, pool_shapes
+
+OWN_ENGINE = "actor_rollout_ref.hybrid_engine=false"
+
+
+def placed(devices_by_node, *arguments):
+    (config,) = compose_runs(["device=gpu", *arguments])
+    fit_to_hardware(config, devices_by_node, "The cluster")
+    return {role: (shape.nodes, shape.per_node) for role, shape in pool_shapes(config).items()}
+
+
+def test_ranks_default_to_the_devices_found():
+    assert placed([0, 8]) == {"actor": (1, 8)}
+    assert placed([8, 4], "trainer.nnodes=2") == {"actor": (2, 4)}
+    assert placed([8], OWN_ENGINE) == {"actor": (1, 4), "rollout": (1, 4)}
+    assert placed([8], OWN_ENGINE, "rollout.n_gpus_per_node=2") == {"actor": (1, 6), "rollout": (1, 2)}
+    assert placed([8], "reward.num_gpus=0.5") == {"actor": (1, 7)}
+
+
+def test_pools_that_could_never_be_placed():
+    with pytest.raises(Refusal, match=r"1 x 16 for the actor\. The cluster has 2 nodes with 8, 8 GPU"):
+        placed([8, 8], "trainer.n_gpus_per_node=16")
+    with pytest.raises(Refusal, match="2 x 8 for the actor, 1 x 8 for the rollout"):
+        placed([8, 8], "trainer.nnodes=2", "trainer.n_gpus_per_node=8", OWN_ENGINE)
+
+
+def test_verls_spellings_and_what_follows_the_actor():
+    arguments = ["device=npu", "strategy=fsdp", "algorithm=ppo", f"{ACTOR}.use_kl_loss=true", f"{FSDP}.dtype=float16"]
+    arguments += [f"{ACTOR}.ulysses_sequence_parallel_size=4", "critic.model.fsdp_config.dtype=bf16"]
+    (config,) = compose_runs([*arguments, "critic.ulysses_sequence_parallel_size=1"])
+    specs = model_specs(config)
+    assert {role: (spec.sequence_size, str(spec.device.compute_dtype)) for role, spec in specs.items()} == {
+        "actor": (4, "torch.float16"),
+        "ref": (4, "torch.float16"),
+        "critic": (1, "torch.bfloat16"),
+    }
+    assert specs["actor"].device.kind == "npu"
+
+
+def test_layouts_that_are_refused_before_anything_starts(refused):
+    ray = {"trainer.executor": "ray", "device": "cpu"}
+    message = refused({**ray, RANKS: 6, f"{FSDP}.fsdp_size": 4, SEQUENCE: 3})
+    assert "fsdp_size=4 does not divide the actor's 6 ranks. Make it one of 1, 2, 3, 6." in message
+    assert "its 4 attention heads" in message and "ulysses_sequence_parallel_size one of 1, 2." in message
+    assert "This machine has 1 node." in refused({**ray, "trainer.nnodes": 2})
+    assert "Set trainer.executor=ray" in refused({"trainer.executor": "inline", RANKS: 2})
+    assert "hybrid_engine=false" in refused({f"{ROLLOUT}.nnodes": 1})
+    assert "Only Ray reads" in refused({"ray_kwargs.ray_init.runtime_env.working_dir": "."})
+
+
+def test_inline_workers_get_the_users_variables_which_stay_secret(train, tmp_path):
+    (tmp_path / "reward.py").write_text("import os\ndef compute_score(**row): return float(os.environ['PRIZE'])")
+    variables = {
+        f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}": value
+        for name, value in (("PRIZE", 3), ("HF_TOKEN", 12321))
+    }
+    run = train({"reward.custom_reward_function.path": tmp_path / "reward.py", "trainer.save_freq": 1, **variables})
+    assert run.metrics[0]["critic/score/mean"] == 3
+    assert "PRIZE" not in os.environ
+    assert "HF_TOKEN: <hidden>" in (run.folder / "config.yaml").read_text()
+    assert '"HF_TOKEN": "<hidden>"' in (run.folder / "global_step_1/checkpoint.json").read_text()
+
+
+def test_a_token_budget_wins_over_a_size_when_asked_to(train):
+    whole = train().metrics[0]["perf/computed_tokens"]
+    by_size = {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 1, f"{MODEL}.enable_gradient_checkpointing": False}
+    assert train({**by_size, f"{ACTOR}.use_dynamic_bsz": True}).metrics[0]["perf/computed_tokens"] == whole
+    assert train(by_size).metrics[0]["perf/computed_tokens"] > 2 * whole

@@ -6,19 +6,17 @@ import os
 import re
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support import scores
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, Run, as_arguments, command
+from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command
 from tests.support.samples import RECORDS
 from workers.cluster.loopback import bootstrap_home
 
@@ -39,7 +37,9 @@ def assert_all_ended(workers):
 def test_the_smoke_run_stays_on_loopback(tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
-    result = command("recipe=smoke", prefix=["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", trace], cwd=tmp_path)
+    result = command(
+        "recipe=smoke", f"{RANKS}=2", prefix=["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", trace], cwd=tmp_path
+    )
     assert result.returncode == 0, result.stderr
     found = re.findall(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"', trace.read_text())
     addresses = {ipaddress.ip_address((v4 or v6).removeprefix("::ffff:")) for v4, v6 in found}
@@ -81,44 +81,77 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
     assert json.loads((tmp_path / "1" / "manifest.json").read_text())["hardware"]["devices"] == ["CPU, 1 threads"]
 
 
+# `ray start` adds no second node to a cluster that is held to loopback.
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+cluster.add_node(node_ip_address="127.0.0.1")
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    """A `ray start` head on loopback: the arguments and environment with which to join it."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    """Two nodes on loopback: the argument and environment with which to join them, and the process that keeps them."""
     environment = {**os.environ, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", f"--port={port}"]
-    start += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats", "--num-gpus=0"]
-    with bootstrap_home() as home, (home / "log").open("w") as log:
-        head = psutil.Popen(start, env={**environment, "HOME": str(home)}, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            deadline = time.monotonic() + 180
-            while "Ray runtime started" not in (home / "log").read_text():
-                assert head.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
-                time.sleep(0.5)
-            yield f"ray_kwargs.ray_init.address=127.0.0.1:{port}", environment, head
-        finally:
-            members = [head, *head.children(recursive=True)]
-            head.terminate()
-            for process in psutil.wait_procs(members, timeout=30)[1]:
-                process.kill()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        bootstrap_home() as home,
+        subprocess.Popen([sys.executable, "-c", TWO_NODES], env={**environment, "HOME": str(home)}, **pipes) as keeper,
+    ):
+        address = next(line.split()[1] for line in keeper.stdout if line.startswith("address "))
+        yield f"ray_kwargs.ray_init.address={address}", environment, keeper
 
 
-def test_joining_a_cluster_with_relative_paths(cluster, one_step, tmp_path):
-    address, environment, head = cluster
-    (tmp_path / "reward.py").write_text("def compute_score(**row): return 0.5")
-    (tmp_path / "loss.py").write_text("def seven(inputs, config): return 7 + 0 * inputs.log_probs")
-    settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "trainer.default_local_dir": "run"}
-    settings[f"{ACTOR}.policy_loss.loss_mode"] = "loss.py:seven"
-    result = command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {RANKS: 2, SEQUENCE: 2, f"{FSDP}.fsdp_size": 2},
+        {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.nnodes": 2},
+    ],
+    ids=["colocated", "separate"],
+)
+def test_two_nodes(cluster, one_step, checkpoint, tmp_path, layout):
+    """The loss, which runs in each rank, notes where it is and what its environment holds."""
+    address, environment, keeper = cluster
+    (tmp_path / "loss.py").write_text(
+        f"""
+import json, os, ray
+from trainer.algorithms.losses import find_policy_loss
+
+def noting(inputs, config):
+    with open(f"{tmp_path}/{{os.getpid()}}.json", "w") as file:
+        json.dump([os.environ["GREETING"], ray.get_runtime_context().get_node_id()], file)
+    return find_policy_loss("vanilla")(inputs, config)
+"""
+    )
+    settings = {**one_step, **layout, "trainer.nnodes": 2, "trainer.total_training_steps": 2, "trainer.save_freq": 2}
+    settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
+    settings |= {f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.policy_loss.loss_mode": "loss.py:noting"}
+    settings |= {"reward.custom_reward_function.path": os.path.relpath(scores.__file__, tmp_path)}
+    settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 1}
+    greeting = "+ray_kwargs.ray_init.runtime_env.env_vars.GREETING=1"
+    result = command(address, "device=cpu", greeting, *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert Run(tmp_path / "run").metrics[0]["critic/score/mean"] == 0.5
-    assert Run(tmp_path / "run").metrics[0]["actor/pg_loss"] == pytest.approx(7)
-    assert (tmp_path / "run/final/model.safetensors").exists()
-    assert_all_ended(workers_of(tmp_path / "run"))
-    assert head.poll() is None
+    assert_run_equals_oracle(Run(tmp_path / "run"), Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001)))
+
+    workers = workers_of(tmp_path / "run")
+    actors, engines = ([own["pid"] for own in workers if own["role"] == role] for role in ("actor", "rollout"))
+    assert len(set(actors)) == len(engines) == 2 * layout[RANKS]
+    assert engines == actors if SEQUENCE in layout else set(engines).isdisjoint(actors)
+    notes = [json.loads((tmp_path / f"{pid}.json").read_text()) for pid in actors]
+    assert {greeting for greeting, _ in notes} == {"1"}
+    nodes = [node for _, node in notes]
+    assert nodes[0] != nodes[-1]
+    assert nodes == [nodes[0]] * layout[RANKS] + [nodes[-1]] * layout[RANKS]
+    assert_all_ended(workers)
+    assert keeper.poll() is None
 
 
 def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
@@ -130,26 +163,40 @@ def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
     assert "reward rank 0 died" in result.stderr
 
 
-def test_a_workers_exception_is_named(cluster, one_step, tmp_path):
+@pytest.mark.parametrize(
+    ("accident", "expected"),
+    [("raise KeyError('no such thing')", "raised in update.*KeyError: 'no such thing'"), ("os._exit(3)", "died")],
+    ids=["raises", "dies"],
+)
+def test_a_failed_rank_is_named_while_the_other_waits_for_it(cluster, one_step, tmp_path, accident, expected):
     address, environment, _ = cluster
-    (tmp_path / "loss.py").write_text("def broken(inputs, config): raise KeyError('no such thing')")
-    arguments = as_arguments({**one_step, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"})
+    (tmp_path / "loss.py").write_text(
+        f"import os, torch\ndef broken(inputs, config):\n  if torch.distributed.get_rank(): {accident}\n"
+        "  return inputs.log_probs"
+    )
+    arguments = as_arguments({**one_step, RANKS: 2, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"})
     result = command(address, "device=cpu", *arguments, env=environment, cwd=tmp_path)
     assert result.returncode == 1
-    assert "actor rank 0 raised in update" in result.stderr
-    assert "KeyError: 'no such thing'" in result.stderr
+    assert re.search(f"Failed: actor rank 1 {expected}", result.stderr, re.DOTALL)
+    assert_all_ended(workers_of(tmp_path / "checkpoints/lookonce/default"))
 
 
-def test_a_cluster_without_the_device_is_refused(cluster, one_step, tmp_path):
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["device=npu"], "The cluster has no NPU"),
+        (["device=cpu", "trainer.nnodes=3"], "The cluster has 2 nodes"),
+        (["device=cpu", "reward.num_gpus=0.5"], "2 reward workers need 1 GPUs"),
+        (["device=cpu", "ray_kwargs.ray_init.runtime_env.env_var.A=1"], "Did you mean env_vars?"),
+    ],
+    ids=str,
+)
+def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path, arguments, expected):
     address, environment, _ = cluster
-    result = command(address, "device=gpu", *as_arguments(one_step), env=environment, cwd=tmp_path)
+    result = command(address, *arguments, *as_arguments(one_step), env=environment, cwd=tmp_path)
     assert result.returncode == 2
-    assert "'GPU': 0" in result.stderr
-    result = command(
-        address, "device=cpu", "reward.num_gpus=0.5", *as_arguments(one_step), env=environment, cwd=tmp_path
-    )
-    assert result.returncode == 2
-    assert "2 reward workers need 1 GPUs" in result.stderr
+    assert expected in result.stderr
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):

@@ -12,9 +12,11 @@ from conf.file_spec import FileSpec
 from conf.schema import Config
 from conf.setting import MODULE_PREFIX, split_import_path, walk
 
+SCHEMA = OmegaConf.structured(Config)
+
 
 def build_config(composed: DictConfig) -> Config:
-    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
+    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed)))
     config.data.train_files = _as_list(config.data.train_files)
     config.data.val_files = _as_list(config.data.val_files)
     _make_paths_absolute(config)

@@ -19,7 +19,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 import conf
 import recipe
-from conf.build import build_config
+from conf.build import SCHEMA, build_config
 from conf.errors import Refusal
 from conf.paths import cache_dir
 from conf.schema import Config
@@ -64,7 +64,7 @@ def _build(composed: DictConfig) -> Config:
 
 
 def _register(typed: set[str]) -> None:
-    ConfigStore.instance().store(name="schema", node=Config)
+    ConfigStore.instance().store(name="schema", node=SCHEMA)
     # Recipes sit beside conf/, where a search path would also expose all of site-packages as groups.
     for file in Path(recipe.__file__).parent.glob("*.yaml"):
         _store_recipe(file.stem, file)

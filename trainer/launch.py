@@ -41,6 +41,7 @@ def launch(config: Config) -> None:
             Loader(job.encoder, config.data, executor) as loader,
         ):
             last = Run(job, roles, loader, folder, console).run(start)
+        roles.close()
     if last:  # The export needs no worker, so the devices are free by now.
         _export_final(last, folder, config)
 

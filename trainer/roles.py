@@ -123,6 +123,11 @@ class Roles:
         peaks = self.ranks["actor"].broadcast(Rank.take_memory_peaks)
         return {name: max(of_rank[name] for of_rank in peaks) for name in peaks[0]}
 
+    def close(self) -> None:
+        """Only after a run that went well: a rank that is stuck would never answer."""
+        for ranks in self.ranks.values():
+            ranks.broadcast(Rank.close)
+
     def _pool(self, role: str) -> Pool:
         return self.pools.get(role, self.pools["actor"])
 

@@ -12,10 +12,11 @@ from typing import Protocol
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from conf.errors import Refusal
 from conf.layout_schema import FSDPConfig
 from conf.schema import ModelConfig
 from workers.cluster.host import Host
-from workers.device import HARDWARE, Device
+from workers.device import HARDWARE, Device, count_devices
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
 
@@ -59,10 +60,16 @@ class Rank:
         self.index = host.rank
         self.size = size
         self.device = device
+        if not count_devices(device.kind):
+            raise Refusal(
+                f"PyTorch finds no {HARDWARE[device.kind].label} on {socket.gethostname()}, though Ray counts some. "
+                "Check the driver there, and that PyTorch (with torch_npu for an NPU) was built for it."
+            )
         device.select(host.accelerator)
         self.features = FeatureCache(int(feature_cache_gb * 2**30))
         self._tenant: Tenant | None = None
         self._store: dist.Store | None = None
+        self._file: Path | None = None
         self._meshes: dict[tuple[str, int], DeviceMesh] = {}
 
     @staticmethod
@@ -79,7 +86,8 @@ class Rank:
         if len(set(addresses)) == 1 or all(map(_is_loopback, addresses)):
             handle, file = tempfile.mkstemp(prefix="lookonce-ranks-")
             os.close(handle)
-            return Path(file)
+            self._file = Path(file)
+            return self._file
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in self.host.address else socket.AF_INET
         listener = socket.create_server((self.host.address, 0), family=family)
@@ -134,6 +142,9 @@ class Rank:
     def close(self) -> None:
         if self._store is not None:
             dist.destroy_process_group()
+            self._store = None
+        if self._file:
+            self._file.unlink(missing_ok=True)
 
 
 def _is_loopback(address: str) -> bool:

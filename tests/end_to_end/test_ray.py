@@ -87,8 +87,10 @@ import sys
 from ray.cluster_utils import Cluster
 
 cluster = Cluster()
-cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
-cluster.add_node(node_ip_address="127.0.0.1")
+# To Ray, an accelerator is only a count.
+node = {"node_ip_address": "127.0.0.1", "num_gpus": 2, "resources": {"NPU": 2}}
+cluster.add_node(include_dashboard=False, **node)
+cluster.add_node(**node)
 print("address", cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
@@ -181,22 +183,71 @@ def test_a_failed_rank_is_named_while_the_other_waits_for_it(cluster, one_step, 
     assert_all_ended(workers_of(tmp_path / "checkpoints/lookonce/default"))
 
 
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        (["device=npu"], "The cluster has no NPU"),
-        (["device=cpu", "trainer.nnodes=3"], "The cluster has 2 nodes"),
-        (["device=cpu", "reward.num_gpus=0.5"], "2 reward workers need 1 GPUs"),
-        (["device=cpu", "ray_kwargs.ray_init.runtime_env.env_var.A=1"], "Did you mean env_vars?"),
-    ],
-    ids=str,
-)
-def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path, arguments, expected):
+# Several jobs from one driver, whose imports take longer than a refusal.
+ASKING_TOO_MUCH = """
+import sys
+from trainer.main_ppo import main
+
+for arguments in sys.argv[1].split(";"):
+    assert main([*sys.argv[2:], *arguments.split()]) == 2, arguments
+"""
+
+
+def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path):
     address, environment, _ = cluster
-    result = command(address, *arguments, *as_arguments(one_step), env=environment, cwd=tmp_path)
-    assert result.returncode == 2
-    assert expected in result.stderr
+    cases = {
+        f"device=npu {RANKS}=4": "1 x 4 for the actor. The cluster has 2 nodes with 2, 2 NPU",
+        "device=cpu trainer.nnodes=3": "The cluster has 2 nodes.",
+        "device=cpu reward.num_gpus=3": "2 reward workers need 6 GPUs",
+        "device=cpu ray_kwargs.ray_init.runtime_env.env_var.A=1": "Did you mean env_vars?",
+        f"device=npu {RANKS}=1": "PyTorch finds no NPU on",
+    }
+    words = [sys.executable, "-c", ASKING_TOO_MUCH, ";".join(cases), address, *as_arguments(one_step)]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert [expected for expected in cases.values() if expected not in result.stderr] == []
     assert not (tmp_path / "checkpoints").exists()
+
+
+PLACING = """
+import json, os, sys, ray
+from conf.errors import Refusal
+from conf.schema import RayInitConfig
+from workers.cluster import ray_executor
+from workers.cluster.group import PoolShape, WorkerGroup
+
+class Witness:
+    def __init__(self, host):
+        self.seen = [ray.get_runtime_context().get_node_id(), host.accelerator, dict(os.environ)]
+    def tell(self):
+        return self.seen
+
+config = RayInitConfig(sys.argv[1], runtime_env={"env_vars": {"HCCL_CONNECT_TIMEOUT": 9}})
+with ray_executor.ray_executor(config) as executor:
+    pools = {kind: executor.model_pools(kind, {"actor": shape})["actor"] for kind, shape in
+             (("cuda", PoolShape(1, 2)), ("npu", PoolShape(2, 1)))}
+    report = {kind: WorkerGroup("witness", pool, Witness).broadcast(Witness.tell) for kind, pool in pools.items()}
+    ray_executor.PLACEMENT_TIMEOUT_S = 1
+    try:
+        executor.model_pools("cuda", {"critic": PoolShape(2, 1)})
+    except Refusal as refusal:
+        print(json.dumps({**report, "busy": str(refusal)}))
+"""
+
+
+def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_ever(cluster):
+    address, environment, _ = cluster
+    words = [sys.executable, "-c", PLACING, address.partition("=")[2]]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert len({node for node, _, _ in report["cuda"]}) == 1
+    assert sorted((own, seen["CUDA_VISIBLE_DEVICES"]) for _, own, seen in report["cuda"]) == [("0", "0"), ("1", "1")]
+    assert len({node for node, _, _ in report["npu"]}) == 2
+    for _, own, seen in report["npu"]:
+        assert own in ("0", "1") and "ASCEND_RT_VISIBLE_DEVICES" not in seen
+        assert (seen["HCCL_CONNECT_TIMEOUT"], seen["HCCL_NPU_SOCKET_PORT_RANGE"]) == ("9", "61000-61050")
+    assert "did not free {'GPU': 1} on each of 2 nodes" in report["busy"]
 
 
 def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):

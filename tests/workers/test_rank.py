@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+import pytest
+
+# Two ranks that believe they are on two machines, which makes them meet over TCP.
+TWO_MACHINES = """
+import fcntl, os, socket, struct, torch, torch.distributed as dist
+from workers.cluster.host import Host
+from workers.device import Device
+from workers.rank import Rank
+
+SIOCSIFFLAGS, UP = 0x8914, 0x41
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", UP))
+receive, send = os.pipe()
+child = os.fork()
+rank = Rank(Host(0 if child else 1), 2, Device.of_kind("cpu", None), 0)
+point = rank.open_meeting_point(["127.0.0.1", "other"])
+if child:
+    os.write(send, repr(point).encode())
+rank.join(point or eval(os.read(receive, 100)))
+total = torch.tensor(rank.index + 1)
+dist.all_reduce(total)
+rank.close()
+if child:
+    os.wait()
+    print(point[0], total.item())
+"""
+
+
+@pytest.mark.slow
+def test_ranks_on_several_machines_meet_over_tcp():
+    """In a network of its own, since PyTorch's store would ask DNS for its peers' names."""
+    if subprocess.run("unshare --net true", shell=True, capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    result = subprocess.run(["unshare", "--net", sys.executable, "-c", TWO_MACHINES], capture_output=True, text=True)
+    assert result.stdout == "127.0.0.1 3\n", result.stderr

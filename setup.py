@@ -19,6 +19,7 @@ setup(
         "numpy>=2",
         "peft>=0.20,<0.23",
         "pillow>=11",
+        "psutil>=6",
         "ray>=2.61,<3",
         "torch>=2.11,<2.15",
         "torchvision>=0.26,<0.30",

@@ -36,7 +36,7 @@ def _lora(config: Config) -> Iterator[str]:
     ):
         for name in ("target_modules", "exclude_modules"):
             pattern = getattr(model, name)
-            if not isinstance(pattern, str | list | None):
+            if not isinstance(pattern, str | list) and (pattern is not None or name == "target_modules"):
                 yield f"{key}.{name}={pattern} names no layer. Give a list of names, or a regular expression."
             elif isinstance(pattern, str):
                 try:

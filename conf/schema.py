@@ -22,7 +22,6 @@ ALIASES = {
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
     "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
-    "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp_config": "critic.fsdp",
 }
@@ -214,6 +213,9 @@ class TrainerConfig:
     )
     save_freq: int = setting(-1, "Save a checkpoint every so many steps and after the last; off when not positive.")
     max_actor_ckpt_to_keep: int | None = setting(None, "Keep only so many of the newest. Null: all.", at_least=1)
+    max_critic_ckpt_to_keep: int | None = setting(
+        None, "A checkpoint holds both models, so this counts only where it is the larger of the two.", at_least=1
+    )
     resume_mode: str = setting(
         "auto", "`auto` goes on from the run folder's newest checkpoint.", choices=("auto", "disable", "resume_path")
     )
@@ -235,7 +237,7 @@ class RayInitConfig:
 
     @property
     def env_vars(self) -> dict[str, str]:
-        """As text, which Ray insists on and the command line does not give."""
+        """As text, which Ray insists on and YAML may not give."""
         return {name: str(value) for name, value in (self.runtime_env.get("env_vars") or {}).items()}
 
 

@@ -23,6 +23,8 @@ def main(arguments: list[str]) -> int:
     try:
         if out.exists() and (out.is_file() or any(out.iterdir())):
             raise Refusal(f"{out} exists and is not empty. Name a new folder.")
+        if out.is_mount():
+            raise Refusal(f"{out} is a mount point, which a finished export cannot replace. Name a folder inside it.")
         saved = SavedStep.open(options.checkpoint.expanduser().resolve())
         export(saved, out, options.dtype, options.base)
     except (Refusal, OSError) as error:

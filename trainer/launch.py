@@ -8,8 +8,8 @@ from trainer.checkpoints.huggingface import export
 from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import SavedStep
 from trainer.data.loader import Loader
-from trainer.job import check_job
-from trainer.layout import check_parallel_sizes, fit_to_hardware
+from trainer.job import Job, check_job
+from trainer.layout import check_parallel_sizes, fit_to_cluster
 from trainer.roles import Roles
 from trainer.run import Run
 from trainer.tracking.console import Console
@@ -18,18 +18,22 @@ from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
 
 
-def launch(config: Config) -> None:
-    trainer = config.trainer
-    if trainer.executor == "ray":
+def launch(config: Config, in_sweep: bool = False) -> None:
+    if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     job = check_job(config)
-    start = find_start(job)
-    folder = RunFolder(job, start)
-    if folder.is_finished():
-        print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
-        return
-    with open_executor(trainer.executor, config.ray_kwargs.ray_init) as executor:
-        fit_to_hardware(config, executor.devices_by_node(trainer.device), "The cluster")
+    start = find_start(job, in_sweep)
+    with RunFolder(job, start) as folder:
+        if folder.is_finished():
+            print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
+        elif last := _train(job, start, folder):  # The export needs no worker, so the devices are free by now.
+            _export_final(last, folder, config)
+
+
+def _train(job: Job, start: SavedStep | None, folder: RunFolder) -> SavedStep | None:
+    config = job.config
+    with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
+        fit_to_cluster(config, executor)
         check_parallel_sizes(config, job.models)
         roles = Roles(job, executor)
         folder.open()
@@ -42,8 +46,7 @@ def launch(config: Config) -> None:
         ):
             last = Run(job, roles, loader, folder, console).run(start)
         roles.close()
-    if last:  # The export needs no worker, so the devices are free by now.
-        _export_final(last, folder, config)
+    return last
 
 
 def _export_final(last: SavedStep, folder: RunFolder, config: Config) -> None:

@@ -1,16 +1,19 @@
 """Which role runs on which ranks, and whether the hardware and the model allow that."""
 
+import logging
 import math
 from dataclasses import replace
 
 from conf.errors import Refusal
 from conf.layout_schema import FSDPConfig, PoolConfig
 from conf.schema import Config, LoraConfig, ModelConfig
-from workers.cluster.group import PoolShape
+from workers.cluster.group import Executor, PoolShape
 from workers.cluster.loopback import is_own_cluster
 from workers.device import HARDWARE, Device, count_devices
 from workers.models.outline import ModelOutline
 from workers.rank import ModelSpec
+
+log = logging.getLogger(__name__)
 
 _KEYS = {"actor": "trainer", "rollout": "actor_rollout_ref.rollout", "ref": "actor_rollout_ref.ref", "critic": "critic"}
 _FSDP_KEYS = {
@@ -65,6 +68,17 @@ def check_local_hardware(config: Config) -> None:
         raise Refusal(f"trainer.executor=inline has one rank, and the job needs {ranks}. Set trainer.executor=ray.")
     if trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address):
         fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
+
+
+def fit_to_cluster(config: Config, executor: Executor) -> None:
+    fit_to_hardware(config, executor.devices_by_node(config.trainer.device), "The cluster")
+    if config.trainer.device == "cpu" and not is_own_cluster(config.ray_kwargs.ray_init.address):
+        for label in (
+            own.label for kind, own in HARDWARE.items() if kind != "cpu" and any(executor.devices_by_node(kind))
+        ):
+            log.warning(
+                "Training on CPU, though the cluster has %ss. To use them, set device=%s.", label, label.lower()
+            )
 
 
 def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> None:

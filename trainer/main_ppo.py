@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
         from trainer.launch import launch  # Seconds of imports, which a refused command line skips.
 
         try:
-            launch(config)
+            launch(config, in_sweep=len(runs) > 1)
         except (Refusal, RunFailure) as error:
             statuses.append(_report(error))
         except Exception:

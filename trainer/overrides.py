@@ -25,6 +25,8 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     key = _canonical(key)
     if key.split(".")[0].split("/")[0] == "hydra":
         return f"{key}={value}"
+    if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
+        return f"++{key}={_quoted(value)}"
     if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
         return f"++{key}={value if _hydra_reads(value, sweeping) else _quoted(value)}"
     if key not in _TYPES and key not in _SECTIONS:

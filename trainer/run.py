@@ -63,7 +63,9 @@ class Run:
         self.loop.health.check(step)
         if not draft:
             return None
-        return publish(saving.finish(draft, self.job, step, self.loop.state()), self.trainer.max_actor_ckpt_to_keep)
+        keep = self.trainer.max_actor_ckpt_to_keep
+        keep = keep and max(keep, self.trainer.max_critic_ckpt_to_keep or 0)
+        return publish(saving.finish(draft, self.job, step, self.loop.state()), keep)
 
     def _save_weights(self) -> SavedStep:
         draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=False)

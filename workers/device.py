@@ -76,6 +76,7 @@ class Device:
             visible = os.environ.get(HARDWARE[self.kind].visible_variable)
             index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
             _module(self.kind).set_device(index)
+            torch.zeros(1, device=self.kind)  # Until a device is in use, a device mesh would choose one itself.
 
     def synchronize(self) -> None:
         _module(self.kind).synchronize()

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
 
+import psutil
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -101,10 +102,12 @@ class Rank:
             self._store = dist.HashStore()
         elif self._store is None:
             self._store = dist.FileStore(str(point), self.size) if isinstance(point, Path) else dist.TCPStore(*point)
-        if _is_loopback(self.host.address):
-            loopback = socket.if_indextoname(1)
-            for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
+        # Gloo would go by the host's name, which often resolves to loopback; NCCL would avoid loopback.
+        is_local = _is_loopback(self.host.address)
+        for interface, addresses in psutil.net_if_addrs().items():
+            if ("127.0.0.1" if is_local else self.host.address) in (own.address for own in addresses):
+                for library in ("GLOO", "NCCL") if is_local else ("GLOO",):
+                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
         backend = HARDWARE[self.device.kind].collectives
         dist.init_process_group(
             backend, store=self._store, rank=self.index, world_size=self.size, timeout=COLLECTIVE_TIMEOUT

@@ -56,13 +56,13 @@ def test_layouts_that_are_refused_before_anything_starts(refused):
 
 
 def test_inline_workers_get_the_users_variables_which_stay_secret(train, tmp_path):
-    (tmp_path / "reward.py").write_text("import os\ndef compute_score(**row): return float(os.environ['PRIZE'])")
+    (tmp_path / "reward.py").write_text("import os\ndef compute_score(**row): return len(os.environ['PRIZE'])")
     variables = {
         f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}": value
-        for name, value in (("PRIZE", 3), ("HF_TOKEN", 12321))
+        for name, value in (("PRIZE", "0.10"), ("HF_TOKEN", 12321))
     }
     run = train({"reward.custom_reward_function.path": tmp_path / "reward.py", "trainer.save_freq": 1, **variables})
-    assert run.metrics[0]["critic/score/mean"] == 3
+    assert run.metrics[0]["critic/score/mean"] == 4
     assert "PRIZE" not in os.environ
     assert "HF_TOKEN: <hidden>" in (run.folder / "config.yaml").read_text()
     assert '"HF_TOKEN": "<hidden>"' in (run.folder / "global_step_1/checkpoint.json").read_text()

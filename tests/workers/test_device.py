@@ -121,7 +121,10 @@ def test_what_is_offloaded_is_off_the_gpu_during_generation(train, backends, key
 
     changes = {"device": "gpu", DTYPE: "bf16", "trainer.total_training_steps": 2, f"{ROLLOUT}.n": 4}
     with watching(lambda module: places(module) if isinstance(module, torch.nn.Embedding) else []) as seen:
-        run = train({**changes, **{f"{FSDP}.{key}": True for key in keys}})
+        changes |= {f"{FSDP}.{key}": True for key in keys} | {"trainer.save_freq": 2}
+        run = train(changes)
+        backends.clear()
+        train({**changes, "trainer.total_training_steps": 3}, into=run)
     assert seen["Embedding"] == on_device | {"generated"}
     assert run.metrics[1]["actor/perf/max_memory_allocated_gb"] > 0
     assert run.metrics[1]["training/rollout_probs_diff_mean"] < 0.01

@@ -47,6 +47,8 @@ def export(saved: SavedStep, out: Path, dtype_name: str, base: str | None = None
             _write_weights(merged, start.weights.shapes, saved.description["export"], dtype, draft)
         else:
             _write_weights(read_saved, shapes, saved.description["export"], dtype, draft)
+        for file in draft.rglob("*.safetensors"):  # The library makes them readable by their owner only.
+            shutil.copymode(draft / "config.json", file)
         rename_durably(draft, out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

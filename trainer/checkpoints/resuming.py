@@ -9,14 +9,14 @@ from conf.errors import Refusal
 from trainer.checkpoints.saving import identity
 from trainer.checkpoints.store import SavedStep, saved_steps
 from trainer.job import Job
-from trainer.tracking.run_folder import saved_config
+from trainer.tracking.saved_config import saved_config
 
 log = logging.getLogger(__name__)
 
 _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
 
 
-def find_start(job: Job) -> SavedStep | None:
+def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
     trainer = job.config.trainer
     if trainer.resume_mode == "auto" and saved_steps(Path(trainer.default_local_dir)):
         saved = SavedStep.open(Path(trainer.default_local_dir))
@@ -27,6 +27,13 @@ def find_start(job: Job) -> SavedStep | None:
     for problem in _misfits(job, saved):
         raise Refusal(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
     if changed := list(_changed_keys(saved.description["config"], saved_config(job.config))):
+        # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
+        is_used_up = saved.step == job.total_steps and not trainer.val_only
+        of_training = [
+            key for key in changed if key == "trainer.seed" or not key.startswith(("trainer.", "ray_kwargs."))
+        ]
+        if of_training and (in_sweep or is_used_up) and saved.folder.parent == Path(trainer.default_local_dir):
+            raise Refusal(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
         log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))
     if not trainer.val_only and saved.description["training_rows"] != len(job.train_rows):
         before, now = saved.description["training_rows"], len(job.train_rows)

@@ -8,7 +8,7 @@ from trainer.checkpoints.huggingface import SMALL_FILES
 from trainer.checkpoints.store import SavedStep, describe, unfinished_path
 from trainer.job import Job
 from trainer.roles import Roles
-from trainer.tracking.run_folder import saved_config
+from trainer.tracking.saved_config import saved_config
 from workers.models.outline import ModelOutline
 
 

@@ -80,7 +80,7 @@ def publish(draft: SavedStep, keep: int | None) -> SavedStep:
     marker.write_text(str(draft.step), encoding="utf-8")
     marker.replace(run_folder / LATEST)
     for old in list(saved_steps(run_folder).values())[:-keep] if keep else []:
-        shutil.rmtree(old.rename(unfinished_path(run_folder)))
+        shutil.rmtree(old.rename(unfinished_path(run_folder)), ignore_errors=True)  # A busy file must not end the run.
     return SavedStep(folder, draft.description)
 
 

@@ -13,6 +13,12 @@ log = logging.getLogger(__name__)
 METRICS = "metrics.jsonl"
 
 
+def holds_training(run_folder: Path) -> bool:
+    metrics = run_folder / METRICS
+    has_steps = metrics.exists() and b'"timing_s/step"' in metrics.read_bytes()
+    return has_steps or bool(saved_steps(run_folder)) or any(run_folder.glob("final*"))
+
+
 def present(run_folder: Path, names: tuple[str, ...]) -> dict[Path, Path]:
     return {run_folder / name: Path(name) for name in names if (run_folder / name).exists()}
 

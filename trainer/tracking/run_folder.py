@@ -1,50 +1,60 @@
 """The files of `trainer.default_local_dir`."""
 
+import fcntl
 import json
+import logging
 import math
-import re
+import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from omegaconf import OmegaConf
 
 from conf.errors import Refusal
-from conf.schema import Config
-from conf.setting import HIDDEN
-from trainer.checkpoints.store import SavedStep, remove_unfinished
+from trainer.checkpoints.store import SavedStep, remove_unfinished, saved_steps
 from trainer.job import Job
-from trainer.tracking.earlier import later_files, present, set_aside
+from trainer.tracking.earlier import holds_training, later_files, present, set_aside
 from trainer.tracking.manifest import describe_job
+from trainer.tracking.saved_config import saved_config
 from workers.cluster.host import WorkerInfo
 
+log = logging.getLogger(__name__)
+
 _REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported")
-_SECRET_NAME = re.compile(
-    r"(^|[_-])((api|access|secret|private)_?key|^key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 class RunFolder:
+    """A context in which no other run can use the folder. Nothing in it changes before `open`."""
+
     def __init__(self, job: Job, start: SavedStep | None) -> None:
-        """Changes nothing yet."""
         self.job = job
-        self.path = Path(job.config.trainer.default_local_dir)
-        is_own = start is not None and start.folder.resolve().parent == self.path.resolve()
+        self.start = start
+        trainer = job.config.trainer
+        self.path = Path(trainer.default_local_dir)
+        is_own = start is not None and start.folder.parent.resolve() == self.path.resolve()
         # What the folder holds up to this step is this run's own past.
-        self.resumed_step = start.step if start and is_own and not job.config.trainer.val_only else None
-        if start and is_own and job.config.trainer.val_only:
-            self.path /= f"validation_of_step_{start.step}"  # The training run's files stay as they are.
-        self.final = self.path / "final"
-        self.unexported = self.path / "final.unexported"
-        for source in (model.source for model in job.models.values()):
-            for origin in filter(None, (str(source.checkpoint.folder), source.config.lora_adapter_path)):
-                if Path(origin).resolve().is_relative_to(self.final.resolve()):
-                    raise Refusal(
-                        f"The run would replace the model it starts from, {origin}. Change trainer.default_local_dir."
-                    )
+        self.resumed_step = start.step if start and is_own and not trainer.val_only else None
+        if trainer.val_only and holds_training(self.path):
+            name = f"validation_of_step_{start.step if start else 0}"
+            if not start:
+                log.warning("Validating the starting model, not what was trained in %s.", self.path)
+            self.path /= name
+            trainer.validation_data_dir = trainer.validation_data_dir and str(Path(trainer.validation_data_dir, name))
+        self.final, self.unexported = self.path / "final", self.path / "final.unexported"
         self.manifest = describe_job(job)
         self.manifest["resumed_from"] = str(start.folder) if start else None
+        self._lock: int | None = None
+
+    def __enter__(self) -> Self:
+        self._keep_origins()
+        if self.path.is_dir():
+            self._claim()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
 
     def is_finished(self) -> bool:
         return self.resumed_step == self.job.total_steps and self.final.exists() and not self._later_than_start()
@@ -53,7 +63,8 @@ class RunFolder:
         try:
             for folder in (self.path, *self._dump_folders().values()):
                 folder.mkdir(parents=True, exist_ok=True)
-            set_aside(self.path, self._later_than_start() | present(self.path, _REWRITTEN), self.resumed_step)
+            self._claim()
+            set_aside(self.path, self._replaced(), self.resumed_step)
             remove_unfinished(self.path)
             OmegaConf.save(OmegaConf.create(saved_config(self.job.config)), self.path / "config.yaml")
             self._write_manifest()
@@ -84,6 +95,33 @@ class RunFolder:
         draft.write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path / "manifest.json")
 
+    def _claim(self) -> None:
+        """The lock ends with the process, however that ends. Some network file systems have none."""
+        try:
+            if self._lock is None:
+                self._lock = os.open(self.path, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.__exit__()
+            self._lock = None
+            raise Refusal(f"Another run is using {self.path}. End it, or change trainer.default_local_dir.") from None
+        except OSError as error:
+            log.warning("Cannot lock %s (%s). Start no second run in it.", self.path, error)
+
+    def _keep_origins(self) -> None:
+        sources = [model.source for model in self.job.models.values()]
+        origins = [source.checkpoint.folder for source in sources]
+        origins += [self.start.folder] if self.start and self.resumed_step is None else []
+        origins += [Path(adapter) for source in sources if (adapter := source.config.lora_adapter_path)]
+        # A checkpoint may be pruned, and a model that was exported into it would go too.
+        doomed = [*self._replaced(), *saved_steps(self.path).values()]
+        for origin in origins:
+            if any(origin.resolve().is_relative_to(path.resolve()) for path in doomed):
+                raise Refusal(f"The run would replace what it starts from, {origin}. Change trainer.default_local_dir.")
+
+    def _replaced(self) -> dict[Path, Path]:
+        return self._later_than_start() | present(self.path, _REWRITTEN)
+
     def _dump_folders(self) -> dict[str, Path]:
         trainer = self.job.config.trainer
         dumps = {"rollouts": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}
@@ -93,25 +131,3 @@ class RunFolder:
 
     def _later_than_start(self) -> dict[Path, Path]:
         return later_files(self.path, self._dump_folders(), self.resumed_step)
-
-
-def saved_config(config: Config) -> dict[str, Any]:
-    values, ray_init = asdict(config), config.ray_kwargs.ray_init
-    if ray_init.env_vars:  # As text, or a secret of digits would pass for a number.
-        values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = ray_init.env_vars
-    return _without_secrets(values)
-
-
-def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
-    """Only free-form keywords can hold a secret; the schema's own `*_key` settings name columns."""
-    if isinstance(value, dict):
-        return {
-            key: HIDDEN
-            if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
-            else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs", "runtime_env"))
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_without_secrets(item, is_users_own) for item in value]
-    # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
-    return _URL_LOGIN.sub(f"{HIDDEN}@", value).replace("${", r"\${") if isinstance(value, str) else value

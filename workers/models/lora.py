@@ -50,11 +50,16 @@ class Adapters:
         """Afterwards only the adapters require gradients."""
         part_of = {id(weight): part for part, weights in self.family.parts(model).items() for weight in weights}
         head = model.get_output_embeddings()
+        excluded = self.config.exclude_modules
+        if excluded and not self.stored and not any(_matches(name, excluded) for name in _linear_layers(model)):
+            raise Refusal(
+                f"{self.key}.exclude_modules={excluded} names no linear layer. Give names' endings, or an expression "
+                "for whole names, such as .*visual.*"
+            )
         candidates = [
             name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and module is not head
-            if part_of[id(module.weight)] not in self.config.freeze
+            for name, layer in _linear_layers(model).items()
+            if layer is not head and part_of[id(layer.weight)] not in self.config.freeze
         ]
         targets = self._stored_targets(self.stored, candidates) if self.stored else self._chosen_targets(candidates)
         # PEFT would shorten a list to its endings, and rewrite it for experts; it takes an expression as it is.
@@ -101,6 +106,10 @@ class Adapters:
             )
         if self.config.lora_rank not in (0, settings.r):
             raise Refusal(f"{folder} has rank {settings.r}. Set {self.key}.lora_rank to that, or remove it.")
+        for name in ("rank_pattern", "alpha_pattern"):
+            setattr(
+                settings, name, {self.family.weight_name(layer): own for layer, own in getattr(settings, name).items()}
+            )
         self.settings = settings
         self.settings.inference_mode = False
 
@@ -148,6 +157,10 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, scaling in zip(layers, before, strict=True):
             layer.scaling = scaling
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
 
 
 def _adapted_layers(model: nn.Module) -> dict[str, Any]:

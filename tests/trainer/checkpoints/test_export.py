@@ -64,6 +64,7 @@ def test_the_command(train, checkpoint, tmp_path, capsys):
     out = exported(run.folder, tmp_path / "out", "--dtype", "bfloat16")
     assert {weight.dtype for weight in load_weights(out).values()} == {torch.bfloat16}
     torch.testing.assert_close(stored(out), stored(run.folder / "final"), rtol=0, atol=0)
+    assert len({file.stat().st_mode for file in out.rglob("*.*")}) == 1
     exported(run.folder / "global_step_1/actor", tmp_path / "of_role")
 
     def refusal(*arguments):

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import shutil
@@ -5,8 +6,9 @@ import shutil
 import pytest
 
 from tests.support.comparison import assert_same_run, assert_same_weights, without_timings
-from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, SEQUENCE, Run
+from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, SEQUENCE, Run, as_arguments
 from tests.support.samples import RECORDS, write_records
+from trainer.main_ppo import main
 
 STEPS, SAVE = "trainer.total_training_steps", {"trainer.save_freq": 1}
 # Two steps an epoch, with every kind of state that a step hands on.
@@ -83,6 +85,7 @@ def test_resuming_on_other_ranks(train, tmp_path, before, after):
 
 def test_the_life_of_a_run_folder(train, capsys, caplog):
     settings = {"trainer.save_freq": 2, "trainer.max_actor_ckpt_to_keep": 2, "data.train_batch_size": 1}
+    settings["trainer.max_critic_ckpt_to_keep"] = 1
     run = train({**settings, STEPS: 5})
     assert checkpoints(run) == ["4", "5"]
     assert (run.folder / "latest_checkpointed_iteration.txt").read_text() == "5"
@@ -124,14 +127,44 @@ def test_another_batch_size_repeats_no_row(train):
 
 
 @slow
-def test_validating_a_checkpoint_leaves_its_run_alone(train, one_step):
+def test_validating_a_checkpoint_leaves_its_run_alone(train, one_step, tmp_path):
     validation = {"data.val_files": one_step["data.train_files"], f"{ACTOR}.optim.lr": 0.01}
+    validation["trainer.validation_data_dir"] = tmp_path / "run0/dumps"
     run = train({**SAVE, **validation, "trainer.test_freq": 1})
     files = {file: file.read_bytes() for file in run.folder.rglob("*") if file.is_file()}
-    train({**validation, "trainer.val_only": True}, into=run)
+    for mode in ("auto", "disable"):
+        train({**validation, "trainer.val_only": True, "trainer.resume_mode": mode}, into=run)
     assert {file: file.read_bytes() for file in files} == files
-    results = [(run.folder / name).read_text() for name in ("val_results/0.jsonl", "val_results/1.jsonl")]
-    assert results[0] != results[1] == (run.folder / "validation_of_step_1/val_results/1.jsonl").read_text()
+    results = [(run.folder / f"val_results/{step}.jsonl").read_text() for step in (0, 1)]
+    assert results[0] != results[1]
+    assert results == [
+        (run.folder / f"validation_of_step_{step}/val_results/{step}.jsonl").read_text() for step in (0, 1)
+    ]
+
+
+@slow
+def test_a_sweep_does_not_take_over_another_sweeps_runs(one_step, tmp_path, capsys):
+    settings = {
+        **one_step,
+        **SAVE,
+        "device": "cpu",
+        "trainer.executor": "inline",
+        "trainer.default_local_dir": tmp_path,
+    }
+    assert main(["-m", *as_arguments({**settings, f"{ACTOR}.optim.lr": "1e-3,1e-4"})]) == 0
+    assert main(["-m", *as_arguments({**settings, f"{ACTOR}.optim.lr": "1e-3,1e-5", STEPS: 2})]) == 2
+    assert f"1/global_step_1 is of a run with another {ACTOR}.optim.lr" in capsys.readouterr().err
+    assert [len(Run(tmp_path / name).metrics) for name in "01"] == [2, 1]
+
+
+@slow
+def test_a_linked_checkpoint_and_one_that_holds_the_starting_model(train, checkpoint, tmp_path, capsys):
+    run = train(SAVE)
+    (run.folder / "global_step_1").symlink_to((run.folder / "global_step_1").rename(tmp_path / "other_disk"))
+    assert len(train({STEPS: 2}, into=run).metrics) == 2
+    inside = shutil.copytree(checkpoint(), run.folder / "global_step_1/exported")
+    train({f"{MODEL}.path": inside, "trainer.resume_mode": "disable"}, status=2, into=run)
+    assert "would replace what it starts from" in capsys.readouterr().err
 
 
 def test_a_checkpoint_that_is_not_this_jobs(train, checkpoint, capsys, tmp_path):
@@ -151,6 +184,11 @@ def test_a_checkpoint_that_is_not_this_jobs(train, checkpoint, capsys, tmp_path)
     assert "this run ends at 1" in refusal({STEPS: 1})
     assert "Set trainer.resume_from_path" in refusal({"trainer.resume_mode": "resume_path"})
     assert "not a whole" in refusal({"trainer.resume_mode": "resume_path", "trainer.resume_from_path": checkpoint()})
+    assert "of a run with another data.train_batch_size" in refusal({STEPS: 2})
+    lock = os.open(run.folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    assert "Another run is using" in refusal()
+    os.close(lock)
     assert sorted(run.folder.rglob("*")) == files
 
     os.truncate(next(run.folder.glob("global_step_2/actor/*.distcp")), 1000)

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support.comparison import assert_engine_agrees
+from tests.support.comparison import assert_engine_agrees, assert_run_equals_oracle
 from tests.support.oracle import Oracle, plain_inputs
 from tests.support.runs import ACTOR, MODEL, load_weights
 from tests.support.samples import EACH_FAMILY, RECORDS
@@ -66,6 +66,16 @@ def test_a_missing_tensor_is_not_filled_with_noise(refused, copy):
     del tensors["model.visual.merger.linear_fc1.weight"]
     safetensors.torch.save_file(tensors, copy / "model.safetensors")
     assert "model.visual.merger.linear_fc1.weight" in refused({f"{MODEL}.path": copy})
+
+
+def test_a_tied_weight_under_its_other_name_or_with_two_values(train, refused, checkpoint, copy):
+    tensors = safetensors.torch.load_file(checkpoint() / "model.safetensors")
+    embedding = tensors.pop("model.language_model.embed_tokens.weight")
+    safetensors.torch.save_file({**tensors, "lm_head.weight": embedding}, copy / "model.safetensors")
+    assert_run_equals_oracle(train({f"{MODEL}.path": copy}), Oracle(checkpoint(), RECORDS))
+    tensors |= {"model.language_model.embed_tokens.weight": embedding, "lm_head.weight": -embedding}
+    safetensors.torch.save_file(tensors, copy / "model.safetensors")
+    assert "Set tie_word_embeddings to false" in refused({f"{MODEL}.path": copy})
 
 
 @pytest.mark.parametrize(("name", "model_type"), [*zip(NAMES, ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl"], strict=True)])

@@ -81,7 +81,14 @@ def test_targets_that_name_nothing(refused):
     assert "Did you mean v_proj?" in refused({**lora, f"{MODEL}.target_modules": "[q_proj,v_porj]"})
     assert "no linear layer of a part that trains" in refused({**lora, f"{MODEL}.target_modules": "[lm_head]"})
     assert "No layer is left" in refused({**lora, f"{MODEL}.exclude_modules": ".*"})
+    assert "names no linear layer" in refused({**lora, f"{MODEL}.exclude_modules": "visual"})
+    assert "names no layer" in refused({**lora, f"{MODEL}.target_modules": None})
     assert "no regular expression" in refused({**lora, f"{MODEL}.target_modules": "*_proj"})
+
+
+def test_lora_keys_without_a_rank_warn(check, one_step, caplog):
+    check(one_step["data.train_files"], {f"{MODEL}.lora_alpha": 32})
+    assert "All weights train" in caplog.text
 
 
 def test_adapters_that_do_not_fit(refused, checkpoint, tmp_path):
@@ -102,7 +109,12 @@ def test_adapters_that_do_not_fit(refused, checkpoint, tmp_path):
 @slow
 def test_an_adapter_with_older_names_and_its_own_scales(train, checkpoint, tmp_path):
     base = checkpoint("tiny_qwen25vl")
-    options = {"use_rslora": True, "rank_pattern": {"q_proj": 4}, "alpha_pattern": {"qkv": 1}, "lora_dropout": 0.5}
+    options = {
+        "use_rslora": True,
+        "rank_pattern": {"q_proj": 4},
+        "alpha_pattern": {"model.language_model.layers.0.self_attn.q_proj": 3},
+        "lora_dropout": 0.5,
+    }
     adapter = write_adapter(tmp_path / "adapter", base, "all", **options)
     older = shutil.copytree(adapter, tmp_path / "older")
     tensors = safetensors.torch.load_file(older / "adapter_model.safetensors")
@@ -111,6 +123,8 @@ def test_an_adapter_with_older_names_and_its_own_scales(train, checkpoint, tmp_p
         for name, tensor in tensors.items()
     }
     safetensors.torch.save_file(renamed, older / "adapter_model.safetensors")
+    settings = older / "adapter_config.json"
+    settings.write_text(settings.read_text().replace("model.language_model.layers", "model.layers"))
     run = train({f"{MODEL}.path": base, f"{MODEL}.lora_adapter_path": older})
     oracle = Oracle(base, RECORDS, adapter=adapter)
     oracle.adapted.eval()

@@ -26,6 +26,7 @@ class Family(ABC):
     """`model` is always the family's stock `...ForConditionalGeneration`."""
 
     reads_video = False
+    embedding_name = "model.language_model.embed_tokens.weight"
 
     def __init__(self, config: Any) -> None:
         self.config = config

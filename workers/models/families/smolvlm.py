@@ -16,6 +16,8 @@ logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "
 
 
 class SmolVLM(Family):
+    embedding_name = "model.text_model.embed_tokens.weight"
+
     @property
     def merge_size(self) -> int:
         return self.config.scale_factor

@@ -134,6 +134,7 @@ class FSDPBackend(Generic[Output]):
 
     def _state(self, with_optimizer: bool) -> dict[str, Tensor]:
         """A LoRA base is not saved: it is the checkpoint that the run started from."""
+        self.rank.take_turn(self)  # Moments that are made here must be offloaded like any others.
         weights = self.trained if self.spec.config.uses_lora else self.weights
         state = {shard_files.WEIGHTS + name: weight.detach() for name, weight in weights.items()}
         if with_optimizer and self.optimizer:

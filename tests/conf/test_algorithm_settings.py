@@ -18,6 +18,7 @@ def value_at(config, key):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [
@@ -78,6 +79,7 @@ def test_lists_of_modes_and_sweeps_of_thresholds():
     assert [run.algorithm.rollout_correction.rollout_is_threshold for run in runs] == ["0.5_2", 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["0.5_2", "1_2", "1_2.5"])
 def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path):
     (tmp_path / "rollout_correction").mkdir()
@@ -98,6 +100,7 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
         assert compose_runs(arguments)[0].algorithm.rollout_correction.rollout_is_threshold == value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -122,6 +125,7 @@ def test_refusals(arguments, expected):
         compose_runs(arguments.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "typed"),
     [

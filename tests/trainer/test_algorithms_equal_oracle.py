@@ -64,6 +64,7 @@ def corrected(**changes):
     return Settings(**{**base, **changes})
 
 
+@pytest.mark.slow
 def test_correction_of_a_real_gap(train, checkpoint):
     # Top-k makes the engine surer than the trainer by the mass that it cut, which varies about the bound.
     gap = {f"{ROLLOUT}.top_k": 70}
@@ -79,6 +80,7 @@ def test_correction_of_a_real_gap(train, checkpoint):
     assert max((weight - other[name]).abs().max() for name, weight in run.weights().items()) > 10 * BOUND
 
 
+@pytest.mark.slow
 def test_correction_that_reaches_the_weight_cap(train, checkpoint):
     """Truncation only lowers weights. A penalty also raises them, on a repeated token that is drawn anyway."""
     changes = {f"{ROLLOUT}.repetition_penalty": 3.0, f"{ROLLOUT}.n": 8, f"{ROLLOUT}.ignore_eos": True}

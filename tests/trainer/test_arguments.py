@@ -30,6 +30,7 @@ def test_precedence(tmp_path):
     assert compose(f"recipe={recipe}", "rollout=native").actor_rollout_ref.rollout.n == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["a.json#100", "数据/训练.parquet", "my data (1).parquet", "x/a=b,c.parquet", "it's", "007"]
 )
@@ -84,6 +85,7 @@ def test_verls_spellings():
     assert config.trainer.seed == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "expected"),
     [
@@ -114,6 +116,7 @@ def test_refusals_name_the_cause_and_the_fix(argument, expected, capsys):
     assert "Traceback" not in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -129,6 +132,7 @@ def test_mistakes_in_a_recipe(tmp_path, text, expected):
         compose(f"recipe={tmp_path}/mine.yaml")
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_an_error_in_the_driver(one_step, tmp_path):
     (tmp_path / "mine.py").write_text("def broken(inputs, config): return 1 / 0")
     settings = {"trainer.default_local_dir": tmp_path, "algorithm.adv_estimator": f"{tmp_path}/mine.py:broken,grpo"}
@@ -142,6 +146,7 @@ def test_cfg_prints_the_resolved_job(capsys):
     assert (trainer["device"], trainer["default_local_dir"]) == ("cpu", "checkpoints/lookonce/smoke")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_checked_whole_before_it_starts():
     runs = compose_runs(["model=tiny_qwen3vl,tiny_qwen25vl", "-m", "data.train_files=/甲,[/b,/c]"])
     assert [(os.path.basename(run.actor_rollout_ref.model.path), run.data.train_files) for run in runs] == [
@@ -151,6 +156,7 @@ def test_a_sweep_is_checked_whole_before_it_starts():
         compose_runs(["-m", f"{ROLLOUT}.n=2,0"])
 
 
+@pytest.mark.slow
 def test_each_run_of_a_sweep_has_its_own_folder(one_step, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders = {"trainer.default_local_dir": "runs", "trainer.rollout_data_dir": "dumps"}

@@ -44,6 +44,7 @@ def test_verls_spellings_and_what_follows_the_actor():
     assert specs["actor"].device.kind == "npu"
 
 
+@pytest.mark.slow
 def test_layouts_that_are_refused_before_anything_starts(refused):
     ray = {"trainer.executor": "ray", "device": "cpu"}
     message = refused({**ray, RANKS: 6, f"{FSDP}.fsdp_size": 4, SEQUENCE: 3})
@@ -68,6 +69,7 @@ def test_inline_workers_get_the_users_variables_which_stay_secret(train, tmp_pat
     assert '"HF_TOKEN": "<hidden>"' in (run.folder / "global_step_1/checkpoint.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_token_budget_wins_over_a_size_when_asked_to(train):
     whole = train().metrics[0]["perf/computed_tokens"]
     by_size = {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 1, f"{MODEL}.enable_gradient_checkpointing": False}

@@ -29,24 +29,28 @@ OTHER_LAYOUTS = {
     "one_rank_offload_policy": {f"{FSDP}.offload_policy": True},
     "unshared_prefix": {RANKS: 2, SEQUENCE: 2, f"{MODEL}.share_prefix": False},
 }
-QUICK = {("tiny_qwen3vl_moe", "ulysses2_data2"), ("tiny_qwen3vl", "one_rank_offload_policy")}
+# The slow tier has each layout once, dense and MoE by turns.
 CASES = [
-    *((family, layout) for family in FAMILIES[:2] for layout in LAYOUTS),
-    *((family, layout) for family in FAMILIES[2:] for layout in ("2x2_hybrid", "ulysses2_data2")),
+    *(
+        pytest.param(family, layout, marks=[] if (number + turn) % 2 else pytest.mark.exhaustive)
+        for number, layout in enumerate(LAYOUTS)
+        for turn, family in enumerate(FAMILIES[:2])
+    ),
+    *((family, "ulysses2_data2") for family in FAMILIES[2:]),
+    *(pytest.param(family, "2x2_hybrid", marks=pytest.mark.exhaustive) for family in FAMILIES[2:]),
     *((FAMILIES[0], layout) for layout in OTHER_LAYOUTS),
 ]
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"), [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), CASES)
 def test_any_layout(train, checkpoint, family, layout):
     run = train({f"{MODEL}.path": checkpoint(family), **TWO_STEPS, **(LAYOUTS | OTHER_LAYOUTS)[layout]})
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, Settings(kl_coef=0.3)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES[:2])
+@pytest.mark.parametrize("family", [FAMILIES[0], pytest.param(FAMILIES[1], marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "freeze", ["vision", "aligner", "language", "vision,aligner", "vision,language", "aligner,language"]
 )
@@ -71,7 +75,7 @@ def test_ranks_without_images_stall_nothing(train, checkpoint, tmp_path, images,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_an_image_across_the_split_of_a_row_of_odd_length(train, checkpoint, tmp_path, fused):
     """Pitfall 10. Without stop tokens the row is the prompt and 3 x 4 tokens."""
     records = [record("See <image>", [noise(250, 200)])]

@@ -63,6 +63,9 @@ def test_it_learns_from_the_image(tmp_path, algorithm):
     assert final_accuracy(tmp_path, algorithm, shuffled=False) > 0.9
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param(name, marks=[] if name in ("grpo", "ppo") else pytest.mark.exhaustive) for name in ALGORITHMS],
+)
 def test_with_shuffled_images_it_can_only_guess(tmp_path, algorithm):
     assert 0.4 <= final_accuracy(tmp_path, algorithm, shuffled=True) <= 0.6

@@ -32,6 +32,7 @@ def rows_of(run, step=1):
     return [line["row"] for line in run.rollouts(step)[::3]]
 
 
+@pytest.mark.slow
 def test_the_filter_draws_until_the_batch_is_full(train, dapo):
     settings = dapo("tied", "varied", "tied", "tied", "varied", "varied", "varied", "varied")
     run = train({**settings, "trainer.total_training_steps": 2})
@@ -56,6 +57,7 @@ def test_at_its_limit_the_filter_trains_on_what_it_has(train, dapo, caplog):
     assert "trains on 1 of 2 groups" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "rounds"), [(3, 3), (0, 10)])
 def test_a_run_in_which_everything_ties_fails(train, dapo, capsys, limit, rounds):
     train({**dapo("tied", "tied"), f"{FILTER}.max_num_gen_batches": limit}, status=1)
@@ -74,6 +76,7 @@ def test_a_filter_metric_that_the_reward_lacks(train, dapo, capsys):
     assert "one of reward, checksum" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "free"), [(None, 4), (6, 2)])
 def test_the_overlong_penalty(train, limit, free):
     changes = {
@@ -106,6 +109,7 @@ def test_the_adaptive_coefficient_carries_over_steps(train):
     assert [record["actor/reward_kl_penalty_coeff"] for record in run.metrics] == pytest.approx([1e-3, 0.9e-3, 0.99e-3])
 
 
+@pytest.mark.slow
 def test_the_critics_own_keys(train, checkpoint):
     base = train({"algorithm": "ppo"}).metrics[0]
     keys = {"ppo_mini_batch_size": 2, "ppo_epochs": 3, "ppo_micro_batch_size_per_gpu": 1}
@@ -118,6 +122,7 @@ def test_the_critics_own_keys(train, checkpoint):
     assert summed["critic/vf_loss"] == pytest.approx(base["critic/vf_loss"] * (responses + 12))
 
 
+@pytest.mark.slow
 def test_a_critic_from_another_checkpoint(train, refused, checkpoint):
     """Its frozen tower is not the actor's, so it must not be given the actor's cached features."""
     settings = {"algorithm": "ppo", f"{MODEL}.freeze": "vision", "critic.model.path": checkpoint("tiny_qwen3vl_moe")}
@@ -157,6 +162,7 @@ def own(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["my_code.py:", "my_code:", "my_code."])
 def test_an_estimator_and_a_loss_of_ones_own(train, checkpoint, own, place):
     run = train({ESTIMATOR: f"{place}above_the_mean", LOSS: f"{place}plain_gradient"})
@@ -164,6 +170,7 @@ def test_an_estimator_and_a_loss_of_ones_own(train, checkpoint, own, place):
     assert run.metrics[0]["actor/surprise"] > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [ESTIMATOR, LOSS])
 def test_mistakes_in_ones_own_code(train, refused, own, capsys, key):
     assert "Did you mean one_number?" in refused({key: "my_code.py:one_numbr"})
@@ -172,12 +179,14 @@ def test_mistakes_in_ones_own_code(train, refused, own, capsys, key):
     assert "It must return one" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_skips_one_update_and_leaves_no_trace(train, own):
     run = train({LOSS: "my_code.py:nan_loss_once", f"{ACTOR}.ppo_epochs": 2})
     assert (run.metrics[0]["actor/skipped_updates"], run.metrics[0]["actor/loss"]) == (1, None)
     assert_same_weights(run.weights(), train().weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "status"), [(2, 1), (4, 0)])
 def test_non_finite_gradients_that_persist_end_the_run(train, own, capsys, limit, status):
     changes = {LOSS: "my_code.py:nan_gradient", "trainer.total_training_steps": 3, "trainer.max_nonfinite_steps": limit}

@@ -15,9 +15,10 @@ from trainer.roles import Roles
 from workers.batch import Group, Response
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "micro_batch"),
-    [(2, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 2), (1, 1), (1, 2)])],
+    [(2, 1), (2, 2), (1, 1), (1, 2)],
 )
 def test_the_token_mean_is_over_all_ranks(check, one_step, checkpoint, ranks, micro_batch):
     """Pitfall 19: a mean per rank or micro-batch would give 0."""

@@ -28,6 +28,7 @@ def compare(train, changes):
     return on.metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -49,6 +50,7 @@ def test_an_old_pass_that_is_read_before_the_update_runs(train, changes):
     assert train(changes).metrics[0]["perf/saved_tokens"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -63,6 +65,7 @@ def test_tied_groups_are_skipped_and_still_counted(train, half_tied, changes):
     assert all(record["perf/saved_tokens/zero_advantage"] > 0 for record in compare(train, {**half_tied, **changes}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", [{f"{ACTOR}.entropy_coeff": 0.01}, {f"{ACTOR}.use_kl_loss": True}], ids=str)
 def test_tied_groups_that_another_term_needs_are_computed(train, half_tied, term):
     assert train({**half_tied, **term}).metrics[0]["perf/saved_tokens/zero_advantage"] == 0
@@ -75,6 +78,7 @@ def test_the_optimizer_steps_when_every_group_is_skipped(train, checkpoint, half
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
 
 
+@pytest.mark.slow
 def test_the_reference_waits_for_the_critics_warm_up(train):
     changes = {
         "algorithm": "ppo",

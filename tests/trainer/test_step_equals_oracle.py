@@ -52,6 +52,7 @@ def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "freeze"),
     [
@@ -72,6 +73,7 @@ def test_frozen_parts_stay_exactly_as_they_were(train, checkpoint, family, freez
     assert changed == {"vision", "aligner", "language"} - set(freeze)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

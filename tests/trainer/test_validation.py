@@ -20,6 +20,7 @@ def validated_steps(run):
     return [record["training/global_step"] for record in run.metrics if "val-core/odd/acc/mean@1" in record]
 
 
+@pytest.mark.slow
 def test_when_it_runs(train, validation):
     three_steps = {**validation, "trainer.total_training_steps": None, "trainer.total_epochs": 3}
     assert validated_steps(train({**three_steps, "trainer.test_freq": 2})) == [0, 2, 3]
@@ -32,6 +33,7 @@ def test_when_it_runs(train, validation):
     ]
 
 
+@pytest.mark.slow
 def test_every_row_counts_under_its_source_whatever_the_batch_size(train, validation, tmp_path):
     sampled = {**validation, f"{ROLLOUT}.val_kwargs.n": 3, f"{ROLLOUT}.val_kwargs.do_sample": True}
     record = train({**sampled, "data.val_batch_size": 2}).metrics[0]
@@ -44,6 +46,7 @@ def test_every_row_counts_under_its_source_whatever_the_batch_size(train, valida
     assert train(sampled).metrics[0]["val-core/odd/acc/mean@3"] == record["val-core/odd/acc/mean@3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("narrowed", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0}])
 def test_its_own_sampling_settings(train, validation, narrowed):
     settings = {f"{ROLLOUT}.val_kwargs.{key}": value for key, value in {"do_sample": True, **narrowed}.items()}

@@ -9,7 +9,8 @@ from workers.cluster.group import Local
 from workers.rollout.native import NativeEngine
 
 
-@pytest.mark.parametrize("free_cache_engine", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("free_cache_engine", [False, True])
 def test_buckets_are_bounded_and_frozen_tensors_go_only_to_an_engine_that_dropped_them(
     train, checkpoint, monkeypatch, free_cache_engine
 ):

@@ -74,6 +74,7 @@ def test_without_a_cache_each_pass_runs_the_tower(train, checkpoint):
     assert counts["patches"] == 4 * patches_of(run, checkpoint())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key",
     [
@@ -88,6 +89,7 @@ def test_a_split_group_repeats_its_prompt_in_that_pass_only(train, key):
     assert counts["tokens"] == 4 * (prompts + responses) + prompts
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_keeps_fewer_activations(train):
     def saved_bytes(enabled):
         sizes = []

@@ -39,19 +39,17 @@ def test_npu_workers_get_their_environment_unless_the_user_set_it(monkeypatch):
     }
 
 
+@slow
 @pytest.mark.parametrize(
     ("family", "dtype", "changes"),
     [
-        (FAMILIES[0], "bf16", {}),
-        *(pytest.param(family, "bf16", {}, marks=slow) for family in FAMILIES[1:]),
-        pytest.param(FAMILIES[0], "fp16", {}, marks=slow),
-        pytest.param(
-            FAMILIES[1], "bf16", {RANKS: 2, SEQUENCE: 2, f"{FSDP}.mixed_precision.reduce_dtype": "bf16"}, marks=slow
-        ),
+        *((family, "bf16", {}) for family in FAMILIES),
+        (FAMILIES[0], "fp16", {}),
+        (FAMILIES[1], "bf16", {RANKS: 2, SEQUENCE: 2, f"{FSDP}.mixed_precision.reduce_dtype": "bf16"}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("freeze", [("vision",), pytest.param((), marks=slow)], ids=str)
+@pytest.mark.parametrize("freeze", [(), pytest.param(("vision",), marks=pytest.mark.exhaustive)], ids=str)
 def test_half_precision_stays_near_the_fp32_oracle(train, checkpoint, family, dtype, changes, freeze):
     """bf16 keeps 8 bits. A CPU computes in it only when told to."""
     changes = {**changes, f"{MODEL}.path": checkpoint(family), f"{MODEL}.freeze": f"[{','.join(freeze)}]"}
@@ -103,11 +101,11 @@ def test_bf16_master_weights(train):
 @pytest.mark.parametrize(
     ("keys", "on_device"),
     [
-        ([], {"weights", "moments"}),
-        (["param_offload"], {"moments"}),
-        (["optimizer_offload"], {"weights"}),
-        (["param_offload", "optimizer_offload"], set()),
-        (["offload_policy"], set()),
+        ([], ["weights", "moments"]),
+        (["param_offload"], ["moments"]),
+        (["optimizer_offload"], ["weights"]),
+        (["param_offload", "optimizer_offload"], []),
+        (["offload_policy"], []),
     ],
     ids=str,
 )
@@ -125,6 +123,6 @@ def test_what_is_offloaded_is_off_the_gpu_during_generation(train, backends, key
         run = train(changes)
         backends.clear()
         train({**changes, "trainer.total_training_steps": 3}, into=run)
-    assert seen["Embedding"] == on_device | {"generated"}
+    assert seen["Embedding"] == {*on_device, "generated"}
     assert run.metrics[1]["actor/perf/max_memory_allocated_gb"] > 0
     assert run.metrics[1]["training/rollout_probs_diff_mean"] < 0.01

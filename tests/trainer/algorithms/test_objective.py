@@ -122,6 +122,7 @@ def test_the_value_loss_equals_the_plain_formula(mode):
     assert 0 < metrics["vf_clipfrac"] == pytest.approx(sum(clipped) / len(clipped))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [*LOSSES, "value"])
 @pytest.mark.parametrize("mode", AGGREGATIONS)
 def test_nothing_depends_on_the_split_or_on_the_order_of_groups(loss, mode):

@@ -20,6 +20,7 @@ def test_schedules(settings, expected):
     assert [learning_rate(config, step, total_steps=6) for step in range(1, 7)] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_schedule_moves_once_a_step_and_reaches_the_optimizer(train):
     changes = {f"{ACTOR}.optim.lr_warmup_steps": 2, f"{ACTOR}.ppo_mini_batch_size": 2, f"{ACTOR}.use_kl_loss": True}
     first, second = train({**changes, "trainer.total_training_steps": 2}).metrics

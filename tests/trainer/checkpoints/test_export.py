@@ -31,7 +31,11 @@ def stored(folder):
     ("family", "lora", "layout"),
     [
         ("tiny_qwen25vl", False, {}),
-        *(pytest.param(family, lora, {RANKS: 2}, marks=slow) for family in FAMILIES for lora in (False, True)),
+        *(
+            pytest.param(family, lora, {RANKS: 2}, marks=slow if number % 2 != lora else pytest.mark.exhaustive)
+            for number, family in enumerate(FAMILIES)
+            for lora in (False, True)
+        ),
     ],
     ids=str,
 )
@@ -58,6 +62,7 @@ def test_plain_transformers_gets_the_same_grid_and_logits(
         assert oracle.score(line)[0].tolist() == pytest.approx(line["rollout_log_probs"], abs=BOUND)
 
 
+@slow
 def test_the_command(train, checkpoint, tmp_path, capsys):
     base = shutil.copytree(checkpoint(), tmp_path / "base")
     run = train({**SAVE, f"{MODEL}.path": base, f"{MODEL}.lora_rank": 2, "trainer.export_dtype": "bf16"})
@@ -90,7 +95,8 @@ def test_a_failed_export_keeps_the_weights(train, checkpoint, tmp_path, monkeypa
     )
 
 
-@pytest.mark.parametrize("expert_width", [48, pytest.param(64, marks=slow)], ids=["oblong", "square"])
+@slow
+@pytest.mark.parametrize("expert_width", [48, 64], ids=["oblong", "square"])
 def test_experts_stored_as_published(train, checkpoint, tmp_path, expert_width):
     """[experts, in, out]. At width 64 one tensor is square, and only its neighbour shows the layout."""
     plain = shutil.copytree(checkpoint("tiny_qwen3vl_moe"), tmp_path / "plain")

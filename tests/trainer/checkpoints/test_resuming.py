@@ -43,8 +43,13 @@ def stopped_after(step, unbroken, folder):
     [
         ({}, [2]),
         pytest.param({}, [1, 3, 4], marks=slow),
-        pytest.param({RANKS: 2}, [1, 2], marks=slow),
-        pytest.param({RANKS: 4, f"{FSDP}.fsdp_size": 2, SEQUENCE: 2, f"{FSDP}.offload_policy": True}, [2], marks=slow),
+        pytest.param({RANKS: 2}, [2], marks=slow),
+        pytest.param({RANKS: 2}, [1, 3, 4], marks=pytest.mark.exhaustive),
+        pytest.param(
+            {RANKS: 4, f"{FSDP}.fsdp_size": 2, SEQUENCE: 2, f"{FSDP}.offload_policy": True},
+            [2],
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param({RANKS: 2, f"{MODEL}.lora_rank": 2, f"{FSDP}.optimizer_offload": True}, [3], marks=slow),
         pytest.param({f"{FSDP}.dtype": "fp16", f"{MODEL}.freeze": "[vision]"}, [2], marks=slow),
     ],
@@ -72,7 +77,11 @@ def test_the_filter_draws_more_batches_than_steps(train, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("before", "after"), [({RANKS: 2}, {}), ({}, {RANKS: 4, f"{FSDP}.fsdp_size": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({RANKS: 2}, {}), pytest.param({}, {RANKS: 4, f"{FSDP}.fsdp_size": 2}, marks=pytest.mark.exhaustive)],
+    ids=str,
+)
 def test_resuming_on_other_ranks(train, tmp_path, before, after):
     settings = {**STATEFUL, STEPS: 3}
     unbroken = train({**settings, **before})
@@ -83,6 +92,7 @@ def test_resuming_on_other_ranks(train, tmp_path, before, after):
     assert_same_weights(resumed.weights(), unbroken.weights())
 
 
+@slow
 def test_the_life_of_a_run_folder(train, capsys, caplog):
     settings = {"trainer.save_freq": 2, "trainer.max_actor_ckpt_to_keep": 2, "data.train_batch_size": 1}
     settings["trainer.max_critic_ckpt_to_keep"] = 1
@@ -167,6 +177,7 @@ def test_a_linked_checkpoint_and_one_that_holds_the_starting_model(train, checkp
     assert "would replace what it starts from" in capsys.readouterr().err
 
 
+@slow
 def test_a_checkpoint_that_is_not_this_jobs(train, checkpoint, capsys, tmp_path):
     run = train({**SAVE, STEPS: 2, "data.train_batch_size": 1})
     files = sorted(run.folder.rglob("*"))

@@ -37,6 +37,7 @@ def in_four_formats(folder):
     return [*(write_records(folder / f"{name}.parquet", rows) for name, rows in parquet.items()), folder / "swift.json"]
 
 
+@pytest.mark.slow
 @needs_geometry
 def test_four_formats_in_one_run_give_identical_prompts_and_rewards(check, pool, tmp_path):
     files = ",".join(map(str, in_four_formats(tmp_path)))
@@ -113,6 +114,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_json_as_people_save_it(check, tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name].encode())
@@ -122,6 +124,7 @@ def test_json_as_people_save_it(check, tmp_path, name):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [

@@ -138,6 +138,7 @@ def pillow_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_calls):
     """Pitfall 24."""
     (tmp_path / "a.jpg").write_bytes(encoded(Image.new("RGB", (100, 60)), "JPEG"))

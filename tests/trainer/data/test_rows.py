@@ -13,6 +13,7 @@ def prompts_of(run):
     return {line["row"]: line["prompt_ids"] for line in run.rollouts()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lengths_from_headers_equal_the_processors(check, checkpoint, family, tmp_path):
     sizes = [(20, 20), (64, 64), (65, 129), (500, 37), (300, 299), (129, 400)]
@@ -36,6 +37,7 @@ def test_special_token_text_stays_text(check, checkpoint, family, tmp_path):
     assert text in job.encoder.decode(hostile.token_ids.tolist())
 
 
+@pytest.mark.slow
 def test_files_as_datasets_saves_them_and_paths_give_the_same_prompts(train, tmp_path):
     """The first has Image features, as verl's own scripts write; the second has paths."""
     first = tmp_path / "first [1].parquet"
@@ -51,6 +53,7 @@ def test_files_as_datasets_saves_them_and_paths_give_the_same_prompts(train, tmp
     assert run.rollouts() == plain.rollouts()
 
 
+@pytest.mark.slow
 def test_other_column_names(train, tmp_path):
     renamed = [
         {"chat": row["prompt"], "pictures": row["images"], "reward_model": row["reward_model"]} for row in RECORDS
@@ -60,6 +63,7 @@ def test_other_column_names(train, tmp_path):
     assert prompts_of(run) == prompts_of(train())
 
 
+@pytest.mark.slow
 def test_missing_and_unreadable_files(refused, tmp_path):
     assert f"There is no file {tmp_path}/absent.parquet. Point data.val_files" in refused(
         {"data.val_files": tmp_path / "absent.parquet"}
@@ -91,6 +95,7 @@ def test_bad_rows_are_named_before_training(refused, tmp_path):
         assert expected in message
 
 
+@pytest.mark.slow
 def test_overlong_rows_are_refused_or_dropped_and_keep_their_numbers(train, refused, caplog):
     lengths = {row: len(ids) for row, ids in prompts_of(train()).items()}
     limit = {"data.max_prompt_length": lengths[2] - 1, "data.train_batch_size": 3}
@@ -116,6 +121,7 @@ def test_each_epoch_draws_rows_once_in_a_new_order():
     assert drawn(RowOrder(rows=5, batch_size=2, shuffle=False, seed=0), 3) == [0, 1, 2, 3, 0, 1]
 
 
+@pytest.mark.slow
 def test_an_image_is_never_cut(train, refused, tmp_path):
     """Pitfall 6."""
     rows = [record("<image>", [noise(256, 256)]), record("Hi")]
@@ -130,6 +136,7 @@ def test_an_image_is_never_cut(train, refused, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_bad_rows_can_be_skipped_even_when_only_decoding_finds_them(train, tmp_path, capsys):
     whole = noise(200, 200)["bytes"]
     damaged = {"bytes": whole[:100] + bytes(2000) + whole[2100:], "path": None}

@@ -39,6 +39,7 @@ def test_a_step_with_videos_equals_the_oracle(train, checkpoint, tmp_path, famil
     assert_run_equals_oracle(run, Oracle(checkpoint(family), ROWS, Settings(freeze=freeze)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["tiny_qwen3vl", "tiny_qwen25vl"])
 @pytest.mark.parametrize("max_pixels", [None, 4096])
 def test_lengths_from_headers_and_the_pixel_limit(check, checkpoint, tmp_path, family, max_pixels):
@@ -64,6 +65,7 @@ def test_a_list_of_frames_keeps_its_rate(check, checkpoint, tmp_path):
     assert [np.ptp(prompt.positions[0, prompt.image_slots].numpy()) for prompt in prompts] == [8, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
 def test_a_file_is_sampled_at_the_chosen_rate(check, tmp_path, name):
     with av.open(tmp_path / name, "w") as container:

@@ -1,6 +1,7 @@
 import json
 import os
 
+import pytest
 import torch
 
 from tests.support.runs import ACTOR, MODEL, Run, read_lines
@@ -42,6 +43,7 @@ def test_config_yaml_repeats_the_run_and_the_earlier_one_is_kept(train):
     assert Run(earlier).rollouts() == lines == read_lines(run.folder / "rollouts" / "1.jsonl")
 
 
+@pytest.mark.slow
 def test_a_run_does_not_replace_its_own_starting_model(train, refused):
     folder = train().folder
     assert "Change trainer.default_local_dir" in refused(

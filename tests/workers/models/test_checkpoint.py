@@ -41,6 +41,7 @@ def test_a_missing_folder(refused, tmp_path):
     assert f"There is no folder {tmp_path}/nowhere" in refused({f"{MODEL}.path": tmp_path / "nowhere"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "expected"),
     [
@@ -68,6 +69,7 @@ def test_a_missing_tensor_is_not_filled_with_noise(refused, copy):
     assert "model.visual.merger.linear_fc1.weight" in refused({f"{MODEL}.path": copy})
 
 
+@pytest.mark.slow
 def test_a_tied_weight_under_its_other_name_or_with_two_values(train, refused, checkpoint, copy):
     tensors = safetensors.torch.load_file(checkpoint() / "model.safetensors")
     embedding = tensors.pop("model.language_model.embed_tokens.weight")
@@ -78,6 +80,7 @@ def test_a_tied_weight_under_its_other_name_or_with_two_values(train, refused, c
     assert "Set tie_word_embeddings to false" in refused({f"{MODEL}.path": copy})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model_type"), [*zip(NAMES, ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl"], strict=True)])
 def test_tiny_models_are_made_on_first_use_and_always_alike(name, model_type, tmp_path):
     (config,) = compose_runs([f"model={name}"])

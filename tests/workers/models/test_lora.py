@@ -24,7 +24,8 @@ def adapter_of(run):
     ("family", "parts", "layout"),
     [
         ("tiny_qwen25vl", "all", {}),
-        *(pytest.param(family, "all", {RANKS: 2}, marks=slow) for family in FAMILIES),
+        *(pytest.param(family, "all", {RANKS: 2}, marks=slow) for family in FAMILIES[:2]),
+        *(pytest.param(family, "all", {RANKS: 2}, marks=pytest.mark.exhaustive) for family in FAMILIES[2:]),
         pytest.param("tiny_qwen3vl", "language", {RANKS: 4, SEQUENCE: 2, f"{FSDP}.offload_policy": True}, marks=slow),
         pytest.param("tiny_qwen3vl", "vision", {RANKS: 2, f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2}, marks=slow),
         pytest.param("tiny_qwen3vl", "language", {"actor_rollout_ref.ref.nnodes": 1}, marks=slow),
@@ -43,7 +44,8 @@ def test_going_on_from_an_adapter(train, checkpoint, tmp_path, family, parts, la
     )
 
 
-@pytest.mark.parametrize("layout", [{}, pytest.param({RANKS: 4}, marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("layout", [{}, {RANKS: 4}], ids=str)
 def test_new_adapters_start_alike_in_any_layout(train, checkpoint, layout):
     lora = {f"{MODEL}.lora_rank": 3, f"{MODEL}.lora_alpha": 12}
     untrained = train({**lora, f"{ACTOR}.optim.lr": 0})
@@ -55,6 +57,7 @@ def test_new_adapters_start_alike_in_any_layout(train, checkpoint, layout):
     assert_run_equals_oracle(run, oracle)
 
 
+@slow
 @pytest.mark.parametrize(
     ("changes", "parts", "endings"),
     [
@@ -76,6 +79,7 @@ def test_which_layers_get_adapters(check, one_step, changes, parts, endings):
     assert endings is None or sorted({name.split(".")[-3] for name in trained}) == endings.split()
 
 
+@slow
 def test_targets_that_name_nothing(refused):
     lora = {f"{MODEL}.lora_rank": 2}
     assert "Did you mean v_proj?" in refused({**lora, f"{MODEL}.target_modules": "[q_proj,v_porj]"})
@@ -91,6 +95,7 @@ def test_lora_keys_without_a_rank_warn(check, one_step, caplog):
     assert "All weights train" in caplog.text
 
 
+@slow
 def test_adapters_that_do_not_fit(refused, checkpoint, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", checkpoint(), "all")
     start = {f"{MODEL}.lora_adapter_path": adapter}

@@ -59,6 +59,7 @@ def test_no_file(refused):
     assert "There is no file /no/such.py" in refused({f"{KEY}.path": "/no/such.py"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "expected"),
     [("1 / 0", "ZeroDivisionError"), ("float('nan')", "returned nan"), ("{'acc': 1}", "under 'score'"), ("'1'", "'1'")],

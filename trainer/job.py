@@ -12,7 +12,8 @@ from trainer.algorithms.losses import find_policy_loss
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import open_parts
-from trainer.layout import check_local_hardware, check_parallel_sizes
+from trainer.layout import check_parallel_sizes
+from trainer.placement import check_local_hardware
 from workers.models.checkpoint import Checkpoint
 from workers.models.outline import ModelOutline
 from workers.models.source import ModelSource

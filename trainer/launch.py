@@ -9,7 +9,8 @@ from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import SavedStep
 from trainer.data.loader import Loader
 from trainer.job import Job, check_job
-from trainer.layout import check_parallel_sizes, fit_to_cluster
+from trainer.layout import check_parallel_sizes
+from trainer.placement import fit_to_cluster
 from trainer.roles import Roles
 from trainer.run import Run
 from trainer.tracking.console import Console

@@ -9,8 +9,10 @@ from conf.schema import ScoringConfig
 from trainer.data.rows import Row
 from trainer.experience import Rollout
 from trainer.job import Job
-from trainer.layout import model_specs, pool_shapes
+from trainer.layout import model_specs
 from trainer.model_group import ModelGroup
+from trainer.placement import pool_shapes
+from trainer.reward_requests import requests_for
 from trainer.rewards import Tally, run_facts
 from trainer.weight_sync import WeightSync
 from workers.actor import ActorWorker
@@ -20,7 +22,6 @@ from workers.cluster.host import WorkerInfo
 from workers.critic import CriticWorker
 from workers.rank import ROLE, Rank
 from workers.ref import BaseOfActor, RefWorker
-from workers.reward.messages import Problem, Request
 from workers.reward.worker import RewardWorker
 from workers.rollout.engine import Sampling
 from workers.rollout.native import NativeEngine
@@ -96,7 +97,7 @@ class Roles:
 
     def start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
         """Rewards have their own processes, so they work while the model does."""
-        requests = [self._requests(row, group, step) for row, group in zip(rows, groups, strict=True)]
+        requests = [requests_for(self.encoder, row, group, step) for row, group in zip(rows, groups, strict=True)]
         pending = self.reward.scatter(RewardWorker.score, requests)
 
         def collect() -> list[Rollout]:
@@ -141,27 +142,3 @@ class Roles:
         by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
         responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
         return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
-
-    def _requests(self, row: Row, group: Group, step: int) -> list[Request]:
-        problem = Problem(
-            where=row.where,
-            data_source=row.data_source,
-            answer=row.answer,
-            extra_info=row.extra_info,
-            columns=row.columns,
-            media=row.media_columns,
-            messages=row.messages,
-            prompt=self.encoder.render(row),
-            prompt_ids=group.prompt.token_ids.tolist(),
-            step=step,
-        )
-        return [
-            Request(
-                problem,
-                response=self.encoder.decode(response.token_ids),
-                raw_response=self.encoder.decode(response.token_ids, keep_special=True),
-                response_ids=response.token_ids,
-                truncated=response.truncated,
-            )
-            for response in group.responses
-        ]

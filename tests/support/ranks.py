@@ -85,6 +85,6 @@ def run_on_forked_ranks(folder, settings):
     executor = ForkedExecutor()
     with (
         mock.patch("trainer.launch.open_executor", lambda *_: contextlib.closing(executor)),
-        mock.patch("trainer.layout.count_devices", lambda kind: 8),
+        mock.patch("trainer.placement.count_devices", lambda kind: 8),
     ):
         return run_in_process(folder, settings, executor.gradients)

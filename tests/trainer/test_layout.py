@@ -1,11 +1,17 @@
 import os
 
 import pytest
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from conf.errors import Refusal
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
 from trainer.arguments import compose_runs
-from trainer.layout import fit_to_hardware, model_specs, pool_shapes
+from trainer.layout import model_specs
+from trainer.placement import fit_to_hardware, pool_shapes
+from workers.rank import Rank
 
 OWN_ENGINE = "actor_rollout_ref.hybrid_engine=false"
 
@@ -70,8 +76,54 @@ def test_inline_workers_get_the_users_variables_which_stay_secret(train, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_token_budget_wins_over_a_size_when_asked_to(train):
-    whole = train().metrics[0]["perf/computed_tokens"]
-    by_size = {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 1, f"{MODEL}.enable_gradient_checkpointing": False}
-    assert train({**by_size, f"{ACTOR}.use_dynamic_bsz": True}).metrics[0]["perf/computed_tokens"] == whole
-    assert train(by_size).metrics[0]["perf/computed_tokens"] > 2 * whole
+@pytest.mark.parametrize(
+    ("size", "budget", "switch"),
+    [
+        (f"{ACTOR}.ppo_micro_batch_size_per_gpu", f"{ACTOR}.ppo_max_token_len_per_gpu", f"{ACTOR}.use_dynamic_bsz"),
+        ("critic.ppo_micro_batch_size_per_gpu", "critic.ppo_max_token_len_per_gpu", "critic.use_dynamic_bsz"),
+        *(
+            [
+                f"actor_rollout_ref.{role}.log_prob_{key}"
+                for key in ("micro_batch_size_per_gpu", "max_token_len_per_gpu", "use_dynamic_bsz")
+            ]
+            for role in ("ref", "rollout")
+        ),
+    ],
+    ids=["actor", "critic", "ref", "old"],
+)
+def test_a_token_budget_wins_over_a_size_when_asked_to(train, size, budget, switch):
+    """A group that is split computes its prompt again."""
+    every_pass = {"algorithm": "ppo", "algorithm.use_kl_in_reward": True, "data.train_batch_size": 1, size: 1}
+    by_size, roomy, tight = (
+        train({**every_pass, **changes}).metrics[0]["perf/computed_tokens"]
+        for changes in ({}, {switch: True}, {switch: True, budget: 1})
+    )
+    assert roomy < tight == by_size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reshard", "prefetch"), [(True, False), (False, True)])
+def test_resharding_and_prefetching_happen_when_asked_for(train, backends, reshard, prefetch):
+    first_is_sharded = set()
+
+    def after_forward(module, *_):
+        if isinstance(module, FSDPModule) and module is backends[0].units[-2]:
+            first_is_sharded.add(isinstance(next(backends[0].units[-3].parameters()), DTensor))
+
+    changes = {
+        f"{MODEL}.enable_gradient_checkpointing": False,
+        f"{FSDP}.reshard_after_forward": reshard,
+        f"{FSDP}.forward_prefetch": prefetch,
+    }
+    with register_module_forward_hook(after_forward), torch.profiler.profile() as profile:
+        train({**changes, f"{FSDP}.offload_policy": True, "data.train_batch_size": 1, "data.max_response_length": 2})
+    assert first_is_sharded == {reshard}
+    assert any("forward_prefetch" in event.key for event in profile.key_averages()) == prefetch
+
+
+def test_a_run_folder_that_a_rank_cannot_see(refused, monkeypatch):
+    def sees(rank, path):
+        return False
+
+    monkeypatch.setattr(Rank, "sees", sees)
+    assert "a folder that all nodes share" in refused({})

@@ -53,24 +53,27 @@ class Dataset:
 
     def _usable(self, part: Part, lengths: LengthCache) -> Part:
         usable, distinct = np.zeros(len(part.source), dtype=bool), np.unique(part.indices)
+        starts = tqdm(range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None)
         try:
-            for start in tqdm(
-                range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None
-            ):
-                readable = []
-                for index in distinct[start : start + CHUNK].tolist():
-                    try:
-                        row = self._read(part, index)
-                        lengths.request(index, row)
-                        self.columns.update(row.columns, row.extra_info, row.media_columns)
-                        readable.append(index)
-                    except BadRow as problem:
-                        self._note_bad(f"{where(part.source, index)}: {problem}")
+            for start in starts:
+                chunk = distinct[start : start + CHUNK].tolist()
+                readable = [index for index in chunk if self._request_length(part, index, lengths)]
                 for index, length in zip(readable, lengths.lengths(readable), strict=True):
                     usable[index] = self._fits(length, part, index)
         finally:
             lengths.save()
         return replace(part, indices=part.indices[usable[part.indices]])
+
+    def _request_length(self, part: Part, index: int, lengths: LengthCache) -> bool:
+        """False for a bad row."""
+        try:
+            row = self._read(part, index)
+            lengths.request(index, row)
+        except BadRow as problem:
+            self._note_bad(f"{where(part.source, index)}: {problem}")
+            return False
+        self.columns.update(row.columns, row.extra_info, row.media_columns)
+        return True
 
     def _fits(self, length: int, part: Part, index: int) -> bool:
         limit = self.config.max_prompt_length

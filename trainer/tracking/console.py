@@ -7,7 +7,7 @@ from typing import Self
 from tqdm import tqdm
 
 from trainer.job import Job
-from trainer.layout import pool_shapes
+from trainer.placement import pool_shapes
 
 # Label, metric and format; a step shows those that it has.
 _COLUMNS = (

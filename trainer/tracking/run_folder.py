@@ -83,7 +83,8 @@ class RunFolder:
         """JSON has no NaN or infinity; they become null."""
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+            print(line, file=file, flush=True)
+            os.fsync(file.fileno())  # Or a power cut could leave a checkpoint without its line.
 
     def write_validation(self, step: int, rows: list[dict[str, Any]]) -> None:
         (self.path / "val_results").mkdir(exist_ok=True)

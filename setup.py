@@ -17,7 +17,7 @@ setup(
         "hydra-core>=1.3,<1.4",
         "math-verify>=0.9,<0.10",
         "numpy>=2",
-        "peft>=0.20,<0.23",
+        "peft>=0.21,<0.23",
         "pillow>=11",
         "psutil>=6",
         "ray>=2.61,<3",

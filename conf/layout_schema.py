@@ -34,6 +34,7 @@ class FSDPConfig:
     offload_policy: bool = setting(False, "Keep weights, gradients and moments on the host, and step there.")
     model_dtype: str = setting("fp32", "The type of the weights that train.", choices=_SUMMABLE)
     mixed_precision: MixedPrecisionConfig = section(MixedPrecisionConfig)
+    full_determinism: bool = setting(False, "Only kernels that repeat bit for bit, for every role in these processes.")
     entropy_checkpointing: bool = setting(True, ALWAYS_CHUNKED)
     entropy_from_logits_with_chunking: bool = setting(True, ALWAYS_CHUNKED)
 

@@ -55,7 +55,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def one_step(checkpoint, tmp_path_factory, pytestconfig):
     """The settings of one step on `samples.RECORDS`."""
-    on_gpu = {"device": "gpu", f"{FSDP}.mixed_precision.param_dtype": "fp32"}
+    on_gpu = {"device": "gpu", f"{FSDP}.mixed_precision.param_dtype": "fp32", f"{FSDP}.full_determinism": True}
     return {
         **(on_gpu if pytestconfig.getoption("gpu") else {}),
         "data.train_files": samples.write_records(tmp_path_factory.mktemp("data") / "train.parquet", samples.RECORDS),

@@ -78,6 +78,11 @@ class Device:
             _module(self.kind).set_device(index)
             torch.zeros(1, device=self.kind)  # Until a device is in use, a device mesh would choose one itself.
 
+    def make_deterministic(self) -> None:
+        """For the rest of the process. cuBLAS reads its variable at the first product."""
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
     def synchronize(self) -> None:
         _module(self.kind).synchronize()
 

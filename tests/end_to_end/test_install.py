@@ -22,9 +22,12 @@ def call(*words, **options):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_smoke_run_works_from_an_install(source, tmp_path):
     copy = tmp_path / "copy"
-    shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "checkpoints", "__pycache__")
-    )
+    generated = shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__")
+
+    def left_out(folder, names):
+        return generated(folder, names) | ({"checkpoints"} if Path(folder) == ROOT else set())
+
+    shutil.copytree(ROOT, copy, ignore=left_out)
     if source == "wheel":
         call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, copy)
         (requirement,) = tmp_path.glob("lookonce-*.whl")

@@ -97,6 +97,15 @@ def test_bf16_master_weights(train):
     assert {gradient.dtype for gradient in run.gradients[0].values()} == {torch.bfloat16}
 
 
+@slow
+def test_full_determinism_reaches_pytorch(train):
+    try:
+        train({f"{FSDP}.full_determinism": True})
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     ("keys", "on_device"),

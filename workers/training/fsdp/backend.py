@@ -31,6 +31,8 @@ class FSDPBackend(Generic[Output]):
         self.root = root
         self.spec = spec
         self.rank = rank
+        if spec.fsdp.full_determinism:
+            spec.device.make_deterministic()
         if optim is None:
             root.requires_grad_(False)
         self.units = shard(root, spec, rank)

@@ -262,6 +262,12 @@ class Config:
         return uses_kl and not self.trainer.val_only
 
     @property
+    def reference_is_actor(self) -> bool:
+        """Under LoRA, a colocated reference is the actor's own model with its adapters off."""
+        roles = self.actor_rollout_ref
+        return self.needs_reference and roles.model.uses_lora and not roles.ref.nnodes
+
+    @property
     def needs_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae" and not self.trainer.val_only
 

@@ -123,16 +123,10 @@ def _warn_of_idle_settings(job: Job) -> None:
     actor = job.config.actor_rollout_ref.actor
     if job.config.trainer.critic_warmup > job.total_steps > 0:
         log.warning("The run ends before trainer.critic_warmup does, so the actor will not train.")
-    roles = job.config.actor_rollout_ref
     for model in (outline.source for outline in job.models.values()):
         if not model.adapters and replace(model.config, **vars(LoraConfig())) != model.config:
             log.warning("All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key)
-    if (
-        job.config.needs_reference
-        and roles.model.uses_lora
-        and not roles.ref.nnodes
-        and roles.ref.fsdp_config != FSDPConfig()
-    ):
+    if job.config.reference_is_actor and job.config.actor_rollout_ref.ref.fsdp_config != FSDPConfig():
         log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
     bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
     if None not in bounds and actor.clip_ratio not in (0.2, *bounds):

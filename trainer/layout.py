@@ -32,8 +32,7 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
     specs = {"actor": spec(roles.model, actor)}
     if config.needs_reference:
         base = replace(roles.model, **vars(LoraConfig()))
-        is_shared = roles.model.uses_lora and not roles.ref.nnodes
-        specs["ref"] = specs["actor"] if is_shared else spec(base, roles.ref.fsdp_config)
+        specs["ref"] = specs["actor"] if config.reference_is_actor else spec(base, roles.ref.fsdp_config)
     if config.needs_critic:
         specs["critic"] = spec(config.critic_model, config.critic.fsdp, is_critic=True)
     return specs
@@ -44,7 +43,7 @@ def check_parallel_sizes(config: Config, models: dict[str, ModelOutline]) -> Non
         return
     shapes, specs, problems = pool_shapes(config), model_specs(config), []
     for role, spec in specs.items():
-        if role != "actor" and spec is specs["actor"]:
+        if role == "ref" and config.reference_is_actor:
             continue
         ranks, key = shapes.get(role, shapes["actor"]).ranks, _FSDP_KEYS[role]
         heads = models.get(role, models["actor"]).source.checkpoint.config.text_config.num_attention_heads

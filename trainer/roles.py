@@ -70,8 +70,10 @@ class Roles:
         )
         self.sync_weights = WeightSync(self.job, self.actor, self.rollout, self.executor)
         if config.needs_reference:
-            is_base = specs["ref"] is specs["actor"]
-            workers = launch("ref", BaseOfActor) if is_base else launch("ref", RefWorker, specs["ref"], temperature)
+            if config.reference_is_actor:
+                workers = launch("ref", BaseOfActor)
+            else:
+                workers = launch("ref", RefWorker, specs["ref"], temperature)
             limit = self._scoring_limit(roles.ref)
             self.ref: ModelGroup[TokenScores] = ModelGroup(workers, specs["ref"], self.executor, limit, limit)
         if config.needs_critic:

@@ -1,5 +1,6 @@
-"""Cuts a stream of tensors into runs of bounded size."""
+"""Cuts a sequence into runs: of bounded size, or of equal length."""
 
+import itertools
 from collections.abc import Iterator
 
 
@@ -15,3 +16,9 @@ def buckets(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
         filled += size
     if names:
         yield names
+
+
+def even_slices(length: int, count: int) -> list[slice]:
+    """Some are empty if `count` exceeds `length`."""
+    bounds = (length * number // count for number in range(count + 1))
+    return [slice(start, end) for start, end in itertools.pairwise(bounds)]

@@ -125,8 +125,7 @@ class Rank:
 
     def take_turn(self, tenant: Tenant) -> None:
         """Roles move off the device only when another needs it, so a role's passes in a row move nothing."""
-        if self._tenant not in (None, tenant):
-            assert self._tenant is not None
+        if self._tenant is not None and self._tenant is not tenant:
             self._tenant.rest()
         self._tenant = tenant
 

@@ -56,7 +56,7 @@ def export(saved: SavedStep, out: Path, dtype_name: str, base: str | None = None
 
 def _open_base(actor: dict[str, Any], path: str | None) -> Checkpoint:
     base = Checkpoint(path or actor["path"], key="--base")
-    if sorted(base.fingerprints.values()) != sorted(actor["fingerprints"].values()):
+    if not base.has_files(actor["fingerprints"]):
         raise Refusal(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
     return base
 

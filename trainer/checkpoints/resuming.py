@@ -50,7 +50,7 @@ def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
         before, now = saved.description["models"].get(role), identity(model)
         if before is None:
             yield f"it has no {role}."
-        elif sorted(before["fingerprints"].values()) != sorted(now["fingerprints"].values()):
+        elif not model.source.checkpoint.has_files(before["fingerprints"]):
             yield (
                 f"its {role} is a different model. It started from {before['path']}, "
                 f"whose files were not those now at {now['path']}."

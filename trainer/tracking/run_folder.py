@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from conf.errors import Refusal
 from trainer.checkpoints.store import SavedStep, remove_unfinished, saved_steps
 from trainer.job import Job
-from trainer.tracking.earlier import holds_training, later_files, present, set_aside
+from trainer.tracking.earlier import METRICS, holds_training, later_files, present, set_aside
 from trainer.tracking.manifest import describe_job
 from trainer.tracking.saved_config import saved_config
 from workers.cluster.host import WorkerInfo
@@ -82,7 +82,7 @@ class RunFolder:
     def append_metrics(self, record: dict[str, float]) -> None:
         """JSON has no NaN or infinity; they become null."""
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
             print(line, file=file, flush=True)
             os.fsync(file.fileno())  # Or a power cut could leave a checkpoint without its line.
 

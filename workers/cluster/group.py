@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
 
+from workers.buckets import even_slices
 from workers.cluster.host import WorkerInfo
 
 T = TypeVar("T")
@@ -86,6 +87,5 @@ class WorkerGroup(Generic[Worker]):
         self, method: Callable[[Worker, list[Item], *Arguments], list[T]], items: list[Item], *arguments: *Arguments
     ) -> Pending[list[T]]:
         """Give each rank a slice of `items`; the results come back joined, in order."""
-        bounds = [len(items) * rank // len(self.pool) for rank in range(len(self.pool) + 1)]
-        pending = self.each(method, [items[start:end] for start, end in itertools.pairwise(bounds)], *arguments)
+        pending = self.each(method, [items[own] for own in even_slices(len(items), len(self.pool))], *arguments)
         return lambda: list(itertools.chain(*pending()))

@@ -87,6 +87,10 @@ class Checkpoint:
     def fingerprints(self) -> dict[str, str]:
         return {file.name: fingerprint(file) for file in (self.folder / "config.json", *self.weights.files)}
 
+    def has_files(self, fingerprints: dict[str, str]) -> bool:
+        """By their contents, whatever they are called now."""
+        return sorted(self.fingerprints.values()) == sorted(fingerprints.values())
+
     @property
     def stop_tokens(self) -> list[int]:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.batch import Group
+from workers.buckets import even_slices
 from workers.models.packing import packed_length
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
@@ -70,10 +71,7 @@ def split_for(groups: Sequence[Group], ranks: int) -> list[Part]:
             pieces[max(divisible, key=lambda index: cost(groups[index]) / pieces[index])] += 1
     parts, first = [], 0
     for group, count in zip(groups, pieces, strict=True):
-        bounds = [len(group.responses) * piece // count for piece in range(count + 1)]
-        parts += [
-            Part(Group(group.prompt, group.responses[start:end]), first + start)
-            for start, end in itertools.pairwise(bounds)
-        ]
+        for own in even_slices(len(group.responses), count):
+            parts.append(Part(Group(group.prompt, group.responses[own]), first + own.start))
         first += len(group.responses)
     return parts

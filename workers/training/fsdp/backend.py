@@ -58,10 +58,8 @@ class FSDPBackend(Generic[Output]):
         self._wake()
         while True:
             outputs, shares = self._accumulate(batches, objective, self.optimizer.loss_scale)
-            grad_norm, has_finite_loss = (
-                self.optimizer.clip_gradients(),
-                self._everywhere(math.isfinite(shares["loss"])),
-            )
+            grad_norm = self.optimizer.clip_gradients()
+            has_finite_loss = self._everywhere(math.isfinite(shares["loss"]))
             applied = has_finite_loss and math.isfinite(grad_norm)
             if applied:
                 self.optimizer.step(rate)

@@ -27,6 +27,11 @@ setup(
         "transformers>=5.17,<5.20",
     ],
     extras_require={
+        # The two engines pin different versions of PyTorch, so their extras exclude each other.
+        "vllm": ["vllm==0.34.0"],
+        "sglang": ["sglang==0.5.23"],
+        # vllm-ascend pins a PyTorch that is too old for the trainer, and gets an environment of its own.
+        "npu": ["torch-npu>=2.11,<2.15"],
         "video": ["av>=14"],
         "bertscore": ["bert-score>=0.3.13"],
         "radcliq": ["bert-score>=0.3.13", "f1chexbert==0.0.2", "radgraph==0.1.18"],

@@ -7,7 +7,7 @@ defaults:
   - model: qwen3vl_2b
   - device: auto
   - strategy: fsdp2
-  - rollout: native
+  - rollout: null
   - data: geo3k
   - reward: geo3k
   - algorithm: grpo

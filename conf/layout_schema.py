@@ -45,3 +45,14 @@ class PoolConfig:
 
     nnodes: int = setting(0, "Nodes of this role's own pool. 0: colocated with the actor.", at_least=0)
     n_gpus_per_node: int | None = setting(None, "Its ranks on each. Null: as `trainer.n_gpus_per_node`.", at_least=1)
+
+
+@dataclass
+class ScoringConfig(PoolConfig):
+    """Of the reference pass under `ref`, and of the old-policy pass under `rollout`."""
+
+    log_prob_micro_batch_size_per_gpu: int | None = setting(
+        None, "Responses per log-prob pass. Null: as the actor's update.", at_least=1
+    )
+    log_prob_max_token_len_per_gpu: int | None = setting(None, "Tokens per such pass. Null: likewise.", at_least=1)
+    log_prob_use_dynamic_bsz: bool | None = setting(None, "Go by tokens even if a size is set. Null: likewise.")

@@ -5,8 +5,9 @@ from typing import Any
 
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.data_schema import DataConfig
-from conf.layout_schema import ALWAYS_CHUNKED, DTYPES, STRATEGIES, FSDPConfig, PoolConfig
+from conf.layout_schema import ALWAYS_CHUNKED, DTYPES, STRATEGIES, FSDPConfig, PoolConfig, ScoringConfig
 from conf.reward_schema import RewardConfig
+from conf.rollout_schema import RolloutConfig
 from conf.setting import section, setting
 
 MODEL_PARTS = ("vision", "aligner", "language")
@@ -22,6 +23,7 @@ ALIASES = {
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
     "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
+    "actor_rollout_ref.model.lora.merge": "actor_rollout_ref.rollout.merge_lora",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp_config": "critic.fsdp",
 }
@@ -109,54 +111,9 @@ class ActorConfig:
 
 
 @dataclass
-class ScoringConfig(PoolConfig):
-    """Of the reference pass under `ref`, and of the old-policy pass under `rollout`."""
-
-    log_prob_micro_batch_size_per_gpu: int | None = setting(
-        None, "Responses per log-prob pass. Null: as the actor's update.", at_least=1
-    )
-    log_prob_max_token_len_per_gpu: int | None = setting(None, "Tokens per such pass. Null: likewise.", at_least=1)
-    log_prob_use_dynamic_bsz: bool | None = setting(None, "Go by tokens even if a size is set. Null: likewise.")
-
-
-@dataclass
 class RefConfig(ScoringConfig):
     strategy: str = setting("fsdp2", "As for the actor.", choices=STRATEGIES)
     fsdp_config: FSDPConfig = section(FSDPConfig)
-
-
-@dataclass
-class ValidationSamplingConfig:
-    n: int = setting(1, "Responses per validation prompt.", at_least=1)
-    max_response_length: int | None = setting(None, "Null: `data.max_response_length`.", at_least=1)
-    do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
-    temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
-    top_k: int = setting(-1, "Validation top-k; off when not positive.")
-    top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)
-
-
-@dataclass
-class WeightSyncConfig:
-    update_weights_bucket_megabytes: float = setting(
-        2048.0, "MiB of weights sent to the engine at once; a larger tensor goes alone.", above=0
-    )
-
-
-@dataclass
-class RolloutConfig(ScoringConfig):
-    name: str = setting("native", "The generation engine.", choices=("native",))
-    n: int = setting(5, "Responses per prompt: the size of a group.", at_least=1)
-    temperature: float = setting(1.0, "Divides the logits, in the engine and in every training pass.", above=0)
-    top_k: int = setting(-1, "Sample among this many tokens; off when not positive.")
-    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this mass.", above=0, at_most=1)
-    repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
-    calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
-    ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
-    max_num_seqs: int = setting(256, "Responses decoded at once; a group is never split.", at_least=1)
-    max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
-    free_cache_engine: bool = setting(True, "A colocated engine drops its weights while another role has the device.")
-    checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
-    val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
 
 
 @dataclass
@@ -255,6 +212,11 @@ class Config:
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
+
+    @property
+    def sampling_seed(self) -> int:
+        own = self.actor_rollout_ref.rollout.seed
+        return self.trainer.seed if own is None else own
 
     @property
     def needs_reference(self) -> bool:

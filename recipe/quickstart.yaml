@@ -1,6 +1,7 @@
 # SmolVLM learns to count circles, on a laptop CPU. See quickstart/README.md.
 defaults:
   - override /model: smolvlm_256m
+  - override /rollout: native
 
 data:
   prepare:

@@ -1,6 +1,7 @@
 # Two steps of a tiny random model, offline. See smoke/README.md.
 defaults:
   - override /model: tiny_qwen3vl
+  - override /rollout: native
 
 data:
   prepare:

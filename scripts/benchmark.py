@@ -76,6 +76,7 @@ def write_data(file: Path, workload: Workload, steps: int) -> None:
 def lookonce_command(model: Path, data: Path, out: Path, workload: Workload, steps: int) -> list[str]:
     settings = {
         "device": "gpu" if workload.on_gpu else "cpu",
+        "rollout": "native",
         "trainer.executor": "inline" if workload.on_gpu else "ray",
         "trainer.export_dtype": "bf16",
         "data.train_files": data,

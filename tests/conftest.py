@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib.util
 import itertools
 import os
 import tempfile
@@ -27,6 +28,7 @@ from workers.training.fsdp.backend import FSDPBackend  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="train on the GPU, in fp32; several ranks share the one")
+    parser.addoption("--npu", action="store_true", help="train on an NPU, in fp32")
     parser.addoption("--ray", action="store_true", help="start Ray for each run of several ranks")
 
 
@@ -35,6 +37,12 @@ def pytest_configure(config):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would otherwise round fp32 to 10 bits.
     if config.getoption("ray"):
         prepare_environment(None)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("engine"):
+        if not importlib.util.find_spec(mark.args[0]):
+            pytest.skip(f"needs {mark.args[0]}: run under tests/cpu_backends.sh")
 
 
 def pytest_collection_finish():
@@ -55,9 +63,11 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def one_step(checkpoint, tmp_path_factory, pytestconfig):
     """The settings of one step on `samples.RECORDS`."""
-    on_gpu = {"device": "gpu", f"{FSDP}.mixed_precision.param_dtype": "fp32", f"{FSDP}.full_determinism": True}
+    on_gpu = {"device": "gpu", "rollout": "native"}
+    on_gpu |= {f"{FSDP}.mixed_precision.param_dtype": "fp32", f"{FSDP}.full_determinism": True}
     return {
         **(on_gpu if pytestconfig.getoption("gpu") else {}),
+        **({**on_gpu, "device": "npu"} if pytestconfig.getoption("npu") else {}),
         "data.train_files": samples.write_records(tmp_path_factory.mktemp("data") / "train.parquet", samples.RECORDS),
         "data.train_batch_size": 4,
         "data.max_response_length": 8,

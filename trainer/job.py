@@ -12,6 +12,7 @@ from trainer.algorithms.losses import find_policy_loss
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import open_parts
+from trainer.engine_checks import check_engine, check_room_for_responses
 from trainer.layout import check_parallel_sizes
 from trainer.placement import check_local_hardware
 from workers.models.checkpoint import Checkpoint
@@ -64,6 +65,7 @@ def check_job(config: Config) -> Job:
     find_policy_loss(config.actor_rollout_ref.actor.policy_loss.loss_mode)
     models = _outline_models(config)
     check_parallel_sizes(config, models)
+    check_engine(config, models["actor"])
     checkpoint = models["actor"].source.checkpoint
     processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
     encoder = PromptEncoder(processor, checkpoint.family, data)
@@ -71,6 +73,7 @@ def check_job(config: Config) -> Job:
     job = Job(config, models, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
     _check_routes(job)
+    check_room_for_responses(config, max(job.train_rows.longest_prompt, job.val_rows.longest_prompt))
     _warn_of_idle_settings(job)
     for model in models.values():
         model.check_weights()

@@ -7,6 +7,7 @@ from conf.errors import Refusal
 from conf.layout_schema import FSDPConfig
 from conf.schema import Config, LoraConfig, ModelConfig
 from trainer.placement import pool_shapes
+from workers.cluster.group import PoolShape
 from workers.device import Device
 from workers.models.outline import ModelOutline
 from workers.rank import ModelSpec
@@ -57,8 +58,32 @@ def check_parallel_sizes(config: Config, models: dict[str, ModelOutline]) -> Non
                 f"A sequence size of {spec.sequence_size} must divide the {role}'s {ranks} ranks and its {heads} "
                 f"attention heads. Make {key}.ulysses_sequence_parallel_size one of {_divisors(common)}."
             )
+    if config.actor_rollout_ref.rollout.name != "native":
+        problems += _engine_problems(config, models["actor"], shapes.get("rollout", shapes["actor"]))
     if problems:
         raise Refusal("\n".join(problems))
+
+
+def _engine_problems(config: Config, actor: ModelOutline, pool: PoolShape) -> list[str]:
+    model = actor.source.checkpoint.config.text_config
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+
+    def nests(size: int, other: int) -> bool:
+        return max(size, other) % min(size, other) == 0
+
+    sizes = range(1, pool.ranks + 1)
+    valid = [
+        size
+        for size in sizes
+        if pool.ranks % size == heads % size == 0 and nests(size, kv_heads) and nests(size, pool.per_node)
+    ]
+    if (size := config.actor_rollout_ref.rollout.tensor_model_parallel_size) in valid:
+        return []
+    return [
+        f"actor_rollout_ref.rollout.tensor_model_parallel_size={size} must divide the engine's {pool.ranks} ranks and "
+        f"its {heads} attention heads, and divide or be a multiple of its {kv_heads} key heads and its "
+        f"{pool.per_node} ranks a node. Make it one of {', '.join(map(str, valid))}."
+    ]
 
 
 def _divisors(number: int) -> str:

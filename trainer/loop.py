@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.agreement import Agreement
 from trainer.algorithms import correction
 from trainer.algorithms.advantages import AdvantageInput, estimate
 from trainer.algorithms.kl import KLPenalty
@@ -24,6 +25,7 @@ class Loop:
         self.config = job.config
         self.roles = roles
         self.collector = Collector(job, roles, loader)
+        self.agreement = Agreement(job.config, roles)
         self.health = Health(job.config.trainer.max_nonfinite_steps)
         self.updates = Updates(job, roles, self.health)
         self.kl_penalty = KLPenalty(job.config.algorithm)
@@ -38,6 +40,7 @@ class Loop:
             dump_rollouts(config.trainer.rollout_data_dir, step, [], self.job)
             return
         batch = Experience.of(groups)
+        self.agreement.probe_if_needed(groups, step)
 
         # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
         is_read_early = algorithm.use_kl_in_reward or algorithm.rollout_correction.corrects
@@ -69,6 +72,7 @@ class Loop:
             self.updates.update_critic(batch, step, metrics)
         if trains_actor:
             self.updates.update_actor(batch, step, has_old, metrics)
+        self.agreement.watch(batch, step)
         metrics.describe(batch, rollouts, rewards, config)
 
     def state(self) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Starts the worker groups of a job, and gives the loop one plain call for each thing they do."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
-from conf.schema import ScoringConfig
+from conf.layout_schema import ScoringConfig
 from trainer.data.rows import Row
+from trainer.engine_plan import plan_engine
 from trainer.experience import Rollout
 from trainer.job import Job
 from trainer.layout import model_specs
@@ -14,17 +16,17 @@ from trainer.model_group import ModelGroup
 from trainer.placement import pool_shapes
 from trainer.reward_requests import requests_for
 from trainer.rewards import Tally, run_facts
-from trainer.weight_sync import WeightSync
+from trainer.weight_sync import WeightSync, link_pools
 from workers.actor import ActorWorker
 from workers.batch import Group, Prompt, TokenScores, TokenValues
+from workers.buckets import even_slices
 from workers.cluster.group import Executor, Pending, Pool, WorkerGroup
 from workers.cluster.host import WorkerInfo
 from workers.critic import CriticWorker
 from workers.rank import ROLE, Rank
 from workers.ref import BaseOfActor, RefWorker
 from workers.reward.worker import RewardWorker
-from workers.rollout.engine import Sampling
-from workers.rollout.native import NativeEngine
+from workers.rollout.engine import Engine, Sampling
 from workers.training.micro_batches import MicroBatchLimit
 
 
@@ -46,11 +48,13 @@ class Roles:
             role: WorkerGroup(ROLE, pool, Rank, len(pool), actor.device, actor.config.feature_cache_gb)
             for role, pool in self.pools.items()
         }
-        for role, ranks in self.ranks.items():
+        for ranks in self.ranks.values():
             ranks.wait_until_started()
-            if len(ranks.pool) > 1 and role != "rollout":  # Each rank of the engine works alone.
+            if len(ranks.pool) > 1:
                 point = ranks.broadcast(Rank.open_meeting_point, ranks.broadcast(Rank.address))[0]
                 ranks.broadcast(Rank.join, point)
+        if "rollout" in self.ranks:
+            link_pools(self.ranks["actor"], self.ranks["rollout"])
 
     def start(self, on_start: Callable[[list[WorkerInfo]], None]) -> None:
         config, roles, specs = self.job.config, self.job.config.actor_rollout_ref, self.specs
@@ -61,14 +65,15 @@ class Roles:
             on_start(workers.wait_until_started())
             return workers
 
-        actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature)
+        # The engine comes first: it sizes its cache by the memory that it finds free.
+        plan = plan_engine(self.job)
+        self.rollout = launch("rollout", plan.worker, specs["actor"], *plan.arguments)
+        self.replica_size = plan.replica_size
+        actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature, plan.merges_adapters)
         self.actor: ModelGroup[TokenScores] = ModelGroup(
             actors, specs["actor"], self.executor, self._scoring_limit(roles.rollout), update_limit
         )
-        self.rollout = launch(
-            "rollout", NativeEngine, specs["actor"], roles.rollout, self.encoder.tokenizer.eos_token_id
-        )
-        self.sync_weights = WeightSync(self.job, self.actor, self.rollout, self.executor)
+        self.sync_weights = WeightSync(plan, self.actor, self.rollout)
         if config.needs_reference:
             if config.reference_is_actor:
                 workers = launch("ref", BaseOfActor)
@@ -93,8 +98,11 @@ class Roles:
             ranks.broadcast(Rank.enter_step, step)
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
+        """A group stays on one replica, which then computes its prompt and its images once."""
         self.sync_weights()
-        responses = self.rollout.scatter(NativeEngine.generate, prompts, sampling)()
+        shares = even_slices(len(prompts), len(self.rollout.pool) // self.replica_size)
+        by_rank = [prompts[share] for share in shares for _ in range(self.replica_size)]
+        responses = itertools.chain(*self.rollout.each(Engine.generate, by_rank, sampling)())
         return list(map(Group, prompts, responses))
 
     def start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
@@ -128,6 +136,7 @@ class Roles:
 
     def close(self) -> None:
         """Only after a run that went well: a rank that is stuck would never answer."""
+        self.rollout.broadcast(Engine.close)
         for ranks in self.ranks.values():
             ranks.broadcast(Rank.close)
 

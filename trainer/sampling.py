@@ -11,7 +11,7 @@ def training_sampling(config: Config, step: int, round_number: int) -> Sampling:
     return Sampling(
         n=rollout.n,
         max_tokens=config.data.max_response_length,
-        seed=config.trainer.seed,
+        seed=config.sampling_seed,
         step=step,
         stream=round_number,
         temperature=rollout.temperature,
@@ -19,6 +19,7 @@ def training_sampling(config: Config, step: int, round_number: int) -> Sampling:
         top_p=rollout.top_p,
         repetition_penalty=rollout.repetition_penalty,
         ignore_eos=rollout.ignore_eos,
+        max_total=rollout.max_model_len,
     )
 
 
@@ -27,10 +28,11 @@ def validation_sampling(config: Config, step: int) -> Sampling:
     return Sampling(
         n=settings.n,
         max_tokens=settings.max_response_length or config.data.max_response_length,
-        seed=config.trainer.seed,
+        seed=config.sampling_seed,
         step=step,
         stream=_VALIDATION_STREAM,
         temperature=settings.temperature if settings.do_sample else 0.0,
         top_k=settings.top_k,
         top_p=settings.top_p,
+        max_total=config.actor_rollout_ref.rollout.max_model_len,
     )

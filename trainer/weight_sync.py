@@ -3,35 +3,50 @@
 import math
 from typing import Any
 
-from trainer.job import Job
+from trainer.engine_plan import EnginePlan
 from trainer.model_group import ModelGroup
 from workers.actor import ActorWorker
 from workers.batch import TokenScores
 from workers.buckets import buckets
-from workers.cluster.group import Executor, WorkerGroup
-from workers.rollout.native import NativeEngine
+from workers.cluster.group import WorkerGroup, together
+from workers.rank import Rank
+from workers.rollout.engine import Engine
+
+
+def link_pools(actor: WorkerGroup[Rank], engine: WorkerGroup[Rank]) -> None:
+    """Joins the actor's first rank and all of the engine's in one collective."""
+    addresses = [actor.broadcast(Rank.address)[0], *engine.broadcast(Rank.address)]
+    point = actor.broadcast(Rank.open_meeting_point, addresses)[0]
+    assert point
+    senders = [0, *[None] * (len(actor.pool) - 1)]
+    together(
+        actor.each(Rank.join_link, senders, point, len(addresses)),
+        engine.each(Rank.join_link, range(1, len(addresses)), point, len(addresses)),
+    )
 
 
 class WeightSync:
-    def __init__(self, job: Job, actor: ModelGroup[TokenScores], engine: WorkerGroup[Any], executor: Executor) -> None:
+    def __init__(self, plan: EnginePlan, actor: ModelGroup[TokenScores], engine: WorkerGroup[Any]) -> None:
+        self.plan = plan
         self.actor = actor
         self.engine = engine
-        self.share = executor.share
-        self.outline = job.models["actor"]
-        megabytes = job.config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes
-        self.bucket_elements = megabytes * 2**20 / actor.spec.device.compute_dtype.itemsize
         self._version_sent = actor.version
 
     def __call__(self) -> None:
         """A frozen tensor is sent only if the engine lacks it."""
-        needed = set().union(*self.engine.broadcast(NativeEngine.missing_weights))
+        actor, engine = self.actor.workers, self.engine
+        needed = set().union(*engine.broadcast(Engine.missing_weights))
         if self._version_sent != self.actor.version:
-            needed.update(self.outline.trained)
-        sizes = {name: math.prod(shape) for name, shape in self.outline.shapes.items() if name in needed}
-        for names in buckets(sizes, self.bucket_elements):
-            if self.engine.pool is self.actor.workers.pool:
-                self.engine.broadcast(NativeEngine.pull_weights, names)
+            needed |= self.plan.changing
+        itemsize = self.actor.spec.device.compute_dtype.itemsize
+        sizes = {name: math.prod(shape) * itemsize for name, shape in self.plan.shapes.items() if name in needed}
+        for names in buckets(sizes, self.plan.bucket_bytes):
+            if engine.pool is actor.pool:
+                engine.broadcast(Engine.pull_weights, names)
             else:
-                bucket = self.actor.workers.broadcast(ActorWorker.export_weights, names)[0]
-                self.engine.broadcast(NativeEngine.load_weights, self.share(bucket))
+                together(
+                    actor.each(ActorWorker.send_weights, [names] * len(actor.pool)),
+                    engine.each(Engine.receive_weights, [names] * len(engine.pool)),
+                )
+        engine.broadcast(Engine.make_ready)
         self._version_sent = self.actor.version

@@ -1,6 +1,6 @@
 """What travels between the driver and the workers. The group is the unit of both data and compute."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -17,6 +17,7 @@ class VisionInput:
     key: str  # A hash of the pixels and the grid.
     grid: tuple[int, int, int]  # Patches in time, height and width.
     pixels: Shared[np.ndarray]  # As the family's processor made them.
+    time_step: float = 1.0  # Positions from one frame of the grid to the next.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Response:
     log_probs: list[float]  # Of the distribution that the engine sampled from.
     loss_mask: list[bool]  # False on tokens that the policy did not choose.
     truncated: bool = False  # The length limit ended it, not a stop token.
+
+    @classmethod
+    def sampled(cls, token_ids: list[int], log_probs: list[float], stop_tokens: Container[int]) -> "Response":
+        return cls(token_ids, log_probs, [True] * len(token_ids), truncated=token_ids[-1] not in stop_tokens)
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -1,5 +1,6 @@
 """Every call that depends on the kind of device. A kind is PyTorch's name for it: cpu, cuda or npu."""
 
+import gc
 import importlib.util
 import os
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ class Hardware:
     collectives: str  # Gloo serves every kind too, for tensors that are offloaded and for Python objects.
     visible_variable: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    widest_float: torch.dtype = torch.float64
 
 
 HARDWARE = {
@@ -31,6 +33,7 @@ HARDWARE = {
             "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050",
             "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
         },
+        torch.float32,
     ),
 }
 
@@ -77,6 +80,19 @@ class Device:
             index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
             _module(self.kind).set_device(index)
             torch.zeros(1, device=self.kind)  # Until a device is in use, a device mesh would choose one itself.
+
+    def visible_id(self) -> str:
+        """What a child process must list, among its visible devices, to get the current one."""
+        if self.kind == "cpu":
+            return ""
+        visible, index = os.environ.get(HARDWARE[self.kind].visible_variable), _module(self.kind).current_device()
+        return visible.split(",")[index] if visible else str(index)
+
+    def release_memory(self) -> None:
+        """PyTorch keeps what tensors have freed, where no other process can have it."""
+        if self.kind != "cpu":
+            gc.collect()
+            _module(self.kind).empty_cache()
 
     def make_deterministic(self) -> None:
         """For the rest of the process. cuBLAS reads its variable at the first product."""

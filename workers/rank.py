@@ -1,32 +1,25 @@
 """What the roles in one process share: its device, its place among the pool's ranks, and the feature cache."""
 
-import ipaddress
-import os
 import socket
-import tempfile
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-import psutil
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from conf.errors import Refusal
 from conf.layout_schema import FSDPConfig
 from conf.schema import ModelConfig
+from workers.cluster.group import T
 from workers.cluster.host import Host
+from workers.cluster.link import Link
+from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, choose_interface
 from workers.device import HARDWARE, Device, count_devices
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
 
 ROLE = "device"
-# Ranks wait for each other while the slowest generates, loads or saves. NCCL's own limit is ten minutes.
-COLLECTIVE_TIMEOUT = timedelta(hours=2)
-
-# A file where all ranks are on one machine, else the first rank's address and port.
-MeetingPoint = Path | tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -56,6 +49,8 @@ class Tenant(Protocol):
 class Rank:
     """The first worker of every model process."""
 
+    link: Link  # From the actor to an engine in another pool.
+
     def __init__(self, host: Host, size: int, device: Device, feature_cache_gb: float) -> None:
         self.host = host
         self.index = host.rank
@@ -67,10 +62,11 @@ class Rank:
                 "Check the driver there, and that PyTorch (with torch_npu for an NPU) was built for it."
             )
         device.select(host.accelerator)
+        choose_interface(host.address)
+        self.meetings = Meetings(host.address)
         self.features = FeatureCache(int(feature_cache_gb * 2**30))
         self._tenant: Tenant | None = None
         self._store: dist.Store | None = None
-        self._file: Path | None = None
         self._meshes: dict[tuple[str, int], DeviceMesh] = {}
 
     @staticmethod
@@ -81,37 +77,27 @@ class Rank:
         return self.host.address
 
     def open_meeting_point(self, addresses: list[str]) -> MeetingPoint | None:
-        """The first rank opens it. PyTorch's TCP store asks DNS for its peers' names, so one machine does without."""
-        if self.index:
-            return None
-        if len(set(addresses)) == 1 or all(map(_is_loopback, addresses)):
-            handle, file = tempfile.mkstemp(prefix="lookonce-ranks-")
-            os.close(handle)
-            self._file = Path(file)
-            return self._file
-        # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in self.host.address else socket.AF_INET
-        listener = socket.create_server((self.host.address, 0), family=family)
-        point = (self.host.address, listener.getsockname()[1])
-        self._store = dist.TCPStore(*point, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        return point
+        """The first rank opens it."""
+        return None if self.index else self.meetings.open(addresses)
 
     def join(self, point: MeetingPoint | None) -> None:
         """All ranks call it together. One that is alone needs no `point`."""
-        if point is None:
-            self._store = dist.HashStore()
-        elif self._store is None:
-            self._store = dist.FileStore(str(point), self.size) if isinstance(point, Path) else dist.TCPStore(*point)
-        # Gloo would go by the host's name, which often resolves to loopback; NCCL would avoid loopback.
-        is_local = _is_loopback(self.host.address)
-        for interface, addresses in psutil.net_if_addrs().items():
-            if ("127.0.0.1" if is_local else self.host.address) in (own.address for own in addresses):
-                for library in ("GLOO", "NCCL") if is_local else ("GLOO",):
-                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+        self._store = point.connect(self.size) if point else dist.HashStore()
         backend = HARDWARE[self.device.kind].collectives
         dist.init_process_group(
             backend, store=self._store, rank=self.index, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
         )
+
+    def join_link(self, member: int | None, point: MeetingPoint, members: int) -> None:
+        if member is not None:
+            self.link = Link(point, member, members, self.device.kind)
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, once all have called."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def mesh(self, name: str, inner: int) -> DeviceMesh:
         """Dimension `name` joins runs of `inner` neighbours, who share a node if they fit on one."""
@@ -145,12 +131,4 @@ class Rank:
         if self._store is not None:
             dist.destroy_process_group()
             self._store = None
-        if self._file:
-            self._file.unlink(missing_ok=True)
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:  # A node may be known by its name.
-        return address == "localhost"
+        self.meetings.close()

@@ -1,6 +1,5 @@
 """Real Ray. Each start costs half a minute, so each test checks several things."""
 
-import ipaddress
 import json
 import os
 import re
@@ -9,13 +8,13 @@ import shutil
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.support import scores
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
+from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
 from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command
 from tests.support.samples import RECORDS
 from workers.cluster.loopback import bootstrap_home
@@ -23,28 +22,11 @@ from workers.cluster.loopback import bootstrap_home
 pytestmark = pytest.mark.slow
 
 
-def workers_of(folder):
-    return json.loads((folder / "manifest.json").read_text())["workers"]
-
-
-def assert_all_ended(workers):
-    alive = [psutil.Process(worker["pid"]) for worker in workers if psutil.pid_exists(worker["pid"])]
-    _, left = psutil.wait_procs(alive, timeout=30)
-    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_the_smoke_run_stays_on_loopback(tmp_path):
-    trace = tmp_path / "trace"
-    calls = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
-    result = command(
-        "recipe=smoke", f"{RANKS}=2", prefix=["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", trace], cwd=tmp_path
-    )
-    assert result.returncode == 0, result.stderr
-    found = re.findall(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"', trace.read_text())
-    addresses = {ipaddress.ip_address((v4 or v6).removeprefix("::ffff:")) for v4, v6 in found}
-    assert addresses
-    assert [address for address in addresses if not address.is_loopback] == []
+    with staying_on_loopback(tmp_path) as strace:
+        result = command("recipe=smoke", f"{RANKS}=2", prefix=strace, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
     folder = tmp_path / "checkpoints/lookonce/smoke"
     assert [record["training/global_step"] for record in Run(folder).metrics] == [0, 1, 2]
     assert_all_ended(workers_of(folder))

@@ -1,6 +1,7 @@
 """Real ranks without Ray's start-up: each is forked from a server that has done the imports once."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -51,15 +52,19 @@ class ForkedPool:
     def send(self, action, role, arguments):
         for pipe, own in zip(self.pipes, arguments, strict=True):
             pipe.send_bytes(pickle.dumps((action, role, *own)))
+        return functools.cache(lambda: self.results(f"{role}'s {arguments[0][0]}"))
+
+    def results(self, call):
+        """Each call must be awaited before the pool's next."""
         results = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = wait(waiting, HANG_S)
-            assert ready, f"ranks {list(map(self.pipes.index, waiting))} hang in {role}'s {arguments[0][0]}"
+            assert ready, f"ranks {list(map(self.pipes.index, waiting))} hang in {call}"
             results[ready[0]], gradients = pickle.loads(ready[0].recv_bytes())
             self.gradients += gradients if ready[0] is self.pipes[0] else []
             if isinstance(results[ready[0]], Exception):
                 raise results[ready[0]]
-        return lambda: [results[pipe] for pipe in self.pipes]
+        return [results[pipe] for pipe in self.pipes]
 
 
 class ForkedExecutor(InlineExecutor):

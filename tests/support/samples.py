@@ -75,6 +75,11 @@ def noise(width, height):
     return {"bytes": encoded(Image.fromarray(pixels)), "path": None}
 
 
+def video(frames, fps, size=(100, 70)):
+    first = Image.open(io.BytesIO(noise(*size)["bytes"]))
+    return {"video": [{"bytes": encoded(first.rotate(20 * frame))} for frame in range(frames)], "fps": fps}
+
+
 def record(text, images=(), answer="7", source="tests"):
     return {
         "data_source": source,
@@ -100,11 +105,16 @@ RECORDS = [
 
 
 def write_adapter(folder, base, parts, **options):
-    """A PEFT adapter of rank 2 on `all` parts, the `language` model or the `vision` tower. Its B is not zero."""
+    """A rank-2 PEFT adapter with B not zero: on some layers of `language`, `vision` or `all`, or a whole `decoder`."""
     import peft
 
     language, vision = r"(language|text)_model.*\.(q_proj|v_proj)", r"(visual|vision_model).*\.(qkv|out_proj|\w*fc2)"
-    targets = {"language": language, "vision": vision, "all": f"({language}|{vision})"}[parts]
+    targets = {
+        "decoder": r"language_model.*_proj",
+        "language": language,
+        "vision": vision,
+        "all": f"({language}|{vision})",
+    }[parts]
     settings = peft.LoraConfig(r=2, lora_alpha=1, target_modules=f".*{targets}", init_lora_weights=False, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_pretrained(base)

@@ -5,7 +5,6 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle, part_of
 from tests.support.runs import MODEL, ROLLOUT
 from tests.support.samples import RECORDS
-from workers.cluster.group import Local
 from workers.rollout.native import NativeEngine
 
 
@@ -17,10 +16,8 @@ def test_buckets_are_bounded_and_frozen_tensors_go_only_to_an_engine_that_droppe
     sent, load = [], NativeEngine.load_weights
 
     def watched(engine, bucket):
-        sent.append({name: tensor.nbytes for name, tensor in bucket.get().items()})
-        load(
-            engine, Local({name: tensor.clone() for name, tensor in bucket.get().items()})
-        )  # As another process would.
+        sent.append({name: tensor.nbytes for name, tensor in bucket.items()})
+        load(engine, {name: tensor.clone() for name, tensor in bucket.items()})  # As another process would.
 
     monkeypatch.setattr(NativeEngine, "load_weights", watched)
     changes = {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 0.25, f"{MODEL}.freeze": "[vision]"}
@@ -45,7 +42,7 @@ def test_a_tensor_that_does_not_arrive_is_an_error(train, monkeypatch, capsys, s
     load = NativeEngine.load_weights
 
     def spoilt(engine, bucket):
-        load(engine, Local(dict(item for sent in bucket.get().items() for item in spoil(*sent).items())))
+        load(engine, dict(item for sent in bucket.items() for item in spoil(*sent).items()))
 
     monkeypatch.setattr(NativeEngine, "load_weights", spoilt)
     train(status=1)

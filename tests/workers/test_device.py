@@ -126,7 +126,13 @@ def test_what_is_offloaded_is_off_the_gpu_during_generation(train, backends, key
         held = {"weights": backends[0].weights.values(), "moments": moments}
         return [kind for kind, tensors in held.items() if any(tensor.is_cuda for tensor in tensors)] + ["generated"]
 
-    changes = {"device": "gpu", DTYPE: "bf16", "trainer.total_training_steps": 2, f"{ROLLOUT}.n": 4}
+    changes = {
+        "device": "gpu",
+        "rollout": "native",
+        DTYPE: "bf16",
+        "trainer.total_training_steps": 2,
+        f"{ROLLOUT}.n": 4,
+    }
     with watching(lambda module: places(module) if isinstance(module, torch.nn.Embedding) else []) as seen:
         changes |= {f"{FSDP}.{key}": True for key in keys} | {"trainer.save_freq": 2}
         run = train(changes)

@@ -7,6 +7,7 @@ import pytest
 TWO_MACHINES = """
 import fcntl, os, socket, struct, torch, torch.distributed as dist
 from workers.cluster.host import Host
+from workers.cluster.meeting import MeetingPoint
 from workers.device import Device
 from workers.rank import Rank
 
@@ -24,7 +25,7 @@ dist.all_reduce(total)
 rank.close()
 if child:
     os.wait()
-    print(point[0], total.item())
+    print(point.address, total.item())
 """
 
 

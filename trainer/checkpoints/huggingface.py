@@ -17,7 +17,7 @@ from trainer.checkpoints.store import SavedStep, rename_durably, unfinished_path
 from workers.buckets import buckets
 from workers.device import dtype_named
 from workers.models.checkpoint import Checkpoint
-from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX
+from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
 from workers.training import shard_files
 
 SMALL_FILES = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
@@ -65,8 +65,8 @@ def _merging(base: Checkpoint, adapter: dict[str, Tensor], scales: dict[str, flo
     def merged(name: str) -> Tensor:
         layer, weight = name.removesuffix(".weight"), base.weights.read(name)
         if layer in scales:
-            down, up = (adapter[f"{layer}.lora_{half}.weight"] for half in "AB")
-            weight = torch.addmm(weight.float(), up, down, alpha=scales[layer])
+            down, up = (adapter[half] for half in adapter_names(layer))
+            weight = merge_adapter(weight, down, up, scales[layer])
         return weight.to(dtype)
 
     return lambda names: {name: merged(name) for name in names}

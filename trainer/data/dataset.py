@@ -28,6 +28,8 @@ class Dataset:
         self.reader = RowReader(config, encoder.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
+        self.longest_prompt = 0
+        self.has_videos = False
         self._problems: list[str] = []
         self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
         if self._problems:
@@ -73,6 +75,7 @@ class Dataset:
             self._note_bad(f"{where(part.source, index)}: {problem}")
             return False
         self.columns.update(row.columns, row.extra_info, row.media_columns)
+        self.has_videos |= bool(row.videos)
         return True
 
     def _fits(self, length: int, part: Part, index: int) -> bool:
@@ -85,7 +88,9 @@ class Dataset:
                     f"data.max_prompt_length={limit}; raise that, "
                     "lower data.max_pixels, or set data.filter_overlong_prompts=true"
                 )
-        return length <= limit
+            return False
+        self.longest_prompt = max(self.longest_prompt, length)
+        return True
 
     def _note_bad(self, problem: str) -> None:
         self.dropped["bad"] += 1

@@ -91,9 +91,8 @@ class PromptEncoder:
         pieces, inputs = self.family.vision_inputs(processed, kinds) if kinds else [], []
         for piece in pieces:
             array = piece.pixels.contiguous().numpy()
-            inputs.append(
-                VisionInput(f"{piece.grid}{hashlib.sha256(array.data).hexdigest()}", piece.grid, share(array))
-            )
+            key = f"{piece.grid}{hashlib.sha256(array.data).hexdigest()}"
+            inputs.append(VisionInput(key, piece.grid, share(array), piece.time_step))
         token_ids = processed["input_ids"][0]
         slots = torch.isin(token_ids, self._slot_ids)
         return Prompt(row.number, token_ids, slots, self.family.positions(slots, pieces), tuple(inputs))

@@ -25,6 +25,8 @@ _PACKAGES = (
     "pillow",
     "ray",
     "hydra-core",
+    "vllm",
+    "sglang",
 )
 
 

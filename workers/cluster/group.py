@@ -1,6 +1,8 @@
 """Worker groups: how the one driver calls the ranks of a role, under any executor."""
 
 import itertools
+import queue
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
@@ -16,6 +18,24 @@ Arguments = TypeVarTuple("Arguments")
 
 # A call under way. Calling it waits for the result, or raises the worker's error.
 Pending = Callable[[], T]
+
+
+def together(*calls: Pending[Any]) -> None:
+    """Waits for calls in different pools that wait for each other, so ends when any fails."""
+    outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def wait_for(call: Pending[Any]) -> None:
+        try:
+            call()
+            outcomes.put(None)
+        except Exception as error:
+            outcomes.put(error)
+
+    for call in calls:
+        threading.Thread(target=wait_for, args=(call,), daemon=True).start()
+    for _ in calls:
+        if error := outcomes.get():
+            raise error
 
 
 class Shared(Protocol[T_co]):

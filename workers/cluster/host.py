@@ -35,7 +35,8 @@ class Host:
         """A worker's constructor gets this host first, to find the roles that came before it."""
         with self._blame(role, "start-up", unless=(Refusal,)):
             self.workers[role] = factory(self, *arguments)
-        return WorkerInfo(role, self.rank, socket.gethostname(), os.getpid())
+        # A worker that does its work in a process of its own names that one.
+        return WorkerInfo(role, self.rank, socket.gethostname(), getattr(self.workers[role], "pid", os.getpid()))
 
     def run(self, role: str, method: str, arguments: tuple[Any, ...]) -> Any:
         with self._blame(role, method):

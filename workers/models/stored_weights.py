@@ -13,6 +13,15 @@ ADAPTER_FILE, ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."
 _HEAD = "lm_head.weight"
 
 
+def adapter_names(layer: str) -> list[str]:
+    return [f"{layer}.lora_{half}.weight" for half in "AB"]
+
+
+def merge_adapter(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """[out, in], [rank, in] and [out, rank] -> fp32 [out, in]."""
+    return weight.float().addmm(up.float(), down.float(), alpha=scale)
+
+
 class StoredWeights:
     def __init__(self, files: Sequence[Path], family: Family, prefix: str = "") -> None:
         """Reads the headers only. `prefix` is dropped from the names that have it."""

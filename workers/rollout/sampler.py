@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.batch import Prompt
+from workers.device import HARDWARE
 from workers.rollout.engine import Sampling
 
 
@@ -16,12 +17,10 @@ class Sampler:
         """`requests` has each response's prompt and its number among that prompt's samples."""
         self.sampling = sampling
         self.prompts = [prompt for prompt, _ in requests]
-        seeds = [
-            (sampling.seed, sampling.step, sampling.stream, prompt.row, sample, prompt.repeat)
-            for prompt, sample in requests
-        ]
-        draws = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for seed in seeds])
-        self.draws = torch.from_numpy(draws).to(device)  # [responses, max tokens], uniform
+        streams = (np.random.default_rng(sampling.entropy_for(*request)) for request in requests)
+        draws = torch.from_numpy(np.stack([stream.random(sampling.max_tokens) for stream in streams]))
+        widest = HARDWARE[device].widest_float
+        self.draws = draws.clamp(max=1 - torch.finfo(widest).eps).to(device, widest)  # [responses, max tokens]
         self.seen: Tensor | None = None  # [responses, vocabulary] bool
 
     def sample(self, logits: Tensor, responses: Tensor, position: int) -> tuple[Tensor, Tensor]:
@@ -35,8 +34,8 @@ class Sampler:
             tokens, log_probs = logits.argmax(dim=-1), logits.new_zeros(len(logits))
         else:
             distribution = self._truncate(logits / self.sampling.temperature).log_softmax(dim=-1)
-            # In float64, so that rare tokens late in a large vocabulary keep their share.
-            cumulative = distribution.exp().cumsum(dim=-1, dtype=torch.float64)
+            # In the widest type, so that rare tokens late in a large vocabulary keep their share.
+            cumulative = distribution.exp().cumsum(dim=-1, dtype=self.draws.dtype)
             targets = self.draws[responses, position, None] * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
             log_probs = distribution.gather(1, tokens[:, None])[:, 0]

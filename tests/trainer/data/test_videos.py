@@ -10,16 +10,9 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.reading import lengths_of, prompts_of, rows_of, write_json_lines
 from tests.support.runs import MODEL
-from tests.support.samples import encoded, noise, record, write_records
-from trainer.data.images import decode_image
+from tests.support.samples import noise, record, video, write_records
 from trainer.data.videos import decode_clip, plan_clip
 from workers.models.tiny import NAMES
-
-
-def video(frames, fps, size=(100, 70)):
-    first = decode_image(noise(*size)["bytes"])
-    return {"video": [{"bytes": encoded(first.rotate(20 * frame))} for frame in range(frames)], "fps": fps}
-
 
 ROWS = [
     {**record("<video>What moves?"), "videos": [video(4, 1.0)]},

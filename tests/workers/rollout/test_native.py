@@ -142,7 +142,7 @@ def test_tokens_are_drawn_in_proportion():
     probabilities, draws = torch.tensor([0.5, 0.05, 0.3, 0.15]), 4000
     prompt = Prompt(0, torch.tensor([0]), torch.tensor([False]), torch.tensor([[0]]), ())
     sampling = Sampling(n=draws, max_tokens=1, seed=0, step=1, top_k=3)
-    sampler = Sampler([(prompt, sample) for sample in range(draws)], sampling, torch.device("cpu"))
+    sampler = Sampler([(prompt, sample) for sample in range(draws)], sampling, "cpu")
     tokens, _ = sampler.sample(probabilities.log().expand(draws, -1), torch.arange(draws), 0)
     shares = tokens.bincount(minlength=4) / draws
     assert shares[1] == 0

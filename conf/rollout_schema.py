@@ -1,0 +1,78 @@
+"""The keys of generation: how tokens are sampled, and by which engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from conf.layout_schema import ScoringConfig
+from conf.setting import section, setting
+
+
+@dataclass
+class ValidationSamplingConfig:
+    n: int = setting(1, "Responses per validation prompt.", at_least=1)
+    max_response_length: int | None = setting(None, "Null: `data.max_response_length`.", at_least=1)
+    do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
+    temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
+    top_k: int = setting(-1, "Validation top-k; off when not positive.")
+    top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)
+
+
+@dataclass
+class WeightSyncConfig:
+    update_weights_bucket_megabytes: float = setting(
+        2048.0, "MiB of weights sent to the engine at once; a larger tensor goes alone.", above=0
+    )
+
+
+@dataclass
+class EngineKwargs:
+    vllm: dict[str, Any] = setting({}, "Further arguments of vLLM's `EngineArgs`.")
+    sglang: dict[str, Any] = setting({}, "Further arguments of SGLang's `ServerArgs`.")
+
+
+@dataclass
+class ServedEngineConfig:
+    """What only vLLM and SGLang read."""
+
+    tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)
+    gpu_memory_utilization: float = setting(0.5, "Their share of a device, weights included.", above=0, at_most=1)
+    enable_chunked_prefill: bool = setting(True, "They may split a prompt over several passes.")
+    enable_prefix_caching: bool = setting(True, "They compute a group's prompt once.")
+    enforce_eager: bool = setting(False, "They capture no CUDA graphs.")
+    cudagraph_capture_sizes: list[int] | None = setting(None, "Batch sizes to capture. Null: their own.", at_least=1)
+    sleep_level: int | None = setting(
+        None, "Asleep, they keep weights on the host (1) or drop them (2). Null: 1 under LoRA, else 2.", choices=(1, 2)
+    )
+    merge_lora: bool = setting(False, "Send them merged weights, even where they could apply the adapter.")
+    python: str | None = setting(
+        "${oc.env:LOOKONCE_ENGINE_PYTHON,null}", "The Python that has them. Null: the workers' own.", is_path=True
+    )
+
+
+@dataclass
+class RolloutConfig(ServedEngineConfig, ScoringConfig):
+    name: str = setting(
+        "${default_engine:${trainer.device}}",
+        "Set by the `rollout` group; without it, `native` on CPU and else `vllm`.",
+        choices=("native", "vllm", "sglang"),
+    )
+    n: int = setting(5, "Responses per prompt: the size of a group.", at_least=1)
+    temperature: float = setting(1.0, "Divides the logits, in the engine and in every training pass.", above=0)
+    top_k: int = setting(-1, "Sample among this many tokens; off when not positive.")
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this mass.", above=0, at_most=1)
+    repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
+    calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
+    ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
+    seed: int | None = setting(None, "Seeds the sampled tokens. Null: `trainer.seed`.", at_least=0)
+    max_model_len: int | None = setting(
+        None, "A response is cut where it and its prompt reach this. Null: room for the longest of both.", at_least=2
+    )
+    max_num_seqs: int = setting(256, "Responses that a replica decodes at once.", at_least=1)
+    max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
+    free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")
+    agreement_tolerance: float | None = setting(
+        None, "The mean log-prob gap to the trainer that stops the first step. Null: by precision.", above=0
+    )
+    engine_kwargs: EngineKwargs = section(EngineKwargs)
+    checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
+    val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)

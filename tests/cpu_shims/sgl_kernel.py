@@ -1,0 +1,29 @@
+"""Stands where SGLang's CUDA kernels would be, so that its modules import. Calling one is an error."""
+
+import os
+
+import torch
+
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+torch.cpu._is_amx_tile_supported = lambda: False  # Such a CPU would be given other kernels.
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*_, **__):
+        raise NotImplementedError(f"sgl_kernel.{name} has no CPU form here")
+
+    return missing
+
+
+# Other models' files look these up as they are imported.
+for _name in (
+    "fused_input_proj_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+    "fused_sigmoid_mul_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))

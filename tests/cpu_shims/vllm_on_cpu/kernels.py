@@ -1,0 +1,143 @@
+"""vLLM's C++ CPU kernels in plain PyTorch. A `slot` is a request's row in the runner's persistent tables."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention, silu
+from vllm import _cpu_ops
+
+
+def library_call(function):
+    setattr(torch.ops._C, function.__name__, function)
+
+
+def kernel(function):
+    assert hasattr(_cpu_ops, function.__name__), function.__name__
+    setattr(_cpu_ops, function.__name__, function)
+
+
+def spans(slots, starts):
+    """Each request's place in the batch, its slot, and its tokens' range."""
+    bounds = starts.tolist()
+    return [(place, slot, bounds[place], bounds[place + 1]) for place, slot in enumerate(slots.tolist())]
+
+
+@kernel
+def gather_block_table_cpu(table, out, slots, block_counts, padded):
+    for place, slot in enumerate(slots.tolist()):
+        out[place, : block_counts[slot]] = table[slot, : block_counts[slot]]
+
+
+@kernel
+def compute_slot_mapping_cpu(table, out, slots, starts, positions, block_size, is_enabled, padding):
+    out.fill_(padding)
+    for _, slot, start, end in spans(slots, starts) if is_enabled else ():
+        own = positions[start:end]
+        out[start:end] = table[slot, own // block_size].long() * block_size + own % block_size
+
+
+@kernel
+def prepare_prefill_inputs_cpu(out, next_tokens, slots, starts, all_tokens, prefill_lengths, computed):
+    for _, slot, start, end in spans(slots, starts):
+        done, length = int(computed[slot]), int(prefill_lengths[slot])
+        if done < length:
+            stop = done + end - start
+            out[start:end] = all_tokens[slot, done:stop]
+            next_tokens[..., slot] = all_tokens[slot, stop] if stop < length else 0
+
+
+@kernel
+def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
+    lengths[len(slots) :] = 0
+    for place, slot, start, end in spans(slots, starts):
+        lengths[place] = computed[slot] + end - start
+        positions[start:end] = computed[slot] + torch.arange(end - start)
+
+
+@kernel
+def prepare_mrope_positions_cpu(out, prefill_positions, deltas, slots, starts, prefill_lengths, computed):
+    axes = len(out)
+    for _, slot, start, end in spans(slots, starts):
+        indices = int(computed[slot]) + torch.arange(end - start)
+        if computed[slot] < prefill_lengths[slot]:
+            out[:, start:end] = prefill_positions[slot * axes : (slot + 1) * axes, indices]
+        else:
+            out[:, start:end] = indices + deltas[slot]
+
+
+@kernel
+def combine_sampled_and_draft_tokens_cpu(out, slots, last, starts, lengths, prefill_lengths, drafts, sums, count, new):
+    assert count == len(slots) and new == 1, "no speculative decoding"
+    for place, slot, _, end in spans(slots, starts):
+        if lengths[place] > prefill_lengths[slot]:
+            out[end - 1] = int(last[slot])
+    return starts[1 : count + 1].long() - 1
+
+
+@kernel
+def post_update_cpu(slots, computed, last, token_counts, sampled, sampled_counts, rejected, starts, all_tokens, totals):
+    for place, slot in enumerate(slots.tolist()):
+        if slot < 0:
+            continue
+        for token in sampled[place, : sampled_counts[place]].tolist():
+            last[slot] = all_tokens[slot, int(totals[slot])] = token
+            totals[slot] += 1
+            if token_counts is not None:
+                token_counts[slot, token] += 1
+        computed[slot] += (0 if starts is None else starts[place + 1] - starts[place]) - rejected[place]
+
+
+@kernel
+def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, applies_temperature, is_drafting, in_float64):
+    tokens = []
+    for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+        if temperature := float(temperatures[slot]):
+            generator = torch.Generator().manual_seed(hash((int(seeds[slot]), position)) % 2**63)
+            noise = torch.empty(len(row), dtype=torch.float64).exponential_(generator=generator)
+            row = (row / temperature if applies_temperature else row) - noise.log()
+        tokens.append(row.argmax())
+    return torch.stack(tokens)
+
+
+@kernel
+def cpu_attn_get_scheduler_metadata(**_):
+    return None
+
+
+@kernel
+def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, places, isa, **_):
+    block_size, is_real = key_cache.shape[2], places >= 0
+    for states, cache in ((key, key_cache), (value, value_cache)):
+        cache[places[is_real] // block_size, :, places[is_real] % block_size] = states[: len(places)][is_real]
+
+
+@kernel
+def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **rest):
+    """query [tokens, heads, width]; caches [blocks, key heads, block size, width]."""
+    assert rest["causal"] and rest["sliding_window"] == -1 and not rest["softcap"] and rest["alibi_slopes"] is None
+    for place, length, start, end in spans(seq_lens, query_start_loc):
+        blocks = block_table[place, : -(-length // key_cache.shape[2])].long()
+        key, value = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
+        visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+        output[start:end] = scaled_dot_product_attention(
+            query[start:end].transpose(0, 1), key, value, visible, scale=rest["scale"], enable_gqa=True
+        ).transpose(0, 1)
+
+
+@library_call
+def init_cpu_memory_env(nodes):
+    pass
+
+
+@library_call
+def prepack_moe_weight(weight, out, isa):
+    out.copy_(weight)
+
+
+@library_call
+def cpu_fused_moe(out, hidden, gates_and_ups, downs, bias, down_bias, weights, experts, skips_weights, activation, isa):
+    """hidden [tokens, width]; weights and experts [tokens, top k]. The matrices come flipped: see the worker."""
+    assert bias is None and down_bias is None and not skips_weights and activation == "silu"
+    total = torch.zeros_like(hidden)
+    for expert, (gate_and_up, down) in enumerate(zip(gates_and_ups.flip(-1), downs.flip(-1), strict=True)):
+        gate, up = (hidden @ gate_and_up.T).chunk(2, dim=-1)
+        total += (silu(gate) * up) @ down.T * (weights * (experts == expert)).sum(dim=1, keepdim=True)
+    out.copy_(total)

@@ -1,0 +1,27 @@
+import torch
+
+import vllm_on_cpu.kernels  # noqa: F401  # Before a module can import one by name.
+
+# isort: split
+import witness
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+witness.count_work()
+CPUUnquantizedExperts.output_alignment = 1  # Our kernel needs no padding.
+# GPU kernels keep experts in layouts of their own, which a weight update must not bypass. So does ours.
+unquantized_fused_moe_method.convert_to_unquantized_kernel_format = lambda *_, w13_weight, w2_weight, **__: (
+    w13_weight.flip(-1),
+    w2_weight.flip(-1),
+)
+
+
+class Worker(CPUWorker):
+    def sleep(self, level=1):
+        """A CPU frees nothing. This spoils what a GPU would lose, so that a test sees any later use of it."""
+        for weight in self.model_runner.get_model().parameters() if level == 2 else ():
+            weight.data.fill_(torch.nan)
+
+    def wake_up(self, tags=None):
+        pass

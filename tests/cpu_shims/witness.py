@@ -1,0 +1,22 @@
+"""Notes an engine's settings and its work in the file that LOOKONCE_TEST_WITNESS names, for tests to read."""
+
+import json
+import os
+
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+
+def note(**facts):
+    if file := os.environ.get("LOOKONCE_TEST_WITNESS"):
+        with open(file, "a") as stream:
+            print(json.dumps(facts, default=str), file=stream)
+
+
+def count_work():
+    def before_forward(module, inputs):
+        if type(module).__name__.startswith("Conv3d"):
+            note(patches=len(inputs[0]))
+        elif type(module).__name__ == "VocabParallelEmbedding":
+            note(tokens=len(inputs[0]))
+
+    register_module_forward_pre_hook(before_forward)

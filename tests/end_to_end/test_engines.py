@@ -1,0 +1,51 @@
+"""Whole jobs through Ray, with the real vLLM and SGLang."""
+
+import psutil
+import pytest
+
+from tests.support.comparison import assert_run_equals_oracle
+from tests.support.engines import case
+from tests.support.oracle import Oracle
+from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
+from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command
+from tests.support.samples import RECORDS, write_adapter
+
+TWO, TP = {RANKS: 2}, {f"{ROLLOUT}.tensor_model_parallel_size": 2}
+APART = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 2}
+JOBS = {  # The family, the parts with an adapter, and the layout.
+    "one_rank": ("tiny_qwen25vl", None, {}),
+    "two_replicas": ("tiny_qwen3vl", None, TWO),
+    "tensor_parallel": ("tiny_qwen3vl", None, TWO | TP),
+    "tensor_parallel_moe": ("tiny_qwen3vl_moe", None, TWO | TP),
+    "own_pool": ("tiny_qwen25vl", None, APART | TP),
+    "adapter": ("tiny_qwen3vl", "decoder", {}),
+    "adapter_tensor_parallel": ("tiny_qwen25vl", "decoder", TWO | TP),
+    "merged_adapter": ("tiny_qwen3vl", "all", TWO),
+}
+IN_CI = {("vllm", "tensor_parallel"), ("sglang", "adapter")}
+
+
+@pytest.mark.parametrize(
+    ("engine", "job"),
+    [case(engine, job, in_ci=(engine, job) in IN_CI) for engine in ("vllm", "sglang") for job in JOBS],
+)
+def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(one_step, checkpoint, tmp_path, engine, job):
+    """The rate is high, and every step sees the same images."""
+    family, parts, layout = JOBS[job]
+    adapter = parts and write_adapter(tmp_path / "adapter", checkpoint(family), parts)
+    settings = {"device": "cpu", **one_step, **layout, "rollout": engine, f"{MODEL}.path": checkpoint(family)}
+    settings |= {f"{MODEL}.lora_adapter_path": adapter, "trainer.total_training_steps": 3}
+    settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
+    settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 0.5}
+    with staying_on_loopback(tmp_path) as strace:
+        result = command(*as_arguments(settings), prefix=strace, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    run = Run(tmp_path / "run")
+    assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
+    assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, adapter=adapter))
+
+    workers = workers_of(run.folder)
+    engines, actors = ({own["pid"] for own in workers if own["role"] == role} for role in ("rollout", "actor"))
+    assert engines - actors
+    assert_all_ended(workers)
+    assert [own for own in psutil.process_iter(["cwd"]) if own.info["cwd"] == str(tmp_path)] == []

@@ -1,0 +1,66 @@
+"""A job's roles, started once and driven by hand."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+from tests.support.reading import checked_job, prompts_of
+from tests.support.runs import read_lines
+from trainer.roles import Roles
+from workers.cluster.inline import InlineExecutor
+from workers.rollout.engine import Sampling
+
+
+def case(engine, *values, in_ci=False, id=None):
+    """A test's parameters, marked for their engine."""
+    name = id or "-".join(map(str, (engine, *values)))
+    marks = [pytest.mark.slow if in_ci else pytest.mark.exhaustive, pytest.mark.xdist_group(name)]
+    return pytest.param(engine, *values, marks=marks + [pytest.mark.engine(engine)] * (engine != "native"), id=name)
+
+
+class Rig:
+    def __init__(self, roles, executor, witness):
+        self.roles, self.witness = roles, witness
+        self.prompts = prompts_of(roles.job)
+        self.engine, self.actor = (executor.models.host.workers[role] for role in ("rollout", "actor"))
+
+    def generate(self, prompts=None, **changes):
+        """As lines of a rollout dump."""
+        sampling = dataclasses.replace(Sampling(n=3, max_tokens=8, seed=0, step=1), **changes)
+        return [
+            {
+                "row": group.prompt.row,
+                "prompt_ids": group.prompt.token_ids.tolist(),
+                "response_ids": response.token_ids,
+                "rollout_log_probs": response.log_probs,
+                "truncated": response.truncated,
+            }
+            for group in self.roles.generate(prompts or self.prompts, sampling)
+            for response in group.responses
+        ]
+
+    @torch.no_grad()
+    def set_weights(self, weights):
+        """As an update would, but without taking the device from the engine."""
+        for name, weight in self.actor.backend.weights.items():
+            getattr(weight, "to_local", weight.detach)().copy_(weights[name])
+        self.roles.actor.version += 1
+
+    def take_notes(self):
+        """What the CPU shims saw in the engine's processes since the last call."""
+        notes = read_lines(self.witness)
+        self.witness.write_text("")
+        return notes
+
+
+@contextlib.contextmanager
+def running(settings, folder):
+    witness = folder / "witness.jsonl"
+    witness.touch()
+    job = checked_job({**settings, "trainer.executor": "inline"})
+    with contextlib.closing(InlineExecutor({"LOOKONCE_TEST_WITNESS": str(witness)})) as executor:
+        roles = Roles(job, executor)
+        roles.start(on_start=lambda workers: None)
+        yield Rig(roles, executor, witness)

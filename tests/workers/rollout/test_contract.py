@@ -1,0 +1,202 @@
+"""What every engine must do. Each engine and family starts once, and the tests leave its weights as they were."""
+
+import pytest
+import torch
+import transformers
+
+from tests.support.comparison import BOUND, assert_engine_agrees
+from tests.support.engines import case, running
+from tests.support.formulas import Settings
+from tests.support.oracle import Oracle, part_of
+from tests.support.runs import MODEL, ROLLOUT
+from tests.support.samples import noise, record, video, write_records
+from workers.cluster.host import WorkerError
+from workers.rollout.engine import Engine
+
+IN_CI = {("vllm", "tiny_qwen25vl"), ("vllm", "tiny_qwen3vl_moe"), ("sglang", "tiny_qwen3vl")}
+CASES = [
+    case(engine, family, in_ci=engine == "native" or (engine, family) in IN_CI)
+    for engine in ("native", "vllm", "sglang")
+    for family in ("tiny_qwen3vl", "tiny_qwen25vl", "tiny_qwen3vl_moe")
+]
+pytestmark = pytest.mark.parametrize(("engine", "family"), CASES, scope="module")
+
+CAP_IN_TOKENS = 12
+KEYS = {
+    "gpu_memory_utilization": 0.3,
+    "max_num_seqs": 20,
+    "max_num_batched_tokens": 96,  # Less than a prompt, so that chunks cut through images.
+    "max_model_len": 400,
+    "cudagraph_capture_sizes": [1, 4],
+}
+
+
+@pytest.fixture(scope="module")
+def side(family):
+    """Of an image token, in pixels."""
+    return 28 if family == "tiny_qwen25vl" else 32
+
+
+@pytest.fixture(scope="module")
+def records(side):
+    """The sizes are pitfall 5's. The video is long enough for its time positions to pass its height."""
+    rows = [
+        record("<image>Find x.", [noise(300, 170)]),
+        record("What is 3 + 4? Write <think> first, and then give the answer as a number, without any unit."),
+        record("Compare <image> with <image>, then answer in one short sentence.", [noise(100, 60), noise(37, 211)]),
+        record("<video> or <image>?", [noise(300, 170)]),
+    ]
+    return [{**row, "videos": [video(6, 1.0, (2 * side, 3 * side))] * (number == 3)} for number, row in enumerate(rows)]
+
+
+@pytest.fixture(scope="module")
+def rig(engine, family, side, records, one_step, checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rig")
+    settings = {**one_step, "rollout": engine, f"{MODEL}.path": checkpoint(family)}
+    settings |= {"data.train_files": write_records(folder / "rows.parquet", records)}
+    settings |= {"data.max_pixels": CAP_IN_TOKENS * side**2, **{f"{ROLLOUT}.{key}": own for key, own in KEYS.items()}}
+    settings |= {f"{ROLLOUT}.engine_kwargs.vllm.block_size": 32, f"{ROLLOUT}.engine_kwargs.sglang.page_size": 1}
+    with running(settings, folder) as started:
+        started.settings = next((note["settings"] for note in started.take_notes() if "settings" in note), None)
+        yield started
+
+
+@pytest.fixture
+def oracle(rig, family, side, records, checkpoint):
+    made = Oracle(checkpoint(family), records)
+    made.processor.image_processor.size["longest_edge"] = CAP_IN_TOKENS * side**2
+    rig.set_weights(made.weights())
+    return made
+
+
+def test_ids_and_log_probs_equal_the_oracle_under_a_pixel_cap(rig, oracle):
+    """Pitfalls 5 and 17."""
+    lines = rig.generate()
+    assert [line["row"] for line in lines] == [row for row in range(4) for _ in range(3)]
+    assert lines[0]["prompt_ids"].count(oracle.model.config.image_token_id) <= CAP_IN_TOKENS
+    assert_engine_agrees(lines, oracle)
+
+
+def test_responses_end_at_a_stop_token_or_a_limit(rig, oracle):
+    stops = {*range(0, 320, 6), oracle.processor.tokenizer.eos_token_id}
+    lines = rig.generate(n=6)
+    assert {line["truncated"] for line in lines} == {False, True}
+    for line in lines:
+        *body, last = line["response_ids"]
+        assert not stops & set(body)
+        assert line["truncated"] == (last not in stops)
+        assert len(body) == 7 or not line["truncated"]
+    for line in rig.generate(n=1, ignore_eos=True, max_tokens=300, max_total=(total := len(rig.prompts[1]) + 120)):
+        assert len(line["prompt_ids"]) + len(line["response_ids"]) == total
+        assert line["truncated"]
+
+
+def test_greedy_equals_generate(rig, oracle):
+    for line in rig.generate(n=1, temperature=0.0):
+        assert line["response_ids"] == oracle.greedy(line["row"], 8)
+
+
+@pytest.mark.parametrize("changes", [{}, {"top_k": 3}, {"top_p": 0.5}, {"repetition_penalty": 1.5}], ids=str)
+def test_sampling_settings_and_the_log_probs_that_each_engine_reports(rig, oracle, engine, changes):
+    """Pitfall 16. SGLang reports before truncation, and penalises the response's tokens only."""
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(changes.get("repetition_penalty", 1.0))
+    cuts = [
+        transformers.TopKLogitsWarper(changes.get("top_k", 320)),
+        transformers.TopPLogitsWarper(changes.get("top_p", 1)),
+    ]
+    for line in rig.generate(temperature=0.6, ignore_eos=True, **changes):
+        with torch.no_grad():
+            logits = oracle.logits(line["row"], line["response_ids"])
+        for position, token in enumerate(line["response_ids"]):
+            seen = line["prompt_ids"] * (engine != "sglang") + line["response_ids"][:position]
+            seen = torch.tensor([seen], dtype=torch.long)
+            whole = penalty(seen, logits[None, position]) / 0.6
+            sampled_from = transformers.LogitsProcessorList(cuts)(seen, whole)
+            assert sampled_from[0, token].isfinite()
+            reported = (whole if engine == "sglang" else sampled_from).log_softmax(dim=-1)[0, token]
+            assert line["rollout_log_probs"][position] == pytest.approx(reported.item(), abs=BOUND)
+
+
+def test_draws_follow_the_seed_and_the_step(rig, oracle, engine):
+    def draws(prompts=rig.prompts[:1], **changes):
+        return [line["response_ids"] for line in rig.generate(prompts, ignore_eos=True, **changes)]
+
+    first = draws()
+    assert len({tuple(tokens) for tokens in first}) == 3
+    assert first not in (draws(seed=1), draws(step=2), draws(stream=1))
+    assert draws(n=1) == draws(n=1)
+    if engine != "sglang":  # Its draws depend on what else is in the batch.
+        assert draws(rig.prompts)[:3] == first
+
+
+def test_a_sampled_placeholder_is_an_ordinary_token(rig, oracle):
+    oracle.settings = Settings(temperature=2.0)
+    lines = rig.generate(rig.prompts[:1], n=20, max_tokens=120, temperature=2.0, ignore_eos=True)
+    lines = [line for line in lines if oracle.model.config.image_token_id in line["response_ids"][:-1]]
+    assert lines
+    assert_engine_agrees(lines, oracle)
+
+
+@pytest.mark.parametrize("part", ["vision", "aligner", "language"])
+def test_nothing_computed_with_old_weights_is_used_again(rig, oracle, part):
+    """Pitfall 13. The engine stays awake, since sleeping would empty its caches for it."""
+    before = rig.generate(rig.prompts[:1], n=1, max_tokens=1)
+    with torch.no_grad():
+        for name, weight in oracle.weights().items():
+            weight *= 1.2 if part_of(name) == part else 1
+    rig.set_weights(oracle.weights())
+    assert_engine_agrees(rig.generate(), oracle)
+    with pytest.raises(AssertionError):
+        assert_engine_agrees(before, oracle)
+
+
+def test_every_tensor_arrives_after_a_sleep(rig, oracle):
+    """Pitfall 14."""
+    rig.set_weights({name: torch.zeros_like(weight) for name, weight in oracle.weights().items()})
+    rig.generate(rig.prompts[:1], n=1, max_tokens=1)
+    rig.engine.rank.take_turn(rig.actor.backend)
+    assert rig.engine.missing_weights() == oracle.weights().keys()
+    rig.set_weights(oracle.weights())
+    assert_engine_agrees(rig.generate(), oracle)
+
+
+@pytest.mark.parametrize("name", ["model.visual.blocks.0.attn.qvk.weight", "model.visual.blocks.0.attn.qvk.bias"])
+def test_a_tensor_that_the_engine_does_not_take_is_an_error(rig, oracle, engine, name):
+    """Pitfall 14. Both engines would pass over the bias in silence."""
+    bucket = {name: torch.zeros(4, device=rig.engine.device.kind)}
+    with pytest.raises(WorkerError, match=f"no place for {name}"):
+        rig.roles.rollout.broadcast(Engine.load_weights, bucket)
+    if engine != "native":
+        with pytest.raises(RuntimeError, match="qvk"):
+            rig.engine._load(bucket)
+
+
+def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
+    if not rig.settings:
+        pytest.skip("only the CPU shims count; tests/trainer/test_work_done.py counts the native engine's work")
+    prompt = rig.prompts[2]
+    rig.take_notes()
+    rig.generate([prompt], n=8, max_tokens=1)
+    notes = rig.take_notes()
+    patches, tokens = (sum(note.get(kind, 0) for note in notes) for kind in ("patches", "tokens"))
+    assert patches == 4 * prompt.image_slots.sum()
+    # vLLM shares whole blocks only, and SGLang all but two tokens.
+    assert len(prompt) <= tokens <= len(prompt) + 8 * (len(prompt) % 32 if engine == "vllm" else 2)
+
+
+def test_the_keys_reach_the_engine(rig, engine):
+    if not rig.settings:
+        pytest.skip("only the CPU shims note the settings")
+    expected = {
+        "vllm": {**KEYS, "enable_chunked_prefill": True, "enforce_eager": False, "block_size": 32},
+        "sglang": {
+            "mem_fraction_static": 0.3,
+            "max_running_requests": 20,
+            "chunked_prefill_size": 96,
+            "context_length": 408,
+            "cuda_graph_bs_decode": [1, 4],
+            "disable_cuda_graph": False,
+            "page_size": 1,
+        },
+    }[engine]
+    assert {name: rig.settings[name] for name in expected} == expected

@@ -1,0 +1,59 @@
+"""Whether the chosen engine is there, and can run this job."""
+
+import logging
+from dataclasses import fields
+
+from conf.errors import Refusal
+from conf.rollout_schema import ServedEngineConfig
+from conf.schema import Config
+from workers.cluster.loopback import is_own_cluster
+from workers.models.outline import ModelOutline
+from workers.rollout.kinds import KINDS
+
+log = logging.getLogger(__name__)
+
+_KEY = "actor_rollout_ref.rollout"
+
+
+def check_engine(config: Config, actor: ModelOutline) -> None:
+    rollout, model = config.actor_rollout_ref.rollout, actor.source.checkpoint.config
+    _warn_of_idle_keys(config)
+    if rollout.name == "native":
+        return
+    kind = KINDS[rollout.name]
+    if model.model_type in kind.lacks_models:
+        raise Refusal(f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native.")
+    for key, value, limit in (
+        ("repetition_penalty", rollout.repetition_penalty, kind.max_repetition_penalty),
+        ("temperature", rollout.temperature, kind.max_temperature),
+        ("val_kwargs.temperature", rollout.val_kwargs.temperature, kind.max_temperature),
+    ):
+        if value > limit:
+            raise Refusal(f"{kind.label} takes {_KEY}.{key} up to {limit}. Lower it, or use another engine.")
+    # The nodes of a running cluster may have what the driver lacks; each checks for itself.
+    ray_init = config.ray_kwargs.ray_init
+    if config.trainer.executor == "inline" or (is_own_cluster(ray_init.address) and not ray_init.runtime_env):
+        kind.check_installed(rollout.python, config.trainer.device)
+
+
+def check_room_for_responses(config: Config, longest_prompt: int) -> None:
+    limit = config.actor_rollout_ref.rollout.max_model_len
+    if limit and longest_prompt >= limit:
+        raise Refusal(
+            f"{_KEY}.max_model_len={limit} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
+            "lower data.max_prompt_length and set data.filter_overlong_prompts=true."
+        )
+
+
+def _warn_of_idle_keys(config: Config) -> None:
+    rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
+    idle = [
+        f"engine_kwargs.{name}" for name, own in vars(rollout.engine_kwargs).items() if own and name != rollout.name
+    ]
+    if rollout.name == "native":
+        names = (member.name for member in fields(defaults) if member.name != "python")
+        idle += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
+    elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
+        log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
+    if idle:
+        log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(idle))

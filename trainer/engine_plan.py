@@ -1,0 +1,77 @@
+"""Which worker generates, how it is set up, and which tensors it is sent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.job import Job
+from trainer.placement import pool_shapes
+from workers.models.outline import ModelOutline
+from workers.models.stored_weights import adapter_names
+from workers.rollout.engine import Engine, Shapes
+from workers.rollout.kinds import KINDS, EngineKind
+from workers.rollout.native import NativeEngine
+from workers.rollout.served import ServedEngine, ServedJob
+from workers.rollout.servers.messages import Adapter
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    worker: type[Engine]
+    arguments: tuple[Any, ...]  # After the model's spec.
+    shapes: Shapes  # Of all that it takes, in the order of sending.
+    changing: set[str]  # What it needs again after an update.
+    bucket_bytes: float
+    replica_size: int = 1
+    merges_adapters: bool = False
+
+
+def plan_engine(job: Job) -> EnginePlan:
+    config, outline = job.config, job.models["actor"]
+    rollout, adapters = config.actor_rollout_ref.rollout, outline.source.adapters
+    declared = (job.encoder.tokenizer.eos_token_id, *job.checkpoint.stop_tokens)
+    stop_tokens = [token for token in declared if token is not None]
+    shapes, changing = outline.shapes, set(outline.trained)
+    bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+    if rollout.name == "native":
+        return EnginePlan(NativeEngine, (rollout, stop_tokens), shapes, changing, bucket_bytes)
+
+    scales = adapters.scales(outline.model) if adapters else {}
+    adapter = _adapter_for(KINDS[rollout.name], outline, scales) if scales and not rollout.merge_lora else None
+    merges = bool(scales) and not adapter
+    if merges:
+        shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name}
+        # An engine may fuse neighbouring layers into one, which it can only replace whole.
+        blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
+        changing = {name for name in shapes if name.startswith(blocks)}
+    pools, data = pool_shapes(config), config.data
+    responses = max(data.max_response_length, rollout.val_kwargs.max_response_length or 0)
+    needed = max(job.train_rows.longest_prompt, job.val_rows.longest_prompt) + responses
+    sleeps = rollout.free_cache_engine and "rollout" not in pools
+    served = ServedJob(
+        shapes=shapes,
+        adapter=adapter,
+        stop_tokens=stop_tokens,
+        pixel_limits=(data.min_pixels, data.max_pixels),
+        has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
+        max_model_len=rollout.max_model_len or needed,
+        sleep_level=(rollout.sleep_level or (1 if scales else 2)) if sleeps else 0,
+        ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
+    )
+    size = rollout.tensor_model_parallel_size
+    return EnginePlan(ServedEngine, (rollout, served), shapes, changing, bucket_bytes, size, merges)
+
+
+def _adapter_for(kind: EngineKind, outline: ModelOutline, scales: dict[str, float]) -> Adapter | None:
+    """None if the engine cannot apply it."""
+    _, decoder = outline.source.checkpoint.family.layers(outline.model)
+    prefix = next(name for name, module in outline.model.named_modules() if module is decoder)
+    sizes = {(outline.shapes[adapter_names(layer)[0]][0], scale) for layer, scale in scales.items()}
+    endings = {layer.rpartition(".")[2] for layer in scales}
+    if len(sizes) > 1 or not all(layer.startswith(prefix) for layer in scales):
+        return None
+    ((rank, scale),) = sizes
+    is_regular = len(scales) == len(endings) * len(decoder)
+    splits_a_fusion = any(0 < len(endings & fused) < len(fused) for fused in kind.fused_layers)
+    if rank > kind.max_lora_rank or not is_regular or splits_a_fusion:
+        return None
+    return Adapter(rank, scale * rank, tuple(sorted(endings)))

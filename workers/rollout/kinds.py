@@ -1,0 +1,64 @@
+"""What must be known about vLLM and SGLang without importing them."""
+
+import math
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from conf.errors import Refusal
+
+_FIND = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))"
+
+
+@dataclass(frozen=True)
+class EngineKind:
+    name: str
+    label: str
+    one_process_per_rank: bool  # Otherwise one for each node of a replica, and only the first takes calls.
+    environment: dict[str, str]
+    npu_module: str
+    max_lora_rank: float = math.inf
+    fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
+    lacks_models: tuple[str, ...] = ()
+    max_repetition_penalty: float = math.inf
+    max_temperature: float = math.inf
+
+    def check_installed(self, python: str | None, device: str) -> None:
+        modules = [self.name, self.npu_module] if device == "npu" else [self.name]
+        try:
+            is_missing = subprocess.run([python or sys.executable, "-P", "-c", _FIND, *modules], check=False).returncode
+        except OSError as error:
+            raise Refusal(f"Cannot run {python}: {error.strerror}. Correct actor_rollout_ref.rollout.python.") from None
+        if not is_missing:
+            return
+        if device == "npu":
+            fix = (
+                f"Run `pip install {self.npu_module.replace('_', '-')}` in an environment of its own, add {self.label} "
+                "as docs/engines.md says, and set actor_rollout_ref.rollout.python to that one's Python"
+            )
+        else:
+            fix = f"Run `pip install '.[{self.name}]'` in LookOnce's folder, with that Python"
+        raise Refusal(f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native.")
+
+
+KINDS = {
+    "vllm": EngineKind(
+        "vllm",
+        "vLLM",
+        one_process_per_rank=True,
+        environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"},
+        npu_module="vllm_ascend",
+        max_lora_rank=512,
+        max_temperature=2,
+    ),
+    "sglang": EngineKind(
+        "sglang",
+        "SGLang",
+        one_process_per_rank=False,
+        environment={"SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"},
+        npu_module="sgl_kernel_npu",
+        fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
+        lacks_models=("idefics3",),
+        max_repetition_penalty=2,
+    ),
+}

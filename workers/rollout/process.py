@@ -1,0 +1,70 @@
+"""A rank's handle on its engine's process."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from workers.rollout.kinds import EngineKind
+from workers.rollout.servers.parcels import ALLOCATOR_VARIABLES, without_expandable_segments
+
+# Our folder comes last on the path: it may be a site-packages, whose libraries must not replace the engine's.
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); from workers.rollout.servers.main import serve; "
+    "serve(sys.argv[2], *map(int, sys.argv[3:]))"
+)
+
+
+def engine_environment(kind: EngineKind, address: str, sleeps: bool) -> dict[str, str]:
+    """Offline, on the node's own address, and a client of the store that its rank keeps."""
+    variables = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": address, "SGLANG_HOST_IP": address, **os.environ}
+    variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    for name in variables.keys() & ALLOCATOR_VARIABLES if sleeps else ():
+        variables[name] = without_expandable_segments(variables[name])  # Sleep needs an allocator of its own.
+    return variables | kind.environment
+
+
+class EngineProcess:
+    def __init__(self, kind: EngineKind, python: str | None, environment: dict[str, str]) -> None:
+        self.label = kind.label
+        self._connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        with theirs, lifeline:
+            descriptors = (theirs.fileno(), lifeline.fileno())
+            arguments = (Path(__file__).parents[2], f"workers.rollout.servers.{kind.name}_server", *descriptors)
+            self._process = subprocess.Popen(
+                [python or sys.executable, "-P", "-c", _START, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            self._connection.send_bytes(pickle.dumps((method, arguments)))
+            result = pickle.loads(self._connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            self.close()
+            raise RuntimeError(
+                f"{self.label}'s process {self.pid} ended in {method}, with status {self._process.returncode}. "
+                "Its last output is above."
+            ) from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        """Ends it and its children."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+        self._connection.close()
+        self._lifeline.close()

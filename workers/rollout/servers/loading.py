@@ -1,0 +1,31 @@
+"""Feeds tensors to an engine's own `load_weights`, and notices those that it passes over in silence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workers.rollout.servers.parcels import Parcel
+
+
+class _CopyWatch(TorchDispatchMode):
+    has_copied = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_copied |= operator is torch.ops.aten.copy_.default
+        return operator(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def load_parcel(model: Any, parcel: Parcel, device: torch.device, rename: Callable[[str], str] = str) -> None:
+    for name, view in parcel.open().items():
+        tensor = view.to(device, copy=True)  # vLLM keeps it until the rest of its layer has come.
+        if ".experts." in name:
+            tensor = tensor.mT  # Both engines expect the published layout, [experts, in, out].
+        with _CopyWatch() as watch:
+            model.load_weights([(rename(name), tensor)])
+        if not watch.has_copied:
+            raise ValueError(f"The engine did not take {name}.")
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()  # The sender is about to reuse the block.

@@ -1,0 +1,121 @@
+"""What a rank and its engine's process say to each other.
+
+That process may have another Python environment, so this package imports only PyTorch, NumPy and the engine.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from workers.rollout.servers.parcels import Parcel
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """LoRA that the engine applies itself."""
+
+    rank: int
+    alpha: float
+    endings: tuple[str, ...]  # Of the adapted layers' names.
+
+    @property
+    def peft_config(self) -> dict[str, Any]:
+        return {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "target_modules": list(self.endings)}
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's place in its replica."""
+
+    index: int
+    size: int
+    nodes: int
+    meeting_url: str
+
+    @property
+    def per_node(self) -> int:
+        return self.size // self.nodes
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The fields from `gpu_memory_utilization` on are the config's keys."""
+
+    folder: str  # The model's config and the trainer's processor; no weights.
+    device: str
+    dtype: str
+    seed: int
+    sleep_level: int  # 0: it never sleeps.
+    adapter: Adapter | None
+    has_videos: bool
+    max_model_len: int
+    gpu_memory_utilization: float
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_chunked_prefill: bool
+    enable_prefix_caching: bool
+    enforce_eager: bool
+    cudagraph_capture_sizes: list[int] | None
+    engine_kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Pixels as the trainer's processor made them, and the run of slots that they fill."""
+
+    key: str
+    pixels: np.ndarray
+    grid: tuple[int, int, int]
+    time_step: float
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """One group."""
+
+    token_ids: list[int]  # Placeholders expanded.
+    pictures: list[Picture]
+    positions: np.ndarray  # [axes, tokens]
+    seeds: list[int]  # One for each response.
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Decoding:
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    stop_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt_length: int  # As the engine counts it.
+    token_ids: list[int]
+    log_probs: list[float]
+
+
+class Server(Protocol):
+    """It starts awake, with random weights."""
+
+    def __init__(self, setup: Setup, seat: Seat) -> None: ...
+
+    def sleep(self) -> None: ...
+
+    def wake_weights(self) -> None: ...
+
+    def wake_cache(self) -> None: ...
+
+    def begin_loading(self) -> None: ...
+
+    def load(self, parcels: list[Parcel]) -> None:
+        """The same bucket, once for each seat."""
+
+    def finish_loading(self, adapter: str | None) -> None:
+        """Takes up the PEFT folder `adapter`, and forgets all that it computed with the weights before."""
+
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]: ...

@@ -1,0 +1,22 @@
+"""Adds the user's `engine_kwargs` to the arguments that we give an engine."""
+
+from collections.abc import Collection
+from typing import Any
+
+from conf.errors import Refusal, suggest
+
+
+def with_user_options(
+    engine: str, fixed: dict[str, Any], defaults: dict[str, Any], typed: dict[str, Any], known: Collection[str]
+) -> dict[str, Any]:
+    """The user's win over `defaults`, key by key within a dictionary, and may not contradict `fixed`."""
+    options = defaults | fixed
+    for name, value in typed.items():
+        key = f"actor_rollout_ref.rollout.engine_kwargs.{engine}.{name}"
+        if name not in known:
+            raise Refusal(f"{key} is no argument of this {engine}.{suggest(name, known)} Correct or remove it.")
+        if name in fixed and value != fixed[name]:
+            raise Refusal(f"{key} must stay {fixed[name]} in this job, which follows from other keys. Remove it.")
+        is_nested = isinstance(value, dict) and isinstance(options.get(name), dict)
+        options[name] = options[name] | value if is_nested else value
+    return {name: value for name, value in options.items() if name in known}

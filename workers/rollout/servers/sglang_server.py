@@ -1,0 +1,214 @@
+"""SGLang, with one front process for each node of a replica. Only the first takes calls."""
+
+import asyncio
+import base64
+import json
+import os
+import pickle
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import mm_schedule
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.server_args import ServerArgs
+
+from workers.rollout.servers.loading import load_parcel
+from workers.rollout.servers.messages import Answer, Decoding, Request, Seat, Setup
+from workers.rollout.servers.options import with_user_options
+from workers.rollout.servers.parcels import Parcel
+
+_KEPT_BACK = 8  # SGLang leaves the last few tokens of its context unused.
+
+
+class Server:
+    def __init__(self, setup: Setup, seat: Seat) -> None:
+        self.setup = setup
+        self.config = json.loads(Path(setup.folder, "config.json").read_bytes())
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = seat.meeting_url
+        self.engine = _Engine(**_options(setup, seat))
+        self.adapter: str | None = None  # Its name, once it is loaded.
+        if seat.index == 0:
+            self._in_schedulers(_prepare)
+
+    def sleep(self) -> None:
+        self._flush()
+        self.engine.release_memory_occupation(["kv_cache", "weights"])
+
+    def wake_weights(self) -> None:
+        self.engine.resume_memory_occupation(["weights"])
+
+    def wake_cache(self) -> None:
+        self.engine.resume_memory_occupation(["kv_cache"])
+
+    def begin_loading(self) -> None:
+        _check(*self.engine.begin_weight_update())
+
+    def load(self, parcels: list[Parcel]) -> None:
+        self._in_schedulers(_load, parcels)
+
+    def finish_loading(self, adapter: str | None) -> None:
+        _check(*self.engine.end_weight_update())
+        if adapter:
+            results = [self.engine.unload_lora_adapter(self.adapter)] if self.adapter else []
+            self.adapter = "actor"
+            for result in (*results, self.engine.load_lora_adapter(self.adapter, adapter)):
+                _check(result.success, result.error_message)
+        self._in_schedulers(_forget_images)
+        self._flush()
+
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]:
+        async def all_groups() -> list[list[Answer]]:
+            return await asyncio.gather(*(self._group(request, decoding) for request in requests))
+
+        # Without `enable_deterministic_inference` it ignores each response's seed, and draws from one stream.
+        self._in_schedulers(_seed, requests[0].seeds[0])
+        return self.engine.loop.run_until_complete(all_groups())
+
+    async def _group(self, request: Request, decoding: Decoding) -> list[Answer]:
+        prompt = self._prompt(request)
+
+        async def answer(seed: int, max_tokens: int) -> Answer:
+            parameters = {
+                "temperature": decoding.temperature,
+                "top_k": decoding.top_k if decoding.top_k > 0 else -1,
+                "top_p": decoding.top_p,
+                "repetition_penalty": decoding.repetition_penalty,
+                "sampling_seed": seed,
+                "max_new_tokens": max_tokens,
+                "stop_token_ids": decoding.stop_tokens,
+                "ignore_eos": not decoding.stop_tokens,
+                "no_stop_trim": True,
+            }
+            output = await self.engine.async_generate(
+                **prompt, sampling_params=parameters, return_logprob=True, lora_path=self.adapter
+            )
+            facts = output["meta_info"]
+            _check(facts["finish_reason"]["type"] != "abort", str(facts["finish_reason"]))
+            scored = facts["output_token_logprobs"]  # Each is a log-prob, a token and its text.
+            return Answer(facts["prompt_tokens"], [own[1] for own in scored], [own[0] for own in scored])
+
+        if len(request.seeds) > 1 and self.setup.enable_prefix_caching:
+            await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
+        return await asyncio.gather(*(answer(seed, request.max_tokens) for seed in request.seeds))
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        """As a processor's output, so that nothing is resized or expanded again. A video is its runs, as images."""
+        if not request.pictures:
+            return {"input_ids": request.token_ids}
+        image, video = self.config["image_token_id"], self.config["video_token_id"]
+        processed: dict[str, Any] = {
+            "format": "processor_output",
+            "pixel_values": torch.cat([torch.from_numpy(picture.pixels) for picture in request.pictures]),
+            "image_grid_thw": torch.tensor([picture.grid for picture in request.pictures]),
+        }
+        if video in request.token_ids:
+            delta = request.positions[0, -1] + 1 - len(request.token_ids)
+            processed |= {"mrope_positions": torch.tensor(request.positions), "mrope_position_delta": int(delta)}
+        token_ids = [image if token == video else token for token in request.token_ids]
+        return {"input_ids": token_ids, "image_data": [processed]}
+
+    def _flush(self) -> None:
+        _check(self.engine.flush_cache().success, "it kept its prefix cache")
+
+    def _in_schedulers(self, function: Any, *arguments: Any) -> None:
+        call = base64.b64encode(pickle.dumps((function, arguments))).decode()  # The channel carries plain data only.
+        self.engine.collective_rpc(_run_call.__name__, call=call)
+
+
+def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
+    sleeps = bool(setup.sleep_level) and setup.device != "cpu"
+    fixed = {
+        "model_path": setup.folder,
+        "load_format": "dummy",
+        "device": setup.device,
+        "dtype": setup.dtype,
+        "random_seed": setup.seed,
+        "tp_size": seat.size,
+        "pp_size": 1,
+        "dp_size": 1,
+        "nnodes": seat.nodes,
+        "node_rank": seat.index // seat.per_node,
+        "enable_memory_saver": sleeps,
+        "enable_weights_cpu_backup": sleeps and setup.sleep_level == 1,
+        "context_length": setup.max_model_len + _KEPT_BACK,
+    }
+    defaults: dict[str, Any] = {
+        "mem_fraction_static": setup.gpu_memory_utilization,
+        "max_running_requests": setup.max_num_seqs,
+        "max_prefill_tokens": setup.max_num_batched_tokens,
+        "chunked_prefill_size": setup.max_num_batched_tokens if setup.enable_chunked_prefill else -1,
+        "disable_radix_cache": not setup.enable_prefix_caching,
+        "disable_cuda_graph": setup.enforce_eager,
+        "cuda_graph_bs_decode": setup.cudagraph_capture_sizes,
+        "sleep_on_idle": True,  # Or each scheduler spins on a core while the trainer works.
+        "log_level": "error",
+    }
+    if setup.adapter:
+        fixed |= {"enable_lora": True, "max_lora_rank": setup.adapter.rank}
+        defaults |= {"lora_target_modules": list(setup.adapter.endings), "max_loras_per_batch": 1}
+    return with_user_options("sglang", fixed, defaults, setup.engine_kwargs, ServerArgs.__struct_fields__)
+
+
+def _check(has_succeeded: bool, message: str) -> None:
+    """SGLang reports most failures by its return value."""
+    if not has_succeeded:
+        raise RuntimeError(f"SGLang failed: {message}")
+
+
+def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
+    setattr(Scheduler, _run_call.__name__, _run_call)
+    run_scheduler_process(*arguments, **keywords)
+
+
+class _Engine(Engine):
+    run_scheduler_process_func = staticmethod(_run_scheduler)
+
+
+# What follows runs in each scheduler's process.
+
+
+def _run_call(scheduler: Any, call: str) -> None:
+    """Only the first scheduler's outcome is reported, so each raises any one's error."""
+    function, arguments = pickle.loads(base64.b64decode(call))
+    problem = None
+    problems: list[Any] = [None] * get_parallel().tp_size
+    try:
+        function(scheduler, *arguments)
+    except Exception:
+        problem = traceback.format_exc()
+    dist.all_gather_object(problems, problem, get_parallel().tp_group.cpu_group)
+    if any(problems):
+        raise RuntimeError(next(filter(None, problems)))
+
+
+def _prepare(scheduler: Any) -> None:
+    runner = scheduler.tp_worker.model_runner
+    if getattr(runner, "lora_manager", None):
+        runner.lora_manager.load_config = LoadConfig()  # It would take the adapter for a dummy too.
+    if hasattr(runner.model, "deepstack_visual_indexes"):  # Its MoE assumes three.
+        runner.model.model.deepstack_embed_to_decoder_layer = range(len(runner.model.deepstack_visual_indexes))
+
+
+def _load(scheduler: Any, parcels: list[Parcel]) -> None:
+    model = scheduler.tp_worker.model_runner.model
+    load_parcel(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, _older_name)
+
+
+def _older_name(name: str) -> str:
+    """SGLang knows every Qwen by the names of Qwen2.5-VL's published files, and that one by no others."""
+    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+
+
+def _forget_images(scheduler: Any) -> None:
+    """`flush_cache` leaves them."""
+    mm_schedule.embedding_cache.clear()
+
+
+def _seed(scheduler: Any, seed: int) -> None:
+    torch.manual_seed(seed)

@@ -1,0 +1,212 @@
+"""vLLM, with one process for each device. The seats of a replica all run the same calls and the same schedule.
+
+Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34.
+"""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.inputs import mm_input, tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+
+from workers.rollout.servers.loading import load_parcel
+from workers.rollout.servers.messages import Answer, Decoding, Picture, Request, Seat, Setup
+from workers.rollout.servers.options import with_user_options
+from workers.rollout.servers.parcels import Parcel
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# It says this of each frozen layer that is rightly not sent again.
+logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
+    lambda record: "Failed to load weights" not in record.getMessage()
+)
+
+
+class Server:
+    def __init__(self, setup: Setup, seat: Seat) -> None:
+        self.setup, self.seat = setup, seat
+        arguments = EngineArgs(**_options(setup, seat))
+        local_rank = seat.index % seat.per_node
+        os.environ.update(RANK=str(seat.index), WORLD_SIZE=str(seat.size), LOCAL_RANK=str(local_rank))
+        self.device = torch.device("cpu") if setup.device == "cpu" else torch.device(setup.device, local_rank)
+        # vLLM adopts a group that exists, and would otherwise open a port on every interface.
+        backend = current_platform.dist_backend
+        dist.init_process_group(backend, seat.meeting_url, rank=seat.index, world_size=seat.size)
+        self.engine = LLMEngine.from_engine_args(arguments)
+        (self.model,) = self.engine.apply_model(lambda model: model)
+        self.config = self.engine.model_config.hf_config
+        if self.config.model_type == "qwen2_5_vl":
+            _number_text_after_video_as_transformers(self.model)
+        self.lora: LoRARequest | None = None
+
+    def sleep(self) -> None:
+        self.engine.sleep(level=self.setup.sleep_level)
+
+    def wake_weights(self) -> None:
+        # vllm-ascend 0.23 swaps in transposed experts as it wakes, which a layerwise reload cannot fill.
+        layers = [(layer, dict(layer._parameters)) for layer in self.model.modules()]
+        self.engine.wake_up(["weights"])
+        for layer, parameters in layers:
+            layer._parameters.update(parameters)
+
+    def wake_cache(self) -> None:
+        self.engine.wake_up(["kv_cache"])
+
+    def begin_loading(self) -> None:
+        """Kernels may keep weights in layouts of their own; this makes each layer redo its conversion."""
+        with set_current_vllm_config(self.engine.vllm_config), self.device:
+            initialize_layerwise_reload(self.model)
+
+    def load(self, parcels: list[Parcel]) -> None:
+        with set_current_vllm_config(self.engine.vllm_config):
+            load_parcel(self.model, parcels[self.seat.index], self.device)
+
+    def finish_loading(self, adapter: str | None) -> None:
+        with set_current_vllm_config(self.engine.vllm_config), self.device:
+            finalize_layerwise_reload(self.model, self.engine.model_config)
+        if adapter:
+            self._replace_adapter(adapter)
+        if not self.engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache.")
+        self.engine.reset_mm_cache()
+        self.engine.reset_encoder_cache()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]:
+        for number, request in enumerate(requests):
+            prompt = self._prompt(request)
+            for sample, seed in enumerate(request.seeds):
+                parameters = SamplingParams(
+                    temperature=decoding.temperature,
+                    top_k=max(decoding.top_k, 0),
+                    top_p=decoding.top_p,
+                    repetition_penalty=decoding.repetition_penalty,
+                    seed=seed,
+                    max_tokens=request.max_tokens,
+                    ignore_eos=True,
+                    stop_token_ids=decoding.stop_tokens,
+                    logprobs=0,
+                    detokenize=False,
+                    output_kind=RequestOutputKind.FINAL_ONLY,
+                )
+                self.engine.add_request(f"{number}.{sample}", prompt, parameters, lora_request=self.lora)
+        answers: dict[str, Answer] = {}
+        while self.engine.has_unfinished_requests():
+            answers |= {output.request_id: _answer(output) for output in self.engine.step() if output.finished}
+        return [
+            [answers[f"{number}.{sample}"] for sample in range(len(request.seeds))]
+            for number, request in enumerate(requests)
+        ]
+
+    def _replace_adapter(self, folder: str) -> None:
+        number = self.lora.lora_int_id if self.lora else 0
+        if number:
+            self.engine.remove_lora(number)
+        self.lora = LoRARequest(f"actor{number + 1}", number + 1, folder)
+        self.engine.add_lora(self.lora)
+
+    def _prompt(self, request: Request) -> Any:
+        """In the form that vLLM's own processor would give, so that nothing is resized or expanded again."""
+        if not request.pictures:
+            return tokens_input(request.token_ids)
+        items: dict[str, list[Any]] = {}
+        keys: dict[str, list[str]] = {}
+        slots: dict[str, list[Any]] = {}
+        for picture in request.pictures:
+            modality, item = self._item(picture)
+            items.setdefault(modality, []).append(item)
+            keys.setdefault(modality, []).append(f"{picture.key}{picture.time_step}")
+            slots.setdefault(modality, []).append(PlaceholderRange(picture.start, picture.length))
+        return mm_input(request.token_ids, MultiModalKwargsItems(items), keys, slots)
+
+    def _item(self, picture: Picture) -> tuple[str, Any]:
+        """A stretch of video with one frame in its grid is an image to every family."""
+        pixels = torch.from_numpy(picture.pixels).to(self.engine.model_config.dtype)
+        modality, grids = "video" if picture.grid[0] > 1 else "image", torch.tensor([picture.grid])
+        if self.config.model_type == "idefics3":
+            large = {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, 0], dtype=torch.bool)}
+            small = {"num_patches": torch.tensor([1])}
+        elif modality == "video":
+            seconds = picture.time_step / self.config.vision_config.tokens_per_second
+            large = {"pixel_values_videos": pixels}
+            small = {"video_grid_thw": grids, "second_per_grid_ts": torch.tensor([seconds], dtype=torch.float64)}
+        else:
+            large, small = {"pixel_values": pixels}, {"image_grid_thw": grids}
+        fields = dict.fromkeys(large, MultiModalFieldConfig.flat_from_sizes(modality, torch.tensor([len(pixels)])))
+        fields |= dict.fromkeys(small, MultiModalFieldConfig.batched(modality, keep_on_cpu=True))
+        return modality, MultiModalKwargsItems.from_hf_inputs(large | small, fields)[modality][0]
+
+
+def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
+    batched = setup.max_num_batched_tokens
+    fixed = {
+        "model": setup.folder,
+        "load_format": "dummy",
+        "dtype": setup.dtype,
+        "seed": setup.seed,
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": seat.size,
+        "pipeline_parallel_size": 1,
+        "data_parallel_size": 1,
+        "enable_sleep_mode": bool(setup.sleep_level) and setup.device != "cpu",
+        "enable_lora": bool(setup.adapter),
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "mm_device_do_normalize": False,
+        "max_model_len": setup.max_model_len,
+    }
+    defaults: dict[str, Any] = {
+        "gpu_memory_utilization": setup.gpu_memory_utilization,
+        "max_num_seqs": setup.max_num_seqs,
+        # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
+        "max_num_batched_tokens": max(
+            batched, setup.max_num_seqs, 0 if setup.enable_chunked_prefill else setup.max_model_len
+        ),
+        "enable_chunked_prefill": setup.enable_chunked_prefill,
+        "enable_prefix_caching": setup.enable_prefix_caching,
+        "enforce_eager": setup.enforce_eager,
+        "disable_log_stats": True,
+        "mm_processor_cache_gb": 0,
+        "limit_mm_per_prompt": {} if setup.has_videos else {"video": 0},  # Or it keeps memory for the longest.
+    }
+    if setup.cudagraph_capture_sizes:
+        defaults["compilation_config"] = {"cudagraph_capture_sizes": setup.cudagraph_capture_sizes}
+    if setup.adapter:
+        defaults["max_lora_rank"] = next(rank for rank in _LORA_RANKS if rank >= setup.adapter.rank)
+    if setup.device == "npu":
+        defaults["additional_config"] = {"weight_nz_mode": 0}  # Weights in Ascend's own layout cannot be replaced.
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    return with_user_options("vllm", fixed, defaults, setup.engine_kwargs, known)
+
+
+def _answer(output: Any) -> Answer:
+    (completion,) = output.outputs
+    tokens = list(completion.token_ids)
+    log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
+    return Answer(len(output.prompt_token_ids), tokens, log_probs)
+
+
+def _number_text_after_video_as_transformers(model: Any) -> None:
+    """vLLM goes on from a video's last time position, and Transformers from its height or width."""
+    original = model.get_mrope_input_positions
+
+    def positions_of(input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+        positions, _ = original(input_tokens, mm_features)  # [3, tokens]
+        for feature in mm_features:
+            start, end = np.cumsum([feature.mm_position.offset, feature.mm_position.length])
+            positions[:, end:] -= positions[:, start:end].max() - positions[1:, start:end].max()
+        return positions, int(positions[0, -1]) + 1 - len(input_tokens)
+
+    model.get_mrope_input_positions = positions_of

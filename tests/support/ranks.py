@@ -73,7 +73,7 @@ class ForkedExecutor(InlineExecutor):
         self.gradients, self.pools = [], {}
 
     def devices_by_node(self, kind):
-        return [8]
+        return [8, 8]
 
     def model_pools(self, kind, shapes):
         self.pools = {role: ForkedPool(shape.ranks, self.gradients) for role, shape in shapes.items()}

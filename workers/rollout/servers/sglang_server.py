@@ -98,14 +98,25 @@ class Server:
         return await asyncio.gather(*(answer(seed, request.max_tokens) for seed in request.seeds))
 
     def _prompt(self, request: Request) -> dict[str, Any]:
-        """As a processor's output, so that nothing is resized or expanded again. A video is its runs, as images."""
+        """As a processor's output, so that nothing is resized or expanded again.
+
+        A video goes as one image for each frame of its grid: SGLang's Qwen2.5-VL would attend across frames.
+        """
         if not request.pictures:
             return {"input_ids": request.token_ids}
         image, video = self.config["image_token_id"], self.config["video_token_id"]
+        grids, spans = [], []
+        for picture in request.pictures:
+            frames, length = picture.grid[0], picture.length // picture.grid[0]
+            grids += [(1, *picture.grid[1:])] * frames
+            spans += [
+                (start, start + length - 1) for start in range(picture.start, picture.start + picture.length, length)
+            ]
         processed: dict[str, Any] = {
             "format": "processor_output",
             "pixel_values": torch.cat([torch.from_numpy(picture.pixels) for picture in request.pictures]),
-            "image_grid_thw": torch.tensor([picture.grid for picture in request.pictures]),
+            "image_grid_thw": torch.tensor(grids),
+            "offsets": spans,
         }
         if video in request.token_ids:
             delta = request.positions[0, -1] + 1 - len(request.token_ids)
@@ -114,7 +125,9 @@ class Server:
         return {"input_ids": token_ids, "image_data": [processed]}
 
     def _flush(self) -> None:
-        _check(self.engine.flush_cache().success, "it kept its prefix cache")
+        """A request is answered a moment before the scheduler is done with it."""
+        flushed = self.engine.loop.run_until_complete(self.engine.tokenizer_manager.flush_cache(timeout_s=60))
+        _check(flushed.success, "it kept its prefix cache")
 
     def _in_schedulers(self, function: Any, *arguments: Any) -> None:
         call = base64.b64encode(pickle.dumps((function, arguments))).decode()  # The channel carries plain data only.
@@ -133,6 +146,7 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
         "pp_size": 1,
         "dp_size": 1,
         "nnodes": seat.nodes,
+        "nccl_port": 0,  # It meets at our own point, but would look for a free port on every interface.
         "node_rank": seat.index // seat.per_node,
         "enable_memory_saver": sleeps,
         "enable_weights_cpu_backup": sleeps and setup.sleep_level == 1,

@@ -11,7 +11,7 @@ _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    for check in (_training, _lora, _cluster, _data, _rewards, _folders, _algorithm, _correction):
+    for check in (_training, _lora, _replay, _cluster, _data, _rewards, _folders, _algorithm, _correction):
         yield from check(config)
 
 
@@ -43,6 +43,13 @@ def _lora(config: Config) -> Iterator[str]:
                     re.compile(pattern)
                 except re.error as error:
                     yield f"{key}.{name}={pattern} is no regular expression: {error}. Correct it, or give a list."
+
+
+def _replay(config: Config) -> Iterator[str]:
+    if config.replay_mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
+        yield f"{_ACTOR}.router_replay.mode=R2 replays the old pass, which bypass mode leaves out. Use R3."
+    if config.replay_mode == "R2" and config.actor_rollout_ref.rollout.enable_rollout_routing_replay:
+        yield f"rollout.enable_rollout_routing_replay means R3. Remove it, or {_ACTOR}.router_replay.mode=R2."
 
 
 def _cluster(config: Config) -> Iterator[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from conf.setting import section, setting
 
-STRATEGIES = ("fsdp2", "fsdp")
+STRATEGIES = ("fsdp2", "fsdp", "megatron")
 # Each spelling of a floating-point type that verl takes, and PyTorch's name for it.
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"} | {
     name: name for name in ("float32", "bfloat16", "float16")

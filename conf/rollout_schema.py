@@ -73,6 +73,7 @@ class RolloutConfig(ServedEngineConfig, ScoringConfig):
     agreement_tolerance: float | None = setting(
         None, "The mean log-prob gap to the trainer that stops the first step. Null: by precision.", above=0
     )
+    enable_rollout_routing_replay: bool = setting(False, "The same as `actor.router_replay.mode=R3`.")
     engine_kwargs: EngineKwargs = section(EngineKwargs)
     checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)

@@ -6,6 +6,7 @@ from typing import Any
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.data_schema import DataConfig
 from conf.layout_schema import ALWAYS_CHUNKED, DTYPES, STRATEGIES, FSDPConfig, PoolConfig, ScoringConfig
+from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import RewardConfig
 from conf.rollout_schema import RolloutConfig
 from conf.setting import section, setting
@@ -24,6 +25,7 @@ ALIASES = {
     "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
     "actor_rollout_ref.model.lora.merge": "actor_rollout_ref.rollout.merge_lora",
+    "actor_rollout_ref.actor.megatron.router_replay": "actor_rollout_ref.actor.router_replay",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp_config": "critic.fsdp",
 }
@@ -76,6 +78,7 @@ class OptimConfig:
     lr_warmup_steps: int = setting(-1, "Steps of linear warm-up from 0. Not positive: use the ratio.")
     lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps.", at_least=0, at_most=1)
     min_lr_ratio: float = setting(0.0, "Where the cosine ends, as a share of the peak.", at_least=0, at_most=1)
+    override_optimizer_config: dict[str, Any] = setting({}, "Fields of Megatron's `OptimizerConfig`.")
 
 
 @dataclass
@@ -87,6 +90,8 @@ class PolicyLossConfig:
 class ActorConfig:
     strategy: str = setting("fsdp2", "The training backend; `fsdp` means `fsdp2`.", choices=STRATEGIES)
     fsdp_config: FSDPConfig = section(FSDPConfig)
+    megatron: MegatronConfig = section(MegatronConfig)
+    router_replay: RouterReplayConfig = section(RouterReplayConfig)
     optim: OptimConfig = section(OptimConfig)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     loss_agg_mode: str = setting("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
@@ -112,7 +117,8 @@ class ActorConfig:
 
 @dataclass
 class RefConfig(ScoringConfig):
-    strategy: str = setting("fsdp2", "As for the actor.", choices=STRATEGIES)
+    strategy: str | None = setting(None, "Null: the actor's.", choices=STRATEGIES)
+    megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
 
 
@@ -132,7 +138,8 @@ class CriticModelConfig(LoraConfig):
 
 @dataclass
 class CriticConfig(PoolConfig):
-    strategy: str = setting("fsdp2", "As for the actor.", choices=STRATEGIES)
+    strategy: str | None = setting(None, "Null: the actor's.", choices=STRATEGIES)
+    megatron: MegatronConfig = section(MegatronConfig)
     fsdp: FSDPConfig = section(FSDPConfig)
     model: CriticModelConfig = section(CriticModelConfig)
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=1e-5))
@@ -217,6 +224,12 @@ class Config:
     def sampling_seed(self) -> int:
         own = self.actor_rollout_ref.rollout.seed
         return self.trainer.seed if own is None else own
+
+    @property
+    def replay_mode(self) -> str:
+        roles = self.actor_rollout_ref
+        mode = roles.actor.router_replay.mode
+        return "R3" if mode == "disabled" and roles.rollout.enable_rollout_routing_replay else mode
 
     @property
     def needs_reference(self) -> bool:

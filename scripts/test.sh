@@ -14,8 +14,8 @@ ruff format --check .
 mypy
 lint-imports --no-logo
 # Tiny models gain nothing from a second thread, so two processes share the inline tests.
-OMP_NUM_THREADS=1 pytest -q -m "$tier and not engine" -n 2 --ignore tests/end_to_end
+OMP_NUM_THREADS=1 pytest -q -m "$tier and not backend" -n 2 --ignore tests/end_to_end
 if [ "$*" = all ]; then
-  pytest -q -m "$tier and not engine" tests/end_to_end --durations=5
-  scripts/test_engines.sh -m "engine and $tier"
+  pytest -q -m "$tier and not backend" tests/end_to_end --durations=5
+  scripts/test_backends.sh -m "backend and $tier"
 fi

@@ -40,7 +40,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("engine"):
+    for mark in item.iter_markers("backend"):
         if not importlib.util.find_spec(mark.args[0]):
             pytest.skip(f"needs {mark.args[0]}: run under tests/cpu_backends.sh")
 

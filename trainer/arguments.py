@@ -108,6 +108,8 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
         if word in flags:
             continue
         key, value = word.lstrip("+").split("=", 1)
+        if key == "model_engine":  # verl's name for the group.
+            key, value = "strategy", re.sub(r"\bdp\b", "fsdp2", value)
         if key == "recipe":
             overrides.pop(key, None)
             if value != "null":

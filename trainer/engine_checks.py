@@ -6,7 +6,7 @@ from dataclasses import fields
 from conf.errors import Refusal
 from conf.rollout_schema import ServedEngineConfig
 from conf.schema import Config
-from workers.cluster.loopback import is_own_cluster
+from trainer.placement import runs_on_driver_packages
 from workers.models.outline import ModelOutline
 from workers.rollout.kinds import KINDS
 
@@ -30,9 +30,7 @@ def check_engine(config: Config, actor: ModelOutline) -> None:
     ):
         if value > limit:
             raise Refusal(f"{kind.label} takes {_KEY}.{key} up to {limit}. Lower it, or use another engine.")
-    # The nodes of a running cluster may have what the driver lacks; each checks for itself.
-    ray_init = config.ray_kwargs.ray_init
-    if config.trainer.executor == "inline" or (is_own_cluster(ray_init.address) and not ray_init.runtime_env):
+    if runs_on_driver_packages(config):
         kind.check_installed(rollout.python, config.trainer.device)
 
 

@@ -1,6 +1,6 @@
 """Which worker generates, how it is set up, and which tensors it is sent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.job import Job
@@ -22,7 +22,7 @@ class EnginePlan:
     changing: set[str]  # What it needs again after an update.
     bucket_bytes: float
     replica_size: int = 1
-    merges_adapters: bool = False
+    merged_scales: dict[str, float] = field(default_factory=dict)  # By layer, if adapters are sent merged.
 
 
 def plan_engine(job: Job) -> EnginePlan:
@@ -33,7 +33,9 @@ def plan_engine(job: Job) -> EnginePlan:
     shapes, changing = outline.shapes, set(outline.trained)
     bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
     if rollout.name == "native":
-        return EnginePlan(NativeEngine, (rollout, stop_tokens), shapes, changing, bucket_bytes)
+        return EnginePlan(
+            NativeEngine, (rollout, stop_tokens, config.replay_mode == "R3"), shapes, changing, bucket_bytes
+        )
 
     scales = adapters.scales(outline.model) if adapters else {}
     adapter = _adapter_for(KINDS[rollout.name], outline, scales) if scales and not rollout.merge_lora else None
@@ -53,12 +55,13 @@ def plan_engine(job: Job) -> EnginePlan:
         stop_tokens=stop_tokens,
         pixel_limits=(data.min_pixels, data.max_pixels),
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
+        reports_experts=config.replay_mode == "R3",
         max_model_len=rollout.max_model_len or needed,
         sleep_level=(rollout.sleep_level or (1 if scales else 2)) if sleeps else 0,
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )
     size = rollout.tensor_model_parallel_size
-    return EnginePlan(ServedEngine, (rollout, served), shapes, changing, bucket_bytes, size, merges)
+    return EnginePlan(ServedEngine, (rollout, served), shapes, changing, bucket_bytes, size, scales if merges else {})
 
 
 def _adapter_for(kind: EngineKind, outline: ModelOutline, scales: dict[str, float]) -> Adapter | None:

@@ -13,7 +13,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import open_parts
 from trainer.engine_checks import check_engine, check_room_for_responses
-from trainer.layout import check_parallel_sizes
+from trainer.layout import check_parallel_sizes, check_strategies
 from trainer.placement import check_local_hardware
 from workers.models.checkpoint import Checkpoint
 from workers.models.outline import ModelOutline
@@ -64,6 +64,7 @@ def check_job(config: Config) -> Job:
     find_estimator(config.algorithm.adv_estimator)
     find_policy_loss(config.actor_rollout_ref.actor.policy_loss.loss_mode)
     models = _outline_models(config)
+    check_strategies(config, models)
     check_parallel_sizes(config, models)
     check_engine(config, models["actor"])
     checkpoint = models["actor"].source.checkpoint

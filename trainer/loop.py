@@ -43,7 +43,9 @@ class Loop:
         self.agreement.probe_if_needed(groups, step)
 
         # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
-        is_read_early = algorithm.use_kl_in_reward or algorithm.rollout_correction.corrects
+        is_read_early = (
+            algorithm.use_kl_in_reward or algorithm.rollout_correction.corrects or config.replay_mode == "R2"
+        )
         has_old = not trains_actor or (not bypass and (is_read_early or not saving))
         if has_old:
             self.updates.old_pass(batch, range(len(groups)), metrics)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
 
+from trainer.replay import with_routes, without_routes
 from workers.batch import Group, Objective, Output
 from workers.cluster.group import Executor, WorkerGroup
 from workers.model_worker import ModelWorker
@@ -37,7 +38,10 @@ class ModelGroup(Generic[Output]):
         executor: Executor,
         score_limit: MicroBatchLimit,
         update_limit: MicroBatchLimit,
+        replays: bool = False,
     ) -> None:
+        """Unless it `replays`, the model's routers choose for themselves."""
+        self.replays = replays
         self.workers = workers
         self.spec = spec
         self.share = executor.share
@@ -49,12 +53,18 @@ class ModelGroup(Generic[Output]):
         dealt = self._deal(groups, self.score_limit)
         return self._join(dealt, self.workers.each(ModelWorker.score, dealt)())
 
+    def score_and_route(self, groups: list[Group], layers: int) -> tuple[PassResult[Output], list[Group]]:
+        """Also the groups again, with the experts that this pass chose."""
+        dealt = self._deal(groups, self.score_limit)
+        outputs, routes = zip(*self.workers.each(ModelWorker.score_and_route, dealt)(), strict=True)
+        return self._join(dealt, outputs), with_routes(groups, dealt, routes, layers)
+
     def update(self, groups: list[Group], objective: Objective[Output], rate: float) -> UpdateResult[Output]:
         dealt = self._deal(groups, self.update_limit)
         updates = self.workers.each(ModelWorker.update, dealt, self.share(objective), rate)()
         self.version += 1
         metrics: dict[str, float] = defaultdict(float, grad_norm=updates[0].grad_norm)
-        for update in updates[:: self.spec.sequence_size]:
+        for update in updates[self._reporting]:
             for name, share in update.shares.items():
                 metrics[name] += share
         joined = self._join(dealt, [update.outputs for update in updates])
@@ -69,14 +79,20 @@ class ModelGroup(Generic[Output]):
 
     def _deal(self, groups: list[Group], limit: MicroBatchLimit) -> list[list[MicroBatch]]:
         """By rank. Neighbours that split a row get the same micro-batches, and add up their token budgets."""
-        size = self.spec.sequence_size
-        limit = replace(limit, tokens=limit.tokens * size)
-        dealt = deal(groups, len(self.workers.pool) // size, limit, self.spec.config.share_prefix)
-        return [batches for batches in dealt for _ in range(size)]
+        spec, size = self.spec, self.spec.ranks_per_row
+        limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
+        groups = groups if self.replays else list(map(without_routes, groups))
+        dealt = deal(groups, len(self.workers.pool) // size // spec.stages, limit, spec.config.share_prefix)
+        return [batches for batches in dealt for _ in range(size)] * spec.stages
+
+    @property
+    def _reporting(self) -> slice:
+        """One rank of the last stage for each row."""
+        return slice(-len(self.workers.pool) // self.spec.stages, None, self.spec.ranks_per_row)
 
     def _join(self, dealt: list[list[MicroBatch]], outputs: Sequence[list[Output]]) -> PassResult[Output]:
         by_response, tokens = {}, 0
-        for batches, of_rank in list(zip(dealt, outputs, strict=True))[:: self.spec.sequence_size]:
+        for batches, of_rank in list(zip(dealt, outputs, strict=True))[self._reporting]:
             for batch, output in zip((batch for batch in batches if batch.groups), of_rank, strict=True):
                 tokens += sum(map(packed_length, batch.groups))
                 for row, response in enumerate(batch.responses):

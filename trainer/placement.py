@@ -30,6 +30,12 @@ def pool_shapes(config: Config) -> dict[str, PoolShape]:
     }
 
 
+def runs_on_driver_packages(config: Config) -> bool:
+    """Otherwise the workers may have what the driver lacks, and each checks for itself."""
+    ray_init = config.ray_kwargs.ray_init
+    return config.trainer.executor == "inline" or (is_own_cluster(ray_init.address) and not ray_init.runtime_env)
+
+
 def check_local_hardware(config: Config) -> None:
     """Before anything starts. What a running cluster has is known only once it is joined."""
     trainer = config.trainer

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,9 @@ class Roles:
         self.specs = model_specs(job.config)
         reward = job.config.reward
         self.tally = Tally(job.rewards, reward.fallback_score)
-        self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config))
+        # Megatron overlaps communication with computing only if kernels start in order.
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(own.megatron for own in self.specs.values()) else {}
+        self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config), variables)
         facts = run_facts(job.config, job.total_steps, job.columns)
         scorers = executor.reward_pool(reward.num_workers, reward.num_gpus)
         self.reward = WorkerGroup("reward", scorers, RewardWorker, reward, facts)
@@ -69,9 +72,9 @@ class Roles:
         plan = plan_engine(self.job)
         self.rollout = launch("rollout", plan.worker, specs["actor"], *plan.arguments)
         self.replica_size = plan.replica_size
-        actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature, plan.merges_adapters)
+        actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature, plan.merged_scales)
         self.actor: ModelGroup[TokenScores] = ModelGroup(
-            actors, specs["actor"], self.executor, self._scoring_limit(roles.rollout), update_limit
+            actors, specs["actor"], self.executor, self._scoring_limit(roles.rollout), update_limit, replays=True
         )
         self.sync_weights = WeightSync(plan, self.actor, self.rollout)
         if config.needs_reference:
@@ -99,11 +102,15 @@ class Roles:
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
         """A group stays on one replica, which then computes its prompt and its images once."""
+        prompts = [replace(prompt, experts=None) for prompt in prompts]
         self.sync_weights()
         shares = even_slices(len(prompts), len(self.rollout.pool) // self.replica_size)
         by_rank = [prompts[share] for share in shares for _ in range(self.replica_size)]
-        responses = itertools.chain(*self.rollout.each(Engine.generate, by_rank, sampling)())
-        return list(map(Group, prompts, responses))
+        answers = itertools.chain(*self.rollout.each(Engine.generate, by_rank, sampling)())
+        return [
+            Group(replace(prompt, experts=answer.prompt_experts), answer.responses)
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
 
     def start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
         """Rewards have their own processes, so they work while the model does."""

@@ -25,15 +25,20 @@ class Updates:
         self.health = health
         self.config = job.config
         self.total_steps = job.total_steps
+        self.layers = job.checkpoint.config.text_config.num_hidden_layers
         self.actor = job.config.actor_rollout_ref.actor
         self.correction = job.config.algorithm.rollout_correction
 
     def old_pass(self, batch: Experience, groups: Sequence[int], metrics: StepMetrics) -> None:
         with metrics.timer("old_log_prob"):
-            if groups:
+            if not groups:
+                return
+            if self.config.replay_mode == "R2":  # Then it is always of all groups.
+                result, batch.groups = self.roles.actor.score_and_route(batch.groups, self.layers)
+            else:
                 result = self.roles.actor.score([batch.groups[index] for index in groups])
-                batch.observe(groups, result.outputs)
-                metrics.count("perf/computed_tokens", result.tokens)
+            batch.observe(groups, result.outputs)
+            metrics.count("perf/computed_tokens", result.tokens)
 
     def update_critic(self, batch: Experience, step: int, metrics: StepMetrics) -> None:
         critic, actor = self.config.critic, self.actor

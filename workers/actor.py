@@ -6,20 +6,19 @@ from conf.schema import OptimConfig
 from workers.batch import TokenScores
 from workers.cluster.host import Host
 from workers.model_worker import ModelWorker
-from workers.models.policy import Policy
 from workers.models.stored_weights import adapter_names, merge_adapter
 from workers.rank import ModelSpec, Rank
-from workers.training.fsdp.backend import FSDPBackend
+from workers.training.backends import open_backend
 
 
 class ActorWorker(ModelWorker[TokenScores]):
     def __init__(
-        self, host: Host, spec: ModelSpec, optim: OptimConfig, temperature: float, merges_adapters: bool
+        self, host: Host, spec: ModelSpec, optim: OptimConfig, temperature: float, merged_scales: dict[str, float]
     ) -> None:
-        self.rank, source = Rank.of(host), spec.source()
-        self.policy = Policy(source, self.rank.features, spec.device, temperature)
-        self.backend = FSDPBackend(self.policy, source, spec, self.rank, optim)
-        self._merged = source.adapters.scales(self.policy.model) if source.adapters and merges_adapters else {}
+        """`merged_scales` has the layers whose adapters the engine wants merged."""
+        self.rank = Rank.of(host)
+        self.backend = open_backend(spec, self.rank, optim, temperature)
+        self._merged = merged_scales
 
     def weights_for_engine(self, names: list[str]) -> dict[str, Tensor]:
         """Whole, on every rank."""

@@ -28,6 +28,7 @@ class Prompt:
     positions: Tensor  # [axes, tokens]: three axes under M-RoPE, else one
     images: tuple[VisionInput, ...]  # In the order of their slots.
     repeat: int = 0  # How often the row came earlier in its batch; each time gets its own draws.
+    experts: Tensor | None = None  # uint8 [tokens, layers, experts a token], to replay
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -44,10 +45,13 @@ class Response:
     log_probs: list[float]  # Of the distribution that the engine sampled from.
     loss_mask: list[bool]  # False on tokens that the policy did not choose.
     truncated: bool = False  # The length limit ended it, not a stop token.
+    experts: Tensor | None = None  # As the prompt's, for every token but the last.
 
     @classmethod
-    def sampled(cls, token_ids: list[int], log_probs: list[float], stop_tokens: Container[int]) -> "Response":
-        return cls(token_ids, log_probs, [True] * len(token_ids), truncated=token_ids[-1] not in stop_tokens)
+    def sampled(
+        cls, token_ids: list[int], log_probs: list[float], stop_tokens: Container[int], experts: Tensor | None = None
+    ) -> "Response":
+        return cls(token_ids, log_probs, [True] * len(token_ids), token_ids[-1] not in stop_tokens, experts)
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -57,6 +61,13 @@ class Response:
 class Group:
     prompt: Prompt
     responses: tuple[Response, ...]
+
+
+class Generated(NamedTuple):
+    """An engine's answer to one prompt."""
+
+    responses: tuple[Response, ...]
+    prompt_experts: Tensor | None = None
 
 
 class TokenScores(NamedTuple):

@@ -49,9 +49,9 @@ def detect_device() -> str:
     return next(filter(count_devices, ("npu", "cuda")), "cpu")
 
 
-def worker_environment(kind: str) -> dict[str, str]:
+def worker_environment(kind: str, defaults: dict[str, str]) -> dict[str, str]:
     """What a rank needs before it starts. A value that the user exported wins."""
-    return {name: os.environ.get(name, value) for name, value in HARDWARE[kind].environment.items()}
+    return {name: os.environ.get(name, value) for name, value in (HARDWARE[kind].environment | defaults).items()}
 
 
 def dtype_named(name: str) -> torch.dtype:

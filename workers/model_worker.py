@@ -6,6 +6,7 @@ from typing import Generic
 
 from workers.batch import Objective, Output
 from workers.cluster.group import Shared
+from workers.models.routing import Routes
 from workers.training.backend import RankUpdate, TrainingBackend
 from workers.training.balance import MicroBatch
 
@@ -15,6 +16,10 @@ class ModelWorker(Generic[Output]):
 
     def score(self, batches: Sequence[MicroBatch]) -> list[Output]:
         return self.backend.score(batches)
+
+    def score_and_route(self, batches: Sequence[MicroBatch]) -> tuple[list[Output], list[Routes]]:
+        routes: list[Routes] = []
+        return self.backend.score(batches, routes), routes
 
     def update(
         self, batches: Sequence[MicroBatch], objective: Shared[Objective[Output]], rate: float

@@ -1,5 +1,6 @@
 """What the roles in one process share: its device, its place among the pool's ranks, and the feature cache."""
 
+import contextlib
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, 
 from workers.device import HARDWARE, Device, count_devices
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
+from workers.training.megatron.spec import MegatronSpec
 
 ROLE = "device"
 
@@ -32,6 +34,16 @@ class ModelSpec:
     sequence_size: int
     seed: int
     is_critic: bool = False
+    megatron: MegatronSpec | None = None  # If set, `fsdp` is not read, and the sequence size is its context size.
+
+    @property
+    def ranks_per_row(self) -> int:
+        """Neighbours that get the same micro-batches."""
+        return self.sequence_size * (self.megatron.sizes.tensor if self.megatron else 1)
+
+    @property
+    def stages(self) -> int:
+        return self.megatron.sizes.pipeline if self.megatron else 1
 
     def source(self) -> ModelSource:
         return ModelSource(self.config, self.seed, self.is_critic)
@@ -64,6 +76,7 @@ class Rank:
         device.select(host.accelerator)
         choose_interface(host.address)
         self.meetings = Meetings(host.address)
+        self.on_close = contextlib.ExitStack()
         self.features = FeatureCache(int(feature_cache_gb * 2**30))
         self._tenant: Tenant | None = None
         self._store: dist.Store | None = None
@@ -88,6 +101,10 @@ class Rank:
             backend, store=self._store, rank=self.index, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
         )
 
+    def join_if_alone(self) -> None:
+        if self._store is None:
+            self.join(None)
+
     def join_link(self, member: int | None, point: MeetingPoint, members: int) -> None:
         if member is not None:
             self.link = Link(point, member, members, self.device.kind)
@@ -101,8 +118,7 @@ class Rank:
 
     def mesh(self, name: str, inner: int) -> DeviceMesh:
         """Dimension `name` joins runs of `inner` neighbours, who share a node if they fit on one."""
-        if self._store is None:
-            self.join(None)
+        self.join_if_alone()
         if (name, inner) not in self._meshes:
             shape = {"across": self.size // inner, name: inner} if inner < self.size else {name: inner}
             mesh = init_device_mesh(self.device.kind, tuple(shape.values()), mesh_dim_names=tuple(shape))
@@ -128,6 +144,7 @@ class Rank:
         return path.exists()
 
     def close(self) -> None:
+        self.on_close.close()
         if self._store is not None:
             dist.destroy_process_group()
             self._store = None

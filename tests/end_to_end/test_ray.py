@@ -206,12 +206,12 @@ class Witness:
 
 config = RayInitConfig(sys.argv[1], runtime_env={"env_vars": {"HCCL_CONNECT_TIMEOUT": 9}})
 with ray_executor.ray_executor(config) as executor:
-    pools = {kind: executor.model_pools(kind, {"actor": shape})["actor"] for kind, shape in
+    pools = {kind: executor.model_pools(kind, {"actor": shape}, {})["actor"] for kind, shape in
              (("cuda", PoolShape(1, 2)), ("npu", PoolShape(2, 1)))}
     report = {kind: WorkerGroup("witness", pool, Witness).broadcast(Witness.tell) for kind, pool in pools.items()}
     ray_executor.PLACEMENT_TIMEOUT_S = 1
     try:
-        executor.model_pools("cuda", {"critic": PoolShape(2, 1)})
+        executor.model_pools("cuda", {"critic": PoolShape(2, 1)}, {})
     except Refusal as refusal:
         print(json.dumps({**report, "busy": str(refusal)}))
 """

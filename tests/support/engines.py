@@ -17,7 +17,7 @@ def case(engine, *values, in_ci=False, id=None):
     """A test's parameters, marked for their engine."""
     name = id or "-".join(map(str, (engine, *values)))
     marks = [pytest.mark.slow if in_ci else pytest.mark.exhaustive, pytest.mark.xdist_group(name)]
-    return pytest.param(engine, *values, marks=marks + [pytest.mark.engine(engine)] * (engine != "native"), id=name)
+    return pytest.param(engine, *values, marks=marks + [pytest.mark.backend(engine)] * (engine != "native"), id=name)
 
 
 class Rig:

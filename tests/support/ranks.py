@@ -16,7 +16,8 @@ from workers.cluster.inline import InlineExecutor
 FORKS = multiprocessing.get_context("forkserver")
 _FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")
 FORKS.set_forkserver_preload(
-    [__name__, "trainer.roles", "peft", *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES)]
+    [__name__, "trainer.roles", "peft", "workers.training.megatron.backend"]  # The last only where it is installed.
+    + [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 )
 HANG_S = 300
 
@@ -75,7 +76,7 @@ class ForkedExecutor(InlineExecutor):
     def devices_by_node(self, kind):
         return [8, 8]
 
-    def model_pools(self, kind, shapes):
+    def model_pools(self, kind, shapes, defaults):
         self.pools = {role: ForkedPool(shape.ranks, self.gradients) for role, shape in shapes.items()}
         return self.pools
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import transformers
 from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -80,6 +81,8 @@ def watching_gradients():
                 names[id(weight)] = plain_name(name.removeprefix("model.").replace("value_head", "lm_head"))
 
     def before_step(optimizer, *_):
+        if not any(isinstance(weight, Parameter) for weight in optimizer.param_groups[0]["params"]):
+            return  # Megatron's flat shards; those tests read gradients from checkpoints.
         steps.append({})
         for weight in optimizer.param_groups[0]["params"]:
             gradient = (

@@ -83,7 +83,7 @@ def test_lora_is_merged_where_the_engine_cannot_apply_it(
 ):
     changes = {**changes, f"{MODEL}.lora_adapter_path": write_adapter(tmp_path, checkpoint(), parts)}
     plan = plan_engine(checked_job({**one_step, **ELSEWHERE, "rollout": engine, **changes}))
-    assert plan.merges_adapters == merges
+    assert bool(plan.merged_scales) == merges
     assert {".lora_" in name for name in plan.changing} == {not merges}
     assert ("model.language_model.layers.0.self_attn.k_proj.weight" in plan.changing) == merges
     assert "model.language_model.embed_tokens.weight" in plan.shapes.keys() - plan.changing

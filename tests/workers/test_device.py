@@ -12,7 +12,7 @@ from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
 from tests.support.samples import FAMILIES, RECORDS
 from trainer.arguments import compose_runs
 from workers.device import worker_environment
-from workers.training.fsdp import optimizer
+from workers.training import loss_scale
 
 HAS_GPU = torch.cuda.is_available()
 DTYPE = f"{FSDP}.mixed_precision.param_dtype"
@@ -31,7 +31,7 @@ def test_absent_hardware_is_refused(refused, device):
 
 def test_npu_workers_get_their_environment_unless_the_user_set_it(monkeypatch):
     monkeypatch.setenv("HCCL_CONNECT_TIMEOUT", "7")
-    assert worker_environment("npu") == {
+    assert worker_environment("npu", {}) == {
         "HCCL_CONNECT_TIMEOUT": "7",
         "HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050",
         "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050",
@@ -66,7 +66,7 @@ def test_half_precision_stays_near_the_fp32_oracle(train, checkpoint, family, dt
 @slow
 def test_an_fp16_overflow_costs_a_pass_and_not_the_update(train, monkeypatch):
     expected = train({DTYPE: "fp16"}).metrics[0]["actor/grad_norm"]
-    monkeypatch.setattr(optimizer, "FIRST_FP16_SCALE", 2.0**24)
+    monkeypatch.setattr(loss_scale, "FIRST_FP16_SCALE", 2.0**24)
     (record,) = train({DTYPE: "fp16"}).metrics
     assert record["actor/skipped_updates"] == 0
     assert record["actor/grad_norm"] == pytest.approx(expected, rel=0.01)

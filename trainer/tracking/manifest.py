@@ -25,6 +25,7 @@ _PACKAGES = (
     "pillow",
     "ray",
     "hydra-core",
+    "megatron-core",
     "vllm",
     "sglang",
 )

@@ -77,8 +77,8 @@ class Pool(Protocol):
 class Executor(Protocol):
     def devices_by_node(self, kind: str) -> list[int]: ...
 
-    def model_pools(self, kind: str, shapes: dict[str, PoolShape]) -> dict[str, Pool]:
-        """Each rank has a device of its own."""
+    def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
+        """Each rank has a device of its own, and those `defaults` in its environment that the user has not set."""
 
     def reward_pool(self, count: int, gpus_each: float) -> Pool: ...
 

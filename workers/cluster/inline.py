@@ -30,8 +30,8 @@ class InlineExecutor:
     def devices_by_node(self, kind: str) -> list[int]:
         return [count_devices(kind)]
 
-    def model_pools(self, kind: str, shapes: dict[str, PoolShape]) -> dict[str, Pool]:
-        self._export(worker_environment(kind))
+    def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
+        self._export(worker_environment(kind, defaults))
         return dict.fromkeys(shapes, self.models)
 
     def reward_pool(self, count: int, gpus_each: float) -> Pool:

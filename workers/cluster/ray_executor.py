@@ -88,13 +88,16 @@ class RayExecutor:
     def devices_by_node(self, kind: str) -> list[int]:
         return [int(node["Resources"].get(HARDWARE[kind].label, 0)) for node in ray.nodes() if node["Alive"]]
 
-    def model_pools(self, kind: str, shapes: dict[str, PoolShape]) -> dict[str, Pool]:
+    def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         resource = HARDWARE[kind].label
         # Ray would give each rank one thread; the ranks have their nodes' cores to themselves.
         cores = [count for count in self.devices_by_node("cpu") if count] or [1]
         crowd = math.ceil(sum(shape.ranks for shape in shapes.values()) / len(cores))
         threads = max(1, min(cores) // max(crowd, *(shape.per_node for shape in shapes.values())))
-        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)), **worker_environment(kind)}
+        variables = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+            **worker_environment(kind, defaults),
+        }
         # Ray takes GPUs by a keyword of their own, and a rank reserves no core: on CPU, ranks may outnumber them.
         each = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
         actor = ray.remote(num_cpus=0, runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceHost)

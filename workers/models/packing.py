@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workers.batch import Group, VisionInput
 from workers.models.attention import AttentionLayout, PackedLayout, Segment
+from workers.models.families import Family
+from workers.models.routing import FREE
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,35 @@ class DecoderInput:
     images: tuple[VisionInput, ...]  # In the order of their slots.
     # Those of the images' tokens that fill the slots: fewer than all where a rank has only part of a row.
     image_tokens: range | None = None
+    experts: Tensor | None = None  # uint8 [tokens, layers, experts a token], to replay
+    first_token: int = 0  # Where it starts in the whole row.
+
+    def stretch(self, start: int, length: int, family: Family) -> "DecoderInput":
+        """Padded past the end. An image across a boundary passes the tower on both sides, and each keeps its own."""
+
+        def own(per_token: Tensor, padding: int = 0) -> Tensor:
+            part = per_token[..., start : start + length]
+            return pad(part, (0, length - part.shape[-1]), value=padding)
+
+        before = self.image_tokens.start if self.image_tokens else 0
+        first, last = (before + int(self.image_slots[:bound].sum()) for bound in (start, start + length))
+        images, skipped, seen = [], 0, 0
+        for image in self.images:
+            size = family.tokens_in(image.grid)
+            if seen + size <= first:
+                skipped += size
+            elif seen < last and first < last:
+                images.append(image)
+            seen += size
+        return DecoderInput(
+            token_ids=own(self.token_ids),
+            positions=own(self.positions),
+            image_slots=own(self.image_slots),
+            images=tuple(images),
+            image_tokens=range(first - skipped, last - skipped),
+            experts=None if self.experts is None else own(self.experts.movedim(0, -1), FREE).movedim(-1, 0),
+            first_token=self.first_token + start,
+        )
 
 
 @dataclass(frozen=True)
@@ -40,6 +72,7 @@ def packed_length(group: Group) -> int:
 
 def pack(groups: Sequence[Group], device: str) -> PackedRow:
     token_ids, positions, image_slots, segments = [], [], [], []
+    experts: list[Tensor] = []
     labels: list[int] = []
     predictors: list[int] = []
     filled = 0
@@ -48,6 +81,8 @@ def pack(groups: Sequence[Group], device: str) -> PackedRow:
         token_ids.append(prompt.token_ids)
         positions.append(prompt.positions)
         image_slots.append(prompt.image_slots)
+        routed = [prompt.experts, *(response.experts for response in group.responses)]
+        experts += [own for own in routed if own is not None]
         filled += len(prompt)
         prompt_end, start = filled - 1, prompt.next_position
         for response in group.responses:
@@ -67,6 +102,7 @@ def pack(groups: Sequence[Group], device: str) -> PackedRow:
         positions=torch.cat(positions, dim=1).to(device),
         image_slots=torch.cat(image_slots).to(device),
         images=tuple(image for group in groups for image in group.prompt.images),
+        experts=torch.cat(experts).to(device) if experts else None,
     )
     return PackedRow(
         inputs=inputs,

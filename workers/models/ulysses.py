@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from workers.models.attention import AttentionLayout
 from workers.models.families import Family
-from workers.models.packing import DecoderInput, PackedRow
+from workers.models.packing import PackedRow
 
 
 class _AllToAll(torch.autograd.Function):
@@ -20,6 +20,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, sent: Tensor, ranks: dist.ProcessGroup) -> Tensor:
         context.ranks = ranks
+        if ranks.size() == 1:
+            return sent
         sent = sent.contiguous()
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=ranks)
@@ -66,29 +68,14 @@ class RowStretch(PackedRow):
         return super().by_response(torch.where(self.is_own, own, everyones))
 
 
-def own_stretch(row: PackedRow, ranks: dist.ProcessGroup, family: Family) -> RowStretch:
-    """Labels go with the token that predicts them, so none is shifted across a boundary."""
-    whole, tokens = row.inputs, len(row.inputs.token_ids)
-    length = math.ceil(tokens / ranks.size())
+def own_stretch(row: PackedRow, ranks: dist.ProcessGroup, family: Family, multiple: int = 1) -> RowStretch:
+    """Of a length that `multiple` divides. Labels go with the token that predicts them, so none is shifted."""
+    tokens = len(row.inputs.token_ids)
+    length = math.ceil(tokens / ranks.size() / multiple) * multiple
     start, end = ranks.rank() * length, (ranks.rank() + 1) * length
-
-    def own(per_token: Tensor) -> Tensor:
-        return pad(per_token, (0, ranks.size() * length - tokens))[..., start:end]
-
-    # An image across a boundary passes the tower on both sides, and each keeps its own tokens of it.
-    first, last = (int(whole.image_slots[:bound].sum()) for bound in (start, end))
-    images, skipped, seen = [], 0, 0
-    for image in whole.images:
-        size = family.tokens_in(image.grid)
-        if seen + size <= first:
-            skipped += size
-        elif seen < last:
-            images.append(image)
-        seen += size
-    stretch = (own(whole.token_ids), own(whole.positions), own(whole.image_slots))
     is_own = (start <= row.predictors) & (row.predictors < end)
     return RowStretch(
-        inputs=DecoderInput(*stretch, tuple(images), range(first - skipped, last - skipped)),
+        inputs=row.inputs.stretch(start, length, family),
         layout=UlyssesLayout(row.layout, tokens, ranks),
         labels=row.labels[is_own],
         predictors=row.predictors[is_own] - start,

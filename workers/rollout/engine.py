@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.batch import Prompt, Response
+from workers.batch import Generated, Prompt
 from workers.cluster.host import Host
 from workers.rank import ModelSpec, Rank
 
@@ -87,7 +87,7 @@ class Engine(ABC):
         self._missing = set(self.shapes)
 
     @abstractmethod
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[Response, ...]]:
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
         """`sampling.n` responses to each prompt. The ranks of a replica get the same prompts, and one answers."""
 
     @abstractmethod

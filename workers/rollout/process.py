@@ -22,7 +22,8 @@ _START = (
 
 def engine_environment(kind: EngineKind, address: str, sleeps: bool) -> dict[str, str]:
     """Offline, on the node's own address, and a client of the store that its rank keeps."""
-    variables = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": address, "SGLANG_HOST_IP": address, **os.environ}
+    variables = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
+    variables |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", **os.environ}
     variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     for name in variables.keys() & ALLOCATOR_VARIABLES if sleeps else ():
         variables[name] = without_expandable_segments(variables[name])  # Sleep needs an allocator of its own.

@@ -1,8 +1,10 @@
 """Turns a prompt into what an engine's process takes, and its answers into responses."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from workers.batch import Prompt, Response
+from workers.batch import Generated, Prompt, Response
 from workers.models.families import Family
 from workers.rollout.engine import Sampling
 from workers.rollout.servers.messages import Answer, Picture, Request
@@ -19,7 +21,7 @@ def request_for(prompt: Prompt, sampling: Sampling, family: Family) -> Request:
     return Request(prompt.token_ids.tolist(), pictures, prompt.positions.numpy(), seeds, sampling.tokens_after(prompt))
 
 
-def responses_from(answers: list[Answer], prompt: Prompt, stop_tokens: list[int]) -> tuple[Response, ...]:
+def responses_from(answers: list[Answer], prompt: Prompt, stop_tokens: list[int]) -> Generated:
     for answer in answers:
         if answer.prompt_length != len(prompt):
             raise ValueError(
@@ -27,4 +29,16 @@ def responses_from(answers: list[Answer], prompt: Prompt, stop_tokens: list[int]
                 f"{len(prompt)}. The usual causes: this version of the engine expands image placeholders again, "
                 "resizes images itself, or adds a start token; or an entry of engine_kwargs cuts prompts."
             )
-    return tuple(Response.sampled(answer.token_ids, answer.log_probs, stop_tokens) for answer in answers)
+    responses = (
+        Response.sampled(own.token_ids, own.log_probs, stop_tokens, _experts(own, slice(len(prompt), None)))
+        for own in answers
+    )
+    return Generated(tuple(responses), _experts(answers[0], slice(len(prompt))))
+
+
+def _experts(answer: Answer, tokens: slice) -> Tensor | None:
+    if answer.experts is None:
+        return None
+    if len(answer.experts) != (fed := answer.prompt_length + len(answer.token_ids) - 1):
+        raise ValueError(f"The engine reports experts for {len(answer.experts)} of {fed} tokens.")
+    return torch.tensor(answer.experts[tokens], dtype=torch.uint8)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from conf.paths import create_once
 from conf.rollout_schema import RolloutConfig
-from workers.batch import Prompt, Response
+from workers.batch import Generated, Prompt
 from workers.cluster.host import Host
 from workers.device import HARDWARE
 from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX
@@ -38,6 +38,7 @@ class ServedJob:
     stop_tokens: list[int]
     pixel_limits: tuple[int | None, int | None]
     has_videos: bool
+    reports_experts: bool
     max_model_len: int
     sleep_level: int  # 0: it never sleeps.
     ranks_per_node: int
@@ -81,7 +82,7 @@ class ServedEngine(Engine):
             self._is_loading = False
         self._wake("cache")
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[Response, ...]]:
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
         if not (prompts and self._takes_calls):
             return []
         stops = [] if sampling.ignore_eos else self.job.stop_tokens
@@ -159,6 +160,7 @@ class ServedEngine(Engine):
             sleep_level=self.job.sleep_level,
             adapter=self.job.adapter,
             has_videos=self.job.has_videos,
+            reports_experts=self.job.reports_experts,
             max_model_len=self.job.max_model_len,
             gpu_memory_utilization=config.gpu_memory_utilization,
             max_num_seqs=config.max_num_seqs,

@@ -5,8 +5,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workers.batch import Group
+import torch
+
+from workers.batch import Group, Prompt, Response
 from workers.buckets import even_slices
+from workers.models.families import Family
 from workers.models.packing import packed_length
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
@@ -27,6 +30,14 @@ class Part:
 
     group: Group
     first: int  # Where its first response stands among the pass's.
+
+
+def filler(family: Family) -> Group:
+    """What a rank computes when it has run out."""
+    token_ids = torch.zeros(1, dtype=torch.long)
+    no_slots = token_ids.bool()
+    prompt = Prompt(0, token_ids, no_slots, family.positions(no_slots, []), images=())
+    return Group(prompt, (Response([0], [0.0], [False]),))
 
 
 def cost(group: Group) -> float:

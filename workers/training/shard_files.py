@@ -11,22 +11,23 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 WEIGHTS, OPTIMIZER = "model.", "optimizer."
+LOSS_SCALE = f"{OPTIMIZER}loss_scale"
 
 
 def save(state: dict[str, Tensor], folder: Path, ranks: int) -> None:
-    with _plain_errors():
+    with plain_errors():
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=ranks == 1)
 
 
 def load(state: dict[str, Tensor], folder: Path, ranks: int = 1) -> None:
     """Fills the tensors in place, and reads nothing else."""
-    with _plain_errors():
+    with plain_errors():
         dcp.load(state, storage_reader=dcp.FileSystemReader(folder), no_dist=ranks == 1)
 
 
 def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Raises OSError if any file is missing or cut short."""
-    with _plain_errors():
+    with plain_errors():
         metadata = dcp.FileSystemReader(folder).read_metadata()
     ends: dict[str, int] = {}
     for place in metadata.storage_data.values():
@@ -42,7 +43,7 @@ def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """PyTorch's own error is no `Exception`, and would pass every handler."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")

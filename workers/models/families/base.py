@@ -26,6 +26,7 @@ class Family(ABC):
     """`model` is always the family's stock `...ForConditionalGeneration`."""
 
     reads_video = False
+    has_megatron_form = False
     embedding_name = "model.language_model.embed_tokens.weight"
 
     def __init__(self, config: Any) -> None:
@@ -86,6 +87,19 @@ class Family(ABC):
         layout: AttentionLayout,
     ) -> Tensor:
         """Final hidden states, [tokens, hidden]."""
+
+    @property
+    def deepstack_taps(self) -> int:
+        return len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
+
+    def routers(self, model: Any) -> dict[int, nn.Module]:
+        """Of the decoder layers that have experts. Each gives logits, the chosen experts' weights, and those."""
+        layers: Any = self.layers(model)[1]
+        return {index: layer.mlp.gate for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
+
+    def rotary(self, model: Any) -> nn.Module:
+        """(any tensor of the compute type, positions [axes, 1, tokens]) -> cos and sin, each [1, tokens, head dim]."""
+        return model.model.language_model.rotary_emb
 
     def weight_name(self, stored: str) -> str:
         """What Transformers calls, in memory, the tensor that a checkpoint stores under this name."""

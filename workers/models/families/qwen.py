@@ -26,6 +26,7 @@ class JoinPatches(nn.Module):
 
 class QwenFamily(Family):
     reads_video = True
+    has_megatron_form = True
 
     @property
     def merge_size(self) -> int:

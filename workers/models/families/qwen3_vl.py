@@ -39,7 +39,7 @@ class Qwen3VL(QwenFamily):
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         join = JoinPatches(self.merge_size**2)
-        taps = nn.ModuleList([join] * len(self.config.vision_config.deepstack_visual_indexes))
+        taps = nn.ModuleList([join] * self.deepstack_taps)
         output = self.call_tower(model, pixels, grids, merger=join, deepstack_merger_list=taps)
         return [output.pooler_output, *output.deepstack_features]
 

@@ -49,6 +49,7 @@ class Setup:
     sleep_level: int  # 0: it never sleeps.
     adapter: Adapter | None
     has_videos: bool
+    reports_experts: bool
     max_model_len: int
     gpu_memory_utilization: float
     max_num_seqs: int
@@ -97,6 +98,7 @@ class Answer:
     prompt_length: int  # As the engine counts it.
     token_ids: list[int]
     log_probs: list[float]
+    experts: np.ndarray | None  # [the prompt's tokens and all but the last of these, layers, experts a token]
 
 
 class Server(Protocol):

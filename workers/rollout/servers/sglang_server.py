@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from sglang.srt.configs.load_config import LoadConfig
@@ -86,12 +87,17 @@ class Server:
                 "no_stop_trim": True,
             }
             output = await self.engine.async_generate(
-                **prompt, sampling_params=parameters, return_logprob=True, lora_path=self.adapter
+                **prompt,
+                sampling_params=parameters,
+                return_logprob=True,
+                lora_path=self.adapter,
+                return_routed_experts=self.setup.reports_experts,
             )
             facts = output["meta_info"]
             _check(facts["finish_reason"]["type"] != "abort", str(facts["finish_reason"]))
             scored = facts["output_token_logprobs"]  # Each is a log-prob, a token and its text.
-            return Answer(facts["prompt_tokens"], [own[1] for own in scored], [own[0] for own in scored])
+            tokens, log_probs = [own[1] for own in scored], [own[0] for own in scored]
+            return Answer(facts["prompt_tokens"], tokens, log_probs, self._experts(facts) if max_tokens else None)
 
         if len(request.seeds) > 1 and self.setup.enable_prefix_caching:
             await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
@@ -124,6 +130,13 @@ class Server:
         token_ids = [image if token == video else token for token in request.token_ids]
         return {"input_ids": token_ids, "image_data": [processed]}
 
+    def _experts(self, facts: dict[str, Any]) -> np.ndarray | None:
+        if not self.setup.reports_experts:
+            return None
+        text = self.config["text_config"]
+        flat = np.frombuffer(base64.b64decode(facts["routed_experts"]), dtype=np.int32)
+        return flat.reshape(-1, text["num_hidden_layers"], text["num_experts_per_tok"]).astype(np.uint8)
+
     def _flush(self) -> None:
         """A request is answered a moment before the scheduler is done with it."""
         flushed = self.engine.loop.run_until_complete(self.engine.tokenizer_manager.flush_cache(timeout_s=60))
@@ -150,6 +163,7 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
         "node_rank": seat.index // seat.per_node,
         "enable_memory_saver": sleeps,
         "enable_weights_cpu_backup": sleeps and setup.sleep_level == 1,
+        "enable_return_routed_experts": setup.reports_experts,
         "context_length": setup.max_model_len + _KEPT_BACK,
     }
     defaults: dict[str, Any] = {

@@ -162,6 +162,7 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
         "data_parallel_size": 1,
         "enable_sleep_mode": bool(setup.sleep_level) and setup.device != "cpu",
         "enable_lora": bool(setup.adapter),
+        "enable_return_routed_experts": setup.reports_experts,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "mm_device_do_normalize": False,
@@ -195,7 +196,7 @@ def _answer(output: Any) -> Answer:
     (completion,) = output.outputs
     tokens = list(completion.token_ids)
     log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
-    return Answer(len(output.prompt_token_ids), tokens, log_probs)
+    return Answer(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
 
 
 def _number_text_after_video_as_transformers(model: Any) -> None:

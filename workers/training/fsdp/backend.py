@@ -1,29 +1,29 @@
 """The FSDP2 backend, for any number of ranks."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Generic
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from conf.schema import OptimConfig
-from workers.batch import Objective, Output
+from workers.batch import Output
 from workers.models.group_model import GroupModel
+from workers.models.routing import RoutedLayout, Routes, Routing
 from workers.models.source import ModelSource, named_weights
 from workers.rank import ModelSpec, Rank
 from workers.training import shard_files
-from workers.training.backend import RankUpdate
+from workers.training.backend import Losses, TrainingBackend, on_host
 from workers.training.balance import MicroBatch
 from workers.training.fsdp.optimizer import Optimizer
 from workers.training.fsdp.rows import own_row
 from workers.training.fsdp.sharding import fill, shard
+from workers.training.loss_scale import LossScale
 
 
-class FSDPBackend(Generic[Output]):
+class FSDPBackend(TrainingBackend[Output]):
     def __init__(
         self, root: GroupModel, source: ModelSource, spec: ModelSpec, rank: Rank, optim: OptimConfig | None
     ) -> None:
@@ -44,30 +44,15 @@ class FSDPBackend(Generic[Output]):
         self._is_parked = False
         self.weights = named_weights(root.model)  # This rank's shards.
         self.trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
-        self.optimizer = optim and Optimizer(self.trained, optim, spec.device.compute_dtype)
+        self.loss_scale = LossScale(spec.device.compute_dtype)
+        self.optimizer = optim and Optimizer(self.trained, optim)
 
     @torch.no_grad()
-    def score(self, batches: Sequence[MicroBatch]) -> list[Output]:
+    def score(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
         self._wake()
-        outputs = [self.root(own_row(batch, self.root, self.sequence_ranks)) for batch in batches]
+        outputs = [self._forward(batch, routes) for batch in batches]
         self._reshard()
-        return [_on_host(output) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
-
-    def update(self, batches: Sequence[MicroBatch], objective: Objective[Output], rate: float) -> RankUpdate[Output]:
-        assert self.optimizer
-        self._wake()
-        while True:
-            outputs, shares = self._accumulate(batches, objective, self.optimizer.loss_scale)
-            grad_norm = self.optimizer.clip_gradients()
-            has_finite_loss = self._everywhere(math.isfinite(shares["loss"]))
-            applied = has_finite_loss and math.isfinite(grad_norm)
-            if applied:
-                self.optimizer.step(rate)
-            self.optimizer.adamw.zero_grad()
-            self.spec.device.synchronize()  # Or the next phase would be charged with this one's time.
-            # An overflow in fp16 costs a second pass, not the update.
-            if applied or not has_finite_loss or not self.optimizer.lower_loss_scale():
-                return RankUpdate(outputs, shares, grad_norm, applied)
+        return [on_host(output) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
@@ -99,38 +84,38 @@ class FSDPBackend(Generic[Output]):
             self.root.to(self.spec.device.kind)
             self._is_parked = False
 
-    def _accumulate(
-        self, batches: Sequence[MicroBatch], objective: Objective[Output], scale: float
-    ) -> tuple[list[Output], dict[str, float]]:
-        outputs, totals = [], {"loss": 0.0}
+    def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:
+        row = own_row(batch, self.root, self.sequence_ranks)
+        if row.inputs.experts is None and routes is None:
+            return self.root(row)
+        routing = Routing(row.inputs.experts)
+        output = self.root(replace(row, layout=RoutedLayout(row.layout, routing)))
+        if routes is not None:
+            routes.append(routing.report(row.inputs.first_token))
+        return output
+
+    def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
+        assert self.optimizer
+        self._wake()
         self.root.train()
         for batch in batches:
-            output = self.root(own_row(batch, self.root, self.sequence_ranks))
-            # A zero that depends on the model: every rank goes back through it, whatever its loss.
-            loss = output[0][:0].sum()
-            if batch.groups:
-                own_loss, shares = objective(batch.responses, output)
-                loss = loss + own_loss
-                for name, share in {**shares, "loss": own_loss}.items():
-                    totals[name] = totals.get(name, 0.0) + share.item()
-                outputs.append(_on_host(output))
             # It has no gradient when only the vision side trains and no rank's rows have an image.
-            if loss.requires_grad:
-                (loss * scale).backward()
+            if (loss := losses.add(batch, self._forward(batch))).requires_grad:
+                loss.backward()
         self.root.eval()
         self._reshard()
-        return outputs, totals
+        return self.optimizer.clip_gradients(self.loss_scale.value)
+
+    def _finish_update(self, rate: float | None) -> None:
+        assert self.optimizer
+        if rate is not None:
+            self.optimizer.step(rate)
+        self.optimizer.adamw.zero_grad()
 
     def _reshard(self) -> None:
         """Only a backward pass does this by itself."""
         for unit in self.units:
             unit.reshard()
-
-    def _everywhere(self, holds_here: bool) -> bool:
-        exceptions = torch.tensor(float(not holds_here))
-        if self.rank.size > 1:
-            dist.all_reduce(exceptions)
-        return not exceptions
 
     def _state(self, with_optimizer: bool) -> dict[str, Tensor]:
         """A LoRA base is not saved: it is the checkpoint that the run started from."""
@@ -139,8 +124,5 @@ class FSDPBackend(Generic[Output]):
         state = {shard_files.WEIGHTS + name: weight.detach() for name, weight in weights.items()}
         if with_optimizer and self.optimizer:
             state |= {shard_files.OPTIMIZER + name: tensor for name, tensor in self.optimizer.state().items()}
+            state[shard_files.LOSS_SCALE] = self.loss_scale.state
         return state
-
-
-def _on_host(output: Output) -> Output:
-    return type(output)(*(tensor.detach().cpu() for tensor in output))

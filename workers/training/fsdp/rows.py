@@ -2,32 +2,24 @@
 
 from dataclasses import replace
 
-import torch
 from torch.distributed import ProcessGroup
 
-from workers.batch import Group, Prompt, Response, VisionInput
+from workers.batch import VisionInput
 from workers.cluster.group import Local
 from workers.models.group_model import GroupModel
 from workers.models.packing import PackedRow, pack
 from workers.models.ulysses import own_stretch
-from workers.training.balance import MicroBatch
+from workers.training.balance import MicroBatch, filler
 
 
 def own_row(batch: MicroBatch, root: GroupModel, sequence_ranks: ProcessGroup | None) -> PackedRow:
     """Every rank's row passes the same sharded modules, forward and backward, whatever it holds."""
-    row = pack(batch.groups or [_filler(root)], root.device.kind)
+    row = pack(batch.groups or [filler(root.family)], root.device.kind)
     if sequence_ranks is not None:
         row = own_stretch(row, sequence_ranks, root.family)
-    if batch.any_rank_has_images and not row.inputs.images and "aligner" not in root.cached_parts:
+    if batch.any_rank_has_images and not row.inputs.images and "aligner" not in root.images.cached_parts:
         # None of its tokens is used, so its gradient is zero.
         piece = root.family.blank()
         blank = VisionInput("blank", piece.grid, Local(piece.pixels.numpy()))
         row = replace(row, inputs=replace(row.inputs, images=(blank,), image_tokens=range(0)))
     return row
-
-
-def _filler(root: GroupModel) -> Group:
-    token_ids = torch.zeros(1, dtype=torch.long)
-    no_slots = token_ids.bool()
-    prompt = Prompt(0, token_ids, no_slots, root.family.positions(no_slots, []), images=())
-    return Group(prompt, (Response([0], [0.0], [False]),))

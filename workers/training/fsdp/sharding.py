@@ -44,9 +44,9 @@ def shard(root: GroupModel, spec: ModelSpec, rank: Rank) -> list[FSDPModule]:
     tower_blocks, decoder_layers = root.family.layers(root.model)
     # Every rank must call a sharded module equally often, and what is cached runs only on a rank's own misses.
     parts = root.family.parts(root.model)
-    unsharded = {weight for part in root.cached_parts for weight in parts[part]}
+    unsharded = {weight for part in root.images.cached_parts for weight in parts[part]}
     units = []
-    for stack in (decoder_layers,) if root.cached_parts else (tower_blocks, decoder_layers):
+    for stack in (decoder_layers,) if root.images.cached_parts else (tower_blocks, decoder_layers):
         layers = [fully_shard(layer, reshard_after_forward=config.reshard_after_forward, **settings) for layer in stack]
         if config.forward_prefetch:
             for layer, following in itertools.pairwise(layers):

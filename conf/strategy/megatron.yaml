@@ -1,0 +1,4 @@
+# @package _global_
+actor_rollout_ref:
+  actor:
+    strategy: megatron

@@ -1,0 +1,52 @@
+"""Importing this makes what Megatron-Core asks of CUDA happen on the CPU. Its own code is otherwise unchanged."""
+
+import contextlib
+import functools
+
+import torch
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
+
+
+class Stream:
+    """Also stands for an event."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def __getattr__(self, name):
+        return lambda *_: self
+
+
+def on_cpu(factory):
+    @functools.wraps(factory)
+    def make(*arguments, **keywords):
+        if str(keywords.get("device")).startswith("cuda"):
+            keywords["device"] = "cpu"
+        return factory(*arguments, **keywords)
+
+    return make
+
+
+def install():
+    cuda, type_of = torch.cuda, torch.Tensor.type
+    torch.compiler.set_stance("force_eager")
+    cuda.current_device = lambda: torch.device("cpu")
+    cuda.synchronize = lambda *_: None
+    cuda.Stream = cuda.current_stream = Stream
+    cuda.stream = lambda stream: contextlib.nullcontext()
+    # Dropout is off and weights are loaded, so nothing draws from it.
+    cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.zeros(1, dtype=torch.uint8)
+    random._set_cuda_rng_state = lambda *_, **__: None
+    for name in ("zeros", "ones", "tensor"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    # The optimizer tells types apart by their CUDA names.
+    torch.Tensor.type = lambda own, *to: type_of(own, *to) if to else type_of(own).replace("torch.", "torch.cuda.")
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda own, as_numpy=False, **_: (
+        own.numpy() if as_numpy and torch.is_tensor(own) else own
+    )
+
+
+if not torch.cuda.is_available():
+    install()

@@ -1,0 +1,40 @@
+"""Builds Megatron's stages on PyTorch's fake process group and the meta device. Run it in a process of its own."""
+
+import math
+import pickle
+import sys
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from workers.training.megatron.stage import Stage
+from workers.training.megatron.weights import Weights
+
+
+def describe(spec, rank, ranks):
+    """The rank's layers, and the boxes of Hugging Face tensors that it speaks for."""
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    sizes = spec.megatron.sizes
+    parallel_state.initialize_model_parallel(
+        sizes.tensor,
+        sizes.pipeline,
+        context_parallel_size=sizes.context,
+        expert_model_parallel_size=sizes.expert,
+        expert_tensor_parallel_size=sizes.expert_tensor,
+        create_gloo_process_groups=False,
+    )
+    with torch.device("meta"):
+        stage = Stage(spec.source(), spec, features=None, temperature=1.0)
+    for name, weight in stage.named_parameters():
+        assert weight.is_meta and weight.numel() == sum(math.prod(box.sizes) for box in stage.placements[name].boxes)
+    boxes = Weights(stage, spec.device).boxes_spoken_for
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+    return len(stage.layers), boxes
+
+
+if __name__ == "__main__":
+    spec, ranks, file = pickle.load(sys.stdin.buffer)
+    file.write_bytes(pickle.dumps([describe(spec, rank, ranks) for rank in range(ranks)]))

@@ -1,0 +1,46 @@
+"""Settings and readers for tests of the Megatron backend."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.support.runs import ACTOR, RANKS
+
+MEGATRON = f"{ACTOR}.megatron"
+TRANSFORMER, OPTIMIZER = f"{MEGATRON}.override_transformer_config", f"{ACTOR}.optim.override_optimizer_config"
+_KEYS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+}
+needs_megatron = pytest.mark.backend("megatron")
+
+
+def layout(ranks, **sizes):
+    """The number of ranks is always set, so that Megatron and its shim stay out of pytest's own process."""
+    return {"strategy": "megatron", RANKS: ranks, **{f"{MEGATRON}.{_KEYS[name]}": size for name, size in sizes.items()}}
+
+
+def stored(folder, prefix, suffix=""):
+    """A role's tensors in a checkpoint, read with PyTorch alone."""
+    known = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {
+        name: torch.empty(known[name].size) for name in known if name.startswith(prefix) and name.endswith(suffix)
+    }
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return {name.removeprefix(prefix).removesuffix(suffix): tensor for name, tensor in tensors.items()}
+
+
+def with_gradients(run):
+    """From AdamW's first moments, for a run that saved after each step of one update."""
+    for role, found in (("actor", run.gradients), ("critic", run.critic_gradients)):
+        found.clear()
+        before = {}
+        for folder in sorted(run.folder.glob(f"global_step_*/{role}")):
+            moments = stored(folder, "optimizer.", ".exp_avg")
+            gradients = {name: (moment - 0.9 * before.get(name, 0)) / 0.1 for name, moment in moments.items()}
+            found.append({name.replace("value_head", "lm_head"): own for name, own in gradients.items()})
+            before = moments
+    return run

@@ -1,0 +1,72 @@
+"""What needs no Megatron."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from conf.errors import Refusal
+from workers.training.megatron.mapping import Box, RankMapping, Share
+from workers.training.megatron.parking import Parking
+from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
+
+
+@pytest.mark.parametrize("sizes", [(5,), (3, 4), (1, 3, 2), (2, 3, 2, 2)], ids=str)
+def test_any_stretch_of_a_box_is_its_boxes_in_order(sizes):
+    whole = torch.arange(math.prod(size + 2 for size in sizes)).view([size + 2 for size in sizes])
+
+    def values(box):
+        return (
+            whole[tuple(slice(start, start + size) for start, size in zip(box.offsets, box.sizes, strict=True))]
+            .flatten()
+            .tolist()
+        )
+
+    box = Box("tensor", (1,) * len(sizes), sizes)
+    for start, end in itertools.combinations_with_replacement(range(math.prod(sizes) + 1), 2):
+        assert [value for own in box.stretch(start, end) for value in values(own)] == values(box)[start:end]
+
+
+def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
+    experts = "model.language_model.layers.7.mlp.experts"
+    shapes = {f"{experts}.gate_up_proj": (32, 8, 6), f"{experts}.down_proj": (32, 6, 4)}
+    mapping = RankMapping(shapes, 2, tensor=Share(0, 1), expert=Share(1, 2), expert_tensor=Share(1, 2))
+    for layer, expected in (("fc1", [(27, 2, 0), (27, 6, 0)]), ("fc2", [(27, 0, 2)])):
+        grouped = mapping.place(f"layers.7.mlp.experts.linear_{layer}.weight11")
+        assert grouped == mapping.place(f"layers.7.mlp.experts.local_experts.11.linear_{layer}.weight")
+        assert [box.offsets for box in grouped.boxes] == expected
+
+
+@pytest.mark.parametrize(
+    ("layers", "stages", "taps", "overrides", "expected"),
+    [
+        (94, 8, 3, {}, [11, *[12] * 6, 11]),
+        (94, 8, 3, {EMBEDDING: True, LOSS: True}, [11, *[12] * 6, 11]),
+        (48, 4, 3, {}, [12] * 4),
+        (48, 4, 3, {LOSS: True, FIRST: 10}, [10, 13, 13, 12]),
+        (47, 4, 3, {LOSS: True}, [12, 12, 12, 11]),
+        (28, 2, 3, {LAST: 10}, [18, 10]),
+        (4, 2, 3, {}, [3, 1]),
+    ],
+    ids=str,
+)
+def test_stage_lengths(layers, stages, taps, overrides, expected):
+    assert stage_lengths(layers, stages, taps, overrides) == expected
+
+
+@pytest.mark.parametrize("overrides", [{FIRST: 2}, {FIRST: 4, LAST: 3}, {LAST: 7}], ids=str)
+def test_lengths_that_cannot_hold_are_refused(overrides):
+    with pytest.raises(Refusal, match="Change or remove"):
+        stage_lengths(8, 2, 3, overrides)
+
+
+def test_parked_views_free_their_memory_stay_readable_and_come_back():
+    buffer, parking = torch.arange(12.0), Parking()
+    views = [buffer[2:8].view(2, 3), buffer[8:]]
+    expected = [view.tolist() for view in views]
+    parking.park(views)
+    assert buffer.untyped_storage().nbytes() == 0
+    assert [parking.read(view).tolist() for view in views] == expected
+    parking.restore()
+    assert [view.tolist() for view in views] == expected

@@ -1,0 +1,149 @@
+"""The Megatron-Core backend: tensor, sequence, context, pipeline and expert parallelism."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from conf.schema import OptimConfig
+from workers.batch import Output
+from workers.models.packing import pack
+from workers.models.routing import Routes, Routing
+from workers.models.source import ModelSource
+from workers.models.ulysses import own_stretch
+from workers.rank import ModelSpec, Rank
+from workers.training.backend import Losses, TrainingBackend, on_host
+from workers.training.balance import MicroBatch, filler
+from workers.training.loss_scale import LossScale
+from workers.training.megatron import settings
+from workers.training.megatron.groups import join_groups
+from workers.training.megatron.optimizer import Optimizer
+from workers.training.megatron.parking import Parking
+from workers.training.megatron.stage import Stage
+from workers.training.megatron.weights import Weights
+
+
+class MegatronBackend(TrainingBackend[Output]):
+    """Only the last stage has outputs."""
+
+    def __init__(
+        self, source: ModelSource, spec: ModelSpec, rank: Rank, optim: OptimConfig | None, temperature: float
+    ) -> None:
+        """Without `optim` the model only scores."""
+        assert spec.megatron
+        self.spec, self.rank, self.config = spec, rank, spec.megatron.config
+        self.loss_scale = LossScale(spec.device.compute_dtype)
+        if self.config.full_determinism:
+            spec.device.make_deterministic()
+        join_groups(spec, rank)
+        rank.take_turn(self)
+        self.stage = Stage(source, spec, rank.features, temperature)
+        self.weights = Weights(self.stage, spec.device)
+        self.weights.check_coverage(rank)
+        self.weights.allocate()
+        self.stage.mark_weights(trains=bool(optim))
+        self.gradients, self.moments = Parking(), Parking()
+        if optim:
+            self.wrapped = DistributedDataParallel(self.stage.config, settings.ddp_config(spec), self.stage)
+            self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim))
+        self.shards = self.optimizer.shards if optim else []
+        self.weights.fill(source, self.shards)
+        self._free_gradients()
+
+    @torch.no_grad()
+    def score(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
+        self._wake()
+        self.stage.eval()
+        outputs = []
+
+        def keep(batch: MicroBatch, output: Output) -> Tensor:
+            outputs.extend([on_host(output)] if batch.groups else [])
+            return output[0].new_zeros(())
+
+        self._run_schedule(batches, keep, routes)
+        return outputs
+
+    def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return self.weights.gather(names)
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        self._wake()
+        self.moments.restore()
+        self.weights.save(folder, self.shards, self.loss_scale if with_optimizer else None)
+
+    def load(self, folder: Path) -> None:
+        self._wake()
+        self.moments.restore()
+        self.weights.load(folder, self.shards, self.loss_scale)
+
+    def rest(self) -> None:
+        weights = list(self.stage.parameters())
+        if self.config.optimizer_offload and self.shards:
+            # In fp32 a master is the weight itself.
+            of_weights = {weight.untyped_storage() for weight in weights}
+            own = (tensor for tensor in self.optimizer.tensors() if tensor.untyped_storage() not in of_weights)
+            self.moments.park(tensor for tensor in own if tensor.device.type == self.spec.device.kind)
+        if self.config.param_offload:
+            self.weights.parking.park(weights)
+
+    def _wake(self) -> None:
+        self.rank.take_turn(self)
+        self.weights.parking.restore()
+
+    def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
+        self._wake()
+        self.gradients.restore()
+        self.wrapped.zero_grad_buffer()
+        self.stage.train()
+        self._run_schedule(batches, losses.add, None)
+        finalize_model_grads([self.wrapped])
+        self.moments.restore()
+        return self.optimizer.clip_gradients(self.loss_scale.value)
+
+    def _finish_update(self, rate: float | None) -> None:
+        if rate is not None:
+            self.optimizer.step(rate)
+        self.optimizer.chain.zero_grad()
+        self._free_gradients()
+
+    def _free_gradients(self) -> None:
+        if self.config.grad_offload and hasattr(self, "wrapped"):
+            buffers = (*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers)
+            self.gradients.park((buffer.grad_data for buffer in buffers), keep=False)
+
+    def _run_schedule(
+        self,
+        batches: Sequence[MicroBatch],
+        loss_of: Callable[[MicroBatch, Output], Tensor],
+        routes: list[Routes] | None,
+    ) -> None:
+        """Megatron's one-forward-one-backward schedule; only forward if gradients are off."""
+        family, context_ranks = self.stage.family, parallel_state.get_context_parallel_group()
+
+        def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
+            batch = next(remaining)
+            row = pack(batch.groups or [filler(family)], self.spec.device.kind)
+            row = own_stretch(row, context_ranks, family, multiple=stage.tensor_ranks.size())
+            own = stage.own_tokens(row.inputs)
+            routing = Routing(own.experts) if own.experts is not None or routes is not None else None
+            output = stage(row, routing)
+            if routing and routes is not None:
+                routes.append(routing.report(own.first_token))
+            # The count of tokens is by what Megatron would divide.
+            return output, lambda output: (loss_of(batch, output), 0, None)
+
+        if batches:
+            get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iter(batches),
+                model=[self.stage],
+                num_microbatches=len(batches),
+                seq_length=1,  # Stages tell each other their rows' lengths.
+                micro_batch_size=1,
+                forward_only=not torch.is_grad_enabled(),
+            )

@@ -1,0 +1,111 @@
+"""Megatron's decoder layer, with our attention as its core."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
+
+from workers.models.attention import AttentionLayout
+from workers.models.routing import Routing
+
+# Without Transformer Engine, Megatron 0.16 reads this name and never defines it.
+vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """Travels through a layer as Megatron's `packed_seq_params`, which it hands to the core attention."""
+
+    layout: AttentionLayout
+    cos: Tensor  # [tokens, 1, head dim], from the family's own rotary embedding
+    sin: Tensor
+    qkv_format: str = "sbhd"
+
+    def rotate(self, states: Tensor) -> Tensor:
+        """[tokens, heads, head dim]."""
+        first, second = states.chunk(2, dim=-1)
+        return states * self.cos + torch.cat([-second, first], dim=-1) * self.sin
+
+
+class GroupAttention(nn.Module):
+    def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self.index = layer_number - 1
+        self.scale = config.kv_channels**-0.5
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **rest: Any) -> Tensor:
+        """[tokens, 1, heads, head dim] -> [tokens, 1, heads x head dim]."""
+        row: RowFacts = rest["packed_seq_params"]
+        query, key = row.rotate(query[:, 0]), row.rotate(key[:, 0])
+        return row.layout.attend(self.index, query, key, value[:, 0], self.scale).flatten(1)[:, None]
+
+
+class RMSNorm(nn.RMSNorm):
+    """Megatron's own wrapper refuses sequence parallelism."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+
+
+@dataclass(frozen=True)
+class RouterReplay:
+    """What Megatron's router asks for its choice."""
+
+    routing: Routing
+    layer: int
+
+    def get_replay_topk(self, scores: Tensor, count: int, *_: Any) -> tuple[Tensor, Tensor]:
+        experts = self.routing.choose(self.layer, scores.topk(count).indices)
+        return scores.gather(1, experts), experts
+
+
+class Layers:
+    """Builds them from Transformer Engine's parts, or else from Megatron's local ones."""
+
+    def __init__(self, config: Any, use_transformer_engine: bool) -> None:
+        self.config = config
+        self.parts: Any = LocalSpecProvider()
+        self.norm: Any = RMSNorm
+        if use_transformer_engine:
+            from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+            self.parts = TESpecProvider()
+            self.norm = self.parts.layer_norm(rms_norm=True)
+
+    def final_norm(self) -> nn.Module:
+        return self.norm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
+
+    def layer(self, number_in_stage: int, has_experts: bool) -> nn.Module:
+        """Norms stay apart from the linear layers, so that tensors have the same names with either parts."""
+        column, row = self.parts.column_parallel_linear(), self.parts.row_parallel_linear()
+        head_norm = self.norm if self.config.qk_layernorm else IdentityOp
+        attention = SelfAttentionSubmodules(
+            linear_qkv=column,
+            core_attention=GroupAttention,
+            linear_proj=row,
+            q_layernorm=head_norm,
+            k_layernorm=head_norm,
+        )
+        mlp = ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
+        if has_experts:
+            mlp = get_moe_module_spec_for_backend(self.parts, self.config.num_moe_experts, self.config.moe_grouped_gemm)
+        submodules = TransformerLayerSubmodules(
+            input_layernorm=self.norm,
+            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=self.norm,
+            mlp=mlp,
+            mlp_bda=get_bias_dropout_add,
+        )
+        return TransformerLayer(self.config, submodules, layer_number=number_in_stage + 1)

@@ -1,0 +1,36 @@
+"""Takes tensors' memory off the device in place, since Megatron's buffers are seen through many views."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._parked: dict[UntypedStorage, tuple[int, Tensor | None]] = {}  # Bytes, and their copy on the host.
+
+    def park(self, tensors: Iterable[Tensor], keep: bool = True) -> None:
+        for tensor in tensors:
+            if (storage := tensor.untyped_storage()) not in self._parked:
+                self._parked[storage] = storage.nbytes(), _bytes_of(storage).to("cpu", copy=True) if keep else None
+                storage.resize_(0)
+
+    def restore(self) -> None:
+        """What was not kept comes back undefined."""
+        while self._parked:
+            storage, (size, kept) = self._parked.popitem()
+            storage.resize_(size)
+            if kept is not None:
+                _bytes_of(storage).copy_(kept)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor, wherever it is now."""
+        _, kept = self._parked.get(tensor.untyped_storage(), (0, None))
+        if kept is None:
+            return tensor.detach()
+        return kept.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

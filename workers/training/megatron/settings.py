@@ -1,0 +1,145 @@
+"""Megatron's config objects, from the checkpoint's architecture and the user's overrides."""
+
+import dataclasses
+import importlib.util
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+
+from conf.errors import Refusal, suggest
+from conf.layout_schema import DTYPES
+from conf.schema import OptimConfig
+from workers.device import dtype_named
+from workers.rank import ModelSpec
+from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS
+
+log = logging.getLogger(__name__)
+
+_ENGINE = "transformer_engine"
+# Overrides that only choose a faster kernel, and the package that has it.
+_KERNELS = {
+    "moe_grouped_gemm": _ENGINE,
+    "moe_permute_fusion": _ENGINE,
+    "gradient_accumulation_fusion": _ENGINE,
+    "moe_enable_deepep": "deep_ep",
+}
+_OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
+_NO_OVERLAP = dict.fromkeys(("overlap_grad_reduce", "overlap_param_gather"), False)  # A tower may get no gradient.
+
+
+def has_transformer_engine(spec: ModelSpec) -> bool:
+    return spec.device.kind == "cuda" and bool(importlib.util.find_spec(_ENGINE))
+
+
+def transformer_config(
+    spec: ModelSpec, text: Any, shapes: Mapping[str, tuple[int, ...]], stage_lengths: list[int]
+) -> Any:
+    """`text` is the checkpoint's text config, and `shapes` has its tensors."""
+    assert spec.megatron
+    sizes, dtype = spec.megatron.sizes, spec.device.compute_dtype
+    experts = getattr(text, "num_experts", None)
+    fixed = {
+        "num_layers": text.num_hidden_layers,
+        "hidden_size": text.hidden_size,
+        "ffn_hidden_size": text.intermediate_size,
+        "num_attention_heads": text.num_attention_heads,
+        "num_query_groups": text.num_key_value_heads,
+        "kv_channels": getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": text.rms_norm_eps,
+        "qk_layernorm": any(name.endswith("q_norm.weight") for name in shapes),
+        "add_qkv_bias": any(name.endswith("q_proj.bias") for name in shapes),
+        "add_bias_linear": False,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "num_moe_experts": experts,
+        "tensor_model_parallel_size": sizes.tensor,
+        "sequence_parallel": sizes.tensor > 1,
+        "pipeline_model_parallel_size": sizes.pipeline,
+        "pipeline_model_parallel_layout": f"E{'|'.join('t' * length for length in stage_lengths)}L",
+        "virtual_pipeline_model_parallel_size": None,
+        "context_parallel_size": sizes.context,
+        "expert_model_parallel_size": sizes.expert,
+        "expert_tensor_parallel_size": sizes.expert_tensor,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "fp8": None,
+        "variable_seq_lengths": True,
+        "calculate_per_token_loss": True,  # Megatron then divides by nothing; the objective has done so.
+        "perform_initialization": False,
+        "use_cpu_initialization": spec.device.kind == "cpu",
+    }
+    defaults: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall"}
+    if experts:
+        fixed |= {"moe_router_topk": text.num_experts_per_tok, "moe_ffn_hidden_size": text.moe_intermediate_size}
+        # Replay passes through the unfused router, and the loss is the objective's alone.
+        fixed |= {"moe_router_fusion": False, "moe_router_load_balancing_type": "none", "moe_z_loss_coeff": None}
+        defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": has_transformer_engine(spec)}
+    if spec.config.enable_gradient_checkpointing:
+        defaults |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    typed = _usable(spec)
+    if typed.get("recompute_granularity", "full") is None:
+        defaults |= dict.fromkeys(("recompute_method", "recompute_num_layers"))
+    elif typed.get("recompute_granularity", "full") != "full":
+        raise Refusal("Layers are recomputed whole. Set recompute_granularity to full or null.")
+    return _build(TransformerConfig, "override_transformer_config", fixed, defaults, typed)
+
+
+def ddp_config(spec: ModelSpec) -> Any:
+    assert spec.megatron
+    fixed = {"use_distributed_optimizer": True, "average_in_collective": False, "use_megatron_fsdp": False}
+    fixed |= {**_NO_OVERLAP, "check_for_nan_in_grad": False}
+    typed = spec.megatron.config.override_ddp_config
+    return _build(DistributedDataParallelConfig, "override_ddp_config", fixed, {"grad_reduce_in_fp32": True}, typed)
+
+
+def optimizer_config(spec: ModelSpec, optim: OptimConfig) -> Any:
+    typed = optim.override_optimizer_config
+    if typed.get("use_precision_aware_optimizer") and not typed.get("optimizer_cpu_offload"):
+        raise Refusal("use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither.")
+    fixed = {"optimizer": "adam", "lr": optim.lr, "weight_decay": optim.weight_decay, "clip_grad": optim.clip_grad}
+    fixed |= {"adam_beta1": optim.betas[0], "adam_beta2": optim.betas[1], "use_distributed_optimizer": True}
+    fixed |= {"params_dtype": spec.device.compute_dtype, "overlap_param_gather": False, "fp16": False}
+    fixed |= dict.fromkeys(
+        ("main_params_dtype", "main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32
+    )
+    return _build(OptimizerConfig, "override_optimizer_config", fixed, {"optimizer_offload_fraction": 1.0}, typed)
+
+
+def _usable(spec: ModelSpec) -> dict[str, Any]:
+    """Without those that the stages' lengths have taken in, or that cannot have an effect here."""
+    assert spec.megatron
+    typed = {name: own for name, own in spec.megatron.overrides.items() if name not in (FIRST, LAST, EMBEDDING, LOSS)}
+    idle = {name: "attention is LookOnce's own" for name in _OF_OUR_ATTENTION if name in typed}
+    wanted = {name: package for name, package in _KERNELS.items() if typed.get(name)}
+    if typed.get("moe_token_dispatcher_type") == "flex":
+        wanted["moe_token_dispatcher_type"] = "deep_ep"
+    for name, package in wanted.items():
+        if spec.device.kind != "cuda" or not importlib.util.find_spec(package):
+            idle[name] = f"it needs {package} on a GPU"
+    if idle and dist.get_rank() == 0:
+        log.warning("These overrides have no effect: %s.", "; ".join(f"{name}, as {why}" for name, why in idle.items()))
+    return {name: value for name, value in typed.items() if name not in idle}
+
+
+def _build(kind: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any], typed: dict[str, Any]) -> Any:
+    known = [member.name for member in dataclasses.fields(kind)]
+    for name, value in typed.items():
+        if name not in known:
+            raise Refusal(f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it.")
+        if name in fixed and fixed[name] != (dtype_named(value) if value in tuple(DTYPES) else value):
+            raise Refusal(f"{key}.{name} must stay {fixed[name]} in this job. Remove it.")
+    try:
+        return kind(**defaults | typed | fixed)
+    except (AssertionError, ValueError, TypeError) as error:
+        raise Refusal(f"Megatron refuses its {kind.__name__}: {error} Change the layout or {key}.") from None

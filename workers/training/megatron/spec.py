@@ -1,0 +1,55 @@
+"""How a model is laid out under Megatron, in terms that need no Megatron."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from conf.errors import Refusal
+from conf.megatron_schema import MegatronConfig
+
+
+@dataclass(frozen=True)
+class Sizes:
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+
+
+@dataclass(frozen=True)
+class MegatronSpec:
+    config: MegatronConfig
+    sizes: Sizes
+    overrides: dict[str, Any]  # Of `TransformerConfig`.
+
+
+# The overrides that choose the stages' lengths.
+FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+EMBEDDING, LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+
+
+def stage_lengths(layers: int, stages: int, deepstack_taps: int, overrides: dict[str, Any]) -> list[int]:
+    """Layers in each stage. The first has the tower, so it needs those that DeepStack adds to."""
+    if stages == 1:
+        return [layers]
+    set_by_user = {0: overrides.get(FIRST), stages - 1: overrides.get(LAST)}
+    lengths = [set_by_user.get(stage) or 1 for stage in range(stages)]
+    lengths[0] = set_by_user[0] or max(deepstack_taps, 1)
+    # The ends also hold the embedding and the head, so they get a layer last.
+    free = [stage for stage in (*range(1, stages - 1), stages - 1, 0) if not set_by_user.get(stage)]
+    burden = {0: bool(overrides.get(EMBEDDING)), stages - 1: bool(overrides.get(LOSS))}
+    while free and sum(lengths) < layers:
+        lengths[min(free, key=lambda stage: lengths[stage] + burden.get(stage, 0))] += 1
+    if sum(lengths) != layers or lengths[0] < deepstack_taps:
+        reason = f", and the first the {deepstack_taps} that DeepStack adds image features to" * (deepstack_taps > 1)
+        fix = f"Change or remove {FIRST} and {LAST}" if any(set_by_user.values()) else "Use fewer stages"
+        raise Refusal(f"{layers} layers do not make {stages} stages: each needs a layer{reason}. {fix}.")
+    return lengths
+
+
+def check_installed(device: str) -> None:
+    if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
+        raise Refusal("Megatron-Core is not installed. Run `pip install '.[megatron]'`, or use strategy=fsdp2.")
+    if device == "npu" and not importlib.util.find_spec("mindspeed"):
+        raise Refusal("On an NPU, Megatron needs MindSpeed's adaptor. Install MindSpeed, or use strategy=fsdp2.")

@@ -41,7 +41,9 @@ class ServedEngineConfig:
     enforce_eager: bool = setting(False, "They capture no CUDA graphs.")
     cudagraph_capture_sizes: list[int] | None = setting(None, "Batch sizes to capture. Null: their own.", at_least=1)
     sleep_level: int | None = setting(
-        None, "Asleep, they keep weights on the host (1) or drop them (2). Null: 1 under LoRA, else 2.", choices=(1, 2)
+        None,
+        "Asleep, they keep weights on the host (1) or drop them (2). Null: 1 under LoRA or on NPU.",
+        choices=(1, 2),
     )
     merge_lora: bool = setting(False, "Send them merged weights, even where they could apply the adapter.")
     python: str | None = setting(

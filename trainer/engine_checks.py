@@ -1,6 +1,7 @@
 """Whether the chosen engine is there, and can run this job."""
 
 import logging
+import math
 from dataclasses import fields
 
 from conf.errors import Refusal
@@ -23,6 +24,11 @@ def check_engine(config: Config, actor: ModelOutline) -> None:
     kind = KINDS[rollout.name]
     if model.model_type in kind.lacks_models:
         raise Refusal(f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native.")
+    if model.model_type == "idefics3" and (config.data.max_pixels or math.inf) < model.vision_config.image_size**2:
+        raise Refusal(
+            f"{kind.label} takes only whole tiles of SmolVLM. Raise data.max_pixels to "
+            f"{model.vision_config.image_size**2}, or use rollout=native."
+        )
     for key, value, limit in (
         ("repetition_penalty", rollout.repetition_penalty, kind.max_repetition_penalty),
         ("temperature", rollout.temperature, kind.max_temperature),
@@ -30,6 +36,13 @@ def check_engine(config: Config, actor: ModelOutline) -> None:
     ):
         if value > limit:
             raise Refusal(f"{kind.label} takes {_KEY}.{key} up to {limit}. Lower it, or use another engine.")
+    if rollout.sleep_level == 2 and config.trainer.device == "npu":
+        raise Refusal(f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1.")
+    can_report = rollout.enable_prefix_caching and config.trainer.device != "cpu"
+    if config.replay_mode == "R3" and rollout.name == "vllm" and not can_report:
+        raise Refusal(
+            "vLLM reports its experts only on an accelerator, with prefix caching. Use router_replay.mode=R2."
+        )
     if runs_on_driver_packages(config):
         kind.check_installed(rollout.python, config.trainer.device)
 

@@ -38,7 +38,11 @@ def plan_engine(job: Job) -> EnginePlan:
         )
 
     scales = adapters.scales(outline.model) if adapters else {}
-    adapter = _adapter_for(KINDS[rollout.name], outline, scales) if scales and not rollout.merge_lora else None
+    # The vLLM that NPUs have cannot load weights under an adapter, and its deep sleep loses more than weights.
+    on_npu = config.trainer.device == "npu"
+    adapter = None
+    if scales and not (rollout.merge_lora or on_npu):
+        adapter = _adapter_for(KINDS[rollout.name], outline, scales)
     merges = bool(scales) and not adapter
     if merges:
         shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name}
@@ -57,7 +61,7 @@ def plan_engine(job: Job) -> EnginePlan:
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
         reports_experts=config.replay_mode == "R3",
         max_model_len=rollout.max_model_len or needed,
-        sleep_level=(rollout.sleep_level or (1 if scales else 2)) if sleeps else 0,
+        sleep_level=(rollout.sleep_level or (1 if scales or on_npu else 2)) if sleeps else 0,
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )
     size = rollout.tensor_model_parallel_size

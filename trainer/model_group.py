@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from trainer.replay import with_routes, without_routes
 from workers.batch import Group, Objective, Output
-from workers.cluster.group import Executor, WorkerGroup
+from workers.cluster.group import Executor, Shared, WorkerGroup
 from workers.model_worker import ModelWorker
 from workers.models.packing import packed_length
 from workers.rank import ModelSpec
@@ -51,17 +51,17 @@ class ModelGroup(Generic[Output]):
 
     def score(self, groups: list[Group]) -> PassResult[Output]:
         dealt = self._deal(groups, self.score_limit)
-        return self._join(dealt, self.workers.each(ModelWorker.score, dealt)())
+        return self._join(dealt, self.workers.each(ModelWorker.score, self._shared(dealt))())
 
     def score_and_route(self, groups: list[Group], layers: int) -> tuple[PassResult[Output], list[Group]]:
         """Also the groups again, with the experts that this pass chose."""
         dealt = self._deal(groups, self.score_limit)
-        outputs, routes = zip(*self.workers.each(ModelWorker.score_and_route, dealt)(), strict=True)
+        outputs, routes = zip(*self.workers.each(ModelWorker.score_and_route, self._shared(dealt))(), strict=True)
         return self._join(dealt, outputs), with_routes(groups, dealt, routes, layers)
 
     def update(self, groups: list[Group], objective: Objective[Output], rate: float) -> UpdateResult[Output]:
         dealt = self._deal(groups, self.update_limit)
-        updates = self.workers.each(ModelWorker.update, dealt, self.share(objective), rate)()
+        updates = self.workers.each(ModelWorker.update, self._shared(dealt), self.share(objective), rate)()
         self.version += 1
         metrics: dict[str, float] = defaultdict(float, grad_norm=updates[0].grad_norm)
         for update in updates[self._reporting]:
@@ -84,6 +84,11 @@ class ModelGroup(Generic[Output]):
         groups = groups if self.replays else list(map(without_routes, groups))
         dealt = deal(groups, len(self.workers.pool) // size // spec.stages, limit, spec.config.share_prefix)
         return [batches for batches in dealt for _ in range(size)] * spec.stages
+
+    def _shared(self, dealt: list[list[MicroBatch]]) -> list[Shared[list[MicroBatch]]]:
+        """What several ranks get is stored once."""
+        stored = {key: self.share(batches) for key, batches in {id(own): own for own in dealt}.items()}
+        return [stored[id(batches)] for batches in dealt]
 
     @property
     def _reporting(self) -> slice:

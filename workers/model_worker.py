@@ -14,17 +14,17 @@ from workers.training.balance import MicroBatch
 class ModelWorker(Generic[Output]):
     backend: TrainingBackend[Output]
 
-    def score(self, batches: Sequence[MicroBatch]) -> list[Output]:
-        return self.backend.score(batches)
+    def score(self, batches: Shared[Sequence[MicroBatch]]) -> list[Output]:
+        return self.backend.score(batches.get())
 
-    def score_and_route(self, batches: Sequence[MicroBatch]) -> tuple[list[Output], list[Routes]]:
+    def score_and_route(self, batches: Shared[Sequence[MicroBatch]]) -> tuple[list[Output], list[Routes]]:
         routes: list[Routes] = []
-        return self.backend.score(batches, routes), routes
+        return self.backend.score(batches.get(), routes), routes
 
     def update(
-        self, batches: Sequence[MicroBatch], objective: Shared[Objective[Output]], rate: float
+        self, batches: Shared[Sequence[MicroBatch]], objective: Shared[Objective[Output]], rate: float
     ) -> RankUpdate[Output]:
-        return self.backend.update(batches, objective.get(), rate)
+        return self.backend.update(batches.get(), objective.get(), rate)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         self.backend.save(folder, with_optimizer)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from workers.batch import TokenScores
+from workers.cluster.group import Shared
 from workers.cluster.host import Host
 from workers.model_worker import ModelWorker
 from workers.rank import ModelSpec, Rank
@@ -22,7 +23,7 @@ class BaseOfActor(ModelWorker[TokenScores]):
     def __init__(self, host: Host) -> None:
         self.backend, self.policy = host.workers["actor"].backend, host.workers["actor"].backend.root
 
-    def score(self, batches: Sequence[MicroBatch]) -> list[TokenScores]:
+    def score(self, batches: Shared[Sequence[MicroBatch]]) -> list[TokenScores]:
         from workers.models.lora import adapters_off  # PEFT takes seconds to import.
 
         with adapters_off(self.policy):

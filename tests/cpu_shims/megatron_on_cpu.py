@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import torch
+import torch.distributed as dist
+from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import token_dispatcher
 
@@ -23,12 +26,45 @@ def on_cpu(factory):
     def make(*arguments, **keywords):
         if str(keywords.get("device")).startswith("cuda"):
             keywords["device"] = "cpu"
+        keywords.pop("pin_memory", None)
         return factory(*arguments, **keywords)
 
     return make
 
 
+def all_gather(outputs, own, group=None):
+    """Unlike NCCL's, gloo's takes tensors of one size only."""
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def reduce_scatter(output, inputs, group=None):
+    total = torch.cat(inputs)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split(list(map(len, inputs)))[dist.get_rank(group)])
+
+
+def with_a_device_to_leave(split):
+    """The offloading optimizer then makes its own copies of the weights, as it does of a GPU's."""
+
+    def pin(tensor):
+        pinned = tensor.float()
+        pinned.is_on_host = True
+        return pinned
+
+    def patched(*arguments):
+        is_cuda = property(lambda tensor: not hasattr(tensor, "is_on_host"))
+        with mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, pin_memory=pin):
+            return split(*arguments)
+
+    return patched
+
+
 def install():
+    dist.all_gather, dist.reduce_scatter = all_gather, reduce_scatter
+    hybrid = HybridDeviceOptimizer
+    hybrid._get_sub_optimizer_param_groups = with_a_device_to_leave(hybrid._get_sub_optimizer_param_groups)
     cuda, type_of = torch.cuda, torch.Tensor.type
     torch.compiler.set_stance("force_eager")
     cuda.current_device = lambda: torch.device("cpu")
@@ -38,7 +74,7 @@ def install():
     # Dropout is off and weights are loaded, so nothing draws from it.
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.zeros(1, dtype=torch.uint8)
     random._set_cuda_rng_state = lambda *_, **__: None
-    for name in ("zeros", "ones", "tensor"):
+    for name in ("zeros", "ones", "tensor", "empty"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     # The optimizer tells types apart by their CUDA names.

@@ -20,6 +20,7 @@ DEFAULTS = {
 def install():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.mem_cache.pool_host import common
     from sglang.srt.server_args import ServerArgs
 
     def server_args(**given):
@@ -32,6 +33,7 @@ def install():
     # It asks for these without looking at the device.
     make_group = parallel_state.GroupCoordinator.__init__
     parallel_state.GroupCoordinator.__init__ = lambda group, **given: make_group(group, **given | {"use_pynccl": False})
+    common._cuda_host_register = lambda *_: None
     torch.cuda.synchronize = lambda *_: None
     torch.Tensor.pin_memory = lambda tensor: tensor
     for name in ("tensor", "zeros", "empty", "ones", "full", "arange"):

@@ -1,5 +1,6 @@
 """Builds Megatron's stages on PyTorch's fake process group and the meta device. Run it in a process of its own."""
 
+import functools
 import math
 import pickle
 import sys
@@ -13,7 +14,7 @@ from workers.training.megatron.stage import Stage
 from workers.training.megatron.weights import Weights
 
 
-def describe(spec, rank, ranks):
+def describe(spec, source, rank, ranks):
     """The rank's layers, and the boxes of Hugging Face tensors that it speaks for."""
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     sizes = spec.megatron.sizes
@@ -26,7 +27,7 @@ def describe(spec, rank, ranks):
         create_gloo_process_groups=False,
     )
     with torch.device("meta"):
-        stage = Stage(spec.source(), spec, features=None, temperature=1.0)
+        stage = Stage(source, spec, features=None, temperature=1.0)
     for name, weight in stage.named_parameters():
         assert weight.is_meta and weight.numel() == sum(math.prod(box.sizes) for box in stage.placements[name].boxes)
     boxes = Weights(stage, spec.device).boxes_spoken_for
@@ -37,4 +38,6 @@ def describe(spec, rank, ranks):
 
 if __name__ == "__main__":
     spec, ranks, file = pickle.load(sys.stdin.buffer)
-    file.write_bytes(pickle.dumps([describe(spec, rank, ranks) for rank in range(ranks)]))
+    source = spec.source()
+    source.empty_model = functools.cache(source.empty_model)  # Most of the time would go there.
+    file.write_bytes(pickle.dumps([describe(spec, source, rank, ranks) for rank in range(ranks)]))

@@ -41,6 +41,7 @@ def test_the_default_engine_follows_the_device(settings, expected):
         ({TP: 2, RANKS: 3, "trainer.nnodes": 2}, "Make it one of 1."),
         ({f"{ROLLOUT}.temperature": 3}, "temperature up to 2"),
         ({"rollout": "sglang", f"{ROLLOUT}.repetition_penalty": 3}, "repetition_penalty up to 2"),
+        ({"device": "npu", f"{ROLLOUT}.sleep_level": 2}, "deep sleep drops tensors"),
         ({f"{ROLLOUT}.max_model_len": 50}, "leaves no room to answer a prompt of"),
         ({f"{ROLLOUT}.python": "/no/python", "ray_kwargs.ray_init.address": None}, "Cannot run /no/python"),
     ],
@@ -52,8 +53,11 @@ def test_what_the_engine_cannot_run_is_refused(one_step, changes, expected):
 
 
 @pytest.mark.slow
-def test_sglang_has_no_smolvlm(refused, checkpoint):
-    assert "SGLang has no idefics3" in refused({"rollout": "sglang", f"{MODEL}.path": checkpoint("tiny_smolvlm")})
+@pytest.mark.parametrize(("engine", "expected"), [("sglang", "SGLang has no idefics3"), ("vllm", "max_pixels to 4096")])
+def test_smolvlm_in_small_tiles_is_for_the_native_engine(refused, checkpoint, engine, expected):
+    assert expected in refused(
+        {"rollout": engine, f"{MODEL}.path": checkpoint("tiny_smolvlm"), "data.max_pixels": 1024}
+    )
 
 
 def test_an_npu_needs_the_ascend_build():
@@ -73,6 +77,7 @@ def test_keys_that_the_engine_does_not_read_are_named(one_step, caplog):
         ("vllm", "language", {}, False),
         ("vllm", "language", {f"{MODEL}.lora.merge": True}, True),
         ("vllm", "all", {}, True),
+        ("vllm", "language", {"device": "npu"}, True),
         ("sglang", "language", {}, True),
         ("sglang", "decoder", {}, False),
     ],

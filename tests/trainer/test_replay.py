@@ -15,6 +15,9 @@ from tests.support.samples import RECORDS
 
 MODE, MOE = f"{ACTOR}.router_replay.mode", "tiny_qwen3vl_moe"
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+needs_accelerator = pytest.mark.skipif(
+    "not (config.getoption('gpu') or config.getoption('npu'))", reason="as vLLM does"
+)
 # The first of two updates moves the routers, so the second would choose other experts.
 TWO_UPDATES = {f"{ACTOR}.ppo_mini_batch_size": 2, f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.kl_loss_coef": 0.3}
 
@@ -67,7 +70,7 @@ def case(mode, name, changes, *marks):
         case("R2", "megatron", layout(4, tp=2, pp=2, ep=2), slow, needs_megatron),
         case("R3", "megatron", layout(4, tp=2, cp=2, ep=4), exhaustive, needs_megatron),
         case("R3", "sglang", {"rollout": "sglang"}, exhaustive, pytest.mark.backend("sglang")),
-        case("R3", "vllm", {"rollout": "vllm"}, exhaustive, pytest.mark.backend("vllm")),
+        case("R3", "vllm", {"rollout": "vllm"}, exhaustive, pytest.mark.backend("vllm"), needs_accelerator),
     ],
 )
 def test_the_update_uses_the_recorded_experts_and_the_router_still_learns(train, checkpoint, changes):

@@ -16,6 +16,7 @@ class EngineKind:
     label: str
     one_process_per_rank: bool  # Otherwise one for each node of a replica, and only the first takes calls.
     environment: dict[str, str]
+    default_environment: dict[str, str]  # The user's own values win.
     npu_module: str
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
@@ -47,6 +48,7 @@ KINDS = {
         "vLLM",
         one_process_per_rank=True,
         environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"},
+        default_environment={"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
         npu_module="vllm_ascend",
         max_lora_rank=512,
         max_temperature=2,
@@ -56,6 +58,8 @@ KINDS = {
         "SGLang",
         one_process_per_rank=False,
         environment={"SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"},
+        # On some GPUs it would keep no image features, and on an NPU it would keep experts in Ascend's own layout.
+        default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
         npu_module="sgl_kernel_npu",
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         lacks_models=("idefics3",),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from workers.rollout.kinds import EngineKind
 from workers.rollout.servers.parcels import ALLOCATOR_VARIABLES, without_expandable_segments
@@ -20,11 +21,17 @@ _START = (
 )
 
 
-def engine_environment(kind: EngineKind, address: str, sleeps: bool) -> dict[str, str]:
+def engine_environment(kind: EngineKind, address: str, meeting_url: str, sleeps: bool) -> dict[str, str]:
     """Offline, on the node's own address, and a client of the store that its rank keeps."""
-    variables = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
-    variables |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", **os.environ}
-    variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    variables = {"VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
+    variables |= {**kind.default_environment, **os.environ}
+    variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+    if (store := urlsplit(meeting_url)).hostname:  # Without all three, the first seat would open the port again.
+        variables |= {
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "MASTER_ADDR": store.hostname,
+            "MASTER_PORT": str(store.port),
+        }
     for name in variables.keys() & ALLOCATOR_VARIABLES if sleeps else ():
         variables[name] = without_expandable_segments(variables[name])  # Sleep needs an allocator of its own.
     return variables | kind.environment

@@ -61,7 +61,9 @@ class ServedEngine(Engine):
         self.process: EngineProcess | None = None
         if kind.one_process_per_rank or self.replica.is_first_on_node:
             folder = model_folder(checkpoint, job.pixel_limits, job.stop_tokens[0])
-            environment = engine_environment(kind, host.address, sleeps=bool(job.sleep_level))
+            environment = engine_environment(
+                kind, host.address, self.replica.seat.meeting_url, sleeps=bool(job.sleep_level)
+            )
             if variable := HARDWARE[self.device.kind].visible_variable:
                 environment[variable] = ",".join(self.replica.devices_here)
             self.process = EngineProcess(kind, config.python, environment)

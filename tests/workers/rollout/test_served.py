@@ -82,6 +82,7 @@ def test_an_adapter_survives_deep_sleep_small_buckets_and_resuming(train, checkp
 @pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
 def test_one_replica_spans_two_nodes(train, checkpoint, engine):
     layout = {"trainer.nnodes": 2, RANKS: 1, f"{ROLLOUT}.tensor_model_parallel_size": 2}
+    layout |= {"ray_kwargs.ray_init.address": "127.0.0.1:1"}  # The forked ranks stand for a cluster of two nodes.
     run = train({"rollout": engine, **layout, "trainer.total_training_steps": 2})
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
 
@@ -177,4 +178,7 @@ def test_a_missing_engine_is_refused_with_the_install_command(refused, monkeypat
 def test_an_engine_that_sleeps_gets_no_expandable_segments(monkeypatch, sleeps, expected):
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"):
         monkeypatch.setenv(name, "max_split_size_mb:64,expandable_segments:True")
-        assert engine_environment(KINDS["vllm"], "127.0.0.1", sleeps)[name] == f"max_split_size_mb:64,{expected}"
+        assert (
+            engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps)[name]
+            == f"max_split_size_mb:64,{expected}"
+        )

@@ -176,7 +176,10 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
         "cuda_graph_bs_decode": setup.cudagraph_capture_sizes,
         "sleep_on_idle": True,  # Or each scheduler spins on a core while the trainer works.
         "log_level": "error",
+        "mm_feature_transport": "cpu",  # The pixels are on the host, and a pool on the device would never sleep.
     }
+    if setup.reports_experts and setup.device == "cuda":
+        defaults["moe_runner_backend"] = "triton"  # Its fused kernel for some GPUs passes by the capture.
     if setup.adapter:
         fixed |= {"enable_lora": True, "max_lora_rank": setup.adapter.rank}
         defaults |= {"lora_target_modules": list(setup.adapter.endings), "max_loras_per_batch": 1}

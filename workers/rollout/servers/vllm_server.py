@@ -1,6 +1,6 @@
 """vLLM, with one process for each device. The seats of a replica all run the same calls and the same schedule.
 
-Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34.
+Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34; only 0.34 loads weights under an adapter.
 """
 
 import dataclasses
@@ -48,6 +48,11 @@ class Server:
         self.config = self.engine.model_config.hf_config
         if self.config.model_type == "qwen2_5_vl":
             _number_text_after_video_as_transformers(self.model)
+        if setup.device == "npu":
+            self.engine.collective_rpc(_report_processed_log_probs)
+        scheduler = self.engine.engine_core.engine_core.scheduler
+        if seat.index and (connector := getattr(scheduler, "aux_output_connector", None)):
+            connector.take_output = lambda *_: None  # Only the first seat has the routed experts that this asks for.
         self.lora: LoRARequest | None = None
 
     def sleep(self) -> None:
@@ -197,6 +202,13 @@ def _answer(output: Any) -> Answer:
     tokens = list(completion.token_ids)
     log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
     return Answer(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
+
+
+def _report_processed_log_probs(worker: Any) -> None:
+    """vllm-ascend 0.23 builds its sampler without `logprobs_mode`."""
+    sampler = worker.model_runner.sampler
+    for own in (sampler, getattr(sampler, "topk_topp_sampler", sampler)):
+        own.logprobs_mode = "processed_logprobs"
 
 
 def _number_text_after_video_as_transformers(model: Any) -> None:

@@ -59,13 +59,14 @@ class Optimizer:
 
 def _with_torch_adamw(inner: Any, config: Any) -> Any:
     """Megatron takes Transformer Engine's or Apex's where it finds one, and each keeps its state differently."""
-    betas = (config.adam_beta1, config.adam_beta2)
-    groups = [{"params": group["params"]} for group in inner.param_groups]
     if isinstance(inner, HybridDeviceOptimizer):
-        if inner.gpu_optimizer and not isinstance(inner.gpu_optimizer, torch.optim.AdamW):
-            inner.gpu_optimizer = _with_torch_adamw(inner.gpu_optimizer, config)
+        inner.gpu_optimizer = inner.gpu_optimizer and _with_torch_adamw(inner.gpu_optimizer, config)
         return inner
-    return torch.optim.AdamW(groups, config.lr, betas, config.adam_eps, config.weight_decay, fused=True)
+    groups, betas = [{"params": own["params"]} for own in inner.param_groups], (config.adam_beta1, config.adam_beta2)
+    adamw = torch.optim.AdamW(groups, config.lr, betas, config.adam_eps, config.weight_decay, fused=True)
+    for hook in inner._optimizer_step_post_hooks.values():  # One may copy the masters back to the weights.
+        adamw.register_step_post_hook(hook)
+    return adamw
 
 
 def _shards_of(link: Any) -> Iterator[Shard]:

@@ -13,9 +13,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
 from conf.errors import Refusal, suggest
-from conf.layout_schema import DTYPES
 from conf.schema import OptimConfig
-from workers.device import dtype_named
 from workers.rank import ModelSpec
 from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS
 
@@ -30,7 +28,20 @@ _KERNELS = {
     "moe_enable_deepep": "deep_ep",
 }
 _OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
-_NO_OVERLAP = dict.fromkeys(("overlap_grad_reduce", "overlap_param_gather"), False)  # A tower may get no gradient.
+# The fields that users may change. Most others would alter the model or the update without a word.
+_OPEN = {
+    "override_transformer_config": (
+        *_KERNELS,
+        *("recompute_granularity", "recompute_method", "recompute_num_layers", "moe_router_dtype"),
+        *("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_deepep_num_sms", "deterministic_mode"),
+        *("bias_activation_fusion", "bias_dropout_fusion", "batch_p2p_comm", "batch_p2p_sync"),
+    ),
+    "override_ddp_config": ("grad_reduce_in_fp32",),
+    "override_optimizer_config": (
+        *("optimizer_cpu_offload", "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "adam_eps"),
+        *("pin_cpu_grads", "pin_cpu_params", "use_torch_optimizer_for_cpu_offload"),
+    ),
+}
 
 
 def has_transformer_engine(spec: ModelSpec) -> bool:
@@ -65,7 +76,6 @@ def transformer_config(
         "sequence_parallel": sizes.tensor > 1,
         "pipeline_model_parallel_size": sizes.pipeline,
         "pipeline_model_parallel_layout": f"E{'|'.join('t' * length for length in stage_lengths)}L",
-        "virtual_pipeline_model_parallel_size": None,
         "context_parallel_size": sizes.context,
         "expert_model_parallel_size": sizes.expert,
         "expert_tensor_parallel_size": sizes.expert_tensor,
@@ -73,7 +83,6 @@ def transformer_config(
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
-        "fp8": None,
         "variable_seq_lengths": True,
         "calculate_per_token_loss": True,  # Megatron then divides by nothing; the objective has done so.
         "perform_initialization": False,
@@ -82,8 +91,7 @@ def transformer_config(
     defaults: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall"}
     if experts:
         fixed |= {"moe_router_topk": text.num_experts_per_tok, "moe_ffn_hidden_size": text.moe_intermediate_size}
-        # Replay passes through the unfused router, and the loss is the objective's alone.
-        fixed |= {"moe_router_fusion": False, "moe_router_load_balancing_type": "none", "moe_z_loss_coeff": None}
+        fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": has_transformer_engine(spec)}
     if spec.config.enable_gradient_checkpointing:
         defaults |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -97,23 +105,26 @@ def transformer_config(
 
 def ddp_config(spec: ModelSpec) -> Any:
     assert spec.megatron
-    fixed = {"use_distributed_optimizer": True, "average_in_collective": False, "use_megatron_fsdp": False}
-    fixed |= {**_NO_OVERLAP, "check_for_nan_in_grad": False}
+    # Gradients are summed at the end, not during the pass: a tower that met no image would keep them waiting.
+    fixed = {"use_distributed_optimizer": True, "overlap_grad_reduce": False}
     typed = spec.megatron.config.override_ddp_config
     return _build(DistributedDataParallelConfig, "override_ddp_config", fixed, {"grad_reduce_in_fp32": True}, typed)
 
 
 def optimizer_config(spec: ModelSpec, optim: OptimConfig) -> Any:
-    typed = optim.override_optimizer_config
-    if typed.get("use_precision_aware_optimizer") and not typed.get("optimizer_cpu_offload"):
+    typed = dict(optim.override_optimizer_config)
+    if (keeps_no_masters := typed.pop("use_precision_aware_optimizer", False)) and not typed.get(
+        "optimizer_cpu_offload"
+    ):
         raise Refusal("use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither.")
     fixed = {"optimizer": "adam", "lr": optim.lr, "weight_decay": optim.weight_decay, "clip_grad": optim.clip_grad}
     fixed |= {"adam_beta1": optim.betas[0], "adam_beta2": optim.betas[1], "use_distributed_optimizer": True}
-    fixed |= {"params_dtype": spec.device.compute_dtype, "overlap_param_gather": False, "fp16": False}
-    fixed |= dict.fromkeys(
-        ("main_params_dtype", "main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32
-    )
-    return _build(OptimizerConfig, "override_optimizer_config", fixed, {"optimizer_offload_fraction": 1.0}, typed)
+    fixed |= {"params_dtype": spec.device.compute_dtype}
+    config = _build(OptimizerConfig, "override_optimizer_config", fixed, {"optimizer_offload_fraction": 1.0}, typed)
+    # Set afterwards, since the config's own check of it fails without Transformer Engine. In fp32 it saves nothing.
+    if keeps_no_masters and spec.device.compute_dtype != torch.float32:
+        config.use_precision_aware_optimizer = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+    return config
 
 
 def _usable(spec: ModelSpec) -> dict[str, Any]:
@@ -127,18 +138,22 @@ def _usable(spec: ModelSpec) -> dict[str, Any]:
     for name, package in wanted.items():
         if spec.device.kind != "cuda" or not importlib.util.find_spec(package):
             idle[name] = f"it needs {package} on a GPU"
+        elif package == "deep_ep" and spec.megatron.sizes.expert * spec.megatron.sizes.expert_tensor == 1:
+            idle[name] = "one rank has all experts"
     if idle and dist.get_rank() == 0:
         log.warning("These overrides have no effect: %s.", "; ".join(f"{name}, as {why}" for name, why in idle.items()))
     return {name: value for name, value in typed.items() if name not in idle}
 
 
 def _build(kind: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any], typed: dict[str, Any]) -> Any:
-    known = [member.name for member in dataclasses.fields(kind)]
+    known = {member.name: member.default for member in dataclasses.fields(kind)} | fixed
     for name, value in typed.items():
         if name not in known:
             raise Refusal(f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it.")
-        if name in fixed and fixed[name] != (dtype_named(value) if value in tuple(DTYPES) else value):
-            raise Refusal(f"{key}.{name} must stay {fixed[name]} in this job. Remove it.")
+        if name not in _OPEN[key] and value != known[name]:
+            raise Refusal(
+                f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(_OPEN[key])}."
+            )
     try:
         return kind(**defaults | typed | fixed)
     except (AssertionError, ValueError, TypeError) as error:

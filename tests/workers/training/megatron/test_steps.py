@@ -115,6 +115,7 @@ def test_skipped_groups_leave_ranks_with_nothing(train, checkpoint, tmp_path, so
     [
         pytest.param("bf16", OFFLOAD, marks=slow, id="bf16"),
         pytest.param("bf16", ON_HOST, marks=exhaustive, id="bf16_on_host"),
+        pytest.param("bf16", ON_HOST | {f"{OPTIMIZER}.optimizer_offload_fraction": 0.3}, marks=exhaustive, id="partly"),
         pytest.param("fp16", {}, marks=exhaustive, id="fp16"),
     ],
 )
@@ -171,6 +172,8 @@ def test_a_gradient_that_is_not_finite_changes_nothing(train, checkpoint, tmp_pa
     [
         pytest.param(f"{TRANSFORMER}.recompute_metod", "block", "Did you mean recompute_method?", marks=slow),
         pytest.param(f"{TRANSFORMER}.hidden_dropout", 0.1, "must stay 0.0", marks=exhaustive),
+        pytest.param(f"{TRANSFORMER}.moe_router_pre_softmax", True, "must stay False", marks=exhaustive),
+        pytest.param(f"{OPTIMIZER}.loss_scale", 8, "must stay None", marks=exhaustive),
         pytest.param(f"{TRANSFORMER}.recompute_method", "all", "Megatron refuses", marks=exhaustive),
         pytest.param(f"{MEGATRON}.override_ddp_config.overlap_grad_reduce", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.use_precision_aware_optimizer", True, "only with optimizer_cpu", marks=exhaustive),

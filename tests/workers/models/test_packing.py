@@ -30,7 +30,7 @@ def policy_and_prompts(check, tmp_path):
         job, host = check(write_records(tmp_path / "rows.parquet", ROWS), changes), Host(0)
         spec = model_specs(job.config)["actor"]
         host.create(ROLE, Rank, (1, spec.device, 0))
-        return ActorWorker(host, spec, job.config.actor_rollout_ref.actor.optim, 1.0).policy, prompts_of(job)
+        return ActorWorker(host, spec, job.config.actor_rollout_ref.actor.optim, 1.0, {}).backend.root, prompts_of(job)
 
     return load
 

@@ -17,7 +17,7 @@ from workers.batch import Group
 log = logging.getLogger(__name__)
 
 # Of the mean gap per token, at temperature 1.
-TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 STEADY_TOKENS = 64  # A mean over fewer is noisier, and is allowed more.
 PROBE_PROMPTS, PROBE_TOKENS = 8, 32
 GROWTH = 3

@@ -47,11 +47,24 @@ def check_engine(config: Config, actor: ModelOutline) -> None:
         kind.check_installed(rollout.python, config.trainer.device)
 
 
-def check_room_for_responses(config: Config, longest_prompt: int) -> None:
-    limit = config.actor_rollout_ref.rollout.max_model_len
-    if limit and longest_prompt >= limit:
+def engine_length(config: Config, longest_prompt: int) -> int:
+    """Of a prompt and its response together."""
+    rollout = config.actor_rollout_ref.rollout
+    longest_response = max(config.data.max_response_length, rollout.val_kwargs.max_response_length or 0)
+    return rollout.max_model_len or longest_prompt + longest_response
+
+
+def check_room_for_responses(config: Config, actor: ModelOutline, longest_prompt: int) -> None:
+    rollout, length = config.actor_rollout_ref.rollout, engine_length(config, longest_prompt)
+    context = actor.source.checkpoint.config.text_config.max_position_embeddings
+    if rollout.name != "native" and length > context:
         raise Refusal(
-            f"{_KEY}.max_model_len={limit} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
+            f"A prompt and its response may have {length} tokens, and the model's context has {context}. "
+            f"Set {_KEY}.max_model_len={context}, which cuts responses there."
+        )
+    if longest_prompt >= length:
+        raise Refusal(
+            f"{_KEY}.max_model_len={length} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
             "lower data.max_prompt_length and set data.filter_overlong_prompts=true."
         )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.engine_checks import engine_length
 from trainer.job import Job
 from trainer.placement import pool_shapes
 from workers.models.outline import ModelOutline
@@ -50,8 +51,6 @@ def plan_engine(job: Job) -> EnginePlan:
         blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
         changing = {name for name in shapes if name.startswith(blocks)}
     pools, data = pool_shapes(config), config.data
-    responses = max(data.max_response_length, rollout.val_kwargs.max_response_length or 0)
-    needed = max(job.train_rows.longest_prompt, job.val_rows.longest_prompt) + responses
     sleeps = rollout.free_cache_engine and "rollout" not in pools
     served = ServedJob(
         shapes=shapes,
@@ -60,7 +59,7 @@ def plan_engine(job: Job) -> EnginePlan:
         pixel_limits=(data.min_pixels, data.max_pixels),
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
         reports_experts=config.replay_mode == "R3",
-        max_model_len=rollout.max_model_len or needed,
+        max_model_len=engine_length(config, job.longest_prompt),
         sleep_level=(rollout.sleep_level or (1 if scales or on_npu else 2)) if sleeps else 0,
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )

@@ -43,6 +43,10 @@ class Job:
         return frozenset(self.train_rows.columns | self.val_rows.columns)
 
     @property
+    def longest_prompt(self) -> int:
+        return max(self.train_rows.longest_prompt, self.val_rows.longest_prompt)
+
+    @property
     def total_steps(self) -> int:
         if self.config.trainer.val_only:
             return 0
@@ -74,7 +78,7 @@ def check_job(config: Config) -> Job:
     job = Job(config, models, processor, encoder, rewards, train_rows, Dataset(val_parts, data, encoder))
     _check_row_counts(job)
     _check_routes(job)
-    check_room_for_responses(config, max(job.train_rows.longest_prompt, job.val_rows.longest_prompt))
+    check_room_for_responses(config, models["actor"], job.longest_prompt)
     _warn_of_idle_settings(job)
     for model in models.values():
         model.check_weights()

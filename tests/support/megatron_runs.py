@@ -44,3 +44,21 @@ def with_gradients(run):
             found.append({name.replace("value_head", "lm_head"): own for name, own in gradients.items()})
             before = moments
     return run
+
+
+class Gauge:
+    """A worker beside the actor, which looks at what that holds and does."""
+
+    def __init__(self, host):
+        self.backend, self.forwards = host.workers["actor"].backend, []
+        for index, layer in self.backend.stage.layers.items():
+            layer.register_forward_pre_hook(lambda *_, index=index: self.forwards.append(int(index)))
+
+    def read(self):
+        """The kinds of tensor that have memory, and the layers that ran."""
+        held = {
+            "param": list(self.backend.stage.parameters()),
+            "grad": [buffer.grad_data for buffer in self.backend.wrapped.buffers],
+            "optimizer": list(self.backend.optimizer.tensors()),
+        }
+        return {kind for kind, own in held.items() if any(one.untyped_storage().nbytes() for one in own)}, self.forwards

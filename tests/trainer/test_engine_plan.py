@@ -42,6 +42,7 @@ def test_the_default_engine_follows_the_device(settings, expected):
         ({f"{ROLLOUT}.temperature": 3}, "temperature up to 2"),
         ({"rollout": "sglang", f"{ROLLOUT}.repetition_penalty": 3}, "repetition_penalty up to 2"),
         ({"device": "npu", f"{ROLLOUT}.sleep_level": 2}, "deep sleep drops tensors"),
+        ({"data.max_response_length": 4096}, "max_model_len=4096, which cuts"),
         ({f"{ROLLOUT}.max_model_len": 50}, "leaves no room to answer a prompt of"),
         ({f"{ROLLOUT}.python": "/no/python", "ray_kwargs.ray_init.address": None}, "Cannot run /no/python"),
     ],

@@ -13,7 +13,6 @@ from conf.errors import Refusal
 from tests.support.reading import prompts_of, write_json_lines
 from tests.support.runs import ROLLOUT
 from tests.support.samples import encoded, noise, record, write_records
-from trainer.algorithms.objective import PolicyObjective
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
 from workers.batch import VisionInput
@@ -162,7 +161,7 @@ def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillo
     shared, alive, share = [], [], InlineExecutor.share
 
     def watched(self, pixels):
-        if isinstance(pixels, PolicyObjective):
+        if not isinstance(pixels, np.ndarray):
             return share(self, pixels)
         shared.append((pixels.nbytes, threading.current_thread() is threading.main_thread()))
         if len(shared) in (5, 30):

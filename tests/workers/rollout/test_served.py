@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,6 +99,18 @@ def test_switches_reach_the_engine(train, checkpoint, tmp_path, monkeypatch, eng
     if (tmp_path / "witness").exists():
         settings = read_lines(tmp_path / "witness")[0]["settings"]
         assert {name: settings[name] for name in switches} == switches
+
+
+@pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
+def test_an_engine_in_an_environment_without_lookonce(one_step, checkpoint, tmp_path, monkeypatch, engine):
+    python = Path(__file__).parents[3] / ".venv/backends/bin/python"
+    if not python.exists():
+        pytest.skip("needs the environment of tests/cpu_backends.sh")
+    monkeypatch.chdir(tmp_path)
+    assert subprocess.run([python, "-c", "import workers"], capture_output=True).returncode
+    with running({**one_step, "rollout": engine, f"{ROLLOUT}.python": python}, tmp_path) as rig:
+        assert_engine_agrees(rig.generate(), Oracle(checkpoint(), RECORDS))
+        assert psutil.Process(rig.engine.pid).cmdline()[0] == str(python)
 
 
 @pytest.mark.parametrize("engine", [case("vllm")])

@@ -26,7 +26,6 @@ def on_cpu(factory):
     def make(*arguments, **keywords):
         if str(keywords.get("device")).startswith("cuda"):
             keywords["device"] = "cpu"
-        keywords.pop("pin_memory", None)
         return factory(*arguments, **keywords)
 
     return make
@@ -53,10 +52,11 @@ def with_a_device_to_leave(split):
         pinned.is_on_host = True
         return pinned
 
-    def patched(*arguments):
+    def patched(optimizer, fraction):
+        optimizer.pin_cpu_grads = False
         is_cuda = property(lambda tensor: not hasattr(tensor, "is_on_host"))
         with mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, pin_memory=pin):
-            return split(*arguments)
+            return split(optimizer, fraction)
 
     return patched
 
@@ -74,7 +74,7 @@ def install():
     # Dropout is off and weights are loaded, so nothing draws from it.
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.zeros(1, dtype=torch.uint8)
     random._set_cuda_rng_state = lambda *_, **__: None
-    for name in ("zeros", "ones", "tensor", "empty"):
+    for name in ("zeros", "ones", "tensor"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     # The optimizer tells types apart by their CUDA names.

@@ -93,7 +93,7 @@ def test_verls_spellings():
         (f"+{MODEL}.share_prefx=false", f"Did you mean {MODEL}.share_prefix?"),
         ("rollout.n=2", f"Did you mean {ROLLOUT}.n?"),
         ("recipie=smoke", "Did you mean recipe?"),
-        ("model=llava", "There is no model=llava. Choose one of: qwen3vl_2b"),
+        ("model=llava", "There is no model=llava. Choose one of: qwen25vl_32b"),
         ("model=Qwen/Qwen3-VL-4B-Instruct", f"set {MODEL}.path"),
         ("device=0", "Choose one of: auto, cpu, gpu"),
         ("algorithm=null", "Choose one of"),

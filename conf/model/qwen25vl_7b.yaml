@@ -1,0 +1,4 @@
+# @package _global_
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen2.5-VL-7B-Instruct

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 
 from conf.layout_schema import DTYPES
-from conf.setting import setting
+from conf.setting import section, setting
+
+
+@dataclass
+class WandbConfig:
+    host: str | None = setting(None, "The URL of your own W&B server. Null: `WANDB_BASE_URL`, else the public one.")
+    group: str | None = setting(None, "The group that the run joins in W&B.")
 
 
 @dataclass
@@ -26,9 +32,17 @@ class TrainerConfig:
     val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
     val_only: bool = setting(False, "Validate the starting model, and train nothing.")
     test_freq: int = setting(-1, "Validate every so many steps and after the last; off when not positive.")
-    logger: list[str] = setting(["console"], "Where metrics go, besides `metrics.jsonl`.", choices=("console",))
-    project_name: str = setting("lookonce", "Names the default run folder.")
-    experiment_name: str = setting("default", "Likewise.")
+    logger: list[str] = setting(
+        ["console"],
+        "Where metrics go, besides `metrics.jsonl`.",
+        choices=("console", "wandb", "swanlab", "tensorboard"),
+    )
+    log_freq: int = setting(1, "Send trackers the training metrics every so many steps and after the last.", at_least=1)
+    log_train_generations: int = setting(0, "Training samples that trackers get at each logged step.", at_least=0)
+    log_val_generations: int = setting(0, "Samples that trackers get from each validation.", at_least=0)
+    wandb: WandbConfig = section(WandbConfig)
+    project_name: str = setting("lookonce", "Names the default run folder, and the trackers' project.")
+    experiment_name: str = setting("default", "Names the default run folder, and the trackers' run.")
     default_local_dir: str = setting(
         "checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.", is_path=True
     )

@@ -33,6 +33,9 @@ setup(
         # vllm-ascend pins a PyTorch that is too old for the trainer, and gets an environment of its own.
         "npu": ["torch-npu>=2.11,<2.15"],
         "megatron": ["megatron-core==0.16.1"],
+        "wandb": ["wandb>=0.32,<0.33"],
+        "swanlab": ["swanlab>=0.10.7,<0.11"],
+        "tensorboard": ["tensorboard>=2.22,<3"],
         "video": ["av>=14"],
         "bertscore": ["bert-score>=0.3.13"],
         "radcliq": ["bert-score>=0.3.13", "f1chexbert==0.0.2", "radgraph==0.1.18"],

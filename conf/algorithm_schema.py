@@ -49,6 +49,7 @@ class RolloutCorrectionConfig:
 class AlgorithmConfig:
     adv_estimator: str = setting("grpo", "How rewards become advantages.", choices=ESTIMATORS, or_import_path=True)
     norm_adv_by_std_in_grpo: bool = setting(True, "Divide GRPO's advantages by the group's deviation.")
+    std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)
     gamma: float = setting(1.0, "The discount of `gae` and `reinforce_plus_plus`.", at_least=0, at_most=1)
     lam: float = setting(1.0, "The lambda of `gae`.", at_least=0, at_most=1)
     use_kl_in_reward: bool = setting(False, "Subtract KL against the reference from each token's reward.")

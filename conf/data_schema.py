@@ -5,6 +5,8 @@ from typing import Any
 
 from conf.setting import section, setting
 
+NO_REMOTE_CODE = "No effect: every supported family is part of Transformers, so a checkpoint's code is never run."
+
 
 @dataclass
 class PrepareConfig:
@@ -32,6 +34,9 @@ class DataConfig:
     max_response_length: int = setting(512, "Response tokens.", at_least=1)
     filter_overlong_prompts: bool = setting(False, "Drop and count longer prompts instead of refusing the job.")
     truncation: str = setting("error", "No effect: a prompt is never cut.", choices=("error",))
+    filter_overlong_prompts_workers: int = setting(1, "No effect: lengths come from image headers, and are cached.")
+    return_raw_chat: bool = setting(True, "No effect: every engine is given token ids.")
+    trust_remote_code: bool = setting(False, NO_REMOTE_CODE)
     skip_bad_rows: bool = setting(False, "Drop and count bad rows instead of refusing the job.")
     shuffle: bool = setting(True, "Draw the rows in a new order each epoch.")
     dataloader_num_workers: int = setting(8, "Threads that decode the next batch during a step. 0: none.", at_least=0)

@@ -35,6 +35,7 @@ class FSDPConfig:
     model_dtype: str = setting("fp32", "The type of the weights that train.", choices=_SUMMABLE)
     mixed_precision: MixedPrecisionConfig = section(MixedPrecisionConfig)
     full_determinism: bool = setting(False, "Only kernels that repeat bit for bit, for every role in these processes.")
+    use_torch_compile: bool = setting(False, "No effect: nothing in the trainer is compiled.")
     entropy_checkpointing: bool = setting(True, ALWAYS_CHUNKED)
     entropy_from_logits_with_chunking: bool = setting(True, ALWAYS_CHUNKED)
 

@@ -76,6 +76,9 @@ class RolloutConfig(ServedEngineConfig, ScoringConfig):
         None, "The mean log-prob gap to the trainer that stops the first step. Null: by precision.", above=0
     )
     enable_rollout_routing_replay: bool = setting(False, "The same as `actor.router_replay.mode=R3`.")
+    mode: str = setting("async", "No effect: each replica gets its requests all at once.", choices=("async", "sync"))
+    load_format: str = setting("dummy", "No effect: an engine's weights always come from the actor.")
+    layered_summon: bool = setting(False, "No effect: weights are always gathered and sent a bucket at a time.")
     engine_kwargs: EngineKwargs = section(EngineKwargs)
     checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
-from conf.data_schema import DataConfig
+from conf.architectures import ARCHITECTURES
+from conf.data_schema import NO_REMOTE_CODE, DataConfig
 from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, PoolConfig, ScoringConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import RewardConfig
@@ -23,6 +24,11 @@ ALIASES = {
     "hydra.sweep.dir": "trainer.default_local_dir",
     "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
+    "actor_rollout_ref.actor.optim.warmup_style": "actor_rollout_ref.actor.optim.lr_scheduler_type",
+    "actor_rollout_ref.actor.optim.lr_decay_style": "actor_rollout_ref.actor.optim.lr_scheduler_type",
+    "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
+    "data.mm_processor_kwargs.max_pixels": "data.max_pixels",
+    "data.mm_processor_kwargs.min_pixels": "data.min_pixels",
     "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
     "actor_rollout_ref.model.lora.merge": "actor_rollout_ref.rollout.merge_lora",
@@ -36,8 +42,16 @@ for _role, _section in (
     ("critic", "fsdp"),
 ):
     ALIASES[f"{_role}.{_section}.dtype"] = f"{_role}.{_section}.mixed_precision.param_dtype"
+    ALIASES[f"{_role}.use_torch_compile"] = f"{_role}.{_section}.use_torch_compile"
     for _name in ("ulysses_sequence_parallel_size", "entropy_checkpointing", "entropy_from_logits_with_chunking"):
         ALIASES[f"{_role}.{_name}"] = f"{_role}.{_section}.{_name}"
+
+
+@dataclass
+class OverrideConfig:
+    attn_implementation: str | None = setting(
+        None, "No effect: group attention runs on PyTorch's SDPA, which picks the kernel for the device."
+    )
 
 
 @dataclass
@@ -60,6 +74,9 @@ class LoraConfig:
 @dataclass
 class ModelConfig(LoraConfig):
     path: str = setting("", "A Hugging Face folder or hub id of a supported family.")
+    architecture: str | None = setting(
+        None, "Set by the `model` group: what the plan takes an unreachable path for.", choices=tuple(ARCHITECTURES)
+    )
     freeze: list[str] = setting([], "Parts that do not train.", choices=MODEL_PARTS)
     share_prefix: bool = setting(True, "Compute each prompt once per group. Off: once per response, to compare.")
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer's activations in the backward pass.")
@@ -67,6 +84,10 @@ class ModelConfig(LoraConfig):
     feature_cache_gb: float = setting(4.0, "Host GiB per process for a frozen tower's features.", at_least=0)
     use_remove_padding: bool = setting(True, "No effect: rows are always packed without padding.")
     use_fused_kernels: bool = setting(True, ALWAYS_CHUNKED)
+    use_liger: bool = setting(False, "No effect: no layer of a model is replaced.")
+    use_shm: bool = setting(False, "No effect: each rank reads its own shard straight from the files.")
+    trust_remote_code: bool = setting(False, NO_REMOTE_CODE)
+    override_config: OverrideConfig = section(OverrideConfig)
 
 
 @dataclass
@@ -75,10 +96,10 @@ class OptimConfig:
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
     weight_decay: float = setting(0.01, "Decoupled decay, on every trained parameter.", at_least=0)
     clip_grad: float = setting(1.0, "Largest global gradient norm.", above=0)
-    lr_scheduler_type: str = setting("constant", "The rate after warm-up.", choices=("constant", "cosine"))
+    lr_scheduler_type: str = setting("constant", "The rate after warm-up.", choices=("constant", "cosine", "linear"))
     lr_warmup_steps: int = setting(-1, "Steps of linear warm-up from 0. Not positive: use the ratio.")
     lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps.", at_least=0, at_most=1)
-    min_lr_ratio: float = setting(0.0, "Where the cosine ends, as a share of the peak.", at_least=0, at_most=1)
+    min_lr_ratio: float = setting(0.0, "Where the decay ends, as a share of the peak.", at_least=0, at_most=1)
     override_optimizer_config: dict[str, Any] = setting({}, "Fields of Megatron's `OptimizerConfig`.")
 
 
@@ -107,13 +128,16 @@ class ActorConfig:
     clip_ratio: float = setting(0.2, "Stands in for either bound below when that is null.", at_least=0)
     clip_ratio_low: float | None = setting(0.2, "The ratio is clipped below 1 minus this.", at_least=0)
     clip_ratio_high: float | None = setting(0.2, "The ratio is clipped above 1 plus this.", at_least=0)
-    clip_ratio_c: float = setting(3.0, "Dual clip: the largest ratio under a negative advantage.", above=1)
+    clip_ratio_c: float | None = setting(
+        3.0, "Dual clip: the largest ratio under a negative advantage. Null: no limit.", above=1
+    )
     tau_pos: float = setting(1.0, "`sapo`'s temperature under a positive advantage.", above=0)
     tau_neg: float = setting(1.05, "And under any other.", above=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = setting(False, "Add a KL term against the reference model to the loss.")
     kl_loss_coef: float = setting(0.001, "Weight of that term.", at_least=0)
     kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=KL_ESTIMATORS)
+    freeze_vision_tower: bool = setting(False, "Adds `vision` and `aligner` to `model.freeze`.")
 
 
 @dataclass
@@ -131,10 +155,15 @@ class ActorRolloutRefConfig:
     ref: RefConfig = section(RefConfig)
     rollout: RolloutConfig = section(RolloutConfig)
 
+    def __post_init__(self) -> None:
+        if self.actor.freeze_vision_tower:
+            self.model.freeze = list(dict.fromkeys([*self.model.freeze, "vision", "aligner"]))
+
 
 @dataclass
 class CriticModelConfig(LoraConfig):
     path: str | None = setting(None, "Where the critic starts; it must read the actor's prompts. Null: the actor's.")
+    override_config: OverrideConfig = section(OverrideConfig)
 
 
 @dataclass

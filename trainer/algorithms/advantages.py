@@ -35,7 +35,8 @@ Estimator = Callable[[AdvantageInput, AlgorithmConfig], Tensor | tuple[Tensor, T
 def grpo(inputs: AdvantageInput, config: AlgorithmConfig) -> Tensor:
     advantages = _centred(inputs.totals)
     if config.norm_adv_by_std_in_grpo:
-        advantages = advantages / ((advantages.std(dim=1, keepdim=True) if inputs.group_size > 1 else 1) + 1e-6)
+        deviation = advantages.std(dim=1, keepdim=True) if inputs.group_size > 1 else 1
+        advantages = advantages / (deviation + config.std_epsilon)
     return inputs.spread(advantages)
 
 

@@ -29,6 +29,8 @@ PolicyLoss = Callable[[LossInput, ActorConfig], Tensor | TokenLosses]
 
 def vanilla(inputs: LossInput, config: ActorConfig) -> TokenLosses:
     losses, indicators = _pessimistic(inputs.ratio, inputs.advantages, config)
+    if config.clip_ratio_c is None:
+        return losses, indicators
     ceiling = -inputs.advantages * config.clip_ratio_c
     capped = (inputs.advantages < 0) & (losses > ceiling)
     return torch.where(capped, ceiling, losses), {**indicators, "pg_clipfrac_lower": capped}

@@ -13,5 +13,6 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
         return config.lr * done / warmup
     if config.lr_scheduler_type == "constant":
         return config.lr
-    height = (1 + math.cos(math.pi * (done - warmup) / (total_steps - warmup))) / 2
+    progress = (done - warmup) / (total_steps - warmup)
+    height = 1 - progress if config.lr_scheduler_type == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * height)

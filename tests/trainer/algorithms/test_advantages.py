@@ -32,6 +32,7 @@ def test_each_estimator_equals_the_plain_formula(name, seed, n):
 def test_worked_examples():
     assert of_scores([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
     assert of_scores([1, 0, 0, 0], norm_adv_by_std_in_grpo=False) == [0.75, -0.25, -0.25, -0.25]
+    assert of_scores([1, 0, 0, 0], std_epsilon=0.25) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
     assert of_scores([1, 0, 0, 0], "rloo") == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
 
 

@@ -69,6 +69,14 @@ def assert_equals_formula(objective, samples, settings):
     assert loss == pytest.approx(expected, abs=1e-7)
 
 
+def test_without_a_dual_clip_the_loss_has_no_ceiling():
+    samples, config, settings = random_samples(seed=3, groups=8), actor_config(), plain_settings()
+    _, metrics, _ = evaluate(policy_objective(samples, config), samples, TokenScores, ("log_probs", "entropy"))
+    assert metrics["pg_clipfrac_lower"] > 0
+    config.clip_ratio_c, settings.clip_c = None, math.inf
+    assert_equals_formula(policy_objective(samples, config), samples, settings)
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("mode", AGGREGATIONS)
 def test_each_loss_and_aggregation_equals_the_plain_formula(loss, mode):

@@ -13,6 +13,7 @@ from trainer.algorithms.schedule import learning_rate
         ({"lr_warmup_steps_ratio": 0.34}, [0, 1, 2, 2, 2, 2]),
         ({"lr_warmup_steps": 3, "lr_scheduler_type": "cosine"}, [0, 2 / 3, 4 / 3, 2, 1.5, 0.5]),
         ({"lr_warmup_steps": 3, "lr_scheduler_type": "cosine", "min_lr_ratio": 0.5}, [0, 2 / 3, 4 / 3, 2, 1.75, 1.25]),
+        ({"lr_warmup_steps": 2, "lr_scheduler_type": "linear"}, [0, 1, 2, 1.5, 1, 0.5]),
     ],
 )
 def test_schedules(settings, expected):

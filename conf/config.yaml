@@ -6,7 +6,8 @@ defaults:
   - _self_
   - model: qwen3vl_2b
   - device: auto
-  - strategy: fsdp2
+  - _layout: null # From layouts.yaml, once the device and the strategy are known.
+  - strategy: null
   - rollout: null
   - data: geo3k
   - reward: geo3k

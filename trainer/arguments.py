@@ -1,12 +1,14 @@
 """The front end: a command line in, one checked `Config` per run out. Hydra composes and sweeps."""
 
+import argparse
 import contextlib
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import hydra
 import yaml
@@ -21,6 +23,7 @@ import conf
 import recipe
 from conf.build import SCHEMA, build_config
 from conf.errors import Refusal
+from conf.layouts import layout_for
 from conf.paths import cache_dir
 from conf.schema import Config
 from conf.thresholds import refuse_misread_file
@@ -28,36 +31,67 @@ from trainer.overrides import prepare_override, unknown_key
 
 _CONF_DIR = Path(conf.__file__).parent
 _GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
+_LAYOUT = "chosen"
+
+T = TypeVar("T")
 
 
 def compose_runs(arguments: list[str]) -> list[Config]:
     """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run."""
-    runs: list[Config] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
+            words = _prepare(arguments, scratch)
+            if (job := _without_printing(words)) != words:
+                _for_each_run(job, _with_layout)  # So that `--cfg` shows the layout too.
+                words = [f"_layout={_LAYOUT}", *words]
+            return _for_each_run(words, _build)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise _explain(error) from None
+
+
+def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T]:
+    results: list[T] = []
     errors: list[Exception] = []
 
     @hydra.main(config_path=str(_CONF_DIR), config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
         try:
-            runs.append(_build(composed))
+            results.append(action(composed))
         except Exception as error:  # Raised here, it would make Hydra print every argument, secrets included.
             errors.append(error)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
-            with _command_line(_prepare(arguments, scratch)):
-                collect()
-            if errors:
-                raise errors[0]
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise _explain(error) from None
-    return runs
+    with _command_line(words):
+        collect()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def _without_printing(words: list[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")
+    printing, rest = parser.parse_known_args(words)
+    return rest if printing.cfg else words
+
+
+def _with_layout(composed: DictConfig) -> DictConfig:
+    """A layout depends on the final device and strategy, yet ranks below whatever chose them. It may choose one too."""
+    hydra_config, applied = HydraConfig.get(), OmegaConf.create()
+    ConfigStore.instance().store(group="_layout", name=_LAYOUT, node=applied, package="_global_")
+    while (layout := layout_for(str(hydra_config.runtime.choices["model"]), composed)) != applied:
+        ConfigStore.instance().store(group="_layout", name=_LAYOUT, node=layout, package="_global_")
+        typed: Any = OmegaConf.to_container(hydra_config.overrides.task)
+        composed, applied = hydra.compose(hydra_config.job.config_name, [f"_layout={_LAYOUT}", *typed]), layout
+    return composed
 
 
 def _build(composed: DictConfig) -> Config:
     for file in _chosen_files():
         refuse_misread_file(file)
-    config = build_config(composed)
+    config = build_config(_with_layout(composed))
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         _give_own_folders(config, HydraConfig.get().job.num)
     return config
@@ -78,6 +112,7 @@ def _register(typed: set[str]) -> None:
 
     for resolver in (with_train_files, with_train_files_or_typed):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
+    OmegaConf.register_new_resolver("if_typed", lambda key, value: value if key in typed else None, replace=True)
     OmegaConf.register_new_resolver("cache_dir", lambda: str(cache_dir()), replace=True)
     OmegaConf.register_new_resolver("default_engine", lambda kind: "native" if kind == "cpu" else "vllm", replace=True)
     OmegaConf.register_new_resolver("detected_device", _detected_device, replace=True)

@@ -2,3 +2,4 @@
 actor_rollout_ref:
   model:
     path: Qwen/Qwen2.5-VL-72B-Instruct
+    architecture: qwen25vl_72b

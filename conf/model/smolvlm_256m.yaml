@@ -2,3 +2,4 @@
 actor_rollout_ref:
   model:
     path: HuggingFaceTB/SmolVLM-256M-Instruct
+    architecture: null

@@ -2,3 +2,4 @@
 actor_rollout_ref:
   model:
     path: ${cache_dir:}/tiny-v1/tiny_qwen3vl
+    architecture: null

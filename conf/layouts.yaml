@@ -1,0 +1,85 @@
+# Where each model runs, on GPUs of 80 GiB and NPUs of 64. A CPU takes none of this.
+# A section applies if the job has every word of its name; later ones win. Recipes and typed arguments outrank them.
+# Models that are not here run on the defaults: one node, all its devices, and an engine on each.
+
+qwen3vl_8b: &dense_8b
+  any:
+    trainer.n_gpus_per_node: 8
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 2, gpu_memory_utilization: 0.6}
+  megatron:
+    actor_rollout_ref.actor.megatron: {tensor_model_parallel_size: 2, grad_offload: true}
+
+qwen25vl_7b: *dense_8b
+
+qwen3vl_32b: &dense_32b
+  any:
+    trainer: {nnodes: 2, n_gpus_per_node: 8}
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 4, gpu_memory_utilization: 0.6}
+  fsdp2:
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
+  megatron:
+    actor_rollout_ref.actor.megatron:
+      {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 2, grad_offload: true, optimizer_offload: true}
+    actor_rollout_ref.ref.megatron.param_offload: true
+
+qwen25vl_32b: *dense_32b
+
+qwen25vl_72b:
+  any:
+    trainer: {nnodes: 4, n_gpus_per_node: 8}
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 8, gpu_memory_utilization: 0.6}
+  npu:
+    trainer.nnodes: 8
+  fsdp2:
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
+  megatron:
+    actor_rollout_ref.actor.megatron:
+      {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 4, grad_offload: true, optimizer_offload: true}
+    actor_rollout_ref.ref.megatron.param_offload: true
+
+# Under FSDP2 this is verl's example, whose offload is off: the plan warns that it is tight.
+qwen3vl_30b:
+  any:
+    trainer: {nnodes: 1, n_gpus_per_node: 8}
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 4, gpu_memory_utilization: 0.6}
+  npu:
+    trainer.nnodes: 2
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 8, gpu_memory_utilization: 0.8}
+  fsdp2:
+    actor_rollout_ref.actor.fsdp_config: {fsdp_size: 8, ulysses_sequence_parallel_size: 2, forward_prefetch: true}
+    actor_rollout_ref.ref.fsdp_config: {param_offload: true, forward_prefetch: true}
+  fsdp2 npu:
+    actor_rollout_ref.actor.fsdp_config.fsdp_size: 16
+  megatron:
+    actor_rollout_ref.actor.megatron:
+      {tensor_model_parallel_size: 4, expert_model_parallel_size: 8, param_offload: true, grad_offload: true}
+    actor_rollout_ref.actor.optim.override_optimizer_config: &optimizer_on_host
+      optimizer_cpu_offload: true
+      optimizer_offload_fraction: 1
+      overlap_cpu_optimizer_d2h_h2d: true
+      use_precision_aware_optimizer: true
+    actor_rollout_ref.ref.megatron.param_offload: true
+
+# Under Megatron this is verl's example.
+qwen3vl_235b:
+  any:
+    trainer: {nnodes: 8, n_gpus_per_node: 8}
+    actor_rollout_ref.actor: {strategy: megatron, ppo_max_token_len_per_gpu: 4096}
+    actor_rollout_ref.rollout: {tensor_model_parallel_size: 16, gpu_memory_utilization: 0.7}
+  megatron:
+    actor_rollout_ref.actor.megatron:
+      tensor_model_parallel_size: 4
+      pipeline_model_parallel_size: 8
+      context_parallel_size: 2
+      expert_model_parallel_size: 8
+      expert_tensor_parallel_size: 1
+      param_offload: true
+      grad_offload: true
+      optimizer_offload: true
+    actor_rollout_ref.actor.optim.override_optimizer_config: *optimizer_on_host
+    actor_rollout_ref.ref.megatron.param_offload: true
+  fsdp2:
+    trainer.nnodes: 16
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
+  fsdp2 npu:
+    trainer.nnodes: 32

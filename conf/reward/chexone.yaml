@@ -1,9 +1,9 @@
 # @package _global_
-# See recipe/chexone/README.md.
+# See recipe/chexone_qwen25vl_3b/README.md.
 reward:
   functions:
-    - recipe.chexone.rewards.reasoned_box
-    - recipe.chexone.rewards.choice
-    - recipe.chexone.rewards.grounding
-    - recipe.chexone.rewards.Report
+    - recipe.chexone_qwen25vl_3b.rewards.reasoned_box
+    - recipe.chexone_qwen25vl_3b.rewards.choice
+    - recipe.chexone_qwen25vl_3b.rewards.grounding
+    - recipe.chexone_qwen25vl_3b.rewards.Report
   weights: []

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from conf.errors import Refusal
-from recipe.chexone import radcliq, rewards
+from recipe.chexone_qwen25vl_3b import radcliq, rewards
 from tests.support.reading import group
 
 

@@ -46,6 +46,7 @@ class Shape:
     max_image_tokens: int = 64
     # Large on purpose: near zero, wrong positions and swapped images barely change the output.
     initial_scale: float = 0.1
+    phrases: tuple[str, ...] = ()  # Each becomes one token, after the 263 of bytes and special tokens.
 
 
 def create_if_tiny(folder: Path) -> None:
@@ -120,6 +121,7 @@ def _processor(name: str, patch_size: int, shape: Shape, vocabulary: dict[str, i
         "image_processor": transformers.Qwen2VLImageProcessor(patch_size=patch_size, size=dict(size)),
         "chat_template": _CHAT_TEMPLATE,
     }
+    parts["tokenizer"].add_tokens(list(shape.phrases))
     if name == "tiny_qwen25vl":
         return transformers.Qwen2_5_VLProcessor(video_processor=transformers.Qwen2VLVideoProcessor(size=size), **parts)
     return transformers.Qwen3VLProcessor(video_processor=transformers.Qwen3VLVideoProcessor(size=size), **parts)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from recipe.chexone.radcliq import RadCliQ
+from recipe.chexone_qwen25vl_3b.radcliq import RadCliQ
 from workers.reward.builtin.bertscore import BertScore
 from workers.reward.builtin.extraction import BOX
 from workers.reward.builtin.grounding import iou
@@ -29,7 +29,9 @@ def task_family(task_name: object) -> str:
         return "generation"
     if task_name in _CHOICE_TASKS | _GROUNDING_TASKS:
         return "choice" if task_name in _CHOICE_TASKS else "grounding"
-    raise ValueError(f"The task_name {task_name!r} belongs to no family. recipe/chexone/README.md lists them.")
+    raise ValueError(
+        f"The task_name {task_name!r} belongs to no family. recipe/chexone_qwen25vl_3b/README.md lists them."
+    )
 
 
 def first_box(text: str) -> tuple[str, str]:

@@ -1,0 +1,48 @@
+"""`python -m trainer.migrate {slime,swift} FILE`: overrides on standard output, notes on standard error."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from conf.errors import Refusal
+from trainer.migrate import slime, swift
+from trainer.migrate.migration import Migration
+from trainer.migrate.script import read_script
+
+_TOOLS = {"slime": (slime.PROGRAM, slime.convert), "swift": (swift.PROGRAM, swift.convert)}
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m trainer.migrate",
+        description="Prints another tool's job as overrides for trainer.main_ppo, one a line.",
+    )
+    parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
+    parser.add_argument("file", type=Path, help="its flags, or its launch script, which is read and never run")
+    options = parser.parse_args(arguments)
+    program, convert = _TOOLS[options.tool]
+    try:
+        job = Migration(read_script(_read(options.file), re.compile(program)))
+        convert(job)
+        lines = job.finish()
+    except Refusal as refusal:
+        print(f"Refused: {refusal}", file=sys.stderr)
+        return 2
+    for note in dict.fromkeys(job.notes):
+        print(note, file=sys.stderr)
+    print("\n".join(lines))
+    return 0
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Refusal(f"Cannot read {file}: {error.strerror}. Name a file of flags, or a launch script.") from None
+    except UnicodeDecodeError:
+        raise Refusal(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,178 @@
+"""What both tools' converters work on: flags to take, and the overrides and notes that they become."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
+
+import conf
+from conf.errors import Refusal, suggest
+from conf.schema import Config
+from conf.setting import walk
+from trainer.migrate.script import Flag, Script
+from trainer.migrate.shell import COMPUTED, UNSET
+
+MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout"))
+OPTIM, FSDP, VALIDATION = f"{ACTOR}.optim", f"{ACTOR}.fsdp_config", f"{ROLLOUT}.val_kwargs"
+NO_LIMIT = 4096  # Tokens, where a tool has no limit and we need one.
+
+_FIELDS = {key: member for key, _, member in walk(Config())}
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_URL_SECRETS = re.compile(r"(?<=://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?")
+
+T = TypeVar("T")
+
+
+class Migration:
+    """Each method that names a flag takes it; what nobody took is reported at the end."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.notes = list(script.notes)
+        self.overrides: dict[str, Any] = {}
+        self._asked: set[str] = set()
+
+    def texts(self, name: str) -> list[str]:
+        if not (flag := self._take(name)):
+            return []
+        if not flag.values:
+            raise Refusal(f"{flag} has no value. Give it one.")
+        if any(COMPUTED in value for value in flag.values):
+            raise Refusal(f"{flag} has a value that only a running shell could give. Write the value out.")
+        if any("\n" in value for value in flag.values):
+            raise Refusal(f"{flag} has a line break, which an override cannot hold. Put a prompt in a .txt file.")
+        values = [_URL_SECRETS.sub(r"\1", value) for value in flag.values]
+        if values != flag.values:
+            self.notes.append(f"{flag} loses the login or query of its URL, which may be a credential.")
+        return values
+
+    def text(self, name: str) -> str | None:
+        values = self.texts(name)
+        if len(values) > 1 and all(map(UNSET.fullmatch, values[1:])):
+            self.note(name, "is followed by a variable that the file does not set, so any flags in that are missing")
+        elif len(values) > 1:
+            raise Refusal(
+                f"{self.script.flags[name]} takes one value, and has {len(values)}. Quote it, or remove some."
+            )
+        return values[0] if values else None
+
+    def switch(self, name: str, default: bool = False) -> bool:
+        if (flag := self._take(name)) and flag.values and not all(map(UNSET.fullmatch, flag.values)):
+            return self.choice(name, _BOOLEANS, "")
+        if flag and flag.values:
+            self.note(name, "counts as on: the variable after it is not set in the file")
+        return bool(flag) or default
+
+    def choice(self, name: str, meanings: Mapping[str, T], default: str) -> T:
+        typed = (self._known(name) or default).lower()
+        if typed not in meanings:
+            raise Refusal(f"{self.script.flags[name]} can be carried over only as one of: {', '.join(meanings)}.")
+        return meanings[typed]
+
+    def number(self, name: str, default: float) -> float:
+        text = self._known(name)
+        return default if text is None else self.parse_number(name, text, float)
+
+    def count(self, name: str, default: int) -> int:
+        """A positive whole number, or the default."""
+        text = self._known(name)
+        if text is not None and self.parse_number(name, text, int) < 1:
+            raise Refusal(f"{self.script.flags[name]} must be at least 1. Correct it.")
+        return default if text is None else self.parse_number(name, text, int)
+
+    def parse_number(self, name: str, text: str, kind: type) -> Any:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number) or kind(number) != number:
+            raise Refusal(f"{self.script.flags[name]} must be a {'whole ' * (kind is int)}number. Correct it.")
+        return kind(number)
+
+    def copy(self, table: Mapping[str, tuple[str, Any]]) -> None:
+        """Flags that mean just what a key means: `flag: (key, the tool's default)`. A default of None sets nothing."""
+        for name, (key, default) in table.items():
+            kinds = get_args(_FIELDS[key].type) or [_FIELDS[key].type] if key in _FIELDS else [str]
+            kind = next((kind for kind in (bool, float, int) if kind in kinds), str)
+            value: Any
+            if kind is bool:
+                value = self.switch(name) if self.has(name) else None
+            elif (value := self.text(name)) is not None and kind is not str and not UNSET.fullmatch(value):
+                value = self.parse_number(name, value, kind)
+            if value is not None or default is not None:
+                self.overrides[key] = default if value is None else value
+
+    def set_model(self, name: str) -> None:
+        """A known model's choice brings its figures, with which the plan needs no files."""
+        if path := self.text(name):
+            for file in sorted(Path(conf.__file__).parent.glob("model/*.yaml")):
+                known = yaml.safe_load(file.read_bytes())["actor_rollout_ref"]["model"]["path"]
+                if Path(known).name == Path(path).name:
+                    self.overrides["model"] = file.stem
+            self.overrides[f"{MODEL}.path"] = path
+
+    def has(self, name: str) -> bool:
+        self._asked.add(name)
+        return name in self.script.flags
+
+    def note(self, name: str, remark: str) -> None:
+        if flag := self._take(name):
+            self.notes.append(f"{flag} {remark}.")
+
+    def drop(self, reasons: Mapping[str, str]) -> None:
+        """`flags, with spaces between: why`."""
+        for names, reason in reasons.items():
+            for name in names.split():
+                if name not in self._asked:
+                    self.note(name, f"is dropped: {reason}")
+
+    def finish(self) -> list[str]:
+        """The overrides, as arguments."""
+        flags = self.script.flags
+        if not any(flags[name].name.startswith("--") for name in self._asked & flags.keys()):
+            raise Refusal("None of the file's flags is this tool's. Name the tool that it was written for.")
+        for name, flag in flags.items():
+            if name in self._asked or name in self.script.expanded:
+                continue
+            if flag.name.startswith("--"):
+                hint = suggest(flag.name, (f"--{own}" for own in sorted(self._asked - flags.keys())))
+                self.notes.append(f"{flag} is unknown, or does not apply to this job, and is dropped.{hint}")
+            else:
+                self.notes.append(f"{flag} is not carried over. Export it if the job needs it.")
+        for key in (f"{MODEL}.path", "data.train_files", "data.train_batch_size", "reward.functions"):
+            if key not in self.overrides:
+                self.notes.append(f"Nothing in the file gives {key}. Set it, or LookOnce's default applies.")
+        lines = [f"{key}={_written(_checked(key, value))}" for key, value in self.overrides.items()]
+        for name in dict.fromkeys(UNSET.findall("\n".join(lines))):
+            self.notes.append(f"${name} has no value in the file. Export it: the overrides read it when they are used.")
+        return lines
+
+    def _take(self, name: str) -> Flag | None:
+        return self.script.flags[name] if self.has(name) else None
+
+    def _known(self, name: str) -> str | None:
+        """A value that others are worked out from, so it cannot wait for the environment."""
+        text = self.text(name)
+        if text and (unset := UNSET.search(text)):
+            raise Refusal(f"{self.script.flags[name]} needs ${unset[1]}. Set it in the file, as {unset[1]}=VALUE.")
+        return text
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _FIELDS and not UNSET.search(str(value)) and (rule := _FIELDS[key].metadata["rule"].unmet_by(value)):
+        raise Refusal(f"The file's value for {key} is not allowed. Make it {rule}.")
+    return value
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, str) and not re.fullmatch(r"(?!null$)[\w./-]+", value, re.ASCII):
+        return QuotedString(value, Quote.single).with_quotes()
+    return str(value)

@@ -1,0 +1,123 @@
+"""Splits shell text into commands and expands its variables. Nothing is run, and no environment is read."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from conf.errors import Refusal
+
+COMPUTED = "\0"  # Stands for text that only a running shell could give.
+UNSET = re.compile(r"\$\{oc\.env:(\w+)\}")  # A variable that the file leaves open, as Hydra would look it up.
+ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
+_SECRET = re.compile(r"((API|ACCESS|WANDB)_?KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+
+_COMMAND = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
+_BRACED = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}"
+_DOUBLE = rf'"(?:\\.|{_COMMAND}|{_BRACED}|[^"\\])*+"'
+_WORD = rf"""(?:'[^']*+'|{_DOUBLE}|\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)|{_COMMAND}|{_BRACED}|[^\s'"\\;&|<>()])++"""
+_TOKEN = re.compile(
+    # A backslash and a space are what is left of a continuation that was pasted onto one line.
+    r"(?P<skip>[^\S\n]+|\\[^\S\n]*\n|\\(?=\s|$)|#[^\n]*"
+    r"""|<<-?\s*['"]?(?P<mark>\w+).*?\n\s*(?P=mark)\b"""
+    rf"|[\d&]?(?:>>?&?|<+)[^\S\n]*(?:{_WORD})?)"
+    rf"|(?P<end>[\n;&|])|(?P<open>\()|(?P<close>\))|(?P<word>{_WORD})|(?P<stray>.)",
+    re.DOTALL,
+)
+_EXPANSION = rf"(?P<command>{_COMMAND}|\$[\d@*#?!$])|(?P<variable>{_BRACED}|\$\w+)"
+_UNQUOTED = re.compile(rf"'(?P<single>[^']*)'|(?P<double>{_DOUBLE})|\\(?P<escaped>.)|{_EXPANSION}", re.DOTALL)
+_QUOTED = re.compile(rf'\\(?P<escaped>[$`"\\\n])|{_EXPANSION}')
+_VARIABLE = re.compile(r"\$\{?(?P<name>\w+)(?P<all>\[[@*]\])?(?::?[-=](?P<default>.*?))?\}?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    line: int
+    items: list["Word"] | None = None  # Of `NAME=( ... )`.
+    is_missing: bool = False  # It stands for an array that the file does not set.
+
+
+def commands(text: str) -> Iterator[list[Word]]:
+    """Each command's words, still quoted, without its comments and redirections."""
+    words: list[Word] = []
+    array: list[Word] | None = None
+    line = 1
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["stray"]:
+            raise Refusal(f"Line {line} opens a quote that is never closed. Close it.")
+        if token["word"]:
+            (words if array is None else array).append(Word(token[0], line))
+        elif array is not None:
+            array = None if token["close"] else array
+        elif token["open"] and words and words[-1].text.endswith("="):
+            words[-1] = Word(words[-1].text, line, array := [])
+        elif words and not token["skip"]:
+            yield words
+            words = []
+        line += token[0].count("\n")
+    if array is not None:
+        raise Refusal(f"Line {words[-1].line} opens an array that is never closed. Add its `)`.")
+
+
+@dataclass
+class Variables:
+    values: dict[str, list[Word]] = field(default_factory=dict)  # A plain variable has one word.
+    read: set[str] = field(default_factory=set)
+    replaced: set[str] = field(default_factory=set)
+
+    def assign(self, word: Word) -> None:
+        parts = ASSIGNMENT.fullmatch(word.text)
+        assert parts
+        name, before = parts["name"], self.values.get(parts["name"], [])
+        if _SECRET.search(name):  # Never kept, so that no use of it can print it.
+            value = [Word(f"${{oc.env:{name}}}", word.line)]
+        elif word.items is not None:
+            value = [*(before if parts["appends"] else []), *self.expand(word.items)]
+        else:
+            start = before[0].text if before and parts["appends"] else ""
+            value = [Word(start + self._text(parts["value"], _UNQUOTED), word.line)]
+        if name in self.values and not parts["appends"] and [own.text for own in before] != [own.text for own in value]:
+            self.replaced.add(name)
+        self.values[name] = value
+
+    def expand(self, words: list[Word]) -> list[Word]:
+        expanded: list[Word] = []
+        for word in words:
+            whole = _VARIABLE.fullmatch(word.text.strip('"'))
+            if whole and whole["all"]:
+                self.read.add(whole["name"])
+                expanded += self.values.get(whole["name"], [Word(f"${whole['name']}", word.line, is_missing=True)])
+            elif word.text.strip('"') not in ("$@", "${@}", "$*"):  # The script's own arguments are not in the file.
+                text = self._text(word.text, _UNQUOTED)
+                is_split = whole and word.text.startswith("$")
+                expanded += [Word(part, word.line) for part in (text.split() if is_split else [text])]
+        return expanded
+
+    def _text(self, raw: str, pattern: re.Pattern[str]) -> str:
+        def replacement(match: re.Match[str]) -> str:
+            found = match[match.lastgroup or 0]
+            match match.lastgroup:
+                case "single":
+                    return found.replace("${", r"\${")  # Or Hydra would expand it.
+                case "double":
+                    return self._text(found[1:-1], _QUOTED)
+                case "escaped":
+                    return r"\$" if raw.startswith("${", match.end() - 1) else found.strip("\n")
+                case "variable":
+                    return self._value(found)
+            return COMPUTED
+
+        return pattern.sub(replacement, raw)
+
+    def _value(self, reference: str) -> str:
+        parts = _VARIABLE.fullmatch(reference)
+        if not parts:
+            return COMPUTED
+        name = parts["name"]
+        self.read.add(name)
+        value = " ".join(word.text for word in self.values.get(name, []))
+        if not value and parts["default"] is not None and not _SECRET.search(name):
+            value = self._text(parts["default"], _UNQUOTED)
+        elif name not in self.values:
+            value = COMPUTED
+        return f"${{oc.env:{name}}}" if COMPUTED in value else value

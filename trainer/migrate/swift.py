@@ -1,0 +1,269 @@
+"""ms-swift 3's flags and defaults as overrides. Its batch sizes count responses, and its steps are updates."""
+
+import math
+from pathlib import PurePath
+
+from conf.errors import Refusal
+from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
+
+PROGRAM = r"(.*[/.])?rlhf(\.py)?"
+_AGGREGATIONS = {"grpo": "seq-mean-token-mean", "bnpo": "token-mean", "dr_grpo": "seq-mean-token-sum-norm"}
+_LOSSES = {"token": "vanilla", "sequence": "gspo", "sequence_token": "gspo"}
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_LOGGED_SAMPLES = 8
+_DROPPED = {
+    "hub-token swanlab-token swanlab-lark-secret": "credentials stay in the environment",
+    "dataloader-drop-last": "an epoch's last partial batch is always dropped",
+    "per-device-eval-batch-size": "validation takes as many prompts at once as training",
+    "padding-free": "rows are always packed without padding",
+    "move-model-batches": "weights always reach the engine a bucket at a time",
+    "num-infer-workers gc-collect-after-offload": "it is obsolete",
+    "async-generate": "generation always waits for the latest weights",
+    "lora-dropout": "dropout is always off",
+    "model-type template": "the checkpoint's own files say it",
+    "use-hf": "a hub id always means the Hugging Face hub",
+    "dataset-num-proc load-from-cache-file": "lengths come from image headers, and are cached",
+    "data-seed": "--seed seeds everything",
+    "vllm-server-host vllm-server-port vllm-server-base-url": "LookOnce starts the engine itself",
+    "$PYTORCH_CUDA_ALLOC_CONF": "an engine that sleeps gets the allocator that it needs",
+}
+
+
+def convert(job: Migration) -> None:
+    job.choice("rlhf-type", {"grpo": None}, "grpo")
+    job.set_model("model")
+    is_lora = _tuning(job)
+    _data(job)
+    updates = _batches(job)
+    _sampling(job)
+    _loss(job, is_lora)
+    _memory(job, is_lora)
+    _intervals(job, updates)
+    _tracking(job)
+    job.drop(_DROPPED)
+
+
+def _tuning(job: Migration) -> bool:
+    """Returns whether only adapters train."""
+    is_lora = job.choice("tuner-type" if job.has("tuner-type") else "train-type", {"lora": True, "full": False}, "lora")
+    parts = (("vit", "vision", True), ("aligner", "aligner", True), ("llm", "language", False))
+    job.overrides[f"{MODEL}.freeze"] = [part for name, part, default in parts if job.switch(f"freeze-{name}", default)]
+    if is_lora:
+        job.copy({"lora-rank": (f"{MODEL}.lora_rank", 8), "lora-alpha": (f"{MODEL}.lora_alpha", 32)})
+        layers = job.texts("target-modules")
+        job.overrides[f"{MODEL}.target_modules"] = "all-linear" if layers in ([], ["all-linear"]) else layers
+        job.copy({"target-regex": (f"{MODEL}.target_modules", None), "adapters": (f"{MODEL}.lora_adapter_path", None)})
+        if not job.has("lora-dropout"):
+            job.notes.append("ms-swift's adapters have a dropout of 0.05. Here dropout is always off.")
+        job.note("lora-dropout", "is dropped: dropout is always off")
+    else:
+        job.drop({"lora-rank lora-alpha target-modules": "all weights train"})
+    dtype = job.overrides["trainer.export_dtype"] = job.choice("torch-dtype", _DTYPES, "bfloat16")
+    if dtype != "bf16":  # Which accelerators compute in anyway.
+        job.overrides[f"{FSDP}.mixed_precision.param_dtype"] = dtype
+    if kernel := job.text("attn-impl"):
+        name = "flash_attention_2" if kernel == "flash_attn" else kernel
+        job.overrides[f"{MODEL}.override_config.attn_implementation"] = name
+    return is_lora
+
+
+def _data(job: Migration) -> None:
+    lists = {"dataset": "data.train_files", "val-dataset": "data.val_files"}
+    lists |= {"external-plugins": "reward.plugins", "reward-funcs": "reward.functions"}
+    job.overrides |= {key: values for name, key in lists.items() if (values := job.texts(name))}
+    if weights := job.texts("reward-weights"):
+        job.overrides["reward.weights"] = [job.parse_number("reward-weights", text, float) for text in weights]
+    job.copy(
+        {
+            "system": ("data.system_prompt", None),
+            "dataset-shuffle": ("data.shuffle", True),
+            "seed": ("trainer.seed", 42),
+            "dataloader-num-workers": ("data.dataloader_num_workers", 1),
+            "max-length": ("data.max_prompt_length", NO_LIMIT),
+            "max-completion-length": ("data.max_response_length", 512),
+            "max-pixels": ("data.max_pixels", None),
+            "$MAX_PIXELS": ("data.max_pixels", None),
+            "$MIN_PIXELS": ("data.min_pixels", None),
+        }
+    )
+    if job.has("val-dataset"):
+        job.note("split-dataset-ratio", "is dropped: there is a --val_dataset")
+    else:
+        job.copy({"split-dataset-ratio": ("data.val_ratio", 0.0)})
+    if r"\n" in job.overrides.get("data.system_prompt", ""):  # ms-swift reads it as a line break.
+        raise Refusal(
+            f"{job.script.flags['system']} has a line break, which an override cannot hold. Name a .txt file."
+        )
+    if not job.has("max-length"):
+        job.notes.append(
+            f"ms-swift takes a prompt as long as the model does. Here data.max_prompt_length is {NO_LIMIT}."
+        )
+    if job.choice("truncation-strategy", {"left": True, "delete": False}, "left"):
+        job.notes.append("ms-swift would cut a prompt that is too long. Here such a row is dropped and counted.")
+    job.overrides |= {
+        "data.filter_overlong_prompts": True,
+        "data.skip_bad_rows": not job.switch("strict"),
+        "data.require_answer": False,  # Its rewards read whichever columns they like.
+    }
+
+
+def _batches(job: Migration) -> int:
+    """Returns the updates in a step."""
+    if not job.has("$NPROC_PER_NODE"):
+        job.notes.append("NPROC_PER_NODE is not set, so the batch sizes are those of one device. Set it in the file.")
+    nodes, per_node = job.count("$NNODES", 1), job.count("$NPROC_PER_NODE", 1)
+    per_device, n = job.count("per-device-train-batch-size", 1), job.count("num-generations", 8)
+    per_pass, accumulation = per_device * per_node * nodes, job.count("gradient-accumulation-steps", 1)
+    per_update = per_pass * accumulation
+    generated = job.count("generation-batch-size", per_pass * job.count("steps-per-generation", accumulation))
+    per_step, epochs = max(generated, per_update), job.count("num-iterations", 1)
+    if per_update % n or per_step % per_update:
+        raise Refusal(
+            f"An update has {per_device} x {accumulation} responses on each of {nodes * per_node} devices. That must "
+            f"be whole groups of {n}, and divide a step's {per_step}. Set NPROC_PER_NODE in the file, or change "
+            "--gradient_accumulation_steps."
+        )
+    job.overrides |= {
+        "trainer.nnodes": nodes,
+        "trainer.n_gpus_per_node": per_node,
+        "data.train_batch_size": per_step // n,
+        f"{ROLLOUT}.n": n,
+        f"{ACTOR}.ppo_mini_batch_size": per_update // n,
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": per_device,
+        f"{ACTOR}.ppo_epochs": epochs,
+    }
+    return per_step // per_update * epochs
+
+
+def _sampling(job: Migration) -> None:
+    for name, default in (("temperature", 0.9), ("top-p", 0.9), ("top-k", 50)):
+        for section in (ROLLOUT, VALIDATION):
+            job.copy({name: (f"{section}.{name.replace('-', '_')}", default)})
+    job.overrides |= {f"{VALIDATION}.do_sample": True, f"{VALIDATION}.n": job.overrides[f"{ROLLOUT}.n"]}
+    job.copy({"repetition-penalty": (f"{ROLLOUT}.repetition_penalty", 1.0)})
+    job.overrides["rollout"] = "vllm" if job.switch("use-vllm") else "native"
+    if job.overrides["rollout"] == "native":
+        for name in job.script.flags:
+            if name.startswith("vllm-") or name in ("sleep-level", "tensor-parallel-size"):
+                job.note(name, "is dropped: --use_vllm is off")
+        return
+    job.copy(
+        {
+            "vllm-gpu-memory-utilization": (f"{ROLLOUT}.gpu_memory_utilization", 0.9),
+            "tensor-parallel-size": (f"{ROLLOUT}.tensor_model_parallel_size", 1),
+            "vllm-tensor-parallel-size": (f"{ROLLOUT}.tensor_model_parallel_size", None),
+            "vllm-max-model-len": (f"{ROLLOUT}.max_model_len", None),
+            "vllm-max-num-seqs": (f"{ROLLOUT}.max_num_seqs", None),
+            "vllm-enforce-eager": (f"{ROLLOUT}.enforce_eager", None),
+            "vllm-enable-prefix-caching": (f"{ROLLOUT}.enable_prefix_caching", None),
+        }
+    )
+    if job.choice("vllm-mode", {"colocate": False, "server": True}, "colocate"):
+        job.overrides["actor_rollout_ref.hybrid_engine"] = False
+        job.note("vllm-mode", f"gives the engine a pool of its own. Size it with {ROLLOUT}.n_gpus_per_node")
+    level = job.choice("sleep-level", {"0": None, "1": 1, "2": 2}, "0")
+    job.overrides |= {f"{ROLLOUT}.free_cache_engine": bool(level), f"{ROLLOUT}.sleep_level": level}
+
+
+def _loss(job: Migration, is_lora: bool) -> None:
+    beta = job.number("beta", 0.04)
+    scales = job.choice("scale-rewards", {"true": True, "group": True, "false": False, "none": False}, "true")
+    job.overrides |= {
+        "algorithm.adv_estimator": "grpo",
+        "algorithm.norm_adv_by_std_in_grpo": scales,
+        "algorithm.std_epsilon": 1e-4,
+        f"{ACTOR}.policy_loss.loss_mode": job.choice("importance-sampling-level", _LOSSES, "token"),
+        f"{ACTOR}.loss_agg_mode": job.choice("loss-type", _AGGREGATIONS | {"dapo": "token-mean"}, "grpo"),
+        f"{ACTOR}.clip_ratio_c": None,
+        f"{ACTOR}.use_kl_loss": bool(beta),
+        f"{ACTOR}.kl_loss_coef": beta,
+        f"{ACTOR}.kl_loss_type": "k3",
+        f"{OPTIM}.betas": [job.number("adam-beta1", 0.9), job.number("adam-beta2", 0.95)],
+    }
+    job.copy({"epsilon": (f"{ACTOR}.clip_ratio_low", 0.2)})
+    job.copy(
+        {
+            "epsilon-high": (f"{ACTOR}.clip_ratio_high", job.overrides[f"{ACTOR}.clip_ratio_low"]),
+            "delta": (f"{ACTOR}.clip_ratio_c", None),
+            "learning-rate": (f"{OPTIM}.lr", 1e-4 if is_lora else 1e-5),
+            "lr-scheduler-type": (f"{OPTIM}.lr_scheduler_type", "cosine"),
+            "warmup-ratio": (f"{OPTIM}.lr_warmup_steps_ratio", 0.0),
+            "weight-decay": (f"{OPTIM}.weight_decay", 0.1),
+            "max-grad-norm": (f"{OPTIM}.clip_grad", 1.0),
+        }
+    )
+    if job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant_with_warmup":
+        job.overrides[f"{OPTIM}.lr_scheduler_type"] = "constant"
+    if job.switch("dynamic-sample"):
+        job.overrides["algorithm.filter_groups.enable"] = True
+        job.overrides["algorithm.filter_groups.max_num_gen_batches"] = 1 + job.count("max-resample-times", 3)
+
+
+def _memory(job: Migration, is_lora: bool) -> None:
+    stage = job.text("deepspeed") or "zero0"
+    if stage not in ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"):
+        job.note("deepspeed", "is taken for zero3: a DeepSpeed config is not read")
+        stage = "zero3"
+    job.overrides |= {
+        "strategy": "fsdp2",
+        f"{FSDP}.fsdp_size": -1,
+        f"{FSDP}.reshard_after_forward": stage.startswith("zero3"),
+        f"{FSDP}.offload_policy": stage.endswith("offload"),
+    }
+    job.copy(
+        {
+            "offload-model": (f"{FSDP}.param_offload", False),
+            "offload-optimizer": (f"{FSDP}.optimizer_offload", False),
+            "sequence-parallel-size": (f"{FSDP}.ulysses_sequence_parallel_size", 1),
+            "gradient-checkpointing": (f"{MODEL}.enable_gradient_checkpointing", True),
+        }
+    )
+    if not is_lora:  # Under LoRA the reference is the actor's own model.
+        job.copy({"offload-model": (f"{REF}.fsdp_config.param_offload", False)})
+
+
+def _intervals(job: Migration, updates: int) -> None:
+    def steps(name: str, default: float) -> int:
+        given = job.number(name, default)
+        if 0 < given < 1:
+            raise Refusal(f"{job.script.flags[name]} is a share of the run, whose length the rows decide. Give steps.")
+        return math.ceil(given / updates) if given > 0 else -1
+
+    job.copy(
+        {"num-train-epochs": ("trainer.total_epochs", 3), "save-total-limit": ("trainer.max_actor_ckpt_to_keep", None)}
+    )
+    for name, key in (("max-steps", "trainer.total_training_steps"), ("warmup-steps", f"{OPTIM}.lr_warmup_steps")):
+        if (count := steps(name, 0)) > 0:
+            job.overrides[key] = count
+    strategy, interval = "steps", 500.0
+    for name, key in (("save", "trainer.save_freq"), ("eval", "trainer.test_freq")):  # The second follows the first.
+        strategy = job.choice(f"{name}-strategy", {own: own for own in ("steps", "epoch", "no")}, strategy)
+        every, interval = steps(f"{name}-steps", interval), job.number(f"{name}-steps", interval)
+        job.overrides[key] = -1 if strategy == "no" else every
+        if strategy == "epoch":
+            job.notes.append(
+                f"{key} counts steps, and is {every}. For once an epoch, set it to the plan's steps an epoch."
+            )
+    job.overrides["trainer.val_before_train"] = job.switch("eval-on-start")
+    job.overrides["trainer.log_freq"] = max(steps("logging-steps", 5), 1)
+
+
+def _tracking(job: Migration) -> None:
+    named = job.texts("report-to") or ["tensorboard"]
+    trackers = [name for name in ("wandb", "swanlab", "tensorboard") if name in named]
+    if set(named) - {*trackers, "none"}:
+        job.note("report-to", "keeps only wandb, swanlab and tensorboard")
+    job.overrides["trainer.logger"] = ["console", *trackers]
+    folder = job.text("output-dir")
+    job.copy(
+        {
+            "output-dir": ("trainer.default_local_dir", None),
+            "run-name": ("trainer.experiment_name", folder and PurePath(folder).name),
+            "swanlab-exp-name": ("trainer.experiment_name", None),
+            "$WANDB_PROJECT": ("trainer.project_name", None),
+            "swanlab-project": ("trainer.project_name", None),
+        }
+    )
+    if job.switch("log-completions"):
+        job.overrides["trainer.rollout_data_dir"] = "${trainer.default_local_dir}/completions"
+        job.overrides["trainer.log_train_generations"] = _LOGGED_SAMPLES

@@ -1,6 +1,8 @@
 """One run from start to end: check, start the workers, train, export."""
 
 import shutil
+from collections.abc import Callable
+from pathlib import Path
 
 from conf.errors import Refusal, RunFailure
 from conf.schema import Config
@@ -9,35 +11,44 @@ from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import SavedStep
 from trainer.data.loader import Loader
 from trainer.job import Job, check_job
-from trainer.layout import check_parallel_sizes
 from trainer.placement import fit_to_cluster
+from trainer.plan.layout_check import check_layout
 from trainer.roles import Roles
 from trainer.run import Run
 from trainer.tracking.console import Console
 from trainer.tracking.run_folder import RunFolder
+from trainer.tracking.trackers import Trackers, check_trackers
 from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
 
 
-def launch(config: Config, in_sweep: bool = False) -> None:
+def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], None] = lambda _: None) -> None:
+    """`on_folder` gets the run folder once what it holds is this run's."""
+    check_trackers(config)
     if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     job = check_job(config)
     start = find_start(job, in_sweep)
-    with RunFolder(job, start) as folder:
+    with RunFolder(job, start) as folder, Trackers(config, in_sweep) as trackers:
         if folder.is_finished():
+            on_folder(folder.path)
             print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
-        elif last := _train(job, start, folder):  # The export needs no worker, so the devices are free by now.
-            _export_final(last, folder, config)
+        elif last := _train(job, start, folder, trackers, on_folder):
+            _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
 
 
-def _train(job: Job, start: SavedStep | None, folder: RunFolder) -> SavedStep | None:
+def _train(
+    job: Job, start: SavedStep | None, folder: RunFolder, trackers: Trackers, on_folder: Callable[[Path], None]
+) -> SavedStep | None:
     config = job.config
     with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
+        knew_ranks = bool(config.trainer.n_gpus_per_node)
         fit_to_cluster(config, executor)
-        check_parallel_sizes(config, job.models)
+        if not knew_ranks:
+            check_layout(config, job.models, job.longest_prompt)
         roles = Roles(job, executor)
         folder.open()
+        on_folder(folder.path)
         roles.check_all_see(folder.path / "manifest.json")
         roles.start(on_start=folder.record_workers)
         folder.record_devices(roles.describe_devices())
@@ -45,7 +56,9 @@ def _train(job: Job, start: SavedStep | None, folder: RunFolder) -> SavedStep | 
             Console(job, folder.path, start.step if start else 0) as console,
             Loader(job.encoder, config.data, executor) as loader,
         ):
-            last = Run(job, roles, loader, folder, console).run(start)
+            first_step = start.step + (not config.trainer.val_only) if start else 0
+            trackers.start(folder.path, folder.run_id, first_step, console.say)
+            last = Run(job, roles, loader, folder, console, trackers).run(start)
         roles.close()
     return last
 

@@ -30,7 +30,7 @@ class Loop:
         self.updates = Updates(job, roles, self.health)
         self.kl_penalty = KLPenalty(job.config.algorithm)
 
-    def run_step(self, step: int, metrics: StepMetrics) -> None:
+    def run_step(self, step: int, metrics: StepMetrics) -> list[Rollout]:
         config, algorithm = self.config, self.config.algorithm
         bypass, saving = algorithm.rollout_correction.bypass_mode, config.trainer.skip_unneeded_work
         trains_actor = step >= config.trainer.critic_warmup
@@ -38,7 +38,7 @@ class Loop:
         groups, scoring = self.collector.collect(step, metrics)
         if not groups:
             dump_rollouts(config.trainer.rollout_data_dir, step, [], self.job)
-            return
+            return []
         batch = Experience.of(groups)
         self.agreement.probe_if_needed(groups, step)
 
@@ -76,6 +76,7 @@ class Loop:
             self.updates.update_actor(batch, step, has_old, metrics)
         self.agreement.watch(batch, step)
         metrics.describe(batch, rollouts, rewards, config)
+        return rollouts
 
     def state(self) -> dict[str, Any]:
         """All that one step hands to the next, the models aside. The rate and the draws follow from the step."""

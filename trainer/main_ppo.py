@@ -4,27 +4,39 @@ import sys
 import traceback
 
 from conf.errors import Refusal, RunFailure
+from conf.schema import Config
 from trainer.arguments import compose_runs
+from trainer.sweep import Outcome, expect_outcomes, sweep_table
 
 
 def main(arguments: list[str]) -> int:
     """Returns the exit status. A sweep goes on past a bad run and reports the first bad status."""
     try:
-        runs = compose_runs(arguments)
+        runs = compose_runs(arguments, defer_conflicts=True)
     except Refusal as refusal:
         return _report(refusal)
-    statuses = []
-    for config in runs:
-        from trainer.launch import launch  # Seconds of imports, which a refused command line skips.
+    outcomes = expect_outcomes(runs)
+    try:
+        statuses = [_run(config, outcome, len(runs) > 1) for config, outcome in zip(runs, outcomes, strict=True)]
+    finally:
+        if len(runs) > 1:
+            print(f"\n{sweep_table(outcomes)}")
+    return next(filter(None, statuses), 0)
 
-        try:
-            launch(config, in_sweep=len(runs) > 1)
-        except (Refusal, RunFailure) as error:
-            statuses.append(_report(error))
-        except Exception:
-            traceback.print_exc()
-            statuses.append(1)
-    return statuses[0] if statuses else 0
+
+def _run(config: Config, outcome: Outcome, in_sweep: bool) -> int:
+    from trainer.launch import launch  # Seconds of imports, which a refused command line skips.
+
+    outcome.status, status = "interrupted", 0
+    try:
+        launch(config, in_sweep, outcome.note_folder)
+    except (Refusal, RunFailure) as error:
+        status = _report(error)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    outcome.status = ("done", "failed", "refused")[status]
+    return status
 
 
 def _report(error: Refusal | RunFailure) -> int:

@@ -5,23 +5,32 @@ from dataclasses import asdict, replace
 from trainer.checkpoints import saving
 from trainer.checkpoints.store import SavedStep, publish
 from trainer.data.loader import Loader
+from trainer.experience import Rollout
 from trainer.job import Job
 from trainer.loop import Loop
 from trainer.roles import Roles
 from trainer.tracking.console import Console
+from trainer.tracking.messages import STEP, Entry
 from trainer.tracking.metrics import StepMetrics
 from trainer.tracking.run_folder import RunFolder
+from trainer.tracking.samples import pick_samples
+from trainer.tracking.trackers import Trackers
 from trainer.validation import validate, validation_metrics
+
+_OF_VALIDATION = (STEP, "val-", "timing_s/testing")
 
 
 class Run:
-    def __init__(self, job: Job, roles: Roles, loader: Loader, folder: RunFolder, console: Console) -> None:
+    def __init__(
+        self, job: Job, roles: Roles, loader: Loader, folder: RunFolder, console: Console, trackers: Trackers
+    ) -> None:
         self.job = job
         self.trainer = job.config.trainer
         self.roles = roles
         self.loader = loader
         self.folder = folder
         self.console = console
+        self.trackers = trackers
         self.loop = Loop(job, roles, loader)
 
     def run(self, start: SavedStep | None) -> SavedStep | None:
@@ -33,8 +42,8 @@ class Run:
                 group.load(start.folder / role)
         if (self.trainer.val_only or (self.trainer.val_before_train and not start)) and len(self.job.val_rows):
             metrics = StepMetrics(done)
-            self._validate(done, metrics)
-            self._report(metrics)
+            validated = self._validate(done, metrics)
+            self._track(self._report(metrics), trained=None, validated=validated)
         if self.trainer.val_only:
             return None
         if start:
@@ -51,15 +60,16 @@ class Run:
 
         self.roles.enter_step(step)
         with metrics.timer("step"):
-            self.loop.run_step(step, metrics)
+            trained = self.loop.run_step(step, metrics)
+        validated = None
         if is_due(self.trainer.test_freq) and len(self.job.val_rows):
-            self._validate(step, metrics)
+            validated = self._validate(step, metrics)
         draft = None
         if is_due(self.trainer.save_freq):
             with metrics.timer("save_checkpoint"):
                 draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=True)
         # The step's line comes before its checkpoint, so that a resumed run never lacks one.
-        self._report(metrics)
+        self._track(self._report(metrics), trained if is_due(self.trainer.log_freq) else None, validated)
         self.loop.health.check(step)
         if not draft:
             return None
@@ -72,17 +82,32 @@ class Run:
         saved = saving.finish(draft, self.job, self.job.total_steps, loop_state=None)
         return replace(saved, folder=draft.rename(self.folder.unexported))
 
-    def _validate(self, step: int, metrics: StepMetrics) -> None:
+    def _validate(self, step: int, metrics: StepMetrics) -> list[Rollout]:
         with metrics.timer("testing"):
-            results = validate(self.job, self.roles, self.loader, step)
+            results, shown = validate(self.job, self.roles, self.loader, step)
         self.folder.write_validation(step, [asdict(result) for result in results])
         for name, value in validation_metrics(results).items():
             metrics.add(name, value)
+        return shown
 
-    def _report(self, metrics: StepMetrics) -> None:
+    def _report(self, metrics: StepMetrics) -> dict[str, float]:
         for name, count in self.roles.tally.take_counts().items():
             metrics.count(name, count)
         metrics.add_all("actor/perf", self.roles.take_memory_peaks())
         record = metrics.as_record()
         self.folder.append_metrics(record)
         self.console.show(record)
+        return record
+
+    def _track(self, record: dict[str, float], trained: list[Rollout] | None, validated: list[Rollout] | None) -> None:
+        """None stands for a part that trackers do not get at this step."""
+        if not self.trackers.relays or (trained is None and validated is None):
+            return
+        if trained is None:
+            record = {name: value for name, value in record.items() if name.startswith(_OF_VALIDATION)}
+        data = self.job.config.data
+        samples = {
+            "train": pick_samples(trained or [], self.trainer.log_train_generations, data),
+            "val": pick_samples(validated or [], self.trainer.log_val_generations, data),
+        }
+        self.trackers.log(Entry(int(record[STEP]), record, {split: own for split, own in samples.items() if own}))

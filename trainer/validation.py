@@ -29,18 +29,23 @@ class RowResult:
     failed: bool  # A reward failed on one of them.
 
 
-def validate(job: Job, roles: Roles, loader: Loader, step: int) -> list[RowResult]:
+def validate(job: Job, roles: Roles, loader: Loader, step: int) -> tuple[list[RowResult], list[Rollout]]:
+    """Also the rollouts that trackers show: of the same rows each time, spread over the sets."""
     data, sampling = job.config.data, validation_sampling(job.config, step)
     positions, size = range(len(job.val_rows)), data.val_batch_size or data.train_batch_size
     results: list[RowResult] = []
+    wanted = job.config.trainer.log_val_generations
+    shown_places = {number * len(positions) // wanted for number in range(wanted)}
+    shown: list[Rollout] = []
     loading = loader.start(job.val_rows, positions[:size])
     for end in range(size, len(positions) + size, size):
         rows, prompts = loading()
         loading = loader.start(job.val_rows, positions[end : end + size])
         rollouts = roles.start_scoring(rows, roles.generate(prompts, sampling), step)()
         dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job, first_group=len(results))
+        shown += [rollout for place, rollout in enumerate(rollouts, len(results)) if place in shown_places]
         results += map(_result, rollouts)
-    return results
+    return results, shown
 
 
 def validation_metrics(results: list[RowResult]) -> dict[str, float]:

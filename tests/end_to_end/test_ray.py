@@ -15,7 +15,7 @@ from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
-from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command
+from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command, read_lines
 from tests.support.samples import RECORDS
 from workers.cluster.loopback import bootstrap_home
 
@@ -32,7 +32,20 @@ def test_the_smoke_run_stays_on_loopback(tmp_path):
     assert_all_ended(workers_of(folder))
 
 
-def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoint, tmp_path):
+# As `data.prepare`, it runs in the driver at the start of each run.
+NOTING_THE_DRIVER = """
+import json, os, psutil, ray
+
+def note():
+    children = [child.cmdline() for child in psutil.Process().children(True) if child.status() != psutil.STATUS_ZOMBIE]
+    variables = {name: value for name, value in os.environ.items() if name.startswith(("RAY_", "HOME"))}
+    with open(os.path.join(os.path.dirname(__file__), "driver.jsonl"), "a") as file:
+        print(json.dumps({"children": children, "connected": ray.is_initialized(), **variables}), file=file)
+"""
+
+
+def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, checkpoint, tmp_path):
+    (tmp_path / "noting.py").write_text(NOTING_THE_DRIVER)
     (tmp_path / "broken.py").write_text("def compute_score(**row):\n    raise KeyError('no such column')")
     key = "reward.custom_reward_function.path"
     settings = {
@@ -40,6 +53,8 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
         key: f"{tmp_path}/broken.py,{one_step[key]}",
         f"{ACTOR}.use_kl_loss": True,
         "algorithm": "ppo",
+        "data.prepare.path": tmp_path / "noting.py",
+        "data.prepare.name": "note",
         "device": "cpu",
         "reward.num_workers": 3,
         "ray_kwargs.ray_init.num_cpus": 1,
@@ -52,6 +67,10 @@ def test_a_sweep_equals_the_oracle_and_outlives_a_failed_run(one_step, checkpoin
     assert "The reward compute_score failed on 12 of 12" in result.stderr
     assert "KeyError: 'no such column'" in result.stderr
     assert_all_ended(workers_of(tmp_path / "0"))
+    fresh, after_a_run = read_lines(tmp_path / "driver.jsonl")
+    assert after_a_run == fresh
+    assert (fresh["children"], fresh["connected"]) == ([], False)
+    assert [line.split()[:3] for line in result.stdout.splitlines()[-2:]] == [["0", "failed", "-"], ["1", "done", "2"]]
 
     (tmp_path / "dumps" / "1").rename(tmp_path / "1" / "rollouts")
     assert_run_equals_oracle(
@@ -213,7 +232,12 @@ with ray_executor.ray_executor(config) as executor:
     try:
         executor.model_pools("cuda", {"critic": PoolShape(2, 1)}, {})
     except Refusal as refusal:
-        print(json.dumps({**report, "busy": str(refusal)}))
+        report["busy"] = str(refusal)
+# As the next run of a sweep, which needs what the one before held, or was still waiting for.
+ray_executor.PLACEMENT_TIMEOUT_S = 120
+with ray_executor.ray_executor(config) as executor:
+    report["afterwards"] = len(executor.model_pools("cuda", {"actor": PoolShape(2, 2)}, {})["actor"])
+print(json.dumps(report))
 """
 
 
@@ -230,6 +254,7 @@ def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_eve
         assert own in ("0", "1") and "ASCEND_RT_VISIBLE_DEVICES" not in seen
         assert (seen["HCCL_CONNECT_TIMEOUT"], seen["HCCL_NPU_SOCKET_PORT_RANGE"]) == ("9", "61000-61050")
     assert "did not free {'GPU': 1} on each of 2 nodes" in report["busy"]
+    assert report["afterwards"] == 4
 
 
 def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):

@@ -1,10 +1,12 @@
 """The files of `trainer.default_local_dir`."""
 
+import contextlib
 import fcntl
 import json
 import logging
 import math
 import os
+import secrets
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -44,6 +46,7 @@ class RunFolder:
         self.final, self.unexported = self.path / "final", self.path / "final.unexported"
         self.manifest = describe_job(job)
         self.manifest["resumed_from"] = str(start.folder) if start else None
+        self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
         self._lock: int | None = None
 
     def __enter__(self) -> Self:
@@ -90,6 +93,13 @@ class RunFolder:
         (self.path / "val_results").mkdir(exist_ok=True)
         lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
         (self.path / "val_results" / f"{step}.jsonl").write_text(lines, encoding="utf-8")
+
+    def _resumed_id(self) -> str | None:
+        """Trackers know a run by it. A start from another folder's checkpoint is a branch, and gets its own."""
+        if self.resumed_step is not None:
+            with contextlib.suppress(OSError, ValueError):
+                return json.loads((self.path / "manifest.json").read_text(encoding="utf-8")).get("run_id")
+        return None
 
     def _write_manifest(self) -> None:
         draft = self.path / "manifest.json.partial"

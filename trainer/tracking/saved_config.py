@@ -1,6 +1,7 @@
-"""The config as run folders and checkpoints keep it: resolved, and without secrets."""
+"""The config as run folders, checkpoints and trackers keep it: resolved, and without secrets."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -8,28 +9,51 @@ from conf.schema import Config
 from conf.setting import HIDDEN
 
 _SECRET_NAME = re.compile(
-    r"(^|[_-])((api|access|secret|private)_?key|^key|token|secret|password|passwd|credentials?|auth\w*)$", re.IGNORECASE
+    r"(^|[_-])((api|access|secret|private)_?key|^key|(?-i:KEY)|token|secret|password|passwd|credentials?|auth\w*)$",
+    re.IGNORECASE,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_URL_TOKEN = re.compile(r"([?&][\w-]*(?:key|token|secret|password|signature|credential)=)[^&#\s]+", re.IGNORECASE)
 
 
 def saved_config(config: Config) -> dict[str, Any]:
+    # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
+    return _without_secrets(_values(config), lambda text: text.replace("${", r"\${"))
+
+
+def shown_config(config: Config) -> dict[str, Any]:
+    """For people and trackers, who do not load it again."""
+    return _without_secrets(_values(config), str)
+
+
+def without_secrets_of(environment: dict[str, str], text: str) -> str:
+    """For a library's message, which may quote the key that it was given."""
+    for name, value in environment.items():
+        if _SECRET_NAME.search(name) and len(value.strip()) >= 6:  # Shorter ones are switches.
+            text = text.replace(value.strip(), HIDDEN)
+    return _without_logins(text)
+
+
+def _values(config: Config) -> dict[str, Any]:
     values, ray_init = asdict(config), config.ray_kwargs.ray_init
     if ray_init.env_vars:  # As text, or a secret of digits would pass for a number.
         values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = ray_init.env_vars
-    return _without_secrets(values)
+    return values
 
 
-def _without_secrets(value: Any, is_users_own: bool = False) -> Any:
+def _without_secrets(value: Any, write: Callable[[str], str], is_users_own: bool = False) -> Any:
     """Only free-form keywords can hold a secret; the schema's own `*_key` settings name columns."""
     if isinstance(value, dict):
         return {
             key: HIDDEN
             if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
-            else _without_secrets(item, is_users_own or key in ("reward_kwargs", "kwargs", "runtime_env"))
+            else _without_secrets(item, write, is_users_own or key in ("reward_kwargs", "kwargs", "runtime_env"))
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_without_secrets(item, is_users_own) for item in value]
-    # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
-    return _URL_LOGIN.sub(f"{HIDDEN}@", value).replace("${", r"\${") if isinstance(value, str) else value
+        return [_without_secrets(item, write, is_users_own) for item in value]
+    return write(_without_logins(value)) if isinstance(value, str) else value
+
+
+def _without_logins(text: str) -> str:
+    return _URL_TOKEN.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", text))

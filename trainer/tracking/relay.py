@@ -1,0 +1,128 @@
+"""The driver's side of one tracker's process. Only a thread ever waits for that process, so training does not."""
+
+import contextlib
+import logging
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO, cast
+
+import psutil
+
+from trainer.tracking import tracker_process
+from trainer.tracking.messages import End, Entry, Setup
+from trainer.tracking.saved_config import without_secrets_of
+
+log = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 30.0
+MAX_BACKLOG = 100  # Entries. Past it they lose their samples, whose images would fill the memory.
+
+
+class Relay:
+    def __init__(self, name: str, setup: Setup, environment: dict[str, str], say: Callable[[str], None]) -> None:
+        self.name = name
+        self.environment = environment
+        self.say = say
+        self._waiting: queue.SimpleQueue[Entry | End] = queue.SimpleQueue()
+        self._unsent: Entry | End | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._abandoned = False
+        self._thread = threading.Thread(target=self._work, args=(setup,), name=f"tracker-{name}", daemon=True)
+        self._thread.start()
+
+    def send(self, message: Entry | End) -> None:
+        if isinstance(message, Entry) and self._waiting.qsize() >= MAX_BACKLOG:
+            message = replace(message, samples={})
+        if self._thread.is_alive():
+            self._waiting.put(message)
+
+    def wait(self, seconds: float) -> None:
+        self._thread.join(max(seconds, 0))
+
+    def abandon(self) -> None:
+        """Ends the process, if it is still at work."""
+        with self._lock:
+            self._abandoned = True
+            if self._thread.is_alive():
+                self._warn("is still busy, and is not awaited any longer. metrics.jsonl has every step")
+            if self._process and self._process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    for helper in psutil.Process(self._process.pid).children(recursive=True):
+                        helper.kill()
+                self._process.kill()
+        self._thread.join(1)
+
+    def _work(self, setup: Setup) -> None:
+        problem = self._attempt(setup)
+        if problem and not setup.offline and not self._abandoned:
+            self._warn(f"goes on offline: {problem}")
+            problem = self._attempt(replace(setup, offline=True))
+        if problem and not self._abandoned:
+            self._warn(f"is off for the rest of this run: {problem}")
+
+    def _attempt(self, setup: Setup) -> str | None:
+        """Feeds one process until the run ends, or says why it could not."""
+        timeout = 0 if setup.offline else START_TIMEOUT_S
+        words = [sys.executable, "-m", tracker_process.__name__, self.name, str(timeout)]
+        with self._lock:
+            if self._abandoned:
+                return None
+            try:
+                # In a session of its own it has no terminal to prompt at, and Ctrl-C leaves it time to finish.
+                self._process = process = subprocess.Popen(
+                    words,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=self.environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                return str(error)
+        answers, reply = cast(IO[bytes], process.stdout), ""
+        with contextlib.suppress(BrokenPipeError), cast(IO[bytes], process.stdin) as inbox:
+            _write(inbox, setup)
+            reply = answers.readline().decode().strip()
+            if reply.startswith(tracker_process.STARTED):
+                self.say(self._hidden(f"{self.name}: {reply.removeprefix(tracker_process.STARTED)}"))
+                reply = ""
+                self._feed(inbox, answers)
+                process.wait()
+                return None
+        if process.wait() == -signal.SIGALRM:
+            return f"it did not answer within {timeout:g} s"
+        return reply or f"its process ended with status {process.returncode}"
+
+    def _feed(self, inbox: IO[bytes], answers: IO[bytes]) -> None:
+        listener = threading.Thread(target=self._listen, args=(answers,), daemon=True)
+        listener.start()
+        while not isinstance(self._unsent, End):
+            self._unsent = self._unsent or self._waiting.get()  # Kept for the next process, if this one has died.
+            if isinstance(self._unsent, Entry):
+                _write(inbox, self._unsent)
+                self._unsent = None
+        _write(inbox, self._unsent)
+        listener.join()
+
+    def _listen(self, answers: IO[bytes]) -> None:
+        with answers:
+            for line in answers:
+                self._warn(f"reports: {line.decode().strip()}")
+
+    def _warn(self, text: str) -> None:
+        log.warning("The tracker %s %s.", self.name, self._hidden(text).rstrip("."))
+
+    def _hidden(self, text: str) -> str:
+        return without_secrets_of(self.environment, text)
+
+
+def _write(inbox: IO[bytes], message: Setup | Entry | End) -> None:
+    pickle.dump(message, inbox)
+    inbox.flush()

@@ -1,0 +1,55 @@
+"""The responses that trackers show, with small copies of their prompts' pictures."""
+
+import contextlib
+import io
+import itertools
+import json
+from dataclasses import replace
+
+from PIL import Image
+
+from conf.data_schema import DataConfig
+from trainer.data.errors import BadRow
+from trainer.data.images import decode_image
+from trainer.data.rows import Row
+from trainer.data.videos import decode_clip, plan_clip
+from trainer.experience import Rollout
+from trainer.tracking.messages import Sample
+
+MAX_SIDE, MAX_PICTURES = 512, 8
+
+
+def pick_samples(rollouts: list[Rollout], count: int, data: DataConfig) -> list[Sample]:
+    """Each group's first response, then each group's second, and so on."""
+    rollouts = rollouts[:count]
+    pictures = [_pictures(rollout.row, data) for rollout in rollouts]
+    responses = range(len(rollouts[0].texts) if rollouts else 0)
+    picks = itertools.islice(itertools.product(responses, zip(rollouts, pictures, strict=True)), count)
+    return [_sample(rollout, response, own) for response, (rollout, own) in picks]
+
+
+def _sample(rollout: Rollout, response: int, pictures: list[bytes]) -> Sample:
+    row = rollout.row
+    prompt = "\n".join(f"{role}: {text}" for role, text in row.messages)
+    answer = row.answer if isinstance(row.answer, str) else json.dumps(row.answer, ensure_ascii=False, default=str)
+    # JSON can hold half a surrogate pair, which no tracker can encode.
+    prompt, text, answer = (own.encode(errors="replace").decode() for own in (prompt, rollout.texts[response], answer))
+    return Sample(row.number, prompt, text, answer, float(rollout.rewards[response].score), pictures)
+
+
+def _pictures(row: Row, data: DataConfig) -> list[bytes]:
+    """Its images, then the first frame of each video."""
+    pictures = []
+    with contextlib.suppress(BadRow):  # A file that has gone since the step must not end the run from here.
+        for image in row.images[:MAX_PICTURES]:
+            pictures.append(_thumbnail(decode_image(image)))
+        for video in row.videos[: MAX_PICTURES - len(pictures)]:
+            clip = plan_clip(video, data)
+            pictures.append(_thumbnail(decode_clip(video, replace(clip, indices=clip.indices[:1]))[0]))
+    return pictures
+
+
+def _thumbnail(image: Image.Image) -> bytes:
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()

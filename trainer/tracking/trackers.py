@@ -1,0 +1,104 @@
+"""The trackers that `trainer.logger` names. Each library runs in a process of its own; see `relay`."""
+
+import importlib.util
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from conf.errors import Refusal
+from conf.schema import Config
+from trainer.tracking.messages import End, Entry, Setup
+from trainer.tracking.relay import Relay
+from trainer.tracking.saved_config import shown_config
+
+FINISH_TIMEOUT_S = 60.0
+# Each library's own rule, which it would apply only once the run has started.
+_PROJECT_NAMES = {
+    "wandb": (r"[^/\\#?%:]{1,128}", "up to 128 characters, and none of / \\ # ? % :"),
+    "swanlab": (r"[0-9a-zA-Z_+.-]{1,100}", "up to 100 of the letters A to Z, digits and _ + . -"),
+}
+
+
+def tracker_names(config: Config) -> list[str]:
+    """Each is also the name of its package, its extra and its module in `clients`."""
+    return [name for name in dict.fromkeys(config.trainer.logger) if name != "console"]
+
+
+def check_trackers(config: Config) -> None:
+    if problems := [*missing_trackers(config), *tracker_conflicts(config)]:
+        raise Refusal("\n".join(problems))
+
+
+def missing_trackers(config: Config) -> Iterator[str]:
+    for name in tracker_names(config):
+        spec = importlib.util.find_spec(name)
+        if not (spec and spec.origin):  # A folder of logs named `wandb` has a spec too.
+            yield f"trainer.logger names {name}, which is not installed. Run `pip install {name}`, or take it out."
+
+
+def tracker_conflicts(config: Config) -> Iterator[str]:
+    """What is wrong on any machine."""
+    trainer, names = config.trainer, tracker_names(config)
+    for name, (pattern, rule) in _PROJECT_NAMES.items():
+        if name in names and not re.fullmatch(pattern, trainer.project_name):
+            yield f"{name} does not accept trainer.project_name={trainer.project_name}. Use {rule}"
+    # The library would copy a login in the URL to its logs.
+    if "wandb" in names and not re.fullmatch(r"|https?://[^@?\s]+", _environment(config).get("WANDB_BASE_URL", "")):
+        yield (
+            "trainer.wandb.host, or else WANDB_BASE_URL, must be a URL such as https://wandb.example, with no login "
+            "in it. Put the key in WANDB_API_KEY."
+        )
+
+
+class Trackers:
+    """A context whose end waits a bounded time for the uploads. Nothing is recorded before `start`."""
+
+    def __init__(self, config: Config, in_sweep: bool = False) -> None:
+        self.config = config
+        self.run_name = config.trainer.experiment_name
+        if in_sweep:
+            self.run_name += f"-{Path(config.trainer.default_local_dir).name}"  # The run's number.
+        self.relays: list[Relay] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        deadline = time.monotonic() + FINISH_TIMEOUT_S
+        try:
+            for relay in self.relays:
+                relay.send(End(failed=error_type is not None))
+            for relay in self.relays:
+                relay.wait(deadline - time.monotonic())
+        finally:
+            for relay in self.relays:
+                relay.abandon()
+
+    def start(self, run_folder: Path, run_id: str, first_step: int, say: Callable[[str], None]) -> None:
+        trainer, config = self.config.trainer, shown_config(self.config)
+        folder = run_folder / "trackers"
+        setup = Setup(folder, run_id, trainer.project_name, self.run_name, trainer.wandb.group, config, first_step)
+        for name in tracker_names(self.config):
+            own = replace(setup, offline=name == "tensorboard")
+            self.relays.append(Relay(name, own, _environment(self.config), say))
+
+    def log(self, entry: Entry) -> None:
+        for relay in self.relays:
+            relay.send(entry)
+
+
+def _environment(config: Config) -> dict[str, str]:
+    # verl's trackers run in a Ray worker, so its commands pass their variables this way.
+    typed = config.ray_kwargs.ray_init.env_vars
+    variables = {"WANDB_ERROR_REPORTING": "false", **os.environ}
+    variables |= {name: value for name, value in typed.items() if name.startswith(("WANDB_", "SWANLAB_"))}
+    variables.pop("SWANLAB_DEBUG", None)  # It writes the saved key to a log in the run folder.
+    if config.trainer.wandb.host:
+        variables["WANDB_BASE_URL"] = config.trainer.wandb.host
+    # The driver may have found this package through its working folder alone.
+    paths = [variables.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

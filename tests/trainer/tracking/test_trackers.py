@@ -24,7 +24,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from conf.schema import Config
 from tests.support import samples
 from tests.support.runs import ACTOR, read_lines
-from tests.support.trackers import swanlab_sessions, tensorboard_series, wandb_sessions
+from tests.support.trackers import SwanLabSession, swanlab_sessions, tensorboard_series, wandb_sessions
 from trainer.experience import Rollout
 from trainer.tracking import relay, trackers
 from trainer.tracking.messages import STEP, Entry, Sample, Setup
@@ -230,6 +230,21 @@ def test_a_frozen_tracker_holds_up_neither_a_step_nor_the_end(monkeypatch, tmp_p
             running.log(Entry(step, {"loss": 0.5}, {"train": [sample]}))
     assert "tensorboard is still busy" in caplog.text
     assert tracker_processes() == []
+
+
+@pytest.mark.slow
+def test_a_process_that_dies_is_replaced(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("SWANLAB_MODE", "offline")
+    said = queue.Queue()
+    with Trackers(config_of("swanlab")) as running:
+        running.start(tmp_path, "abc", 0, said.put)
+        said.get(timeout=120)
+        (process,) = tracker_processes()
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        running.log(Entry(1, {"loss": 0.5}))
+    assert "swanlab goes on offline: its process ended with status -9" in caplog.text
+    assert SwanLabSession(max(tmp_path.glob("trackers/swanlab/*/*.swanlab"))).curve("loss") == {1: 0.5}
 
 
 def test_a_tracker_that_cannot_write_costs_a_warning(train, tmp_path, caplog):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from conf.conflicts import conflicts
+from conf.conflicts import conflicts, leaves_job_unreadable
 from conf.errors import Refusal
 from conf.file_spec import FileSpec
 from conf.schema import Config
@@ -15,12 +15,14 @@ from conf.setting import MODULE_PREFIX, split_import_path, walk
 SCHEMA = OmegaConf.structured(Config)
 
 
-def build_config(composed: DictConfig) -> Config:
+def build_config(composed: DictConfig, defer_conflicts: bool = False) -> Config:
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed)))
     config.data.train_files = _as_list(config.data.train_files)
     config.data.val_files = _as_list(config.data.val_files)
     _make_paths_absolute(config)
-    problems = list(_broken_rules(config)) or list(conflicts(config))
+    problems = list(_broken_rules(config))
+    if not problems and (not defer_conflicts or leaves_job_unreadable(config)):
+        problems = list(conflicts(config))
     if problems:
         raise Refusal("\n".join(problems))
     return config

@@ -15,18 +15,28 @@ def conflicts(config: Config) -> Iterator[str]:
         yield from check(config)
 
 
+def leaves_job_unreadable(config: Config) -> bool:
+    """Otherwise the conflicts can wait, and be reported together with what other checks find."""
+    return any(any(check(config)) for check in (_lora, _cluster, _data, _rewards))
+
+
 def _training(config: Config) -> Iterator[str]:
     prompts = config.data.train_batch_size
     for key, role in ((_ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)):
         if role.ppo_mini_batch_size and prompts > role.ppo_mini_batch_size and prompts % role.ppo_mini_batch_size:
             yield (
                 f"data.train_batch_size={prompts} does not split into mini-batches of {role.ppo_mini_batch_size} "
-                f"prompts. Set {key}.ppo_mini_batch_size to a divisor of it."
+                f"prompts. Set {key}.ppo_mini_batch_size={_divisor_up_to(role.ppo_mini_batch_size, prompts)}, "
+                "or another divisor of it."
             )
         if len(role.optim.betas) != 2:
             yield f"{key}.optim.betas={role.optim.betas} needs two values, such as [0.9,0.999]."
     if set(config.actor_rollout_ref.model.freeze) == set(MODEL_PARTS):
         yield "actor_rollout_ref.model.freeze lists every part, so nothing would train. Remove one."
+
+
+def _divisor_up_to(limit: int, number: int) -> int:
+    return next(divisor for divisor in range(limit, 0, -1) if number % divisor == 0)
 
 
 def _lora(config: Config) -> Iterator[str]:

@@ -8,6 +8,10 @@ class Refusal(Exception):
     """The job cannot start as given. The message names the cause and the fix. Exit status 2."""
 
 
+class Unreachable(Refusal):
+    """What is missing here may exist where the job will run. A plan lists it as not checked, and goes on."""
+
+
 class RunFailure(Exception):
     """A started job cannot go on. The message says all that is known. Exit status 1."""
 

@@ -36,8 +36,11 @@ _LAYOUT = "chosen"
 T = TypeVar("T")
 
 
-def compose_runs(arguments: list[str]) -> list[Config]:
-    """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run."""
+def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Config]:
+    """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run.
+
+    With `defer_conflicts`, a lone run's are left to its other checks where possible, so that one refusal names all.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
@@ -45,7 +48,7 @@ def compose_runs(arguments: list[str]) -> list[Config]:
             if (job := _without_printing(words)) != words:
                 _for_each_run(job, _with_layout)  # So that `--cfg` shows the layout too.
                 words = [f"_layout={_LAYOUT}", *words]
-            return _for_each_run(words, _build)
+            return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise _explain(error) from None
 
@@ -88,11 +91,12 @@ def _with_layout(composed: DictConfig) -> DictConfig:
     return composed
 
 
-def _build(composed: DictConfig) -> Config:
+def _build(composed: DictConfig, defer_conflicts: bool) -> Config:
     for file in _chosen_files():
         refuse_misread_file(file)
-    config = build_config(_with_layout(composed))
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
+    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+    config = build_config(_with_layout(composed), defer_conflicts and not in_sweep)
+    if in_sweep:
         _give_own_folders(config, HydraConfig.get().job.num)
     return config
 

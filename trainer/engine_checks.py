@@ -2,9 +2,9 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import fields
 
-from conf.errors import Refusal
 from conf.rollout_schema import ServedEngineConfig
 from conf.schema import Config
 from trainer.placement import runs_on_driver_packages
@@ -16,16 +16,16 @@ log = logging.getLogger(__name__)
 _KEY = "actor_rollout_ref.rollout"
 
 
-def check_engine(config: Config, actor: ModelOutline) -> None:
+def engine_problems(config: Config, actor: ModelOutline) -> Iterator[str]:
     rollout, model = config.actor_rollout_ref.rollout, actor.source.checkpoint.config
     _warn_of_idle_keys(config)
     if rollout.name == "native":
         return
     kind = KINDS[rollout.name]
     if model.model_type in kind.lacks_models:
-        raise Refusal(f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native.")
-    if model.model_type == "idefics3" and (config.data.max_pixels or math.inf) < model.vision_config.image_size**2:
-        raise Refusal(
+        yield f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native."
+    elif model.model_type == "idefics3" and (config.data.max_pixels or math.inf) < model.vision_config.image_size**2:
+        yield (
             f"{kind.label} takes only whole tiles of SmolVLM. Raise data.max_pixels to "
             f"{model.vision_config.image_size**2}, or use rollout=native."
         )
@@ -35,16 +35,26 @@ def check_engine(config: Config, actor: ModelOutline) -> None:
         ("val_kwargs.temperature", rollout.val_kwargs.temperature, kind.max_temperature),
     ):
         if value > limit:
-            raise Refusal(f"{kind.label} takes {_KEY}.{key} up to {limit}. Lower it, or use another engine.")
+            yield f"{kind.label} takes {key} up to {limit}, not {value}. Set {_KEY}.{key}={limit}, or rollout=native."
     if rollout.sleep_level == 2 and config.trainer.device == "npu":
-        raise Refusal(f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1.")
+        yield f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1."
     can_report = rollout.enable_prefix_caching and config.trainer.device != "cpu"
     if config.replay_mode == "R3" and rollout.name == "vllm" and not can_report:
-        raise Refusal(
-            "vLLM reports its experts only on an accelerator, with prefix caching. Use router_replay.mode=R2."
-        )
-    if runs_on_driver_packages(config):
-        kind.check_installed(rollout.python, config.trainer.device)
+        yield "vLLM reports its experts only on an accelerator, with prefix caching. Use router_replay.mode=R2."
+
+
+def check_engine_installed(config: Config) -> None:
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.name != "native" and runs_on_driver_packages(config):
+        KINDS[rollout.name].check_installed(rollout.python, config.trainer.device)
+
+
+def sleep_level(config: Config) -> int:
+    """0 if the engine stays awake. An adapter needs its base kept, and on an NPU deep sleep loses more than weights."""
+    roles = config.actor_rollout_ref
+    if not (roles.rollout.free_cache_engine and roles.hybrid_engine):
+        return 0
+    return roles.rollout.sleep_level or (1 if roles.model.uses_lora or config.trainer.device == "npu" else 2)
 
 
 def engine_length(config: Config, longest_prompt: int) -> int:
@@ -54,18 +64,27 @@ def engine_length(config: Config, longest_prompt: int) -> int:
     return rollout.max_model_len or longest_prompt + longest_response
 
 
-def check_room_for_responses(config: Config, actor: ModelOutline, longest_prompt: int) -> None:
-    rollout, length = config.actor_rollout_ref.rollout, engine_length(config, longest_prompt)
+def length_problems(config: Config, actor: ModelOutline, longest_prompt: int | None) -> Iterator[str]:
+    """`longest_prompt` is None if the rows could not be read."""
+    rollout, data = config.actor_rollout_ref.rollout, config.data
+    length = engine_length(config, longest_prompt or 0)
     context = actor.source.checkpoint.config.text_config.max_position_embeddings
     if rollout.name != "native" and length > context:
-        raise Refusal(
+        yield (
             f"A prompt and its response may have {length} tokens, and the model's context has {context}. "
             f"Set {_KEY}.max_model_len={context}, which cuts responses there."
         )
-    if longest_prompt >= length:
-        raise Refusal(
+    whole = data.max_prompt_length + data.max_response_length
+    if longest_prompt and longest_prompt >= length:
+        yield (
             f"{_KEY}.max_model_len={length} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
-            "lower data.max_prompt_length and set data.filter_overlong_prompts=true."
+            f"set data.max_prompt_length={length - 1} data.filter_overlong_prompts=true."
+        )
+    elif rollout.max_model_len and length < whole:
+        log.warning(
+            "%s.max_model_len=%d is less than a prompt and a response at their limits, %d + %d, so each response is "
+            "capped at what its prompt leaves. For whole responses, set %s.max_model_len=%d.",
+            *(_KEY, length, data.max_prompt_length, data.max_response_length, _KEY, whole),
         )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.engine_checks import engine_length
+from trainer.engine_checks import engine_length, sleep_level
 from trainer.job import Job
 from trainer.placement import pool_shapes
 from workers.models.outline import ModelOutline
@@ -39,7 +39,7 @@ def plan_engine(job: Job) -> EnginePlan:
         )
 
     scales = adapters.scales(outline.model) if adapters else {}
-    # The vLLM that NPUs have cannot load weights under an adapter, and its deep sleep loses more than weights.
+    # The vLLM that NPUs have cannot load weights under an adapter.
     on_npu = config.trainer.device == "npu"
     adapter = None
     if scales and not (rollout.merge_lora or on_npu):
@@ -51,7 +51,6 @@ def plan_engine(job: Job) -> EnginePlan:
         blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
         changing = {name for name in shapes if name.startswith(blocks)}
     pools, data = pool_shapes(config), config.data
-    sleeps = rollout.free_cache_engine and "rollout" not in pools
     served = ServedJob(
         shapes=shapes,
         adapter=adapter,
@@ -60,7 +59,7 @@ def plan_engine(job: Job) -> EnginePlan:
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
         reports_experts=config.replay_mode == "R3",
         max_model_len=engine_length(config, job.longest_prompt),
-        sleep_level=(rollout.sleep_level or (1 if scales or on_npu else 2)) if sleeps else 0,
+        sleep_level=sleep_level(config),
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )
     size = rollout.tensor_model_parallel_size

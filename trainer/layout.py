@@ -1,28 +1,42 @@
-"""How each role's model is spread over its ranks, and whether their number and the model allow that."""
+"""How each role's model is spread over its ranks and fed, and whether its strategy can train it."""
 
 import logging
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from conf.errors import Refusal
-from conf.layout_schema import FSDPConfig
+from conf.layout_schema import FSDPConfig, ScoringConfig
 from conf.megatron_schema import MegatronConfig
 from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConfig, RefConfig
-from trainer.megatron_layout import layout_problems, megatron_spec
-from trainer.placement import pool_shapes, runs_on_driver_packages
-from workers.cluster.group import PoolShape
+from trainer.placement import runs_on_driver_packages
 from workers.device import Device
 from workers.models.outline import ModelOutline
 from workers.models.routing import FREE
 from workers.rank import ModelSpec
-from workers.training.megatron.spec import check_installed
+from workers.training.megatron.overrides import override_problems
+from workers.training.megatron.spec import MegatronSpec, Sizes, check_installed
+from workers.training.micro_batches import MicroBatchLimit
 
 log = logging.getLogger(__name__)
 
-_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
-_FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in _KEYS.items()}
+ROLE_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
+FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in ROLE_KEYS.items()}
+SIZE_KEYS = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+    "expert_tensor": "expert_tensor_parallel_size",
+}
+
+
+def sections(config: Config) -> dict[str, Any]:
+    return {"actor": config.actor_rollout_ref.actor, "ref": config.actor_rollout_ref.ref, "critic": config.critic}
+
+
+def _megatron_spec(own: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
+    sizes = Sizes(**{size: getattr(own, key) or getattr(actor, key) or 1 for size, key in SIZE_KEYS.items()})
+    return MegatronSpec(own, sizes, actor.override_transformer_config | own.override_transformer_config)
 
 
 def model_specs(config: Config) -> dict[str, ModelSpec]:
@@ -37,7 +51,7 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
         sequence_size = fsdp.ulysses_sequence_parallel_size or actor.fsdp_config.ulysses_sequence_parallel_size or 1
         megatron = None
         if (role.strategy or actor.strategy) == "megatron":
-            megatron = megatron_spec(role.megatron, actor.megatron)
+            megatron = _megatron_spec(role.megatron, actor.megatron)
             sequence_size = megatron.sizes.context
         return ModelSpec(model, fsdp, device, sequence_size, config.trainer.seed, role is config.critic, megatron)
 
@@ -50,12 +64,34 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
     return specs
 
 
-def check_strategies(config: Config, models: dict[str, ModelOutline]) -> None:
+def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
+    """By role, and under `old` that of the actor's pass before its update. What is null follows that update."""
+    roles, actor, critic = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.critic
+
+    def limit(responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
+        by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
+        responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
+        return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
+
+    def scoring(own: ScoringConfig) -> MicroBatchLimit:
+        sizes = (own.log_prob_micro_batch_size_per_gpu, own.log_prob_max_token_len_per_gpu)
+        return limit(*sizes, own.log_prob_use_dynamic_bsz)
+
+    return {
+        "actor": limit(None, None, None),
+        "old": scoring(roles.rollout),
+        "ref": scoring(roles.ref),
+        "critic": limit(critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu, critic.use_dynamic_bsz),
+    }
+
+
+def strategy_problems(config: Config, models: dict[str, ModelOutline]) -> Iterator[str]:
     """What does not depend on the number of ranks."""
-    roles, actor = config.actor_rollout_ref, models["actor"].source.checkpoint
-    sections: dict[str, Any] = {"actor": roles.actor, "ref": roles.ref, "critic": config.critic}
+    actor = models["actor"].source.checkpoint
     for role, spec in model_specs(config).items():
-        checkpoint, own = models.get(role, models["actor"]).source.checkpoint, sections[role]
+        checkpoint, own = models.get(role, models["actor"]).source.checkpoint, sections(config)[role]
+        if role == "ref" and config.reference_is_actor:
+            continue
         if not spec.megatron:
             has_overrides = role != "ref" and own.optim.override_optimizer_config
             if replace(own.megatron, dtype=None) != MegatronConfig() or has_overrides:
@@ -63,76 +99,17 @@ def check_strategies(config: Config, models: dict[str, ModelOutline]) -> None:
             continue
         if spec.config.uses_lora or not checkpoint.family.has_megatron_form:
             what = "LoRA" if spec.config.uses_lora else checkpoint.config.model_type
-            raise Refusal(f"{what} does not train with Megatron. Set {_KEYS[role]}.strategy=fsdp2.")
+            yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
         if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision) != FSDPConfig():
-            log.warning("The %s uses Megatron, so %s has no effect.", role, _FSDP_KEYS[role])
-        if runs_on_driver_packages(config):
-            check_installed(config.trainer.device)
+            log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
+        if spec.megatron.sizes.expert_tensor > 1 and not getattr(checkpoint.config.text_config, "num_experts", 0):
+            log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])
+        optimizer = {} if role == "ref" else own.optim.override_optimizer_config
+        yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
     if config.replay_mode != "disabled" and not 0 < getattr(actor.config.text_config, "num_experts", 0) <= FREE:
-        raise Refusal(f"Routing replay needs a model with 1 to {FREE} experts, which {actor.path} is not. Turn it off.")
+        yield f"Routing replay needs a model with 1 to {FREE} experts, which {actor.path} is not. Turn it off."
 
 
-def check_parallel_sizes(config: Config, models: dict[str, ModelOutline]) -> None:
-    if config.trainer.n_gpus_per_node is None:
-        return
-    shapes, specs, problems = pool_shapes(config), model_specs(config), []
-    colocated = {
-        role: own.megatron.sizes for role, own in specs.items() if own.megatron and role not in {*shapes} - {"actor"}
-    }
-    if len(set(colocated.values())) > 1:
-        problems.append(
-            f"Roles in the same processes share Megatron's groups, and the {' and the '.join(colocated)} differ in "
-            "their sizes. Make them the same, or give one a pool of its own with its `nnodes`."
-        )
-    for role, spec in specs.items():
-        if role == "ref" and config.reference_is_actor:
-            continue
-        ranks, checkpoint = shapes.get(role, shapes["actor"]).ranks, models.get(role, models["actor"]).source.checkpoint
-        if spec.megatron:
-            problems += layout_problems(spec.megatron, checkpoint, ranks, f"{_KEYS[role]}.megatron")
-        else:
-            problems += _fsdp_problems(spec, checkpoint.config.text_config.num_attention_heads, ranks, role)
-    if config.actor_rollout_ref.rollout.name != "native":
-        problems += _engine_problems(config, models["actor"], shapes.get("rollout", shapes["actor"]))
-    if problems:
-        raise Refusal("\n".join(problems))
-
-
-def _fsdp_problems(spec: ModelSpec, heads: int, ranks: int, role: str) -> Iterator[str]:
-    key = _FSDP_KEYS[role]
-    if ranks % spec.shard_size(ranks):
-        yield (
-            f"{key}.fsdp_size={spec.fsdp.fsdp_size} does not divide the {role}'s {ranks} ranks. "
-            f"Make it one of {_divisors(ranks)}."
-        )
-    if (common := math.gcd(ranks, heads)) % spec.sequence_size:
-        yield (
-            f"A sequence size of {spec.sequence_size} must divide the {role}'s {ranks} ranks and its {heads} "
-            f"attention heads. Make {key}.ulysses_sequence_parallel_size one of {_divisors(common)}."
-        )
-
-
-def _engine_problems(config: Config, actor: ModelOutline, pool: PoolShape) -> list[str]:
-    model = actor.source.checkpoint.config.text_config
-    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-
-    def nests(size: int, other: int) -> bool:
-        return max(size, other) % min(size, other) == 0
-
-    sizes = range(1, pool.ranks + 1)
-    valid = [
-        size
-        for size in sizes
-        if pool.ranks % size == heads % size == 0 and nests(size, kv_heads) and nests(size, pool.per_node)
-    ]
-    if (size := config.actor_rollout_ref.rollout.tensor_model_parallel_size) in valid:
-        return []
-    return [
-        f"actor_rollout_ref.rollout.tensor_model_parallel_size={size} must divide the engine's {pool.ranks} ranks and "
-        f"its {heads} attention heads, and divide or be a multiple of its {kv_heads} key heads and its "
-        f"{pool.per_node} ranks a node. Make it one of {', '.join(map(str, valid))}."
-    ]
-
-
-def _divisors(number: int) -> str:
-    return ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
+def check_megatron_installed(config: Config) -> None:
+    if any(spec.megatron for spec in model_specs(config).values()) and runs_on_driver_packages(config):
+        check_installed(config.trainer.device)

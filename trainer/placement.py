@@ -3,7 +3,7 @@
 import logging
 import math
 
-from conf.errors import Refusal
+from conf.errors import Unreachable
 from conf.layout_schema import PoolConfig
 from conf.schema import Config
 from workers.cluster.group import Executor, PoolShape
@@ -12,7 +12,12 @@ from workers.device import HARDWARE, count_devices
 
 log = logging.getLogger(__name__)
 
-_KEYS = {"actor": "trainer", "rollout": "actor_rollout_ref.rollout", "ref": "actor_rollout_ref.ref", "critic": "critic"}
+POOL_KEYS = {
+    "actor": "trainer",
+    "rollout": "actor_rollout_ref.rollout",
+    "ref": "actor_rollout_ref.ref",
+    "critic": "critic",
+}
 
 
 def pool_shapes(config: Config) -> dict[str, PoolShape]:
@@ -41,8 +46,6 @@ def check_local_hardware(config: Config) -> None:
     trainer = config.trainer
     if trainer.device == "cpu" or trainer.executor == "inline":
         trainer.n_gpus_per_node = trainer.n_gpus_per_node or 1
-    if trainer.executor == "inline" and (ranks := sum(shape.ranks for shape in pool_shapes(config).values())) > 1:
-        raise Refusal(f"trainer.executor=inline has one rank, and the job needs {ranks}. Set trainer.executor=ray.")
     if trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address):
         fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
 
@@ -61,7 +64,7 @@ def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> N
     nodes = sorted(filter(None, devices_by_node), reverse=True)
     if not nodes:
         others = [hardware.label for kind, hardware in HARDWARE.items() if count_devices(kind)]
-        raise Refusal(
+        raise Unreachable(
             f"{place} has no {label}; the driver finds only {' and '.join(others)}. Use device=cpu, or other hardware."
         )
     # On CPU, ranks may outnumber the cores.
@@ -78,8 +81,8 @@ def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> N
         found = "1 node" if len(nodes) == 1 else f"{len(nodes)} nodes"
         if trainer.device != "cpu":
             found += f" with {', '.join(map(str, nodes))} {label}"
-        keys = ", ".join(f"{_KEYS[role]}.{name}" for role in shapes for name in ("nnodes", "n_gpus_per_node"))
-        raise Refusal(
+        keys = ", ".join(f"{POOL_KEYS[role]}.{name}" for role in shapes for name in ("nnodes", "n_gpus_per_node"))
+        raise Unreachable(
             f"The job needs, in nodes x {label} ranks, {wanted}. {place} has {found}. "
             f"Lower one of {keys}, or set ray_kwargs.ray_init.address to a larger cluster."
         )

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
-from conf.layout_schema import ScoringConfig
 from trainer.data.rows import Row
 from trainer.engine_plan import plan_engine
 from trainer.experience import Rollout
 from trainer.job import Job
-from trainer.layout import model_specs
+from trainer.layout import micro_batch_limits, model_specs
 from trainer.model_group import ModelGroup
 from trainer.placement import pool_shapes
 from trainer.reward_requests import requests_for
@@ -28,7 +27,6 @@ from workers.rank import ROLE, Rank
 from workers.ref import BaseOfActor, RefWorker
 from workers.reward.worker import RewardWorker
 from workers.rollout.engine import Engine, Sampling
-from workers.training.micro_batches import MicroBatchLimit
 
 
 class Roles:
@@ -61,7 +59,7 @@ class Roles:
 
     def start(self, on_start: Callable[[list[WorkerInfo]], None]) -> None:
         config, roles, specs = self.job.config, self.job.config.actor_rollout_ref, self.specs
-        temperature, update_limit = roles.rollout.temperature, self._limit(None, None, None)
+        temperature, limits = roles.rollout.temperature, micro_batch_limits(config)
 
         def launch(role: str, factory: Callable[..., Any], *arguments: Any) -> WorkerGroup[Any]:
             workers = WorkerGroup(role, self._pool(role), factory, *arguments)
@@ -74,7 +72,7 @@ class Roles:
         self.replica_size = plan.replica_size
         actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature, plan.merged_scales)
         self.actor: ModelGroup[TokenScores] = ModelGroup(
-            actors, specs["actor"], self.executor, self._scoring_limit(roles.rollout), update_limit, replays=True
+            actors, specs["actor"], self.executor, limits["old"], limits["actor"], replays=True
         )
         self.sync_weights = WeightSync(plan, self.actor, self.rollout)
         if config.needs_reference:
@@ -82,13 +80,12 @@ class Roles:
                 workers = launch("ref", BaseOfActor)
             else:
                 workers = launch("ref", RefWorker, specs["ref"], temperature)
-            limit = self._scoring_limit(roles.ref)
+            limit = limits["ref"]
             self.ref: ModelGroup[TokenScores] = ModelGroup(workers, specs["ref"], self.executor, limit, limit)
         if config.needs_critic:
             critic = config.critic
             workers = launch("critic", CriticWorker, specs["critic"], critic.optim)
-            sizes = (critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu)
-            limit = self._limit(*sizes, critic.use_dynamic_bsz)
+            limit = limits["critic"]
             self.critic: ModelGroup[TokenValues] = ModelGroup(workers, specs["critic"], self.executor, limit, limit)
         on_start(self.reward.wait_until_started())
 
@@ -149,14 +146,3 @@ class Roles:
 
     def _pool(self, role: str) -> Pool:
         return self.pools.get(role, self.pools["actor"])
-
-    def _scoring_limit(self, config: ScoringConfig) -> MicroBatchLimit:
-        sizes = (config.log_prob_micro_batch_size_per_gpu, config.log_prob_max_token_len_per_gpu)
-        return self._limit(*sizes, config.log_prob_use_dynamic_bsz)
-
-    def _limit(self, responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
-        """What is None follows the actor's update."""
-        actor = self.job.config.actor_rollout_ref.actor
-        by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
-        responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
-        return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)

@@ -45,6 +45,11 @@ def count_devices(kind: str) -> int:
     return _module(kind).device_count() if _module(kind).is_available() else 0
 
 
+def device_memory(kind: str) -> int:
+    """Bytes of this process's first accelerator."""
+    return _module(kind).get_device_properties(0).total_memory
+
+
 def detect_device() -> str:
     return next(filter(count_devices, ("npu", "cuda")), "cpu")
 

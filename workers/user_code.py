@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conf.errors import Refusal, suggest
+from conf.errors import Refusal, Unreachable, suggest
 from conf.setting import MODULE_PREFIX, split_import_path
 
 
@@ -26,13 +26,14 @@ def load_import_path(text: str, key: str) -> Callable[..., Any]:
 def load_module(path: str, key: str) -> ModuleType:
     """`path` is a file or `pkg://module`. `key` is the config key to blame."""
     if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
-        raise Refusal(f"There is no file {path}. Point {key} at a Python file.")
+        raise Unreachable(f"There is no file {path}. Point {key} at a Python file.")
     try:
         return _import(path)
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"{path}, line {lines[-1]}" if lines else path
-        raise Refusal(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
+        kind = Unreachable if isinstance(error, ModuleNotFoundError | OSError) else Refusal
+        raise kind(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
 
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:

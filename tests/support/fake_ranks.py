@@ -15,7 +15,7 @@ from workers.training.megatron.weights import Weights
 
 
 def describe(spec, source, rank, ranks):
-    """The rank's layers, and the boxes of Hugging Face tensors that it speaks for."""
+    """The rank's layers, its number of parameters, and the boxes of Hugging Face tensors that it speaks for."""
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     sizes = spec.megatron.sizes
     parallel_state.initialize_model_parallel(
@@ -35,7 +35,7 @@ def describe(spec, source, rank, ranks):
     boxes = Weights(stage, spec.device).boxes_spoken_for
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
-    return len(stage.layers), boxes
+    return len(stage.layers), sum(weight.numel() for weight in stage.parameters()), boxes
 
 
 if __name__ == "__main__":

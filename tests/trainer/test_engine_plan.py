@@ -36,9 +36,9 @@ def test_the_default_engine_follows_the_device(settings, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({TP: 2}, "Make it one of 1."),
-        ({TP: 3, RANKS: 12}, "Make it one of 1, 2, 4."),
-        ({TP: 2, RANKS: 3, "trainer.nnodes": 2}, "Make it one of 1."),
+        ({TP: 2}, f"{TP}=1"),
+        ({TP: 3, RANKS: 12}, "does not divide the attention heads, 4"),
+        ({TP: 2, RANKS: 3, "trainer.nnodes": 2}, "nor is a multiple of the ranks of a node, 3"),
         ({f"{ROLLOUT}.temperature": 3}, "temperature up to 2"),
         ({"rollout": "sglang", f"{ROLLOUT}.repetition_penalty": 3}, "repetition_penalty up to 2"),
         ({"device": "npu", f"{ROLLOUT}.sleep_level": 2}, "deep sleep drops tensors"),

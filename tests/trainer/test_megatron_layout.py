@@ -25,9 +25,9 @@ slow = pytest.mark.slow
         (
             MOE,
             layout(8, tp=2, pp=2, ep=4, etp=2),
-            "pipeline_model_parallel_size is 16, which does not divide the ranks",
+            "pipeline_model_parallel_size is 2 x 4 x 2 = 16, which does not divide the actor's ranks, 8",
         ),
-        pytest.param(DENSE, layout(3, tp=2), "is 2, which does not divide the ranks, 3", marks=slow),
+        pytest.param(DENSE, layout(3, tp=2), "= 2, which does not divide the actor's ranks, 3", marks=slow),
         pytest.param(DENSE, layout(8, tp=4, cp=2), "does not divide the attention heads, 4", marks=slow),
         pytest.param(MOE, layout(3, ep=3), "does not divide the experts, 4", marks=slow),
         pytest.param(DENSE, layout(2, ep=2), "has no experts", marks=slow),

@@ -28,7 +28,7 @@ class Dataset:
         self.reader = RowReader(config, encoder.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
-        self.longest_prompt = 0
+        self.prompt_lengths = np.zeros(0, dtype=int)  # By position.
         self.has_videos = False
         self._problems: list[str] = []
         self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
@@ -42,6 +42,10 @@ class Dataset:
     def __getitem__(self, position: int) -> Row:
         return self._read(*self._locate(position))
 
+    @property
+    def longest_prompt(self) -> int:
+        return int(self.prompt_lengths.max(initial=0))
+
     def where(self, position: int) -> str:
         part, index = self._locate(position)
         return where(part.source, index)
@@ -54,17 +58,19 @@ class Dataset:
         return self.reader.read(part.source, index, part.first_number + index, part.name, part.source_name)
 
     def _usable(self, part: Part, lengths: LengthCache) -> Part:
-        usable, distinct = np.zeros(len(part.source), dtype=bool), np.unique(part.indices)
+        usable_lengths, distinct = np.zeros(len(part.source), dtype=int), np.unique(part.indices)
         starts = tqdm(range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None)
         try:
             for start in starts:
                 chunk = distinct[start : start + CHUNK].tolist()
                 readable = [index for index in chunk if self._request_length(part, index, lengths)]
                 for index, length in zip(readable, lengths.lengths(readable), strict=True):
-                    usable[index] = self._fits(length, part, index)
+                    usable_lengths[index] = length if self._fits(length, part, index) else 0
         finally:
             lengths.save()
-        return replace(part, indices=part.indices[usable[part.indices]])
+        kept = part.indices[usable_lengths[part.indices] > 0]
+        self.prompt_lengths = np.concatenate([self.prompt_lengths, usable_lengths[kept]])
+        return replace(part, indices=kept)
 
     def _request_length(self, part: Part, index: int, lengths: LengthCache) -> bool:
         """False for a bad row."""
@@ -89,7 +95,6 @@ class Dataset:
                     "lower data.max_pixels, or set data.filter_overlong_prompts=true"
                 )
             return False
-        self.longest_prompt = max(self.longest_prompt, length)
         return True
 
     def _note_bad(self, problem: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.data_schema import DataConfig
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from trainer.data import formats, objects
 from trainer.data.errors import BadRow
 from trainer.data.formats import Message
@@ -137,7 +137,8 @@ def _text_or_file(text: str | None) -> str | None:
     try:
         return Path(text).expanduser().read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
-        raise Refusal(f"Cannot read data.system_prompt={text}: {error}. Name a UTF-8 file, or give the text.") from None
+        kind = Unreachable if isinstance(error, FileNotFoundError) else Refusal
+        raise kind(f"Cannot read data.system_prompt={text}: {error}. Name a UTF-8 file, or give the text.") from None
 
 
 def _templated(prompt: str, template: str | None) -> str:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from conf.file_spec import DATA_SUFFIXES, FileSpec
 from trainer.data.errors import BadRow
 from trainer.data.formats import answer_place
@@ -59,7 +59,9 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
         return _open_data_set(spec, key)
     path = spec.location
     if not os.path.isfile(path):
-        raise Refusal(f"There is no file {path}. Point {key} at a parquet, JSON or JSON Lines file, or at a hub id.")
+        raise Unreachable(
+            f"There is no file {path}. Point {key} at a parquet, JSON or JSON Lines file, or at a hub id."
+        )
     if spec.split or not path.lower().endswith(DATA_SUFFIXES):
         raise Refusal(f"Cannot read {spec}. In {key}, a file ends in {', '.join(DATA_SUFFIXES)}, and has no @split.")
     status, is_json = os.stat(path), not path.lower().endswith(".parquet")
@@ -84,7 +86,8 @@ def _open_data_set(spec: FileSpec, key: str) -> Source:
     try:
         rows = datasets.load_dataset(spec.location, split=split).flatten_indices()
     except Exception as error:  # The hub client raises its own errors and its HTTP library's.
-        raise Refusal(
+        kind = Unreachable if spec.is_hub_id and not isinstance(error, ValueError) else Refusal
+        raise kind(
             f"Cannot load the split {split} of {spec.location} ({type(error).__name__}: {error}). "
             f"Correct {key}, or download the data and name its file."
         ) from None

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from conf.paths import fingerprint
 from workers.models.attention import IMPLEMENTATION
 from workers.models.families import FAMILIES, Family
@@ -104,11 +104,11 @@ class Checkpoint:
         if os.path.isdir(self.path):
             return Path(self.path)
         if os.path.isabs(self.path) or self.path.count("/") != 1:
-            raise Refusal(f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id.")
+            raise Unreachable(f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id.")
         try:
             return Path(snapshot_download(self.path, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:  # The hub client raises its own errors and its HTTP library's.
-            raise Refusal(
+            raise Unreachable(
                 f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "
                 f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
                 f"Correct {self.key}, or download the model and name its folder."

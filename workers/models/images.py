@@ -10,9 +10,18 @@ from torch import Tensor
 
 from workers.batch import VisionInput
 from workers.device import Device
+from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
 from workers.models.packing import DecoderInput
 from workers.models.source import ModelSource
+
+
+def cached_parts(model: Any, family: Family) -> list[str]:
+    """The parts up to the first that trains. They run without gradient, and only on images that are not cached."""
+    # Under LoRA, a part that got no adapter is frozen whatever the config says.
+    parts = family.parts(model)
+    frozen = {part for part, weights in parts.items() if not any(weight.requires_grad for weight in weights)}
+    return list(itertools.takewhile(frozen.__contains__, ("vision", "aligner")))
 
 
 class ImageEmbedder:
@@ -23,11 +32,7 @@ class ImageEmbedder:
         self.family = source.checkpoint.family
         self.features = features
         self.device = device
-        # Under LoRA, a part that got no adapter is frozen whatever the config says.
-        parts = self.family.parts(self.model)
-        frozen = {part for part, weights in parts.items() if not any(weight.requires_grad for weight in weights)}
-        # The parts up to the first that trains. They run without gradient, and only on images that are not cached.
-        self.cached_parts = list(itertools.takewhile(frozen.__contains__, ("vision", "aligner")))
+        self.cached_parts = cached_parts(model, self.family)
 
     def __call__(self, inputs: DecoderInput) -> list[Tensor]:
         """The embeddings, then each DeepStack tap's: [slots, hidden]."""

@@ -15,7 +15,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from conf.errors import Refusal, suggest
+from conf.errors import Refusal, Unreachable, suggest
 from conf.schema import ModelConfig
 from workers.models.families import Family
 from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX, StoredWeights
@@ -94,7 +94,8 @@ class Adapters:
             (folder / "adapter_config.json").stat()  # Without it, PEFT would ask the hub.
             settings: Any = peft.PeftConfig.from_pretrained(str(folder))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-            raise Refusal(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
+            kind = Refusal if folder.exists() else Unreachable
+            raise kind(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
         if not isinstance(settings, peft.LoraConfig):
             raise Refusal(f"{folder} is not a LoRA adapter. Merge it into the model, and remove {key}.")
         extras = [name for name in _UNSUPPORTED if getattr(settings, name, None)]

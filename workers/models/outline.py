@@ -11,7 +11,8 @@ from workers.models.source import VALUE_HEAD, ModelSource, named_weights
 class ModelOutline:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self.model = source.empty_model()
+        with torch.device("meta"):  # Or a laptop would have to reserve each tensor of a 235B model for a moment.
+            self.model = source.empty_model()
         weights = named_weights(self.model)
         self.shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         self.trained = [name for name, weight in weights.items() if weight.requires_grad]

@@ -25,12 +25,14 @@ def _plain(name: str) -> str:
 
 
 class ModelSource:
-    def __init__(self, config: ModelConfig, seed: int, is_critic: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, seed: int, is_critic: bool = False, checkpoint: Checkpoint | None = None
+    ) -> None:
         self.config = config
         self.seed = seed
         self.is_critic = is_critic
         self.key = "critic.model" if is_critic else "actor_rollout_ref.model"
-        self.checkpoint = Checkpoint(config.path, f"{self.key}.path")
+        self.checkpoint = checkpoint or Checkpoint(config.path, f"{self.key}.path")
         self.adapters: Adapters | None = None
         if config.uses_lora:
             from workers.models import lora  # PEFT takes seconds to import.

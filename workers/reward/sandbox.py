@@ -12,7 +12,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection, Pipe
 
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from conf.reward_schema import RewardConfig
 from workers.reward.catalog import resolve_rewards
 from workers.reward.conventions import Scorer
@@ -35,7 +35,8 @@ class Scorers:
                 raise
             except Exception as error:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
-                raise Refusal(
+                kind = Unreachable if isinstance(error, ImportError | OSError) else Refusal
+                raise kind(
                     f"Cannot construct the reward {spec.label}: {type(error).__name__}: {error} "
                     f"({frame.filename}, line {frame.lineno}). "
                     f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE."

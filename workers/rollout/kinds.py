@@ -3,9 +3,9 @@
 import math
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from conf.errors import Refusal
+from conf.errors import Unreachable
 
 _FIND = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))"
 
@@ -18,6 +18,8 @@ class EngineKind:
     environment: dict[str, str]
     default_environment: dict[str, str]  # The user's own values win.
     npu_module: str
+    whole_tower_option: tuple[str, object]  # Its own argument under which each rank has the vision tower whole.
+    rounds_tower_width: dict[str, int] = field(default_factory=dict)  # Up to a multiple of this, by model type.
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
     lacks_models: tuple[str, ...] = ()
@@ -29,7 +31,9 @@ class EngineKind:
         try:
             is_missing = subprocess.run([python or sys.executable, "-P", "-c", _FIND, *modules], check=False).returncode
         except OSError as error:
-            raise Refusal(f"Cannot run {python}: {error.strerror}. Correct actor_rollout_ref.rollout.python.") from None
+            raise Unreachable(
+                f"Cannot run {python}: {error.strerror}. Correct actor_rollout_ref.rollout.python."
+            ) from None
         if not is_missing:
             return
         if device == "npu":
@@ -39,7 +43,7 @@ class EngineKind:
             )
         else:
             fix = f"Run `pip install '.[{self.name}]'` in LookOnce's folder, with that Python"
-        raise Refusal(f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native.")
+        raise Unreachable(f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native.")
 
 
 KINDS = {
@@ -50,6 +54,7 @@ KINDS = {
         environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"},
         default_environment={"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
         npu_module="vllm_ascend",
+        whole_tower_option=("mm_encoder_tp_mode", "data"),
         max_lora_rank=512,
         max_temperature=2,
     ),
@@ -61,6 +66,8 @@ KINDS = {
         # On some GPUs it would keep no image features, and on an NPU it would keep experts in Ascend's own layout.
         default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
         npu_module="sgl_kernel_npu",
+        whole_tower_option=("mm_enable_dp_encoder", True),
+        rounds_tower_width={"qwen2_5_vl": 8},
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         lacks_models=("idefics3",),
         max_repetition_penalty=2,

@@ -15,37 +15,14 @@ from megatron.core.transformer import TransformerConfig
 from conf.errors import Refusal, suggest
 from conf.schema import OptimConfig
 from workers.rank import ModelSpec
+from workers.training.megatron.overrides import KERNELS, OF_OUR_ATTENTION, OPEN, TRANSFORMER_ENGINE
 from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS
 
 log = logging.getLogger(__name__)
 
-_ENGINE = "transformer_engine"
-# Overrides that only choose a faster kernel, and the package that has it.
-_KERNELS = {
-    "moe_grouped_gemm": _ENGINE,
-    "moe_permute_fusion": _ENGINE,
-    "gradient_accumulation_fusion": _ENGINE,
-    "moe_enable_deepep": "deep_ep",
-}
-_OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
-# The fields that users may change. Most others would alter the model or the update without a word.
-_OPEN = {
-    "override_transformer_config": (
-        *_KERNELS,
-        *("recompute_granularity", "recompute_method", "recompute_num_layers", "moe_router_dtype"),
-        *("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_deepep_num_sms", "deterministic_mode"),
-        *("bias_activation_fusion", "bias_dropout_fusion", "batch_p2p_comm", "batch_p2p_sync"),
-    ),
-    "override_ddp_config": ("grad_reduce_in_fp32",),
-    "override_optimizer_config": (
-        *("optimizer_cpu_offload", "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "adam_eps"),
-        *("pin_cpu_grads", "pin_cpu_params", "use_torch_optimizer_for_cpu_offload"),
-    ),
-}
-
 
 def has_transformer_engine(spec: ModelSpec) -> bool:
-    return spec.device.kind == "cuda" and bool(importlib.util.find_spec(_ENGINE))
+    return spec.device.kind == "cuda" and bool(importlib.util.find_spec(TRANSFORMER_ENGINE))
 
 
 def transformer_config(
@@ -98,8 +75,6 @@ def transformer_config(
     typed = _usable(spec)
     if typed.get("recompute_granularity", "full") is None:
         defaults |= dict.fromkeys(("recompute_method", "recompute_num_layers"))
-    elif typed.get("recompute_granularity", "full") != "full":
-        raise Refusal("Layers are recomputed whole. Set recompute_granularity to full or null.")
     return _build(TransformerConfig, "override_transformer_config", fixed, defaults, typed)
 
 
@@ -113,10 +88,7 @@ def ddp_config(spec: ModelSpec) -> Any:
 
 def optimizer_config(spec: ModelSpec, optim: OptimConfig) -> Any:
     typed = dict(optim.override_optimizer_config)
-    if (keeps_no_masters := typed.pop("use_precision_aware_optimizer", False)) and not typed.get(
-        "optimizer_cpu_offload"
-    ):
-        raise Refusal("use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither.")
+    keeps_no_masters = typed.pop("use_precision_aware_optimizer", False)
     fixed = {"optimizer": "adam", "lr": optim.lr, "weight_decay": optim.weight_decay, "clip_grad": optim.clip_grad}
     fixed |= {"adam_beta1": optim.betas[0], "adam_beta2": optim.betas[1], "use_distributed_optimizer": True}
     fixed |= {"params_dtype": spec.device.compute_dtype}
@@ -131,8 +103,8 @@ def _usable(spec: ModelSpec) -> dict[str, Any]:
     """Without those that the stages' lengths have taken in, or that cannot have an effect here."""
     assert spec.megatron
     typed = {name: own for name, own in spec.megatron.overrides.items() if name not in (FIRST, LAST, EMBEDDING, LOSS)}
-    idle = {name: "attention is LookOnce's own" for name in _OF_OUR_ATTENTION if name in typed}
-    wanted = {name: package for name, package in _KERNELS.items() if typed.get(name)}
+    idle = {name: "attention is LookOnce's own" for name in OF_OUR_ATTENTION if name in typed}
+    wanted = {name: package for name, package in KERNELS.items() if typed.get(name)}
     if typed.get("moe_token_dispatcher_type") == "flex":
         wanted["moe_token_dispatcher_type"] = "deep_ep"
     for name, package in wanted.items():
@@ -150,10 +122,8 @@ def _build(kind: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any],
     for name, value in typed.items():
         if name not in known:
             raise Refusal(f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it.")
-        if name not in _OPEN[key] and value != known[name]:
-            raise Refusal(
-                f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(_OPEN[key])}."
-            )
+        if name not in OPEN[key] and value != known[name]:
+            raise Refusal(f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(OPEN[key])}.")
     try:
         return kind(**defaults | typed | fixed)
     except (AssertionError, ValueError, TypeError) as error:

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from conf.megatron_schema import MegatronConfig
 
 
@@ -50,6 +50,6 @@ def stage_lengths(layers: int, stages: int, deepstack_taps: int, overrides: dict
 
 def check_installed(device: str) -> None:
     if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
-        raise Refusal("Megatron-Core is not installed. Run `pip install '.[megatron]'`, or use strategy=fsdp2.")
+        raise Unreachable("Megatron-Core is not installed. Run `pip install '.[megatron]'`, or use strategy=fsdp2.")
     if device == "npu" and not importlib.util.find_spec("mindspeed"):
-        raise Refusal("On an NPU, Megatron needs MindSpeed's adaptor. Install MindSpeed, or use strategy=fsdp2.")
+        raise Unreachable("On an NPU, Megatron needs MindSpeed's adaptor. Install MindSpeed, or use strategy=fsdp2.")

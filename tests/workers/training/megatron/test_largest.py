@@ -10,29 +10,17 @@ from collections import defaultdict
 import pytest
 import transformers
 
+from conf.architectures import ARCHITECTURES
 from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
 from conf.schema import ModelConfig
 from tests.support.megatron_runs import needs_megatron
+from trainer.plan.footprints import stage_parameters
+from trainer.plan.models import ModelSize
 from workers.device import Device
 from workers.models.outline import ModelOutline
 from workers.rank import ModelSpec
 from workers.training.megatron.spec import MegatronSpec, Sizes
-
-TEXT = {
-    "num_hidden_layers": 94,
-    "hidden_size": 4096,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "intermediate_size": 12288,
-    "moe_intermediate_size": 1536,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "vocab_size": 151936,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
-}
-VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096}
 
 
 def overlap(box, other):
@@ -48,18 +36,21 @@ def overlap(box, other):
     "context", [pytest.param(2, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.exhaustive)]
 )
 def test_64_ranks_hold_every_element_of_every_tensor_once(tmp_path, context):
-    transformers.Qwen3VLMoeConfig(text_config=TEXT, vision_config=VISION).save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(**ARCHITECTURES["qwen3vl_235b"].config_json()).save_pretrained(tmp_path)
     layout = MegatronSpec(MegatronConfig(), Sizes(tensor=4, pipeline=8, context=context, expert=8), {})
     spec = ModelSpec(
         ModelConfig(path=str(tmp_path)), FSDPConfig(), Device.of_kind("cpu", "bf16"), context, 0, False, layout
     )
-    shapes = ModelOutline(spec.source()).shapes
+    outline = ModelOutline(spec.source())
+    shapes = outline.shapes
     assert sum(map(math.prod, shapes.values())) == pytest.approx(235.7e9, rel=1e-3)
 
     job = pickle.dumps((spec, 64, tmp_path / "ranks"))
     subprocess.run([sys.executable, "-m", "tests.support.fake_ranks"], input=job, check=True)
-    layers, boxes = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
+    layers, counts, boxes = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
     assert layers[::8] == (11, 12, 12, 12, 12, 12, 12, 11)
+    planned = (sum(own.total for own in stage_parameters(spec, ModelSize(outline), stage)) for stage in range(8))
+    assert counts == tuple(round(count) for count in planned for _ in range(8))
     by_name = defaultdict(list)
     for box in itertools.chain(*boxes):
         by_name[box.name].append(box)

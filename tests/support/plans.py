@@ -1,0 +1,39 @@
+"""Runs the plan as a user would, with the hub out of reach."""
+
+import re
+from dataclasses import dataclass
+
+from tests.support.runs import as_arguments
+from trainer.plan.__main__ import main
+
+NO_DATA = {"data.train_files": "/elsewhere/train.parquet"}
+
+
+@dataclass
+class Plan:
+    status: int
+    out: str
+    err: str
+
+    def section(self, title):
+        found = re.search(rf"^{title}.*\n((?:  .*\n?)+)", self.out, re.MULTILINE)
+        return found[1] if found else ""
+
+    @property
+    def fixes(self):
+        """The layouts that a refusal or a warning proposes, each as settings."""
+        proposed = (self.err or self.section("Warnings")).partition("one line to the command:\n")[2]
+        lines = re.findall(r"^ +((?:\S+=\S+ ?)+)$", proposed, re.MULTILINE)
+        return [dict(word.split("=") for word in line.split()) for line in lines]
+
+    def memory(self, phase):
+        """GiB by column."""
+        numbers = re.search(rf"^  {phase}(.*)", self.section("Memory"), re.MULTILINE)[1].split()
+        columns = ("weights", "gradients", "optimizer", "activations", "engine", "cache", "total")
+        return dict(zip(columns, map(float, numbers), strict=True))
+
+
+def run_plan(capsys, settings, *flags):
+    capsys.readouterr()
+    status = main([*as_arguments(settings), *flags])
+    return Plan(status, *capsys.readouterr())

@@ -1,0 +1,111 @@
+"""What the plan refuses or warns of in a layout, and that what it proposes works."""
+
+import pytest
+
+from tests.support.megatron_runs import MEGATRON, TRANSFORMER
+from tests.support.plans import NO_DATA
+from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE, as_arguments
+from trainer.main_ppo import main
+
+ENGINE = f"{ROLLOUT}.tensor_model_parallel_size"
+TP, EP, ETP = (f"{MEGATRON}.{name}_parallel_size" for name in ("tensor_model", "expert_model", "expert_tensor"))
+ON_GPU = {**NO_DATA, "device": "gpu"}
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "nearest"),
+    [
+        pytest.param(
+            {"model": "qwen3vl_235b", f"{MEGATRON}.context_parallel_size": 1, ETP: 4},
+            "is 4 x 8 x 8 = 256, which does not divide the actor's ranks, 64",
+            {ETP: "1"},
+            marks=slow,
+        ),
+        pytest.param(
+            {"model": "qwen25vl_3b", ENGINE: 8}, "does not divide the vision MLP width, 3420", None, marks=slow
+        ),
+        pytest.param(
+            {"model": "qwen3vl_32b", "rollout": "sglang", "trainer.nnodes": 4, ENGINE: 32},
+            "does not divide the vision heads, 16",
+            None,
+            marks=exhaustive,
+        ),
+        pytest.param({"model": "qwen25vl_7b", SEQUENCE: 8, ENGINE: 8}, "attention heads, 28", None, marks=slow),
+        pytest.param({"model": "qwen25vl_72b", "trainer.nnodes": 1}, "alone take 136.7 GiB", None, marks=slow),
+        pytest.param({"model": "qwen3vl_30b", "trainer.device_memory_gb": 40}, "has 40.0 GiB", None, marks=exhaustive),
+        pytest.param(
+            {"model": "qwen3vl_30b", RANKS: 6}, "does not divide the engine's ranks, 6", None, marks=exhaustive
+        ),
+        pytest.param({"model": "qwen3vl_235b", "rollout": "native"}, "In the generation", None, marks=exhaustive),
+        pytest.param({"model": "qwen3vl_235b", "trainer.nnodes": 3}, "ranks, 24", None, marks=exhaustive),
+        pytest.param({"model": "qwen3vl_235b", "trainer.nnodes": 1}, "ranks, 8", None, marks=exhaustive),
+        pytest.param({"model": "qwen3vl_8b", "trainer.executor": "inline"}, "has one rank", None, marks=exhaustive),
+        pytest.param(
+            {"model": "qwen3vl_235b", f"{TRANSFORMER}.num_layers_in_first_pipeline_stage": 2},
+            "the 3 that DeepStack",
+            None,
+            marks=exhaustive,
+        ),
+        pytest.param(
+            {"model": "qwen3vl_8b", "strategy": "megatron", "algorithm": "ppo", TP: 3, EP: 2},
+            "has no experts",
+            None,
+            marks=exhaustive,
+        ),
+    ],
+    ids=lambda value: value[-24:] if isinstance(value, str) else "",
+)
+def test_every_layout_that_a_refusal_proposes_passes(plan, settings, expected, nearest):
+    refused = plan({**ON_GPU, **settings})
+    assert refused.status == 2 and expected in refused.err
+    assert refused.fixes and refused.fixes[0] == (nearest or refused.fixes[0])
+    for fix in refused.fixes:
+        assert plan({**ON_GPU, **settings, **fix}).status == 0, fix
+
+
+@slow
+def test_verls_30b_layout_is_tight_and_each_fix_ends_the_warning(plan):
+    settings = {**ON_GPU, "model": "qwen3vl_30b", f"{ACTOR}.use_kl_loss": True}
+    result = plan(settings)
+    assert result.status == 0 and "gives the engine 48.0 GiB while the other roles keep 43.4" in result.out
+    share = 31.07e9 / 8 / 2**30
+    update, scoring, generation = map(result.memory, ("actor's update", "reference pass", "generation"))
+    assert [update[name] for name in ("weights", "gradients", "optimizer")] == pytest.approx(
+        [4 * share, 4 * share, 8 * share], abs=0.1
+    )
+    assert (scoring["weights"], scoring["gradients"]) == pytest.approx((6 * share, 0), abs=0.1)
+    assert (generation["engine"], generation["cache"]) == pytest.approx((4 * share, 48 - 4 * share), abs=0.1)
+    assert result.fixes
+    for fix in result.fixes:
+        fixed = plan({**settings, **fix})
+        assert fixed.status == 0 and not fixed.section("Warnings"), fix
+
+
+@slow
+def test_lora_and_offload_leave_the_device_to_the_engine(plan):
+    settings = {**ON_GPU, "model": "qwen25vl_72b", "trainer.nnodes": 1, f"{MODEL}.lora_rank": 8}
+    settings |= {f"{MODEL}.freeze": "[vision,aligner]", f"{FSDP}.param_offload": True}
+    result = plan({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.2})
+    assert result.status == 0 and "leaves no cache for one response beside the engine's 17.1 GiB" in result.out
+    assert result.memory("generation")["weights"] == 0 < result.memory("actor's update")["optimizer"] < 0.2
+    assert "105.27M train" in result.out
+
+
+def test_main_ppo_refuses_with_all_problems_at_once(plan, capsys):
+    settings = {
+        **ON_GPU,
+        "model": "qwen3vl_2b",
+        RANKS: 6,
+        ENGINE: 4,
+        f"{FSDP}.fsdp_size": 4,
+        "data.train_batch_size": 300,
+    }
+    problems = ("ppo_mini_batch_size=150", "actor's ranks, 6", "engine's ranks, 6")
+    unreachable = ("There is no file /elsewhere/train.parquet", "the Hugging Face hub did not supply it")
+    planned = plan(settings)
+    assert planned.status == main(as_arguments(settings)) == 2
+    strict = capsys.readouterr().err
+    assert all(text in planned.err and text in strict for text in problems)
+    assert all(text in planned.out and text not in planned.err and text in strict for text in unreachable)
+    assert plan({**settings, **planned.fixes[0], f"{ACTOR}.ppo_mini_batch_size": 150}).status == 0

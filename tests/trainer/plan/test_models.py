@@ -1,0 +1,112 @@
+"""Every published model: its figures, its layout, and its plan."""
+
+import itertools
+import re
+
+import pytest
+import torch
+import transformers
+
+from conf.architectures import ARCHITECTURES, architecture_of
+from tests.support.plans import NO_DATA
+from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, as_arguments
+from trainer.arguments import compose_runs
+from trainer.main_ppo import main
+
+# Billions, vision included, from the published configs.
+PUBLISHED = {
+    **{"qwen3vl_2b": 2.13, "qwen3vl_4b": 4.44, "qwen3vl_8b": 8.77, "qwen3vl_32b": 33.4, "qwen3vl_30b": 31.1},
+    **{"qwen3vl_235b": 235.7, "qwen25vl_3b": 3.75, "qwen25vl_7b": 8.29, "qwen25vl_32b": 33.5, "qwen25vl_72b": 73.4},
+}
+VARIANTS = list(itertools.product(("gpu", "npu"), ("vllm", "sglang"), ("fsdp2", "megatron")))
+IN_CI = {("gpu", "vllm", "megatron"), ("npu", "sglang", "fsdp2")}
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "engine", "strategy"),
+    [
+        pytest.param(model, *variant, marks=pytest.mark.slow if variant in IN_CI else pytest.mark.exhaustive)
+        for model in PUBLISHED
+        for variant in VARIANTS
+    ],
+)
+def test_each_model_passes_the_plan_with_the_meta_models_parameters(plan, model, device, engine, strategy):
+    settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
+    result = plan({**NO_DATA, **settings, f"{ACTOR}.use_kl_loss": True})
+    assert result.status == 0, result.err
+    # Only verl's own layout for the 30B model is tight.
+    assert bool(result.section("Warnings")) == ((model, strategy) == ("qwen3vl_30b", "fsdp2"))
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**ARCHITECTURES[model].config_json())
+        count = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+    assert f"{count / 1e9:.2f}B parameters" in result.section("Layout")
+    assert round(count / 1e9, len(str(PUBLISHED[model]).partition(".")[2])) == PUBLISHED[model]
+
+
+def layout_of(settings):
+    (config,) = compose_runs(as_arguments(settings))
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    engine = (rollout.tensor_model_parallel_size, rollout.gpu_memory_utilization)
+    return config.trainer.nnodes, actor.strategy, actor.fsdp_config.fsdp_size, *engine
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"device": "gpu"}, (1, "fsdp2", 8, 4, 0.6)),
+        ({"device": "npu"}, (2, "fsdp2", 16, 8, 0.8)),
+        ({"trainer.device": "npu"}, (2, "fsdp2", 16, 8, 0.8)),
+        ({"device": "cpu"}, (1, "fsdp2", -1, 1, 0.5)),
+        ({"device": "npu", f"{ACTOR}.strategy": "megatron"}, (2, "megatron", -1, 8, 0.8)),
+        ({"device": "npu", "model": "qwen3vl_235b"}, (8, "megatron", -1, 16, 0.7)),
+        ({"device": "gpu", "model": "qwen3vl_235b", "strategy": "fsdp"}, (16, "fsdp2", -1, 16, 0.7)),
+    ],
+    ids=str,
+)
+def test_the_layout_follows_the_device_and_the_strategy(settings, expected):
+    assert layout_of({"model": "qwen3vl_30b", **settings}) == expected
+
+
+def test_auto_takes_the_layout_of_the_device_found(monkeypatch):
+    monkeypatch.setattr("workers.device.count_devices", lambda kind: 8 * (kind == "npu"))
+    assert layout_of({"model": "qwen3vl_30b"}) == (2, "fsdp2", 16, 8, 0.8)
+
+
+def test_a_recipe_outranks_the_layout_of_a_typed_model_and_a_key_outranks_both(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "trainer: {nnodes: 4}\nactor_rollout_ref: {rollout: {gpu_memory_utilization: 0.3}}"
+    )
+    settings = {"model": "qwen3vl_30b", "device": "npu", "recipe": tmp_path / "mine.yaml"}
+    assert layout_of({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.4}) == (4, "fsdp2", 16, 8, 0.4)
+
+
+def test_each_run_of_a_sweep_has_its_own_layout_and_cfg_shows_it(capsys):
+    runs = compose_runs(["-m", "model=qwen3vl_30b,qwen3vl_2b", "device=gpu,npu"])
+    assert [config.actor_rollout_ref.actor.fsdp_config.fsdp_size for config in runs] == [8, 16, -1, -1]
+    assert main(["model=qwen3vl_30b", "--cfg", "job", "device=npu", "--resolve", "-p", FSDP]) == 0
+    assert "fsdp_size: 16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("path", "chosen", "expected"),
+    [
+        ("Qwen/Qwen3-VL-32B-Thinking", "qwen3vl_2b", "qwen3vl_32b"),
+        ("/models/qwen2.5-vl-7b-instruct/", None, "qwen25vl_7b"),
+        ("/models/mine", "qwen3vl_8b", "qwen3vl_8b"),
+        ("Qwen/Qwen3-VL-8B-Instruct-FP8", None, None),
+    ],
+)
+def test_a_known_name_wins_over_the_choice(path, chosen, expected):
+    assert architecture_of(path, chosen) == ARCHITECTURES.get(expected)
+
+
+def test_a_checkpoint_at_hand_wins_over_the_figures_and_an_unknown_one_is_not_guessed(plan, checkpoint):
+    def parameters(settings):
+        result = plan({**NO_DATA, "device": "gpu", **settings})
+        assert result.status == 0
+        return re.findall(r"(\S+) parameters", result.out), result.section("Not checked")
+
+    assert parameters({"model": "qwen3vl_4b", f"{MODEL}.path": checkpoint()})[0][0].endswith("M")
+    assert parameters({"model": "qwen3vl_4b", f"{MODEL}.path": "/elsewhere/mine"})[0] == ["4.44B"]
+    counts, unchecked = parameters({f"{MODEL}.path": "/elsewhere/mine"})
+    assert not counts and "name its size with model=" in unchecked

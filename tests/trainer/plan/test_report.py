@@ -1,0 +1,90 @@
+"""What the plan says of batches, data and rewards, held against a run."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.plans import NO_DATA
+from tests.support.reading import checked_job, lengths_of
+from tests.support.runs import ACTOR, MODEL, ROLLOUT
+
+REWARD = "reward.custom_reward_function.path"
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def on_cpu(one_step):
+    return {**one_step, "device": "cpu"}
+
+
+def test_batches_rows_and_savings_are_those_of_the_run(plan, train, on_cpu):
+    lengths = sorted(lengths_of(checked_job(on_cpu)))
+    changes = {"data.max_prompt_length": lengths[-1] - 1, "data.filter_overlong_prompts": True}
+    changes |= {"data.train_batch_size": len(lengths) - 1, f"{ROLLOUT}.ignore_eos": True}
+    changes |= {f"{ACTOR}.ppo_mini_batch_size": 1, "trainer.total_training_steps": None, "trainer.total_epochs": 2}
+    kept, result = lengths[:-1], plan({**on_cpu, **changes})
+    run = train({**changes, "trainer.skip_unneeded_work": False})
+    responses = len(run.rollouts(1)) + len(run.rollouts(2))
+    assert result.status == 0
+    assert f"In all: {len(run.metrics)} steps, {len(run.gradients)} updates, {responses} responses." in result.out
+    assert f"Training: {len(kept)} rows; dropped 1 overlong" in result.out
+    assert f"median {np.percentile(kept, 50, method='higher')}," in result.out and f"longest {kept[-1]}." in result.out
+    passes = 2  # The old pass and the update.
+    saved = 1 - run.metrics[0]["perf/computed_tokens"] / passes / run.metrics[0]["perf/total_num_tokens"]
+    assert f"{saved:.0%} with responses of 8" in result.out
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "expected"),
+    [
+        ("return float(str(ground_truth) in solution_str)", 0, "compute_score: 1 and 0; 1 and 0; 1 and 0"),
+        pytest.param(
+            "return extra_info['missing']", 2, "failed on all 6 responses that were tried: KeyError", marks=slow
+        ),
+        pytest.param("import judge_client", 0, "compute_score: not checked", marks=slow),
+        pytest.param("return 1 +", 2, "SyntaxError", marks=slow),
+    ],
+)
+def test_each_reward_is_tried(plan, on_cpu, tmp_path, body, status, expected):
+    (tmp_path / "mine.py").write_text(f"def compute_score(data_source, solution_str, ground_truth, extra_info): {body}")
+    result = plan({**on_cpu, REWARD: tmp_path / "mine.py"})
+    assert result.status == status and expected in result.out + result.err
+
+
+def test_what_is_out_of_reach_is_listed_and_nothing_is_written(plan, on_cpu, tmp_path):
+    absent = {REWARD: None, "reward.plugins": "/elsewhere/plugin.py", "reward.functions": "[mine]"}
+    absent |= {"rollout": "vllm", f"{ROLLOUT}.python": "/elsewhere/python", "trainer.nnodes": 2}
+    result = plan({**on_cpu, **NO_DATA, **absent, "trainer.default_local_dir": tmp_path / "run"})
+    assert result.status == 0 and not (tmp_path / "run").exists()
+    for what in ("hardware", "rewards", "data", "engine"):
+        assert f"The {what}: not checked." in result.section("Not checked")
+    assert result.out.count("use_remove_padding") == 1
+
+
+def test_a_short_engine_length_warns_and_a_bad_file_is_refused(plan, on_cpu, tmp_path):
+    result = plan({**on_cpu, f"{ROLLOUT}.max_model_len": 512, "reward.timeout_s": None})
+    assert result.status == 0 and f"set {ROLLOUT}.max_model_len=520" in result.section("Warnings")
+    (tmp_path / "rows.parquet").write_text("not parquet")
+    assert plan({**on_cpu, "data.train_files": tmp_path / "rows.parquet"}).status == 2
+
+
+@slow
+def test_without_an_accelerator_a_large_model_is_planned_for_gpus(plan, monkeypatch):
+    monkeypatch.setattr("workers.device.detect_device", lambda: "cpu")
+    settings = {**NO_DATA, f"{MODEL}.path": "Qwen/Qwen3-VL-30B-A3B-Instruct", "trainer.n_gpus_per_node": 8}
+    assert "GPU 0 to 7" in plan({**settings, "trainer.device_memory_gb": 80}).section("Layout")
+    assert "Use device=gpu" in plan({**settings, "device": "cpu", "trainer.device_memory_gb": 8}).err
+
+
+@slow
+def test_the_command_imports_no_optional_package_and_no_ray():
+    code = (
+        "import sys; from trainer.plan.__main__ import main; status = main(sys.argv[1:]); "
+        "print(status, {'ray', 'vllm', 'sglang', 'megatron', 'wandb', 'swanlab'} & sys.modules.keys())"
+    )
+    arguments = ["model=qwen3vl_235b", f"{MODEL}.path=/elsewhere", "device=npu", "trainer.logger=[wandb,swanlab]"]
+    arguments.append("data.train_files=/elsewhere/train.parquet")
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
+    assert "A device has 64.0 GiB" in done.stdout and done.stdout.endswith("0 set()\n")

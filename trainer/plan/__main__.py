@@ -1,0 +1,93 @@
+"""`python -m trainer.plan ARGS`: what `trainer.main_ppo ARGS` would do, and whether it can."""
+
+import contextlib
+import gc
+import logging
+import sys
+from collections.abc import Iterator
+from logging.handlers import BufferingHandler
+
+from conf.architectures import architecture_of
+from conf.errors import Refusal, RunFailure, Unreachable
+from conf.schema import Config
+from trainer.arguments import compose_runs
+
+
+def main(arguments: list[str]) -> int:
+    """Returns the exit status: 2 if any run of a sweep is refused."""
+    try:
+        runs = compose_runs(arguments, defer_conflicts=True)
+        if runs and _are_meant_for_gpus(runs, arguments):
+            print("There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those.\n")
+            runs = compose_runs([*(word for word in arguments if word != "device=auto"), "device=gpu"], True)
+    except Refusal as refusal:
+        return _refuse(refusal)
+    statuses = [0]
+    for number, config in enumerate(runs):
+        if len(runs) > 1:
+            print(f"\n==== Run {number} ====\n")
+        try:
+            _plan(config)
+        except Refusal as refusal:
+            statuses.append(_refuse(refusal))
+    return max(statuses)
+
+
+def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
+    """A laptop plans a job of billions of parameters in order to run it elsewhere."""
+    keys = {word.lstrip("+").partition("=")[0] for word in arguments if word != "device=auto"}
+    models = (config.actor_rollout_ref.model for config in runs)
+    return (
+        not keys & {"device", "trainer.device"}
+        and all(config.trainer.device == "cpu" for config in runs)
+        and all(architecture_of(model.path, model.architecture) for model in models)
+    )
+
+
+def _plan(config: Config) -> None:
+    # Seconds of imports, which a refused command line skips.
+    from trainer.plan.report import report
+    from trainer.plan.survey import Survey
+    from trainer.plan.trial import try_rewards
+    from trainer.tracking.trackers import missing_trackers, tracker_conflicts
+
+    with _collected_warnings() as warnings:
+        survey, trials = Survey(config, strict=False), None
+        findings = survey.findings
+        findings.problems += tracker_conflicts(config)
+        if missing := " ".join(missing_trackers(config)):
+            findings.note("The trackers", Unreachable(missing))
+        if survey.rewards and survey.rows and any(map(len, survey.rows)):
+            try:
+                trials = findings.attempt("The rewards' scores", try_rewards, survey)
+            except RunFailure as failure:
+                findings.problems.append(str(failure))
+        else:
+            findings.unchecked["The rewards' scores"] = "They need the rewards and some rows."
+        findings.unchecked["The weights and the run folder"] = "A plan opens neither."
+    print(report(survey, trials or [], [record.getMessage() for record in warnings]), flush=True)
+    findings.refuse_if_any()
+    print("\nThe plan holds, as far as it was checked.")
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler, log = BufferingHandler(sys.maxsize), logging.getLogger("trainer")
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
+
+
+def _refuse(refusal: Refusal) -> int:
+    print(f"Refused: {refusal}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    # Imports are most of a plan's time, and the collector would walk their objects again and again.
+    gc.set_threshold(1_000_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

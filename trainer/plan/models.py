@@ -1,0 +1,125 @@
+"""The models of a job on the meta device, and their weights counted by the way in which ranks divide them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import transformers
+
+from conf.architectures import Architecture, architecture_of
+from conf.errors import Refusal, Unreachable
+from conf.schema import Config, ModelConfig
+from trainer.plan.findings import Findings
+from workers.models.checkpoint import Checkpoint
+from workers.models.families import FAMILIES
+from workers.models.images import cached_parts
+from workers.models.outline import ModelOutline
+from workers.models.source import ModelSource
+
+
+class AssumedCheckpoint(Checkpoint):
+    """Has a published architecture's config, and no file."""
+
+    def __init__(self, path: str, architecture: Architecture) -> None:
+        self.path = path
+        self.name = architecture.name
+        self.config = transformers.AutoConfig.for_model(**architecture.config_json())
+        self.family = FAMILIES[self.config.model_type](self.config)
+
+
+def outline_models(config: Config, findings: Findings) -> dict[str, ModelOutline]:
+    """Of the actor, and of the critic if there is one."""
+
+    def source(model: ModelConfig, key: str, chosen: str | None) -> ModelSource:
+        try:
+            checkpoint = Checkpoint(model.path, key)
+        except Unreachable as error:
+            if not (architecture := architecture_of(model.path, chosen)):
+                raise Unreachable(f"{error} To plan without it, name its size with model=.") from None
+            findings.note(f"{model.path}, taken for {architecture.name}", error)
+            checkpoint = AssumedCheckpoint(model.path, architecture)
+        return ModelSource(model, config.trainer.seed, key.startswith("critic"), checkpoint)
+
+    actor = config.actor_rollout_ref.model
+    sources = {"actor": source(actor, "actor_rollout_ref.model.path", actor.architecture)}
+    if config.needs_critic:
+        critic = config.critic_model
+        sources["critic"] = source(
+            critic, "critic.model.path", None if critic.path != actor.path else actor.architecture
+        )
+        if not sources["critic"].checkpoint.family.reads_prompts_of(sources["actor"].checkpoint.family):
+            raise Refusal(
+                f"The critic {critic.path} cannot read the prompts of {actor.path}. "
+                "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
+            )
+    return {role: ModelOutline(source) for role, source in sources.items()}
+
+
+@dataclass(frozen=True)
+class Count:
+    """Of parameters."""
+
+    frozen: float = 0
+    trained: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.frozen + self.trained
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.frozen + other.frozen, self.trained + other.trained)
+
+    def __mul__(self, factor: float) -> "Count":
+        return Count(self.frozen * factor, self.trained * factor)
+
+
+class ModelSize:
+    def __init__(self, outline: ModelOutline, only_scores: bool = False) -> None:
+        """A model that `only_scores` is the reference: nothing trains, and there are no adapters."""
+        model, family = outline.model, outline.source.checkpoint.family
+        self.checkpoint = outline.source.checkpoint
+        self.text, self.vision = self.checkpoint.config.text_config, self.checkpoint.config.vision_config
+        self.head_dim = getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
+        self.experts = getattr(self.text, "num_experts", 0)
+        self.is_critic = outline.source.is_critic
+        blocks, layers = family.layers(model)
+        self.blocks, self.layers = len(blocks), len(layers)
+        parts, cached = family.parts(model), cached_parts(model, family)
+        self.tower_trains = not cached and not only_scores
+
+        # Later entries win.
+        kind_of = {id(weight): "tower_rest" for part in ("vision", "aligner") for weight in parts[part]}
+        kind_of |= {id(weight): "blocks" for weight in blocks.parameters()}
+        kind_of |= {id(weight): "cached" for part in cached for weight in parts[part]}
+        kind_of |= {id(weight): _kind_in_layer(name) for name, weight in layers.named_parameters()}
+        kind_of |= {id(weight): "head" for weight in model.get_output_embeddings().parameters()}
+        kind_of |= {id(weight): "embedding" for weight in model.get_input_embeddings().parameters()}
+        counts: dict[str, Count] = defaultdict(Count)
+        for name, weight in model.named_parameters():
+            if not (only_scores and ".lora_" in name):
+                trains = weight.requires_grad and not only_scores
+                counts[kind_of.get(id(weight), "end")] += Count(0, weight.numel()) if trains else Count(weight.numel())
+
+        self.whole = sum(counts.values(), Count())
+        self.cached = counts["cached"]  # A frozen tower, which every rank holds whole.
+        self.block = counts["blocks"] * (1 / self.blocks)  # Empty if the tower is cached.
+        self.tower = self.cached + counts["blocks"] + counts["tower_rest"]
+        self.embedding, self.head, self.end = (
+            counts["embedding"],
+            counts["head"],
+            counts["end"],
+        )  # A tied head is empty.
+        self.layer_split, self.layer_whole, self.layer_experts = (
+            counts[kind] * (1 / self.layers) for kind in ("split", "whole", "experts")
+        )
+        self.layer = self.layer_split + self.layer_whole + self.layer_experts
+        self.outside_layers = counts["tower_rest"] + self.embedding + self.head + self.end
+
+
+def _kind_in_layer(name: str) -> str:
+    """Tensor parallelism splits all but the norms and the router."""
+    return "experts" if ".experts." in name else "whole" if "norm" in name or ".mlp.gate." in name else "split"
+
+
+def model_sizes(models: dict[str, ModelOutline]) -> dict[str, ModelSize]:
+    sizes = {role: ModelSize(outline) for role, outline in models.items()}
+    return sizes | {"ref": ModelSize(models["actor"], only_scores=True)}

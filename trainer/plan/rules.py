@@ -1,0 +1,139 @@
+"""The divisibility rules of FSDP2, Ulysses, Megatron and the engines."""
+
+import math
+from collections.abc import Iterator
+
+from conf.errors import Refusal
+from conf.schema import Config
+from trainer.layout import FSDP_KEYS, ROLE_KEYS, SIZE_KEYS, sections
+from trainer.placement import POOL_KEYS
+from trainer.plan.findings import Finding, Verdict
+from trainer.plan.models import ModelSize
+from workers.cluster.group import PoolShape
+from workers.rank import ModelSpec
+from workers.rollout.kinds import KINDS
+from workers.training.megatron.spec import FIRST, LAST, MegatronSpec, stage_lengths
+
+ENGINE_SIZE = "actor_rollout_ref.rollout.tensor_model_parallel_size"
+
+
+def rules(
+    config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape], models: dict[str, ModelSize]
+) -> list[Finding]:
+    """Each once, whether it holds or not. A role that follows the actor repeats the actor's."""
+    found = list(_shared_processes(config, specs, pools))
+    for role, spec in specs.items():
+        if role == "ref" and config.reference_is_actor:
+            continue
+        pool = role if role in pools else "actor"
+        if spec.megatron:
+            found += _megatron(config, role, spec.megatron, models[role], pool, pools[pool].ranks)
+        else:
+            found += _fsdp(config, role, spec, models[role], pool, pools[pool].ranks)
+    if config.actor_rollout_ref.rollout.name != "native":
+        pool = "rollout" if "rollout" in pools else "actor"
+        found += _engine(config, models["actor"], pool, pools[pool])
+    return list({finding.text: finding for finding in found}.values())
+
+
+def rank_keys(pool: str) -> tuple[str, ...]:
+    return f"{POOL_KEYS[pool]}.nnodes", f"{POOL_KEYS[pool]}.n_gpus_per_node"
+
+
+def megatron_keys(config: Config, role: str) -> dict[str, str]:
+    """By size, the key that decides it: the role's own if that is set, else the actor's."""
+    own = sections(config)[role].megatron
+    return {
+        size: f"{ROLE_KEYS[role if getattr(own, key) else 'actor']}.megatron.{key}" for size, key in SIZE_KEYS.items()
+    }
+
+
+def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> Finding:
+    """The product of `sizes`, which are by key. `others` are the keys that change `number`."""
+    product = math.prod(sizes.values())
+    holds = number % product == 0 or (or_multiple and product % number == 0)
+    sections = {key.rpartition(".")[0] for key in sizes}
+    names = " x ".join(key.rpartition(".")[2] for key in sizes)
+    subject = f"{sections.pop()}.{names}" if len(sections) == 1 else " x ".join(sizes)
+    factors = f"{' x '.join(map(str, sizes.values()))} = " if len(sizes) > 1 else ""
+    verbs = ("neither divides nor is a multiple of", "divides or is a multiple of")
+    verb = (verbs if or_multiple else ("does not divide", "divides"))[holds]
+    text = f"{subject} is {factors}{product}, which {verb} the {what}, {number}."
+    return Finding(Verdict.HOLDS if holds else Verdict.REFUSES, text, (*sizes, *others))
+
+
+def _shared_processes(config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape]) -> Iterator[Finding]:
+    if config.trainer.executor == "inline" and (ranks := sum(pool.ranks for pool in pools.values())) > 1:
+        text = f"trainer.executor=inline has one rank, and the job needs {ranks}. Set trainer.executor=ray."
+        yield Finding(Verdict.REFUSES, text, ("trainer.executor",))
+    own_pools = pools.keys() - {"actor"}
+    colocated = {role: spec.megatron.sizes for role, spec in specs.items() if spec.megatron and role not in own_pools}
+    if len(set(colocated.values())) > 1:
+        yield Finding(
+            Verdict.REFUSES,
+            f"Roles in the same processes share Megatron's groups, and the {' and the '.join(colocated)} differ in "
+            "their sizes. Make them the same, or give one a pool of its own with its `nnodes`.",
+            tuple(key for role in colocated for key in megatron_keys(config, role).values()),
+        )
+
+
+def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: str, ranks: int) -> Iterator[Finding]:
+    """Each rank runs the tower on whole images, so the vision heads set no rule."""
+    what, key = f"{pool}'s ranks", FSDP_KEYS[role]
+    if role == "actor" or spec.fsdp.fsdp_size > 0:
+        yield _divides({f"{key}.fsdp_size": spec.shard_size(ranks)}, ranks, what, *rank_keys(pool))
+    deciding = key if spec.fsdp.ulysses_sequence_parallel_size else FSDP_KEYS["actor"]
+    sequence = {f"{deciding}.ulysses_sequence_parallel_size": spec.sequence_size}
+    yield _divides(sequence, ranks, what, *rank_keys(pool))
+    yield _divides(sequence, model.text.num_attention_heads, "attention heads")
+
+
+def _megatron(
+    config: Config, role: str, spec: MegatronSpec, model: ModelSize, pool: str, ranks: int
+) -> Iterator[Finding]:
+    """Dense layers and experts are laid out over the same ranks independently. The tower is never split."""
+    keys, text = megatron_keys(config, role), model.text
+
+    def sizes(*names: str) -> dict[str, int]:
+        return {keys[name]: getattr(spec.sizes, name) for name in names}
+
+    yield _divides(sizes("tensor", "pipeline", "context"), ranks, f"{pool}'s ranks", *rank_keys(pool))
+    yield _divides(sizes("expert_tensor", "expert", "pipeline"), ranks, f"{pool}'s ranks", *rank_keys(pool))
+    yield _divides(sizes("tensor", "context"), text.num_attention_heads, "attention heads")
+    yield _divides(sizes("tensor"), text.num_key_value_heads, "key heads", or_multiple=True)
+    yield _divides(sizes("tensor"), text.vocab_size, "tokens of the vocabulary")
+    if model.experts:
+        yield _divides(sizes("expert"), model.experts, "experts")
+        yield _divides(sizes("expert_tensor"), text.moe_intermediate_size, "expert width")
+    else:
+        yield _divides(sizes("tensor"), text.intermediate_size, "MLP width")
+        if spec.sizes.expert > 1:
+            problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.checkpoint.path} has no experts."
+            yield Finding(Verdict.REFUSES, problem, (keys["expert"],))
+    try:
+        lengths = stage_lengths(
+            model.layers, spec.sizes.pipeline, model.checkpoint.family.deepstack_taps, spec.overrides
+        )
+        yield Finding(Verdict.HOLDS, f"The {model.layers} layers make stages of {', '.join(map(str, lengths))}.")
+    except Refusal as refusal:
+        typed = (f"{ROLE_KEYS['actor']}.megatron.override_transformer_config.{name}" for name in (FIRST, LAST))
+        yield Finding(Verdict.REFUSES, f"{keys['pipeline']}: {refusal}", (keys["pipeline"], *typed))
+
+
+def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[Finding]:
+    rollout, text, vision = config.actor_rollout_ref.rollout, model.text, model.vision
+    size, kind = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
+    yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
+    yield _divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
+    yield _divides(size, text.num_attention_heads, "attention heads")
+    yield _divides(size, text.num_key_value_heads, "key heads", or_multiple=True)
+    if model.experts:
+        yield _divides(size, text.moe_intermediate_size, "expert width")
+    else:
+        yield _divides(size, text.intermediate_size, "MLP width")
+    option, unsplit = kind.whole_tower_option
+    if getattr(rollout.engine_kwargs, kind.name).get(option) != unsplit:
+        key = f"actor_rollout_ref.rollout.engine_kwargs.{kind.name}.{option}"
+        step = kind.rounds_tower_width.get(model.checkpoint.config.model_type, 1)
+        yield _divides(size, getattr(vision, "num_heads", None) or vision.num_attention_heads, "vision heads", key)
+        yield _divides(size, math.ceil(vision.intermediate_size / step) * step, "vision MLP width", key)

@@ -1,0 +1,116 @@
+"""Finds the nearest layouts that work, by changing one key at a time where a finding points."""
+
+import contextlib
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from conf.schema import Config
+from trainer.plan.findings import Finding, Verdict
+from workers.rollout.kinds import KINDS
+
+Changes = dict[str, Any]
+
+# Counted, not timed, so that every machine proposes the same.
+_MAX_TRIED = 3000
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+# The values worth trying, by a key's last name. Any other is a switch, and is turned on.
+_VALUES: dict[str, tuple[Any, ...]] = {
+    "nnodes": _SIZES,
+    "n_gpus_per_node": (1, 2, 4, 8),
+    "fsdp_size": (-1, 2, 4, 8, 16, 32),
+    "gpu_memory_utilization": (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+    "executor": ("ray",),
+    "name": ("vllm",),
+    "max_num_seqs": (8, 32, 128),
+    "num_layers_in_first_pipeline_stage": (None,),
+    "num_layers_in_last_pipeline_stage": (None,),
+    **{option: (value,) for option, value in (kind.whole_tower_option for kind in KINDS.values())},
+}
+_ENDINGS = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}
+# Beyond the 1 that any change costs: these take other hardware, or slow every step.
+_SURCHARGES = {"nnodes": 0.75, "n_gpus_per_node": 0.75, "offload_policy": 3, "optimizer_cpu_offload": 0.5}
+
+
+def nearest(config: Config, judge: Callable[[], list[Finding]], avoiding: set[Verdict], count: int) -> list[str]:
+    """Up to `count` lines of overrides. `judge` looks at `config`, which is changed for the moment."""
+    order, found = itertools.count(), list[Changes]()
+    queue: list[tuple[float, int, Changes, tuple[str, ...] | None]] = []
+    tried: set[frozenset[tuple[str, Any]]] = set()
+
+    def consider(changes: Changes) -> None:
+        tried.add(frozenset(changes.items()))
+        with _applied(config, changes):
+            unmet = [finding for finding in judge() if finding.verdict != Verdict.HOLDS]
+        blocking = [finding for finding in unmet if finding.verdict in avoiding]
+        # Among layouts that are equally near, one that draws no warning comes first.
+        distance = sum(_cost(key, _get(config, key), value) for key, value in changes.items())
+        distance += sum((2 if own in blocking else 1) * (0.75 + math.log2(1 + own.excess)) for own in unmet)
+        heapq.heappush(queue, (distance, next(order), changes, blocking[0].keys if blocking else None))
+
+    consider({})
+    while queue and len(found) < count:
+        _, _, changes, keys = heapq.heappop(queue)
+        if any(other.keys() <= changes.keys() for other in found):
+            continue
+        if keys is None:
+            found.append(changes)
+        elif len(tried) < _MAX_TRIED:
+            for key, value in _moves(config, [key for key in keys if key not in changes]):
+                if frozenset((more := changes | {key: value}).items()) not in tried:
+                    consider(more)
+    return [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in found]
+
+
+def _moves(config: Config, keys: list[str]) -> Iterator[tuple[str, Any]]:
+    for key in keys:
+        name, present = key.rpartition(".")[2], _get(config, key)
+        by_ending = (values for ending, values in _ENDINGS.items() if name.endswith(ending))
+        values = _VALUES.get(name) or next(by_ending, (True,))
+        if name == "nnodes":
+            values = () if config.trainer.device == "cpu" else (*values, 2 * max(present, 1))
+        if name == "name" and present != "native":
+            continue
+        yield from ((key, value) for value in values if value != present)
+
+
+def _cost(key: str, old: Any, new: Any) -> float:
+    cost = 1 + _SURCHARGES.get(key.rpartition(".")[2], 0)
+    if type(new) in (int, float) and new > 0:
+        unset = 8 if key.endswith(("size_per_gpu", "fsdp_size")) else 8192 if key.endswith("len_per_gpu") else 1
+        doublings = abs(math.log2(new / (old if old and old > 0 else unset)))
+        cost += doublings * (0.75 if key.endswith("nnodes") else 0.1)
+    return cost
+
+
+def _holder(config: Config, key: str) -> tuple[dict[str, Any], str]:
+    *path, name = key.split(".")
+    holder = vars(config)
+    for part in path:
+        holder = holder[part] if isinstance(holder[part], dict) else vars(holder[part])
+    return holder, name
+
+
+def _get(config: Config, key: str) -> Any:
+    holder, name = _holder(config, key)
+    return holder.get(name)
+
+
+@contextlib.contextmanager
+def _applied(config: Config, changes: Changes) -> Iterator[None]:
+    """In place: a copy of the config takes longer than judging it."""
+    with contextlib.ExitStack() as undo:
+        for key, value in changes.items():
+            holder, name = _holder(config, key)
+            if name in holder:
+                undo.callback(holder.__setitem__, name, holder[name])
+            else:
+                undo.callback(holder.pop, name)
+            holder[name] = value
+        yield
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,144 @@
+"""Every check on a job that needs no device and no weights. What a failed check would have given is None."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from conf.conflicts import conflicts
+from conf.errors import Refusal
+from conf.layout_schema import FSDPConfig
+from conf.schema import Config, LoraConfig
+from trainer.algorithms.advantages import find_estimator
+from trainer.algorithms.losses import find_policy_loss
+from trainer.data.dataset import Dataset
+from trainer.data.prompts import PromptEncoder
+from trainer.data.selection import Part, open_parts
+from trainer.engine_checks import check_engine_installed, engine_problems, length_problems
+from trainer.layout import check_megatron_installed, strategy_problems
+from trainer.placement import check_local_hardware
+from trainer.plan.findings import Findings
+from trainer.plan.hardware import USUAL_RANKS_PER_NODE
+from trainer.plan.layout_check import LayoutCheck
+from trainer.plan.models import AssumedCheckpoint, outline_models
+from workers.reward.catalog import resolve_rewards
+from workers.user_code import load_function
+
+log = logging.getLogger(__name__)
+
+
+def total_steps(config: Config, training_rows: int) -> int:
+    trainer = config.trainer
+    if trainer.val_only:
+        return 0
+    return trainer.total_training_steps or trainer.total_epochs * (training_rows // config.data.train_batch_size)
+
+
+class Survey:
+    def __init__(self, config: Config, strict: bool) -> None:
+        """`strict` is for a job that is about to start here."""
+        self.config = config
+        self.findings = findings = Findings(strict)
+        findings.problems += conflicts(config)
+        self._check_hardware()
+        self.rewards = findings.attempt("The rewards", resolve_rewards, config.reward)
+        self.parts = findings.attempt("The data", self._open_data)
+        findings.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
+        findings.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
+        self.models = findings.attempt("The model, its layout and memory", outline_models, config, findings)
+        self.processor: Any = None
+        self.encoder: PromptEncoder | None = None
+        self.rows = findings.attempt("The rows", self._read_rows)
+        self.layout: LayoutCheck | None = None
+        if self.rows:
+            findings.problems += self._row_problems(*self.rows)
+        if self.models:
+            longest_prompt = max(rows.longest_prompt for rows in self.rows) if self.rows else None
+            findings.problems += strategy_problems(config, self.models)
+            findings.problems += engine_problems(config, self.models["actor"])
+            findings.problems += length_problems(config, self.models["actor"], longest_prompt)
+            if config.trainer.n_gpus_per_node:
+                self.layout = LayoutCheck(config, self.models, longest_prompt)
+                self.layout.report_to(findings)
+        findings.attempt("Megatron", check_megatron_installed, config)
+        findings.attempt("The engine", check_engine_installed, config)
+        self._warn_of_idle_settings()
+
+    def _check_hardware(self) -> None:
+        trainer, typed = self.config.trainer, self.config.trainer.n_gpus_per_node
+        try:
+            check_local_hardware(self.config)
+        except Refusal as refusal:
+            self.findings.note("The hardware", refusal)
+            trainer.n_gpus_per_node = typed or (1 if trainer.device == "cpu" else USUAL_RANKS_PER_NODE)
+        if not self.findings.strict:  # A real run asks the cluster that it joins.
+            trainer.n_gpus_per_node = trainer.n_gpus_per_node or USUAL_RANKS_PER_NODE
+
+    def _open_data(self) -> tuple[list[Part], list[Part]]:
+        data = self.config.data
+        if data.prepare.path:
+            load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
+        only_val_files = self.config.trainer.val_only and not data.val_ratio
+        if not data.train_files and not only_val_files:
+            raise Refusal("No training data is set. Set data.train_files, or try recipe=quickstart.")
+        return open_parts(data, with_training=not only_val_files)
+
+    def _read_rows(self) -> tuple[Dataset, Dataset] | None:
+        """Training and validation rows."""
+        data, checkpoint = self.config.data, self.models and self.models["actor"].source.checkpoint
+        if not self.parts:
+            return None
+        if not checkpoint or isinstance(checkpoint, AssumedCheckpoint):
+            self.findings.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
+            return None
+        self.processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
+        self.encoder = PromptEncoder(self.processor, checkpoint.family, data)
+        training = [] if self.config.trainer.val_only else self.parts[0]
+        return Dataset(training, data, self.encoder), Dataset(self.parts[1], data, self.encoder)
+
+    def _row_problems(self, training: Dataset, validation: Dataset) -> Iterator[str]:
+        data = self.config.data
+        for name, rows in (("training", training), ("validation", validation)):
+            overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
+            if rows.parts and not len(rows):
+                yield (
+                    f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
+                    f"{bad} are bad. Raise that limit, or set data.skip_bad_rows=false to see why."
+                )
+                continue
+            if overlong:
+                limit = data.max_prompt_length
+                log.warning("Dropped %d %s rows over data.max_prompt_length=%d.", overlong, name, limit)
+            if bad:
+                log.warning("Skipped %d bad %s rows.", bad, name)
+        if 0 < len(training) < data.train_batch_size:
+            yield (
+                f"data.train_batch_size={data.train_batch_size} is more than the {len(training)} training rows. "
+                f"Set data.train_batch_size={self._largest_batch(len(training))}, or add rows."
+            )
+        columns = training.columns | validation.columns | {"data_source"}
+        for spec in self.rewards or ():
+            for column in spec.route.keys() - columns:
+                yield (
+                    f"reward.routes.{spec.label}.{column} would switch that reward off: no row has the column. "
+                    f"Route by one of {', '.join(sorted(columns))}."
+                )
+
+    def _largest_batch(self, rows: int) -> int:
+        mini_batch = self.config.actor_rollout_ref.actor.ppo_mini_batch_size
+        return rows // mini_batch * mini_batch or rows
+
+    def _warn_of_idle_settings(self) -> None:
+        config, actor = self.config, self.config.actor_rollout_ref.actor
+        if self.rows and config.trainer.critic_warmup > total_steps(config, len(self.rows[0])) > 0:
+            log.warning("The run ends before trainer.critic_warmup does, so the actor will not train.")
+        for model in (outline.source for outline in (self.models or {}).values()):
+            if not model.adapters and replace(model.config, **vars(LoraConfig())) != model.config:
+                log.warning(
+                    "All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key
+                )
+        if config.reference_is_actor and config.actor_rollout_ref.ref.fsdp_config != FSDPConfig():
+            log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
+        bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
+        if None not in bounds and actor.clip_ratio not in (0.2, *bounds):
+            log.warning("As in verl, clip_ratio has no effect unless clip_ratio_low or clip_ratio_high is null.")

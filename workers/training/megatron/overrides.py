@@ -1,0 +1,51 @@
+"""Which of Megatron's own settings users may change, in terms that need no Megatron."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from conf.errors import suggest
+from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS, MegatronSpec
+
+log = logging.getLogger(__name__)
+
+TRANSFORMER_ENGINE = "transformer_engine"
+# Overrides that only choose a faster kernel, and the package that has it.
+KERNELS = {
+    "moe_grouped_gemm": TRANSFORMER_ENGINE,
+    "moe_permute_fusion": TRANSFORMER_ENGINE,
+    "gradient_accumulation_fusion": TRANSFORMER_ENGINE,
+    "moe_enable_deepep": "deep_ep",
+}
+OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
+# The fields that users may change. Most others would alter the model or the update without a word.
+OPEN = {
+    "override_transformer_config": (
+        *KERNELS,
+        *("recompute_granularity", "recompute_method", "recompute_num_layers", "moe_router_dtype"),
+        *("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_deepep_num_sms", "deterministic_mode"),
+        *("bias_activation_fusion", "bias_dropout_fusion", "batch_p2p_comm", "batch_p2p_sync"),
+    ),
+    "override_ddp_config": ("grad_reduce_in_fp32",),
+    "override_optimizer_config": (
+        *("optimizer_cpu_offload", "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "adam_eps"),
+        *("pin_cpu_grads", "pin_cpu_params", "use_torch_optimizer_for_cpu_offload"),
+    ),
+}
+
+
+def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator[str]:
+    if spec.overrides.get("recompute_granularity") not in (None, "full"):
+        yield "layers are recomputed whole. Set override_transformer_config.recompute_granularity to full or null."
+    if optimizer.get("use_precision_aware_optimizer") and not optimizer.get("optimizer_cpu_offload"):
+        yield "use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither."
+    fraction = optimizer.get("optimizer_offload_fraction", 1)
+    if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
+        yield f"optimizer_offload_fraction={fraction} is not allowed. Make it a number from 0 to 1."
+    taken_in = (FIRST, LAST, EMBEDDING, LOSS, *OF_OUR_ATTENTION, "use_precision_aware_optimizer")
+    for key, typed in zip(OPEN, (spec.overrides, spec.config.override_ddp_config, optimizer), strict=True):
+        for name in sorted(typed.keys() - {*OPEN[key], *taken_in}):
+            log.warning(
+                "%s.%s may only repeat the value that it has anyway, which the ranks check as they start.%s",
+                *(key, name, suggest(name, (*OPEN[key], *taken_in))),
+            )

@@ -1,4 +1,4 @@
-"""Whole jobs through Ray, with the real vLLM and SGLang."""
+"""Whole jobs through Ray, with the real vLLM and SGLang. CI runs test_recipes.py in their place."""
 
 import psutil
 import pytest
@@ -22,13 +22,9 @@ JOBS = {  # The family, the parts with an adapter, and the layout.
     "adapter_tensor_parallel": ("tiny_qwen25vl", "decoder", TWO | TP),
     "merged_adapter": ("tiny_qwen3vl", "all", TWO),
 }
-IN_CI = {("vllm", "tensor_parallel"), ("sglang", "adapter")}
 
 
-@pytest.mark.parametrize(
-    ("engine", "job"),
-    [case(engine, job, in_ci=(engine, job) in IN_CI) for engine in ("vllm", "sglang") for job in JOBS],
-)
+@pytest.mark.parametrize(("engine", "job"), [case(engine, job) for engine in ("vllm", "sglang") for job in JOBS])
 def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(one_step, checkpoint, tmp_path, engine, job):
     """The rate is high, and every step sees the same images."""
     family, parts, layout = JOBS[job]

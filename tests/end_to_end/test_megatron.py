@@ -1,4 +1,4 @@
-"""Megatron through Ray."""
+"""Megatron through Ray. CI runs test_recipes.py in its place."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.support.samples import RECORDS
 
 
 @needs_megatron
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_equals_the_oracle_on_loopback_and_in_megatrons_environment(one_step, checkpoint, tmp_path):
     (tmp_path / "loss.py").write_text(
         """

@@ -169,10 +169,10 @@ def _checked(key: str, value: Any) -> Any:
 
 
 def _written(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
+    """In Hydra's syntax. The front end takes a list's items either all in quotes or all as they are."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    if isinstance(value, str) and not re.fullmatch(r"(?!null$)[\w./-]+", value, re.ASCII):
-        return QuotedString(value, Quote.single).with_quotes()
-    return str(value)
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, str) and not re.fullmatch(r"(?!null$)[\w./-]+", item, re.ASCII) for item in items):
+        items = [QuotedString(item, Quote.single).with_quotes() for item in items]
+    return f"[{','.join(map(str, items))}]" if isinstance(value, list) else str(items[0])

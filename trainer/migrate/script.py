@@ -46,7 +46,7 @@ def read_script(text: str, program: re.Pattern[str]) -> Script:
         elif _starts_flags(words[first:]):
             launchers.append(words[:first])
             arguments += words[first:]
-        elif words:
+        elif words and not (arguments and arguments[-1].line == words[0].line):  # Not the `tee` after the flags.
             skipped.append(str(words[0].line))
     if len(launchers) > 1:
         lines = " and ".join(str(words[0].line) for words in launchers)

@@ -1,0 +1,158 @@
+"""What each tool's flags become."""
+
+import re
+
+import pytest
+
+from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT
+from tests.support.workloads import WORKLOADS, differences, settings_of
+
+OPTIM = f"{ACTOR}.optim"
+SLIME = (WORKLOADS / "geo3k_qwen3vl_2b.slime.args").read_text()
+SLIME_FSDP = SLIME.partition("--train-backend")[0] + (
+    "--train-backend fsdp --gradient-checkpointing --sglang-attention-backend fa3 "
+    "--attn-implementation flash_attention_3 --update-weight-buffer-size 536870912"
+)
+MUST_DIFFER = {
+    # The recipe reads the hub's copy of the data, and names no server of anyone's.
+    "geo3k_qwen3vl_2b.slime": {"data.train_files", "data.val_files", "trainer.wandb.host"},
+    # The recipes have rewards of their own in place of the user's plugin.
+    "chexone_qwen25vl_3b.swift": {"reward.plugins", "reward.functions"},
+    "ui_qwen25vl_72b_lora.swift": {"reward.plugins", "reward.functions"},
+}
+
+
+def subset(settings, expected):
+    return {key: settings[key] for key in expected}
+
+
+@pytest.mark.parametrize("workload", MUST_DIFFER)
+def test_a_workload_migrates_to_its_recipe(migrate, workload):
+    name, tool = workload.split(".")
+    output = migrate(tool, (WORKLOADS / f"{workload}.args").read_text())
+    assert differences(settings_of(*output.lines), settings_of(f"recipe={name}")) == MUST_DIFFER[workload]
+    assert "unknown" not in output.notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", MUST_DIFFER)
+def test_no_flag_is_lost_in_silence(migrate, workload):
+    """Another value changes the overrides or is refused, unless a note names the flag."""
+    tool, lines = workload.split(".")[1], (WORKLOADS / f"{workload}.args").read_text().splitlines()
+    whole = migrate(tool, "\n".join(lines))
+    for place, line in enumerate(lines):
+        name, _, value = re.fullmatch(r"([\w-]+)([ =]?)(.*)", line).groups()
+        if f"{name} (line {place + 1})" in whole.notes:
+            continue
+        other = {"true": "false", "false": "true"}.get(value.lower(), "16" if value != "16" else "32")
+        changed = "" if not value else f"{name}{'=' if name.isupper() else ' '}{other}"
+        assert (
+            migrate(tool, "\n".join([*lines[:place], changed, *lines[place + 1 :]]), status=None).lines != whole.lines
+        )
+
+
+def test_slimes_fsdp_variant(migrate):
+    output = migrate("slime", SLIME_FSDP)
+    expected = {
+        f"{ACTOR}.strategy": "fsdp2",
+        f"{MODEL}.enable_gradient_checkpointing": True,
+        f"{MODEL}.override_config.attn_implementation": "flash_attention_3",
+        f"{ROLLOUT}.engine_kwargs.sglang": {"attention_backend": "fa3"},
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 512,
+        f"{FSDP}.param_offload": True,
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": 1,
+    }
+    assert subset(settings_of(*output.lines), expected) == expected
+    assert "megatron" not in "".join(output.lines)
+    assert "unknown" not in output.notes
+
+
+def test_slimes_units_and_defaults(migrate):
+    output = migrate(
+        "slime",
+        """--rollout-batch-size 32 --n-samples-per-prompt 8 --global-batch-size 64 --lr-warmup-iters 10 --eps-clip 0.1
+        --rollout-num-gpus 16 --use-tis --advantage-estimator gspo --rollout-max-prompt-len 900 --kl-coef 0.1
+        --custom-rm-path mine.rewards.score --reward-key total --expert-model-parallel-size 2 --min-lr 1e-7
+        --tensor-model-parallel-size 4 --eval-prompt-data a /a.jsonl b /b.jsonl --rollout-top-k -1""",
+    )
+    expected = {
+        "data.train_batch_size": 32,
+        f"{ACTOR}.ppo_mini_batch_size": 8,
+        f"{OPTIM}.lr_warmup_steps": 3,  # 10 updates, at 4 a step.
+        f"{OPTIM}.lr_scheduler_type": "linear",
+        f"{OPTIM}.min_lr_ratio": pytest.approx(0.1),
+        f"{ACTOR}.clip_ratio_high": 0.1,
+        f"{ACTOR}.policy_loss.loss_mode": "gspo",
+        f"{ACTOR}.megatron.expert_tensor_parallel_size": 4,
+        f"{ACTOR}.megatron.param_offload": False,
+        "actor_rollout_ref.hybrid_engine": False,
+        f"{ROLLOUT}.nnodes": 2,
+        f"{ROLLOUT}.n_gpus_per_node": 8,
+        "algorithm.rollout_correction.rollout_is": "token",
+        "algorithm.use_kl_in_reward": True,
+        "data.shuffle": False,
+        "data.max_prompt_length": 900,
+        "data.filter_overlong_prompts": True,
+        "data.val_files": ["a=/a.jsonl", "b=/b.jsonl"],
+        "reward.functions": ["pkg://mine.rewards:score"],
+        "reward.kwargs": {"score": {"reward_key": "total"}},
+    }
+    assert subset(settings_of(*output.lines), expected) == expected
+    assert "Nothing in the file gives data.train_files" in output.notes
+
+
+def test_swifts_units_and_defaults(migrate):
+    output = migrate(
+        "swift",
+        """NNODES=2 NPROC_PER_NODE=4 swift rlhf --per_device_train_batch_size 2 --gradient_accumulation_steps 2
+        --steps_per_generation 4 --num_iterations 3 --num_generations 4 --save_steps 60 --max_steps 600 --beta 0
+        --loss_type dr_grpo --scale_rewards false --reward_funcs accuracy format --reward_weights 1 0.1
+        --torch_dtype float16 --target_modules q_proj v_proj --report_to none""",
+    )
+    expected = {
+        "data.train_batch_size": 16,
+        f"{ACTOR}.ppo_mini_batch_size": 8,
+        f"{ACTOR}.ppo_epochs": 3,
+        "trainer.save_freq": 10,  # 60 updates, at 2 x 3 a step.
+        "trainer.test_freq": 10,
+        "trainer.total_training_steps": 100,
+        f"{ACTOR}.use_kl_loss": False,
+        f"{ACTOR}.loss_agg_mode": "seq-mean-token-sum-norm",
+        "algorithm.norm_adv_by_std_in_grpo": False,
+        "reward.weights": [1, 0.1],
+        f"{FSDP}.mixed_precision.param_dtype": "fp16",
+        f"{MODEL}.lora_rank": 8,
+        f"{MODEL}.target_modules": ["q_proj", "v_proj"],
+        f"{OPTIM}.lr": 1e-4,
+        f"{ROLLOUT}.name": "native",
+        f"{ROLLOUT}.temperature": 0.9,
+        "trainer.logger": ["console"],
+    }
+    assert subset(settings_of(*output.lines), expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("tool", "text", "cause"),
+    [
+        ("slime", "--rollout-batch-size 8 --n-samples-per-prompt 8 --global-batch-size 12", "whole groups of 8"),
+        ("slime", "--rollout-batch-size 8 --n-samples-per-prompt 2 --global-batch-size 6", "divide a step's 16"),
+        ("slime", "--rollout-batch-size 0", "at least 1"),
+        ("slime", "\n--lr fast", "--lr (line 2) must be a number"),
+        ("slime", "--num-rollout 2.5", "a whole number"),
+        ("slime", "--lr", "has no value"),
+        ("slime", "--lr 1 2", "takes one value"),
+        ("slime", "--rollout-temperature 0", "rollout.temperature is not allowed. Make it above 0"),
+        ("slime", "--multimodal-keys images", "must be JSON"),
+        ("slime", """--multimodal-keys '{"audio": "a"}'""", "image and video columns"),
+        ("slime", "--eval-prompt-data a b c", "takes pairs"),
+        ("slime", "--rm-type gpqa", "only as one of: math"),
+        ("slime", "--rlhf_type grpo --model a/b", "None of the file's flags is this tool's"),
+        ("swift", "--rlhf_type dpo", "only as one of: grpo"),
+        ("swift", "NPROC_PER_NODE=3\n--num_generations 2", "whole groups of 2"),
+        ("swift", "NPROC_PER_NODE=8\n--use_vllm maybe", "only as one of: true"),
+        ("swift", "NPROC_PER_NODE=8\n--save_steps 0.1", "a share of the run"),
+        ("swift", "NPROC_PER_NODE=8\n--system 'One.\\nTwo.'", ".txt file"),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused_with_the_cause(migrate, tool, text, cause):
+    assert cause in migrate(tool, text, status=2).notes

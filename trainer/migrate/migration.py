@@ -158,7 +158,7 @@ class Migration:
         """A value that others are worked out from, so it cannot wait for the environment."""
         text = self.text(name)
         if text and (unset := UNSET.search(text)):
-            raise Refusal(f"{self.script.flags[name]} needs ${unset[1]}. Set it in the file, as {unset[1]}=VALUE.")
+            raise Refusal(f"{self.script.flags[name]} needs ${unset[1]}. Give it a plain value in the file.")
         return text
 
 

@@ -13,10 +13,11 @@ _SECRET = re.compile(r"((API|ACCESS|WANDB)_?KEY|TOKEN|SECRET|PASSWORD|PASSWD)$",
 
 _COMMAND = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}"
-_DOUBLE = rf'"(?:\\.|{_COMMAND}|{_BRACED}|[^"\\])*+"'
-_WORD = rf"""(?:'[^']*+'|{_DOUBLE}|\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)|{_COMMAND}|{_BRACED}|[^\s'"\\;&|<>()])++"""
+_DOUBLE = rf'"(?:\\.|{_COMMAND}|{_BRACED}|(?!\$\{{)[^"\\])*+"'
+_ESCAPE = r"\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)"  # But for a continuation that ends the word.
+_WORD = rf"""(?:'[^']*+'|{_DOUBLE}|{_ESCAPE}|{_COMMAND}|{_BRACED}|(?!\$\{{)[^\s'"\\;&|<>()])++"""
 _TOKEN = re.compile(
-    # A backslash and a space are what is left of a continuation that was pasted onto one line.
+    # Skipped: spaces, continuations (also when pasted onto one line), comments, here-documents and redirections.
     r"(?P<skip>[^\S\n]+|\\[^\S\n]*\n|\\(?=\s|$)|#[^\n]*"
     r"""|<<-?\s*['"]?(?P<mark>\w+).*?\n\s*(?P=mark)\b"""
     rf"|[\d&]?(?:>>?&?|<+)[^\S\n]*(?:{_WORD})?)"
@@ -44,7 +45,7 @@ def commands(text: str) -> Iterator[list[Word]]:
     line = 1
     for token in _TOKEN.finditer(text + "\n"):
         if token["stray"]:
-            raise Refusal(f"Line {line} opens a quote that is never closed. Close it.")
+            raise Refusal(f"Line {line} opens a quote or a brace that is never closed. Close it.")
         if token["word"]:
             (words if array is None else array).append(Word(token[0], line))
         elif array is not None:

@@ -137,9 +137,10 @@ def test_no_credential_is_printed(migrate, ending, status):
         ("swift sft --model a/b", "has no flag"),
         ("data.train_batch_size=8", "has no flag"),
         ("--model a/b\n--system 'Be brief.\n--beta 0", "Line 2 opens a quote"),
+        ("--model ${NAME", "Line 1 opens a quote or a brace"),
         ("ARGS=(\n--model a/b", "Line 1 opens an array"),
         ("swift rlhf --beta 0\nswift rlhf --beta 1", "Lines 1 and 2 each start a job"),
-        ("NPROC_PER_NODE=$GPUS\n--beta 0", "needs $GPUS. Set it in the file"),
+        ("NPROC_PER_NODE=$GPUS\n--beta 0", "needs $GPUS. Give it a plain value"),
         ("--model a/b".encode("utf-16"), "Save it as UTF-8"),
     ],
 )

@@ -2,10 +2,12 @@
 
 import re
 
+import huggingface_hub.constants
 import pytest
 
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT
 from tests.support.workloads import WORKLOADS, differences, settings_of
+from trainer.plan.__main__ import main as plan
 
 OPTIM = f"{ACTOR}.optim"
 SLIME = (WORKLOADS / "geo3k_qwen3vl_2b.slime.args").read_text()
@@ -156,3 +158,12 @@ def test_swifts_units_and_defaults(migrate):
 )
 def test_what_cannot_be_carried_over_is_refused_with_the_cause(migrate, tool, text, cause):
     assert cause in migrate(tool, text, status=2).notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", [*MUST_DIFFER, "fsdp.slime"])
+def test_a_migrated_workload_passes_the_plan(migrate, monkeypatch, capsys, workload):
+    text = SLIME_FSDP if workload == "fsdp.slime" else (WORKLOADS / f"{workload}.args").read_text()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert plan([*migrate(workload.split(".")[1], text).lines, "device=gpu"]) == 0
+    assert "GPU 0 to 7" in capsys.readouterr().out

@@ -10,7 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["conf*", "recipe*", "trainer*", "workers*"]),
-    package_data={"conf": ["*.yaml", "*/*.yaml"], "recipe": ["*.yaml", "*/README.md"]},
+    package_data={"conf": ["*.yaml", "*/*.yaml", "*.bash"], "recipe": ["*.yaml", "*/README.md"]},
     include_package_data=False,
     install_requires=[
         "datasets>=5.2,<6",

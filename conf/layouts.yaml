@@ -1,13 +1,19 @@
 # Where each model runs, on GPUs of 80 GiB and NPUs of 64. A CPU takes none of this.
 # A section applies if the job has every word of its name; later ones win. Recipes and typed arguments outrank them.
-# Models that are not here run on the defaults: one node, all its devices, and an engine on each.
+# What is not said here is the default: FSDP2 over all devices of one node, and an engine on each.
+
+qwen25vl_3b: &small
+  megatron:
+    actor_rollout_ref.actor.megatron: {grad_offload: true, optimizer_offload: true}
+
+qwen3vl_4b: *small
 
 qwen3vl_8b: &dense_8b
   any:
     trainer.n_gpus_per_node: 8
     actor_rollout_ref.rollout: {tensor_model_parallel_size: 2, gpu_memory_utilization: 0.6}
   megatron:
-    actor_rollout_ref.actor.megatron: {tensor_model_parallel_size: 2, grad_offload: true}
+    actor_rollout_ref.actor.megatron: {tensor_model_parallel_size: 2, grad_offload: true, optimizer_offload: true}
 
 qwen25vl_7b: *dense_8b
 
@@ -17,6 +23,8 @@ qwen3vl_32b: &dense_32b
     actor_rollout_ref.rollout: {tensor_model_parallel_size: 4, gpu_memory_utilization: 0.6}
   fsdp2:
     actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
+  fsdp2 npu:
+    trainer.nnodes: 4
   megatron:
     actor_rollout_ref.actor.megatron:
       {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 2, grad_offload: true, optimizer_offload: true}
@@ -26,12 +34,12 @@ qwen25vl_32b: *dense_32b
 
 qwen25vl_72b:
   any:
-    trainer: {nnodes: 4, n_gpus_per_node: 8}
+    trainer: {nnodes: 8, n_gpus_per_node: 8}
     actor_rollout_ref.rollout: {tensor_model_parallel_size: 8, gpu_memory_utilization: 0.6}
-  npu:
-    trainer.nnodes: 8
   fsdp2:
     actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
+  fsdp2 npu:
+    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 4096
   megatron:
     actor_rollout_ref.actor.megatron:
       {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 4, grad_offload: true, optimizer_offload: true}

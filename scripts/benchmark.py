@@ -157,9 +157,13 @@ def main() -> None:
     parser.add_argument("--data", type=int, nargs="+", metavar="ROWS", help="time the data check instead")
     parser.add_argument("--gpu", action="store_true", help="Qwen3-VL-2B's sizes in bf16 on one GPU, without Ray")
     parser.add_argument("--sharding", action="store_true", help="measure memory per rank on 1 and 4 ranks instead")
+    parser.add_argument("--plan", action="store_true", help="hold the plan's memory estimate against four runs instead")
     arguments = parser.parse_args()
     if arguments.sharding:
         sys.exit(subprocess.run([sys.executable, Path(__file__).with_name("benchmark_sharding.py")]).returncode)
+    if arguments.plan:
+        root = Path(__file__).parents[1]
+        sys.exit(subprocess.run([sys.executable, "-m", "scripts.benchmark_plan"], cwd=root).returncode)
     if arguments.data:
         for rows in arguments.data:
             measure_data_check(rows)

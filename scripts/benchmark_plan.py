@@ -30,7 +30,7 @@ JOBS: dict[str, tuple[str, Shape, int, str]] = {
         "tiny_qwen3vl",
         SMALL,
         640,
-        f"data.max_response_length=384 actor_rollout_ref.rollout.n=8 {MODEL}.enable_gradient_checkpointing=false",
+        f"data.max_response_length=256 actor_rollout_ref.rollout.n=8 {MODEL}.enable_gradient_checkpointing=false",
     ),
     "logits, LoRA": (
         "tiny_qwen25vl",

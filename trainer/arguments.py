@@ -41,6 +41,9 @@ def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Co
 
     With `defer_conflicts`, a lone run's are left to its other checks where possible, so that one refusal names all.
     """
+    if arguments in (["-sc", "install=bash"], ["--shell-completion", "install=bash"]):
+        print((_CONF_DIR / "completion.bash").read_text(encoding="utf-8"))  # Hydra's own knows no `python -m`.
+        return []
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})

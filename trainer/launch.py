@@ -17,14 +17,13 @@ from trainer.roles import Roles
 from trainer.run import Run
 from trainer.tracking.console import Console
 from trainer.tracking.run_folder import RunFolder
-from trainer.tracking.trackers import Trackers, check_trackers
+from trainer.tracking.trackers import Trackers
 from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
 
 
 def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], None] = lambda _: None) -> None:
     """`on_folder` gets the run folder once what it holds is this run's."""
-    check_trackers(config)
     if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     job = check_job(config)

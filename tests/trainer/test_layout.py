@@ -55,7 +55,7 @@ def test_layouts_that_are_refused_before_anything_starts(refused):
     ray = {"trainer.executor": "ray", "device": "cpu"}
     message = refused({**ray, RANKS: 6, f"{FSDP}.fsdp_size": 4, SEQUENCE: 3})
     assert "fsdp_size is 4, which does not divide the actor's ranks, 6." in message
-    assert "attention heads, 4." in message and f"{FSDP}.fsdp_size=2 {SEQUENCE}=2" in message
+    assert "attention heads, 4." in message and f"{SEQUENCE}=2" in message
     assert "This machine has 1 node." in refused({**ray, "trainer.nnodes": 2})
     assert "Set trainer.executor=ray" in refused({"trainer.executor": "inline", RANKS: 2})
     assert "hybrid_engine=false" in refused({f"{ROLLOUT}.nnodes": 1})

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
-from conf.errors import Refusal, RunFailure, Unreachable
+from conf.errors import Refusal, RunFailure
 from conf.schema import Config
 from trainer.arguments import compose_runs
 
@@ -49,14 +49,10 @@ def _plan(config: Config) -> None:
     from trainer.plan.report import report
     from trainer.plan.survey import Survey
     from trainer.plan.trial import try_rewards
-    from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 
     with _collected_warnings() as warnings:
         survey, trials = Survey(config, strict=False), None
         findings = survey.findings
-        findings.problems += tracker_conflicts(config)
-        if missing := " ".join(missing_trackers(config)):
-            findings.note("The trackers", Unreachable(missing))
         if survey.rewards and survey.rows and any(map(len, survey.rows)):
             try:
                 trials = findings.attempt("The rewards' scores", try_rewards, survey)

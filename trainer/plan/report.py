@@ -113,8 +113,8 @@ def _data(survey: Survey) -> Iterator[str]:
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
     if roles.model.share_prefix:
         n, longest = roles.rollout.n, data.max_response_length
-        shares = (
-            f"{(n - 1) / n * mean / (mean + length):.0%} with responses of {length}"
+        shares = (  # A response's last token is never an input.
+            f"{(n - 1) / n * mean / (mean + length - 1):.0%} with responses of {length}"
             for length in dict.fromkeys((longest, math.ceil(longest / 4)))
         )
         yield f"Grouping saves {(n - 1) / n:.0%} of the tower's work, and of the decoder's tokens, for whole groups"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from conf.conflicts import conflicts
-from conf.errors import Refusal
+from conf.errors import Refusal, Unreachable
 from conf.layout_schema import FSDPConfig
 from conf.schema import Config, LoraConfig
 from trainer.algorithms.advantages import find_estimator
@@ -21,6 +21,7 @@ from trainer.plan.findings import Findings
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import AssumedCheckpoint, outline_models
+from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.catalog import resolve_rewards
 from workers.user_code import load_function
 
@@ -39,7 +40,7 @@ class Survey:
         """`strict` is for a job that is about to start here."""
         self.config = config
         self.findings = findings = Findings(strict)
-        findings.problems += conflicts(config)
+        findings.problems += [*conflicts(config), *tracker_conflicts(config)]
         self._check_hardware()
         self.rewards = findings.attempt("The rewards", resolve_rewards, config.reward)
         self.parts = findings.attempt("The data", self._open_data)
@@ -62,6 +63,8 @@ class Survey:
                 self.layout.report_to(findings)
         findings.attempt("Megatron", check_megatron_installed, config)
         findings.attempt("The engine", check_engine_installed, config)
+        if missing := " ".join(missing_trackers(config)):
+            findings.note("The trackers", Unreachable(missing))
         self._warn_of_idle_settings()
 
     def _check_hardware(self) -> None:

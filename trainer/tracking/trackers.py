@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from conf.errors import Refusal
 from conf.schema import Config
 from trainer.tracking.messages import End, Entry, Setup
 from trainer.tracking.relay import Relay
@@ -26,11 +25,6 @@ _PROJECT_NAMES = {
 def tracker_names(config: Config) -> list[str]:
     """Each is also the name of its package, its extra and its module in `clients`."""
     return [name for name in dict.fromkeys(config.trainer.logger) if name != "console"]
-
-
-def check_trackers(config: Config) -> None:
-    if problems := [*missing_trackers(config), *tracker_conflicts(config)]:
-        raise Refusal("\n".join(problems))
 
 
 def missing_trackers(config: Config) -> Iterator[str]:

@@ -32,7 +32,8 @@ def test_batches_rows_and_savings_are_those_of_the_run(plan, train, on_cpu):
     assert f"Training: {len(kept)} rows; dropped 1 overlong" in result.out
     assert f"median {np.percentile(kept, 50, method='higher')}," in result.out and f"longest {kept[-1]}." in result.out
     passes = 2  # The old pass and the update.
-    saved = 1 - run.metrics[0]["perf/computed_tokens"] / passes / run.metrics[0]["perf/total_num_tokens"]
+    unshared = run.metrics[0]["perf/total_num_tokens"] - len(run.rollouts(1))  # No last token is an input.
+    saved = 1 - run.metrics[0]["perf/computed_tokens"] / passes / unshared
     assert f"{saved:.0%} with responses of 8" in result.out
 
 

@@ -7,6 +7,7 @@ from conf.schema import Config
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.plan.survey import Survey, total_steps
+from trainer.plan.trial import try_rewards
 from workers.models.checkpoint import Checkpoint
 from workers.models.outline import ModelOutline
 from workers.reward.catalog import RewardSpec
@@ -42,6 +43,9 @@ class Job:
 def check_job(config: Config) -> Job:
     """The download of the weights comes last."""
     survey = Survey(config, strict=True)
+    # A CPU reserves nothing, and its first step calls the rewards soon enough.
+    if config.trainer.device != "cpu" and not survey.findings.problems:
+        try_rewards(survey)
     survey.findings.refuse_if_any()
     assert survey.models and survey.encoder and survey.rewards and survey.rows
     for model in survey.models.values():

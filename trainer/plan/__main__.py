@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
-from conf.errors import Refusal, RunFailure
+from conf.errors import Refusal
 from conf.schema import Config
 from trainer.arguments import compose_runs
 
@@ -51,18 +51,11 @@ def _plan(config: Config) -> None:
     from trainer.plan.trial import try_rewards
 
     with _collected_warnings() as warnings:
-        survey, trials = Survey(config, strict=False), None
-        findings = survey.findings
-        if survey.rewards and survey.rows and any(map(len, survey.rows)):
-            try:
-                trials = findings.attempt("The rewards' scores", try_rewards, survey)
-            except RunFailure as failure:
-                findings.problems.append(str(failure))
-        else:
-            findings.unchecked["The rewards' scores"] = "They need the rewards and some rows."
-        findings.unchecked["The weights and the run folder"] = "A plan opens neither."
-    print(report(survey, trials or [], [record.getMessage() for record in warnings]), flush=True)
-    findings.refuse_if_any()
+        survey = Survey(config, strict=False)
+        trials = try_rewards(survey)
+    survey.findings.unchecked["The weights and the run folder"] = "A plan opens neither."
+    print(report(survey, trials, [record.getMessage() for record in warnings]), flush=True)
+    survey.findings.refuse_if_any()
     print("\nThe plan holds, as far as it was checked.")
 
 

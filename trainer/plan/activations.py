@@ -47,20 +47,22 @@ def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layer
     size, tensor = spec.device.compute_dtype.itemsize, spec.megatron.sizes.tensor if spec.megatron else 1
     recomputes, in_flight = spec.config.enable_gradient_checkpointing, spec.stages - stage
 
-    def stack(count: int, one: float, inputs: float) -> tuple[float, float]:
-        """What stays until the backward pass, and what exists besides while that runs through one layer."""
+    def stack(count: int, one: float, inputs: float, redone: int, together: int = 1) -> tuple[float, float]:
+        """What stays until the backward pass, and what exists besides while that redoes `together` layers."""
         if not trains:
             return 0, one / 2
-        return (count * inputs, one * 1.25) if recomputes else (count * one, one / 4)
+        return redone / together * inputs + (count - redone) * one, one * (0.25 + min(together, redone))
 
     states = row.tokens * model.text.hidden_size * size / spec.ranks_per_row
-    kept, working = stack(layers, _layer(model, row, size) / spec.ranks_per_row, states)
+    kept, working = stack(layers, _layer(model, row, size) / spec.ranks_per_row, states, *_recomputed(spec, layers))
     if stage == 0 and model.tower_trains:
         # The plan does not tell a prompt's text from its pictures, and takes all of it for pictures.
         image_tokens = min(row.prompts * row.lengths.prompt, row.tokens / spec.sequence_size)
         patches = image_tokens * model.checkpoint.family.merge_size**2
         inputs = patches * model.vision.hidden_size * size
-        tower_kept, tower_working = stack(model.blocks, patches * _block_per_patch(model, size), inputs)
+        tower_kept, tower_working = stack(
+            model.blocks, patches * _block_per_patch(model, size), inputs, model.blocks * recomputes
+        )
         pixels = patches * 3 * getattr(model.vision, "temporal_patch_size", 1) * model.vision.patch_size**2 * size
         kept += tower_kept + pixels + 3 * inputs * (1 + model.checkpoint.family.deepstack_taps)
         working = max(working, tower_working)
@@ -68,6 +70,15 @@ def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layer
         chunk = min(spec.config.logits_chunk_size, row.prompts * row.responses * row.lengths.response)
         working = max(working, _LOGIT_COPIES * chunk * model.text.vocab_size * 4 / tensor)
     return (kept + 3 * states) * (in_flight if trains else 1) + working
+
+
+def _recomputed(spec: ModelSpec, layers: int) -> tuple[int, int]:
+    """How many of the decoder's layers, and how many at once."""
+    typed = spec.megatron.overrides if spec.megatron else {}
+    if not typed.get("recompute_granularity", spec.config.enable_gradient_checkpointing):
+        return 0, 1
+    count = typed.get("recompute_num_layers") or 1
+    return (min(count, layers), 1) if typed.get("recompute_method") == "block" else (layers, count)
 
 
 def _layer(model: ModelSize, row: Row, size: int) -> float:

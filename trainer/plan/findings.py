@@ -10,9 +10,12 @@ from conf.errors import Refusal, Unreachable
 T = TypeVar("T")
 
 
-class Verdict(enum.Enum):
+class Verdict(enum.IntEnum):
+    """From good to bad. The middle two rest on estimates, and only warn."""
+
     HOLDS = enum.auto()
-    WARNS = enum.auto()
+    TIGHT = enum.auto()
+    OVERFLOWS = enum.auto()
     REFUSES = enum.auto()
 
 

@@ -55,7 +55,10 @@ def model_footprint(
     groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_row // spec.stages))
     row = Row.largest(spec, micro_batch_limits(config)[role], lengths, groups, config.actor_rollout_ref.rollout.n)
     if not spec.megatron:
-        return _fsdp(spec, model, ranks, activations(model, spec, row, trains, model.layers))
+        footprint = _fsdp(spec, model, ranks, activations(model, spec, row, trains, model.layers))
+        if config.trainer.val_only:  # Moments come with the first update.
+            return Footprint(Use(footprint.working.weights), Use(footprint.resting.weights), footprint.host)
+        return footprint
     optimizer = section.optim.override_optimizer_config if trains else {}
     stages = _stages(spec, model)
     # The fullest is an end, or the first of the longest.
@@ -117,8 +120,7 @@ def _megatron(
     stepped = dense.trained / max(1, per_stage / sizes.tensor)
     stepped += experts.trained / max(1, per_stage / sizes.expert / sizes.expert_tensor)
     masters, moments = (0 if computed == 4 else 4 * stepped), 8 * stepped
-    fraction = optimizer.get("optimizer_offload_fraction")
-    offloaded = (fraction if isinstance(fraction, int | float) else 1) if optimizer.get("optimizer_cpu_offload") else 0
+    offloaded = optimizer.get("optimizer_offload_fraction", 1) if optimizer.get("optimizer_cpu_offload") else 0
     kept_masters = masters * (1 - offloaded) if optimizer.get("use_precision_aware_optimizer") else masters
     summed = 4 if own.override_ddp_config.get("grad_reduce_in_fp32", True) else computed
     working = Use(held.total * computed, held.trained * summed, kept_masters + moments * (1 - offloaded), active)

@@ -44,9 +44,9 @@ class LayoutCheck:
         found = self.judge()
         if refused := [finding.text for finding in found if finding.verdict == Verdict.REFUSES]:
             findings.problems += refused
-            findings.fixes = nearest(self.config, self.judge, {Verdict.REFUSES}, count=3)
-        elif warned := [finding.text for finding in found if finding.verdict == Verdict.WARNS]:
-            fixes = nearest(self.config, self.judge, {Verdict.REFUSES, Verdict.WARNS}, count=2)
+            findings.fixes = nearest(self.config, self.judge, Verdict.TIGHT, count=3, at_worst=Verdict.OVERFLOWS)
+        elif warned := [finding.text for finding in found if finding.verdict > Verdict.HOLDS]:
+            fixes = nearest(self.config, self.judge, Verdict.HOLDS, count=2, at_worst=Verdict.HOLDS)
             advice = ["For more room, add one line to the command:", *(f"  {fix}" for fix in fixes)]
             log.warning("%s", "\n".join(warned + (advice if fixes else ["Shorten the prompts or the responses."])))
 

@@ -51,6 +51,7 @@ class Memory:
             else:
                 continue
             by_pool[pool][role] = own
+        self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
         features = specs["actor"].config.feature_cache_gb * GIB if models["actor"].cached.total else 0
         self.pools = {
             pool: PoolMemory(
@@ -59,9 +60,8 @@ class Memory:
             )
             for pool, footprints in by_pool.items()
         }
-        if config.trainer.val_only:
-            phases = self.pools["actor"].phases
-            phases["actor"] = Use(phases["actor"].weights)
+        if config.trainer.val_only and "rollout" not in pools:
+            del self.pools["actor"].phases["actor"]
 
     def findings(self) -> Iterator[Finding]:
         for pool, memory in self.pools.items():
@@ -72,7 +72,7 @@ class Memory:
                     f"What the {pool}'s pool offloads takes {memory.host / GIB:.0f} GiB of host memory on each node, "
                     f"more than the {self.capacity.host / GIB:.0f} GiB that the plan expects there."
                 )
-                yield Finding(Verdict.WARNS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1)
+                yield Finding(Verdict.OVERFLOWS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1)
 
     def _of_phase(self, pool: str, role: str, use: Use) -> Iterator[Finding]:
         size, rollout = self.capacity.device, self.config.actor_rollout_ref.rollout
@@ -80,6 +80,7 @@ class Memory:
         limit = f"a device has {size / GIB:.1f} GiB ({self.capacity.origin})"
         has_share = role == "rollout" and rollout.name != "native" and not on_cpu
         share = f"{_ROLLOUT}.gpu_memory_utilization={rollout.gpu_memory_utilization}"
+        short = Verdict.OVERFLOWS if use.total > size else Verdict.TIGHT
         if use.state > size:
             text = (
                 f"In the {PHASES[role]}, weights, gradients and optimizer alone take {use.state / GIB:.1f} GiB, "
@@ -91,7 +92,7 @@ class Memory:
                 f"{share} leaves no cache for one response beside the engine's "
                 f"{use.engine_weights / GIB:.1f} GiB of weights: {limit}."
             )
-            yield Finding(Verdict.WARNS, text, (f"{_ROLLOUT}.gpu_memory_utilization", ENGINE_SIZE), 1)
+            yield Finding(Verdict.OVERFLOWS, text, (f"{_ROLLOUT}.gpu_memory_utilization", ENGINE_SIZE), 1)
         elif has_share and use.total > _TIGHT_WITH_ENGINE * size:
             engine = use.engine_weights + use.kv_cache
             text = (
@@ -99,17 +100,18 @@ class Memory:
                 f"{(use.total - engine) / GIB:.1f} GiB, and {limit}."
             )
             keys = (*self._state_keys(pool, role), f"{_ROLLOUT}.gpu_memory_utilization")
-            yield Finding(Verdict.WARNS, text, keys, use.total / size - _TIGHT_WITH_ENGINE)
+            yield Finding(short, text, keys, use.total / size - _TIGHT_WITH_ENGINE)
         elif not has_share and use.total > _TIGHT * size:
-            text = f"The {PHASES[role]} is a tight fit: it may take {use.total / GIB:.1f} GiB, and {limit}."
+            fit = "may not fit" if use.total > size else "is a tight fit"
+            text = f"The {PHASES[role]} {fit}: it may take {use.total / GIB:.1f} GiB, and {limit}."
             keys = (*self._state_keys(pool, role), *self._batch_keys(role))
-            yield Finding(Verdict.WARNS, text, keys, use.total / size - _TIGHT)
+            yield Finding(short, text, keys, use.total / size - _TIGHT)
 
     def _state_keys(self, pool: str, working: str) -> tuple[str, ...]:
         if self.config.trainer.device == "cpu":
             return ()  # Offload and more ranks only move things about in the same memory.
         keys = list(rank_keys(pool))
-        for role in self.pools[pool].phases:
+        for role in self._roles[pool]:
             if role == "rollout":
                 keys += [ENGINE_SIZE, f"{_ROLLOUT}.name"] if role == working else [f"{_ROLLOUT}.free_cache_engine"]
                 continue
@@ -129,7 +131,8 @@ class Memory:
             return (f"{_ROLLOUT}.max_num_seqs",)
         prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role == 'ref' else 'ppo'}"
         keys = (f"{prefix}_micro_batch_size_per_gpu", f"{prefix}_max_token_len_per_gpu")
-        return (*keys, "actor_rollout_ref.model.enable_gradient_checkpointing")
+        splitting = () if self.specs[role].megatron else (f"{FSDP_KEYS[role]}.ulysses_sequence_parallel_size",)
+        return (*keys, *splitting, "actor_rollout_ref.model.enable_gradient_checkpointing")
 
 
 def _while_working(role: str, footprints: dict[str, Footprint]) -> Use:

@@ -14,7 +14,7 @@ from workers.rollout.kinds import KINDS
 Changes = dict[str, Any]
 
 # Counted, not timed, so that every machine proposes the same.
-_MAX_TRIED = 3000
+_MAX_TRIED = 2000
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 # The values worth trying, by a key's last name. Any other is a switch, and is turned on.
 _VALUES: dict[str, tuple[Any, ...]] = {
@@ -31,36 +31,47 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 }
 _ENDINGS = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}
 # Beyond the 1 that any change costs: these take other hardware, or slow every step.
-_SURCHARGES = {"nnodes": 0.75, "n_gpus_per_node": 0.75, "offload_policy": 3, "optimizer_cpu_offload": 0.5}
+_SURCHARGES = {
+    "mm_encoder_tp_mode": 0.5,
+    "mm_enable_dp_encoder": 0.5,
+    "nnodes": 0.75,
+    "n_gpus_per_node": 0.75,
+    "offload_policy": 3,
+    "optimizer_cpu_offload": 0.5,
+}
 
 
-def nearest(config: Config, judge: Callable[[], list[Finding]], avoiding: set[Verdict], count: int) -> list[str]:
+def nearest(
+    config: Config, judge: Callable[[], list[Finding]], wanted: Verdict, count: int, at_worst: Verdict
+) -> list[str]:
     """Up to `count` lines of overrides. `judge` looks at `config`, which is changed for the moment."""
     order, found = itertools.count(), list[Changes]()
-    queue: list[tuple[float, int, Changes, tuple[str, ...] | None]] = []
-    tried: set[frozenset[tuple[str, Any]]] = set()
+    queue: list[tuple[float, int, Changes, Finding]] = []
+    tried: dict[frozenset[tuple[str, Any]], tuple[float, int, Changes, Finding]] = {}
 
     def consider(changes: Changes) -> None:
-        tried.add(frozenset(changes.items()))
         with _applied(config, changes):
-            unmet = [finding for finding in judge() if finding.verdict != Verdict.HOLDS]
-        blocking = [finding for finding in unmet if finding.verdict in avoiding]
+            findings = judge()
         # Among layouts that are equally near, one that draws no warning comes first.
         distance = sum(_cost(key, _get(config, key), value) for key, value in changes.items())
-        distance += sum((2 if own in blocking else 1) * (0.75 + math.log2(1 + own.excess)) for own in unmet)
-        heapq.heappush(queue, (distance, next(order), changes, blocking[0].keys if blocking else None))
+        unmet = (finding for finding in findings if finding.verdict > Verdict.HOLDS)
+        distance += sum((1 + (own.verdict > wanted)) * (0.75 + math.log2(1 + own.excess)) for own in unmet)
+        entry = distance, next(order), changes, max(findings, key=lambda finding: finding.verdict)
+        tried[frozenset(changes.items())] = entry
+        heapq.heappush(queue, entry)
 
     consider({})
     while queue and len(found) < count:
-        _, _, changes, keys = heapq.heappop(queue)
+        _, _, changes, worst = heapq.heappop(queue)
         if any(other.keys() <= changes.keys() for other in found):
             continue
-        if keys is None:
+        if worst.verdict <= wanted:
             found.append(changes)
-        elif len(tried) < _MAX_TRIED:
-            for key, value in _moves(config, [key for key in keys if key not in changes]):
+        elif len(tried) < _MAX_TRIED / (1 + 2 * len(found)):  # Further choices matter less than the first.
+            for key, value in _moves(config, [key for key in worst.keys if key not in changes]):
                 if frozenset((more := changes | {key: value}).items()) not in tried:
                     consider(more)
+    found = found or [changes for _, _, changes, worst in sorted(tried.values()) if worst.verdict <= at_worst][:1]
     return [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in found]
 
 

@@ -55,10 +55,12 @@ class Survey:
             findings.problems += self._row_problems(*self.rows)
         if self.models:
             longest_prompt = max(rows.longest_prompt for rows in self.rows) if self.rows else None
-            findings.problems += strategy_problems(config, self.models)
+            findings.problems += (of_strategy := list(strategy_problems(config, self.models)))
             findings.problems += engine_problems(config, self.models["actor"])
             findings.problems += length_problems(config, self.models["actor"], longest_prompt)
-            if config.trainer.n_gpus_per_node:
+            if of_strategy:  # Its layout may be one that the job has to give up.
+                findings.unchecked["The layout and memory"] = "They depend on the strategy's settings."
+            elif config.trainer.n_gpus_per_node:
                 self.layout = LayoutCheck(config, self.models, longest_prompt)
                 self.layout.report_to(findings)
         findings.attempt("Megatron", check_megatron_installed, config)
@@ -73,7 +75,8 @@ class Survey:
             check_local_hardware(self.config)
         except Refusal as refusal:
             self.findings.note("The hardware", refusal)
-            trainer.n_gpus_per_node = typed or (1 if trainer.device == "cpu" else USUAL_RANKS_PER_NODE)
+            has_one = trainer.device == "cpu" or trainer.executor == "inline"
+            trainer.n_gpus_per_node = typed or (1 if has_one else USUAL_RANKS_PER_NODE)
         if not self.findings.strict:  # A real run asks the cluster that it joins.
             trainer.n_gpus_per_node = trainer.n_gpus_per_node or USUAL_RANKS_PER_NODE
 

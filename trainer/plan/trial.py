@@ -4,10 +4,11 @@ import itertools
 from dataclasses import dataclass
 from typing import cast
 
-from conf.errors import Refusal, Unreachable
+from conf.errors import Refusal, RunFailure, Unreachable
 from trainer.data.dataset import Dataset
 from trainer.data.errors import BadRow
 from trainer.data.prompts import PromptEncoder
+from trainer.placement import runs_on_driver_packages
 from trainer.plan.survey import Survey, total_steps
 from trainer.reward_requests import requests_for
 from trainer.rewards import run_facts
@@ -28,11 +29,30 @@ class Trial:
 
 
 def try_rewards(survey: Survey) -> list[Trial]:
-    """A reward that fails on every response is a problem, unless it lacks what the job's machines may have."""
+    """A reward that fails on every response is a problem, unless it lacks what the workers' machines may have."""
+    findings, what = survey.findings, "The rewards' scores"
+    if not (survey.rewards and survey.rows and any(map(len, survey.rows))):
+        findings.unchecked[what] = "They need the rewards and some rows."
+    elif survey.config.reward.num_gpus:
+        findings.unchecked[what] = "They are given accelerators."
+    else:
+        try:
+            return _trials(survey)
+        except (Refusal, RunFailure) as error:
+            _note(survey, what, str(error), isinstance(error, Unreachable))
+    return []
+
+
+def _note(survey: Survey, what: str, problem: str, is_of_this_machine: bool) -> None:
+    if is_of_this_machine and not (survey.findings.strict and runs_on_driver_packages(survey.config)):
+        survey.findings.unchecked[what] = problem
+    else:
+        survey.findings.problems.append(problem)
+
+
+def _trials(survey: Survey) -> list[Trial]:
     assert survey.rows and survey.encoder and survey.rewards
     config, (training, validation) = survey.config, survey.rows
-    if config.reward.num_gpus:
-        raise Unreachable("They are given accelerators.")
     groups = _requests(training if len(training) else validation, survey.encoder)
     facts = run_facts(config, total_steps(config, len(training)), frozenset(training.columns | validation.columns))
     worker = RewardWorker(cast(Host, None), config.reward, facts)
@@ -46,9 +66,12 @@ def try_rewards(survey: Survey) -> list[Trial]:
         trials.append(Trial(spec.label, [row for row in by_row if any(own != Outcome() for own in row)]))
         if (outcomes := list(itertools.chain(*trials[-1].outcomes))) and all(own.failure for own in outcomes):
             cause = outcomes[0].message.strip().splitlines()[-1]
-            kind = Unreachable if outcomes[0].failure == "timeout" or _is_of_this_machine(cause) else Refusal
-            problem = f"The reward {spec.label} failed on all {len(outcomes)} responses that were tried: {cause}"
-            survey.findings.note(f"The reward {spec.label}", kind(problem))
+            problem = (
+                f"The reward {spec.label} failed on all {len(outcomes)} responses that were tried: {cause}. "
+                "It must give a score for any text."
+            )
+            is_local = outcomes[0].failure == "timeout" or _is_of_this_machine(cause)
+            _note(survey, f"The reward {spec.label}", problem, is_local)
     return trials
 
 

@@ -14,6 +14,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 _URL_TOKEN = re.compile(r"([?&][\w-]*(?:key|token|secret|password|signature|credential)=)[^&#\s]+", re.IGNORECASE)
+_FREE_FORM = ("reward_kwargs", "kwargs", "engine_kwargs", "runtime_env")
 
 
 def saved_config(config: Config) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _without_secrets(value: Any, write: Callable[[str], str], is_users_own: bool
         return {
             key: HIDDEN
             if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
-            else _without_secrets(item, write, is_users_own or key in ("reward_kwargs", "kwargs", "runtime_env"))
+            else _without_secrets(item, write, is_users_own or key in _FREE_FORM)
             for key, item in value.items()
         }
     if isinstance(value, list):

@@ -38,6 +38,8 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
             {"model": "qwen3vl_30b", RANKS: 6}, "does not divide the engine's ranks, 6", None, marks=exhaustive
         ),
         pytest.param({"model": "qwen3vl_235b", "rollout": "native"}, "In the generation", None, marks=exhaustive),
+        pytest.param({"model": "qwen3vl_30b", "algorithm": "ppo"}, "alone take", None, marks=exhaustive),
+        pytest.param({"model": "qwen3vl_235b", "algorithm": "ppo"}, "alone take", None, marks=exhaustive),
         pytest.param({"model": "qwen3vl_235b", "trainer.nnodes": 3}, "ranks, 24", None, marks=exhaustive),
         pytest.param({"model": "qwen3vl_235b", "trainer.nnodes": 1}, "ranks, 8", None, marks=exhaustive),
         pytest.param({"model": "qwen3vl_8b", "trainer.executor": "inline"}, "has one rank", None, marks=exhaustive),
@@ -61,7 +63,10 @@ def test_every_layout_that_a_refusal_proposes_passes(plan, settings, expected, n
     assert refused.status == 2 and expected in refused.err
     assert refused.fixes and refused.fixes[0] == (nearest or refused.fixes[0])
     for fix in refused.fixes:
-        assert plan({**ON_GPU, **settings, **fix}).status == 0, fix
+        fixed = plan({**ON_GPU, **settings, **fix})
+        assert fixed.status == 0, fix
+        size = float(settings.get("trainer.device_memory_gb", 80))
+        assert max(fixed.memory(phase)["total"] for phase in ("generation", "actor's update")) <= size, fix
 
 
 @slow
@@ -90,6 +95,40 @@ def test_lora_and_offload_leave_the_device_to_the_engine(plan):
     assert result.status == 0 and "leaves no cache for one response beside the engine's 17.1 GiB" in result.out
     assert result.memory("generation")["weights"] == 0 < result.memory("actor's update")["optimizer"] < 0.2
     assert "105.27M train" in result.out
+
+
+@slow
+def test_long_responses_are_split_and_recomputation_is_counted(plan):
+    long = plan({**ON_GPU, "model": "qwen3vl_8b", "data.max_response_length": 65536})
+    assert long.status == 0 and "may not fit" in long.out and SEQUENCE in long.fixes[0]
+
+    def activations(**overrides):
+        typed = {f"{TRANSFORMER}.recompute_{name}": value for name, value in overrides.items()}
+        return plan({**ON_GPU, "strategy": "megatron", **typed}).memory("actor's update")["activations"]
+
+    assert activations() < activations(method="block", num_layers=14) < activations(granularity=None)
+
+
+@slow
+def test_one_device_can_validate_what_it_could_not_train(plan):
+    settings = {**ON_GPU, "model": "qwen3vl_8b", RANKS: None, ENGINE: 1, "trainer.executor": "inline"}
+    assert "alone take" in plan(settings).err
+    assert plan({**settings, "trainer.val_only": True, "data.val_files": "/elsewhere/val.parquet"}).status == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        (f"{TRANSFORMER}.num_layers_in_first_pipeline_stage", "abc"),
+        pytest.param(f"{TRANSFORMER}.num_layers_in_last_pipeline_stage", -1, marks=slow),
+        pytest.param(f"{TRANSFORMER}.recompute_num_layers", 0, marks=slow),
+        pytest.param(f"{MODEL}.lora_rank", 8, marks=slow),
+    ],
+)
+def test_no_layout_is_proposed_for_a_strategy_that_cannot_run(plan, key, value):
+    result = plan({**ON_GPU, "strategy": "megatron", f"{MEGATRON}.pipeline_model_parallel_size": 3, key: value})
+    assert result.status == 2 and not result.fixes
+    assert f"{key.rpartition('.')[2]}={value} is not allowed" in result.err or "LoRA does not train" in result.err
 
 
 def test_main_ppo_refuses_with_all_problems_at_once(plan, capsys):

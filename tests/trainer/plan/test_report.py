@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from conf.errors import Refusal
 from tests.support.plans import NO_DATA
 from tests.support.reading import checked_job, lengths_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
@@ -52,6 +53,15 @@ def test_each_reward_is_tried(plan, on_cpu, tmp_path, body, status, expected):
     (tmp_path / "mine.py").write_text(f"def compute_score(data_source, solution_str, ground_truth, extra_info): {body}")
     result = plan({**on_cpu, REWARD: tmp_path / "mine.py"})
     assert result.status == status and expected in result.out + result.err
+
+
+@slow
+def test_a_job_for_accelerators_tries_its_rewards_before_it_joins_the_cluster(one_step, tmp_path):
+    (tmp_path / "mine.py").write_text("def compute_score(**row): return row['solution']")
+    with pytest.raises(Refusal, match="failed on all 6 responses that were tried: KeyError"):
+        checked_job(
+            {**one_step, "device": "gpu", "ray_kwargs.ray_init.address": "127.0.0.1:1", REWARD: tmp_path / "mine.py"}
+        )
 
 
 def test_what_is_out_of_reach_is_listed_and_nothing_is_written(plan, on_cpu, tmp_path):

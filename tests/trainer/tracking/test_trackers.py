@@ -286,6 +286,9 @@ def test_the_config_that_trackers_get_hides_tokens_and_keeps_text():
         "answer_key": "${a}",
         "OPENAI_KEY": "<hidden>",
     }
+    config.actor_rollout_ref.rollout.engine_kwargs.vllm = {"hf_token": KEY, "tokenizer_mode": "slow"}
+    engine = shown_config(config)["actor_rollout_ref"]["rollout"]["engine_kwargs"]["vllm"]
+    assert engine == {"hf_token": "<hidden>", "tokenizer_mode": "slow"}
     assert relay.without_secrets_of({"WANDB_API_KEY": KEY}, f"{KEY} is invalid") == "<hidden> is invalid"
 
 

@@ -39,6 +39,11 @@ def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator
         yield "layers are recomputed whole. Set override_transformer_config.recompute_granularity to full or null."
     if optimizer.get("use_precision_aware_optimizer") and not optimizer.get("optimizer_cpu_offload"):
         yield "use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither."
+    for name in (FIRST, LAST, "recompute_num_layers"):
+        if (count := spec.overrides.get(name)) is not None and not (type(count) is int and count > 0):
+            yield f"override_transformer_config.{name}={count} is not allowed. Make it a whole number from 1, or null."
+    if (method := spec.overrides.get("recompute_method")) not in (None, "uniform", "block"):
+        yield f"override_transformer_config.recompute_method={method} is not allowed. Make it uniform or block."
     fraction = optimizer.get("optimizer_offload_fraction", 1)
     if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
         yield f"optimizer_offload_fraction={fraction} is not allowed. Make it a number from 0 to 1."

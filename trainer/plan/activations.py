@@ -7,8 +7,8 @@ from trainer.plan.models import ModelSize
 from workers.rank import ModelSpec
 from workers.training.micro_batches import MicroBatchLimit
 
-# Logits, log-probs, probabilities and their gradients, each [chunk, vocabulary] in fp32.
-_LOGIT_COPIES = 5
+# Tensors of [chunk, vocabulary] in fp32 that exist at once. Megatron's are autograd's, and are not reused.
+_LOGIT_COPIES, _SPLIT_LOGIT_COPIES = 2, 5
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layer
         working = max(working, tower_working)
     if in_flight == 1 and not model.is_critic:
         chunk = min(spec.config.logits_chunk_size, row.prompts * row.responses * row.lengths.response)
-        working = max(working, _LOGIT_COPIES * chunk * model.text.vocab_size * 4 / tensor)
+        copies = _SPLIT_LOGIT_COPIES if spec.megatron else _LOGIT_COPIES
+        working = max(working, copies * chunk * model.text.vocab_size * 4 / tensor)
     return (kept + 3 * states) * (in_flight if trains else 1) + working
 
 

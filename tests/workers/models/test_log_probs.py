@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,27 +20,28 @@ class LargestLogits(TorchDispatchMode):
         return result
 
 
-def test_logits_exist_one_chunk_at_a_time():
+@pytest.mark.parametrize("used", [[0, 1], [0], [1]], ids=["both", "log-probs", "entropy"])
+def test_logits_exist_one_chunk_at_a_time(used):
     """Pitfall 22."""
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(32, 32_000, bias=False), torch.randn(256, 32, requires_grad=True)
     labels, weights, kept = torch.randint(32_000, (256,)), torch.randn(2, 256), []
 
     def keep(tensor):
-        kept.append(tensor.numel())
+        kept.append(tensor.numel() * (tensor is not head.weight))
         return tensor
 
     with LargestLogits(32_000) as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        scores = torch.stack(chunked_log_probs(head, hidden, labels, temperature=0.7, chunk_size=64))
-        gradients = torch.autograd.grad((scores * weights).sum(), [hidden, head.weight])
-    assert largest.rows == 64
+        scores = chunked_log_probs(head, hidden, labels, temperature=0.7, chunk_size=60)
+        gradients = torch.autograd.grad(sum(scores[own] @ weights[own] for own in used), [hidden, head.weight])
+    assert largest.rows == 60
     assert sum(kept) < 32_000
 
     whole = torch.distributions.Categorical(logits=hidden.double() @ head.weight.double().T / 0.7)
     expected = torch.stack([whole.log_prob(labels), whole.entropy()])
-    torch.testing.assert_close(scores.double(), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(torch.stack(scores).double(), expected, atol=1e-5, rtol=1e-5)
     for actual, exact in zip(
-        gradients, torch.autograd.grad((expected * weights).sum(), [hidden, head.weight]), strict=True
+        gradients, torch.autograd.grad((expected * weights)[used].sum(), [hidden, head.weight]), strict=True
     ):
         assert (actual - exact).norm() < 1e-5 * exact.norm()
 
@@ -49,7 +51,7 @@ def test_a_whole_step_makes_logits_only_for_response_chunks(train):
     rows = []
 
     def note(module, _, output):
-        if isinstance(module, torch.nn.Linear) and module.out_features == 320 and torch.is_grad_enabled():
+        if isinstance(module, torch.nn.Linear) and module.out_features == 320 and module.weight.requires_grad:
             rows.append(len(output))
 
     with torch.nn.modules.module.register_module_forward_hook(note):

@@ -24,6 +24,26 @@ class JoinPatches(nn.Module):
         return patches.reshape(len(patches) // self.patches_per_token, -1)
 
 
+class PatchProduct(nn.Module):
+    """Stands in for the convolution that embeds patches. Its kernel is a whole patch, so it is one matrix product."""
+
+    def __init__(self, convolution: nn.Module) -> None:
+        super().__init__()
+        self.weight: Any = convolution.weight
+        self.bias: Any = convolution.bias
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """[patches, channels, frames, side, side] -> [patches, width]."""
+        return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
+
+
+def _with_children(module: Any, **stand_ins: nn.Module) -> Any:
+    """A shallow copy. The module itself is left as it is."""
+    module = copy.copy(module)
+    module._modules = {**module._modules, **stand_ins}
+    return module
+
+
 class QwenFamily(Family):
     reads_video = True
     has_megatron_form = True
@@ -95,7 +115,8 @@ class QwenFamily(Family):
         return [merger(tap.reshape(-1, width)) for merger, tap in zip(self.aligners(model), features, strict=True)]
 
     def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **stand_ins: nn.Module) -> Any:
-        """The stock forward, on a shallow copy with some children replaced. The model is left as it is."""
-        tower = copy.copy(self.tower(model))
-        tower._modules = {**tower._modules, **stand_ins}
+        """The stock forward, with some children replaced."""
+        tower: Any = self.tower(model)
+        embedding = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
+        tower = _with_children(tower, patch_embed=embedding, **stand_ins)
         return tower(pixels, grid_thw=torch.tensor(grids, device=pixels.device))

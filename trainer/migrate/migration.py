@@ -14,7 +14,7 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.setting import walk
 from trainer.migrate.script import Flag, Script
-from trainer.migrate.shell import COMPUTED, UNSET
+from trainer.migrate.shell import COMPUTED, LOOKUP, UNSET
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout"))
 OPTIM, FSDP, VALIDATION = f"{ACTOR}.optim", f"{ACTOR}.fsdp_config", f"{ROLLOUT}.val_kwargs"
@@ -22,7 +22,10 @@ NO_LIMIT = 4096  # Tokens, where a tool has no limit and we need one.
 
 _FIELDS = {key: member for key, _, member in walk(Config())}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
-_URL_SECRETS = re.compile(r"(?<=://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?")
+# A password may hold a slash, which a port may not. `#100` is a number of rows, where `#token=...` is a credential.
+_URL_SECRETS = re.compile(
+    r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)?([^?#\s]*)(?:\?\S*|#(?!\d+$)\S*)?|^[^/\s:]+:[^/\s]*@"
+)
 
 T = TypeVar("T")
 
@@ -147,7 +150,7 @@ class Migration:
             if key not in self.overrides:
                 self.notes.append(f"Nothing in the file gives {key}. Set it, or LookOnce's default applies.")
         lines = [f"{key}={_written(_checked(key, value))}" for key, value in self.overrides.items()]
-        for name in dict.fromkeys(UNSET.findall("\n".join(lines))):
+        for name in dict.fromkeys(UNSET.findall(" ".join(map(_as_text, self.overrides.values())))):
             self.notes.append(f"${name} has no value in the file. Export it: the overrides read it when they are used.")
         return lines
 
@@ -162,10 +165,20 @@ class Migration:
         return text
 
 
+def _as_text(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _checked(key: str, value: Any) -> Any:
-    if key in _FIELDS and not UNSET.search(str(value)) and (rule := _FIELDS[key].metadata["rule"].unmet_by(value)):
+    if key in _FIELDS and not UNSET.search(_as_text(value)) and (rule := _FIELDS[key].metadata["rule"].unmet_by(value)):
         raise Refusal(f"The file's value for {key} is not allowed. Make it {rule}.")
     return value
+
+
+def _escaped(text: str) -> str:
+    """Leaves only our own lookups to OmegaConf, which halves the backslashes before a `${`."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return re.sub(r"(\\*)" + LOOKUP.format("(.*?)"), r"\1\1${\2}", text)
 
 
 def _written(value: Any) -> str:
@@ -174,5 +187,5 @@ def _written(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, str) and not re.fullmatch(r"(?!null$)[\w./-]+", item, re.ASCII) for item in items):
-        items = [QuotedString(item, Quote.single).with_quotes() for item in items]
+        items = [QuotedString(_escaped(item), Quote.single).with_quotes() for item in items]
     return f"[{','.join(map(str, items))}]" if isinstance(value, list) else str(items[0])

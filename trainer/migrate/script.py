@@ -7,7 +7,8 @@ from conf.errors import Refusal
 from trainer.migrate.shell import ASSIGNMENT, Variables, Word, commands
 
 _FLAG = re.compile(r"(?P<name>--[A-Za-z][\w.-]*)(?:[=\s](?P<value>.*))?", re.DOTALL)
-_KEYWORDS = {"if", "then", "elif", "else", "fi", "do", "done", "{", "}", "export", "declare", "local", "-a", "env"}
+_DECLARERS = {"export", "declare", "local", "readonly", "env", "-a", "-r", "-x"}
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "do", "done", "{", "}", *_DECLARERS}
 _TORCHRUN = {"nproc-per-node": "$NPROC_PER_NODE", "nnodes": "$NNODES"}
 
 

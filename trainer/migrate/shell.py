@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conf.errors import Refusal
 
 COMPUTED = "\0"  # Stands for text that only a running shell could give.
-UNSET = re.compile(r"\$\{oc\.env:(\w+)\}")  # A variable that the file leaves open, as Hydra would look it up.
+LOOKUP = "\ue000{}\ue001"  # What Hydra is to look up. Not `${...}`, which the user's own text may hold.
+UNSET = re.compile(LOOKUP.format(r"oc\.env:(\w+)"))  # A variable that the file leaves open.
 ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 _SECRET = re.compile(r"((API|ACCESS|WANDB)_?KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 
@@ -18,16 +19,21 @@ _ESCAPE = r"\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)"  # But for a continuation tha
 _WORD = rf"""(?:'[^']*+'|{_DOUBLE}|{_ESCAPE}|{_COMMAND}|{_BRACED}|(?!\$\{{)[^\s'"\\;&|<>()])++"""
 _TOKEN = re.compile(
     # Skipped: spaces, continuations (also when pasted onto one line), comments, here-documents and redirections.
-    r"(?P<skip>[^\S\n]+|\\[^\S\n]*\n|\\(?=\s|$)|#[^\n]*"
+    r"(?P<skip>[^\S\n]+|\\[^\S\n]*\n|\\(?=\s|$)|#[^\n]*|`#[^`]*`"
     r"""|<<-?\s*['"]?(?P<mark>\w+).*?\n\s*(?P=mark)\b"""
     rf"|[\d&]?(?:>>?&?|<+)[^\S\n]*(?:{_WORD})?)"
     rf"|(?P<end>[\n;&|])|(?P<open>\()|(?P<close>\))|(?P<word>{_WORD})|(?P<stray>.)",
     re.DOTALL,
 )
 _EXPANSION = rf"(?P<command>{_COMMAND}|\$[\d@*#?!$])|(?P<variable>{_BRACED}|\$\w+)"
-_UNQUOTED = re.compile(rf"'(?P<single>[^']*)'|(?P<double>{_DOUBLE})|\\(?P<escaped>.)|{_EXPANSION}", re.DOTALL)
+_UNQUOTED = re.compile(
+    rf"(?P<ansi>\$'[^']*')|'(?P<single>[^']*)'|(?P<double>{_DOUBLE})|\\(?P<escaped>.)|{_EXPANSION}", re.DOTALL
+)
 _QUOTED = re.compile(rf'\\(?P<escaped>[$`"\\\n])|{_EXPANSION}')
-_VARIABLE = re.compile(r"\$\{?(?P<name>\w+)(?P<all>\[[@*]\])?(?::?[-=](?P<default>.*?))?\}?", re.DOTALL)
+_VARIABLE = re.compile(
+    r"\$\{?(?P<name>\w+)(?P<all>\[[@*]\])?(?::?(?:(?P<sign>[-=])(?P<default>.*?)|\?[^}]*))?\}?", re.DOTALL
+)
+_IF_SET = re.compile(r"\$\{(?P<name>\w+)(?:\[[@*]\])?:?\+(?P<words>(?:[^{}]|\{[^{}]*\})*)\}")
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Variables:
         assert parts
         name, before = parts["name"], self.values.get(parts["name"], [])
         if _SECRET.search(name):  # Never kept, so that no use of it can print it.
-            value = [Word(f"${{oc.env:{name}}}", word.line)]
+            value = [Word(LOOKUP.format(f"oc.env:{name}"), word.line)]
         elif word.items is not None:
             value = [*(before if parts["appends"] else []), *self.expand(word.items)]
         else:
@@ -85,25 +91,39 @@ class Variables:
         expanded: list[Word] = []
         for word in words:
             whole = _VARIABLE.fullmatch(word.text.strip('"'))
-            if whole and whole["all"]:
-                self.read.add(whole["name"])
-                expanded += self.values.get(whole["name"], [Word(f"${whole['name']}", word.line, is_missing=True)])
+            if optional := _IF_SET.fullmatch(word.text):
+                if any(own.text for own in self._items(optional["name"], word.line) if not own.is_missing):
+                    inner = [Word(own.text, word.line) for command in commands(optional["words"]) for own in command]
+                    expanded += self.expand(inner)
+                else:
+                    expanded += [own for own in self._items(optional["name"], word.line) if own.is_missing]
+            elif whole and whole["all"]:
+                items = self._items(whole["name"], word.line)
+                if len(items) == 1 and word.text.startswith("$"):  # A plain variable, used as if it were an array.
+                    items = [replace(items[0], text=part) for part in items[0].text.split()]
+                expanded += items
             elif word.text.strip('"') not in ("$@", "${@}", "$*"):  # The script's own arguments are not in the file.
                 text = self._text(word.text, _UNQUOTED)
+                if whole and whole["sign"] == "=" and whole["name"] not in self.values:
+                    self.values[whole["name"]] = [Word(text, word.line)]
                 is_split = whole and word.text.startswith("$")
                 expanded += [Word(part, word.line) for part in (text.split() if is_split else [text])]
         return expanded
+
+    def _items(self, name: str, line: int) -> list[Word]:
+        self.read.add(name)
+        return self.values.get(name, [Word(f"${name}", line, is_missing=True)])
 
     def _text(self, raw: str, pattern: re.Pattern[str]) -> str:
         def replacement(match: re.Match[str]) -> str:
             found = match[match.lastgroup or 0]
             match match.lastgroup:
                 case "single":
-                    return found.replace("${", r"\${")  # Or Hydra would expand it.
+                    return found
                 case "double":
                     return self._text(found[1:-1], _QUOTED)
                 case "escaped":
-                    return r"\$" if raw.startswith("${", match.end() - 1) else found.strip("\n")
+                    return found.strip("\n")
                 case "variable":
                     return self._value(found)
             return COMPUTED
@@ -121,4 +141,4 @@ class Variables:
             value = self._text(parts["default"], _UNQUOTED)
         elif name not in self.values:
             value = COMPUTED
-        return f"${{oc.env:{name}}}" if COMPUTED in value else value
+        return LOOKUP.format(f"oc.env:{name}") if COMPUTED in value else value

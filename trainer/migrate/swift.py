@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from conf.errors import Refusal
 from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
+from trainer.migrate.shell import LOOKUP
 
 PROGRAM = r"(.*[/.])?rlhf(\.py)?"
 _AGGREGATIONS = {"grpo": "seq-mean-token-mean", "bnpo": "token-mean", "dr_grpo": "seq-mean-token-sum-norm"}
@@ -25,12 +26,18 @@ _DROPPED = {
     "dataset-num-proc load-from-cache-file": "lengths come from image headers, and are cached",
     "data-seed": "--seed seeds everything",
     "vllm-server-host vllm-server-port vllm-server-base-url": "LookOnce starts the engine itself",
+    "$IMAGE_MAX_TOKEN_NUM": "set data.max_pixels to it times a token's pixels, which are 1024 on Qwen3-VL",
     "$PYTORCH_CUDA_ALLOC_CONF": "an engine that sleeps gets the allocator that it needs",
 }
 
 
 def convert(job: Migration) -> None:
     job.choice("rlhf-type", {"grpo": None}, "grpo")
+    for name in ("global-batch-size", "micro-batch-size"):
+        if "rlhf-type" in job.script.flags and (flag := job.script.flags.get(name)):
+            raise Refusal(
+                f"{flag} belongs to `megatron rlhf`, whose units and defaults differ. Give a `swift rlhf` job."
+            )
     job.set_model("model")
     is_lora = _tuning(job)
     _data(job)
@@ -39,6 +46,7 @@ def convert(job: Migration) -> None:
     _loss(job, is_lora)
     _memory(job, is_lora)
     _intervals(job, updates)
+    _constant_rate(job)
     _tracking(job)
     job.drop(_DROPPED)
 
@@ -192,8 +200,6 @@ def _loss(job: Migration, is_lora: bool) -> None:
             "max-grad-norm": (f"{OPTIM}.clip_grad", 1.0),
         }
     )
-    if job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant_with_warmup":
-        job.overrides[f"{OPTIM}.lr_scheduler_type"] = "constant"
     if job.switch("dynamic-sample"):
         job.overrides["algorithm.filter_groups.enable"] = True
         job.overrides["algorithm.filter_groups.max_num_gen_batches"] = 1 + job.count("max-resample-times", 3)
@@ -248,6 +254,17 @@ def _intervals(job: Migration, updates: int) -> None:
     job.overrides["trainer.log_freq"] = max(steps("logging-steps", 5), 1)
 
 
+def _constant_rate(job: Migration) -> None:
+    """Our `constant` warms up, which Transformers' does only under another name."""
+    if job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant":
+        job.overrides[f"{OPTIM}.lr_warmup_steps_ratio"] = 0.0
+        job.overrides.pop(f"{OPTIM}.lr_warmup_steps", None)
+        for name in ("warmup-ratio", "warmup-steps"):
+            job.note(name, "is dropped: ms-swift's constant schedule has no warm-up")
+    elif job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant_with_warmup":
+        job.overrides[f"{OPTIM}.lr_scheduler_type"] = "constant"
+
+
 def _tracking(job: Migration) -> None:
     named = job.texts("report-to") or ["tensorboard"]
     trackers = [name for name in ("wandb", "swanlab", "tensorboard") if name in named]
@@ -265,5 +282,5 @@ def _tracking(job: Migration) -> None:
         }
     )
     if job.switch("log-completions"):
-        job.overrides["trainer.rollout_data_dir"] = "${trainer.default_local_dir}/completions"
+        job.overrides["trainer.rollout_data_dir"] = LOOKUP.format("trainer.default_local_dir") + "/completions"
         job.overrides["trainer.log_train_generations"] = _LOGGED_SAMPLES

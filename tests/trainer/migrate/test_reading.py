@@ -22,6 +22,12 @@ FORMS = {
     ),
     "comments": "# it's a job\n" + "".join(f"{line}  # --beta 9\n" for line in SWIFT.splitlines()),
     "a flag commented out": CONTINUED.join([*VARIABLES, "swift rlhf", FLAGS[0], "# --beta 9", *FLAGS[1:]]),
+    "a comment in backticks": CONTINUED.join([*VARIABLES, "swift rlhf", FLAGS[0], "`# the model`", *FLAGS[1:]]),
+    "text used as an array": "\n".join([*VARIABLES, f'A="{" ".join(FLAGS)}"; B=""', "swift rlhf ${A[@]} ${B[@]}"]),
+    "an array that may be empty": "\n".join([*VARIABLES, "A=(", *FLAGS, ")", 'swift rlhf ${A[@]+"${A[@]}"}']),
+    "other assignments": f"""readonly {VARIABLES[0]}
+: "${{GPUS:=8}}"
+NPROC_PER_NODE=${{GPUS:?set it}} swift rlhf {" ".join(FLAGS)}""",
     "arrays alone": "\n".join([*VARIABLES, "A=(", *FLAGS[:9], ")", "A+=(", *FLAGS[9:20], ") ; B=(", *FLAGS[20:], ")"]),
     "torchrun": f"export {VARIABLES[0]}\ntorchrun --nproc_per_node=8 swift/cli/rlhf.py {' '.join(FLAGS)}",
     "script": f"""#!/bin/bash
@@ -106,6 +112,44 @@ def test_text_reaches_the_config_as_the_tool_would_get_it(migrate):
     assert settings["data.train_files"] == ["/数据 1,2.json#5", "/it's.json"]
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r"'\${oc.env:HOME}'", r"\${oc.env:HOME}"),
+        ("'$''{oc.env:HOME}'", "${oc.env:HOME}"),
+        (r'"\\\${oc.env:HOME}"', r"\${oc.env:HOME}"),
+        (r"'\frac{\${x}}{2}'", r"\frac{\${x}}{2}"),
+        (r'"a\\$WHO"', r"a\me"),
+    ],
+)
+def test_only_unset_variables_are_interpolated(migrate, monkeypatch, typed, meant):
+    monkeypatch.setenv("WHO", "me")
+    output = migrate("swift", f"NPROC_PER_NODE=8\n--system {typed}")
+    assert settings_of(*output.lines)["data.system_prompt"] == meant
+    assert "$HOME" not in output.notes
+
+
+def test_flags_that_depend_on_a_variable(migrate):
+    text = '--lr 1e-5 ${WANDB_API_KEY:+--use-wandb --wandb-key "${WANDB_API_KEY}"}'
+    unset, given = migrate("slime", text), migrate("slime", f"WANDB_API_KEY=hush\n{text}")
+    assert (unset.overrides["trainer.logger"], given.overrides["trainer.logger"]) == ("[console]", "[console,wandb]")
+    assert "$WANDB_API_KEY (line 1) is not set" in unset.notes
+    assert "hush" not in "".join([*given.lines, given.notes])
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("s3://me:hu/sh@bucket/a.json", "s3://bucket/a.json"),
+        ("https://127.0.0.1/a.json#token=hush", "https://127.0.0.1/a.json"),
+        ("me:hush@127.0.0.1:8080", "127.0.0.1:8080"),
+        ("https://127.0.0.1:8080/a@train#100", "https://127.0.0.1:8080/a@train#100"),
+    ],
+)
+def test_a_url_loses_only_its_credentials(migrate, typed, kept):
+    assert migrate("slime", f"--prompt-data '{typed}'").overrides["data.train_files"] == f"'{kept}'"
+
+
 def test_nothing_is_run(migrate, tmp_path):
     touch = f"touch {tmp_path}/ran"
     output = migrate("slime", f"{touch}\nWHERE=$({touch})\n--other `{touch}` --save $WHERE/out; {touch}")
@@ -138,6 +182,7 @@ def test_no_credential_is_printed(migrate, ending, status):
         ("data.train_batch_size=8", "has no flag"),
         ("--model a/b\n--system 'Be brief.\n--beta 0", "Line 2 opens a quote"),
         ("--model ${NAME", "Line 1 opens a quote or a brace"),
+        ("NPROC_PER_NODE=8\n--system $'Be\\tbrief.'", "only a running shell"),
         ("ARGS=(\n--model a/b", "Line 1 opens an array"),
         ("swift rlhf --beta 0\nswift rlhf --beta 1", "Lines 1 and 2 each start a job"),
         ("NPROC_PER_NODE=$GPUS\n--beta 0", "needs $GPUS. Give it a plain value"),

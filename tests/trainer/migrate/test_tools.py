@@ -133,6 +133,19 @@ def test_swifts_units_and_defaults(migrate):
     assert subset(settings_of(*output.lines), expected) == expected
 
 
+@pytest.mark.parametrize(("schedule", "warms"), [("constant", False), ("constant_with_warmup", True)])
+def test_swifts_constant_schedule_has_no_warmup(migrate, schedule, warms):
+    output = migrate("swift", f"NPROC_PER_NODE=8\n--lr_scheduler_type {schedule} --warmup_ratio 0.1 --warmup_steps 5")
+    settings = settings_of(*output.lines)
+    assert settings[f"{OPTIM}.lr_scheduler_type"] == "constant"
+    assert (settings[f"{OPTIM}.lr_warmup_steps_ratio"] > 0, settings[f"{OPTIM}.lr_warmup_steps"] > 0) == (warms, warms)
+    assert ("--warmup_ratio (line 2) is dropped" in output.notes) != warms
+
+
+def test_swifts_limit_on_image_tokens_names_our_key(migrate):
+    assert "set data.max_pixels" in migrate("swift", "IMAGE_MAX_TOKEN_NUM=1024 NPROC_PER_NODE=8\n--beta 0").notes
+
+
 @pytest.mark.parametrize(
     ("tool", "text", "cause"),
     [
@@ -149,6 +162,7 @@ def test_swifts_units_and_defaults(migrate):
         ("slime", "--eval-prompt-data a b c", "takes pairs"),
         ("slime", "--rm-type gpqa", "only as one of: math"),
         ("slime", "--rlhf_type grpo --model a/b", "None of the file's flags is this tool's"),
+        ("swift", "megatron rlhf --rlhf_type grpo --global_batch_size 64", "belongs to `megatron rlhf`"),
         ("swift", "--rlhf_type dpo", "only as one of: grpo"),
         ("swift", "NPROC_PER_NODE=3\n--num_generations 2", "whole groups of 2"),
         ("swift", "NPROC_PER_NODE=8\n--use_vllm maybe", "only as one of: true"),

@@ -12,6 +12,7 @@ from trainer.plan.activations import Lengths, Row, activations
 from trainer.plan.models import Count, ModelSize
 from workers.device import dtype_named
 from workers.rank import ModelSpec
+from workers.rollout.native import MAX_COHORTS
 from workers.training.megatron.spec import stage_lengths
 
 
@@ -149,8 +150,10 @@ def engine_footprint(
     size = 1 if is_native else rollout.tensor_model_parallel_size
     weights = model.whole.total * computed / size
     if is_native or config.trainer.device == "cpu":
-        groups = min(max(1, rollout.max_num_seqs // rollout.n), math.ceil(config.data.train_batch_size * size / ranks))
-        cache = groups * (lengths.prompt + rollout.n * lengths.response) * kv_bytes_per_token(config, spec, model)
+        own, at_once = math.ceil(config.data.train_batch_size * size / ranks), max(1, rollout.max_num_seqs // rollout.n)
+        # A prompt stays until its last response ends, while further groups join.
+        tokens = min(own, MAX_COHORTS * at_once) * lengths.prompt + min(own, at_once) * rollout.n * lengths.response
+        cache = tokens * kv_bytes_per_token(config, spec, model)
     else:
         cache = max(0.0, rollout.gpu_memory_utilization * device_bytes - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):

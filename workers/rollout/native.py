@@ -1,5 +1,6 @@
 """The native engine: Transformers' own modules, with a KV cache that knows about groups."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conf.rollout_schema import RolloutConfig
-from workers.batch import Generated, Group, Prompt, Response
+from workers.batch import Generated, Group, Prompt
 from workers.cluster.host import Host
 from workers.models.attention import AttentionLayout
 from workers.models.packing import DecoderInput, pack
@@ -15,10 +16,13 @@ from workers.models.policy import Policy
 from workers.models.routing import RoutedLayout, Routing
 from workers.models.source import named_weights
 from workers.rank import ModelSpec, Rank
+from workers.rollout.cohort import Cohort
 from workers.rollout.engine import Engine, Sampling
-from workers.rollout.kv_cache import DecodeLayout, PrefillLayout, PromptCache
-from workers.rollout.sampler import Sampler
+from workers.rollout.kv_cache import DecodeLayout, JoinedLayout, PrefillLayout, PromptCache
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
+
+# Each costs a call of attention in every layer, and keeps its prompts until their last responses end.
+MAX_COHORTS = 4
 
 
 class NativeEngine(Engine):
@@ -30,6 +34,7 @@ class NativeEngine(Engine):
         self.reports_experts = reports_experts
         self.config = config
         self.policy = Policy(spec.source(), Rank.of(host).features, spec.device, config.temperature)
+        _fuse_norms(self.policy.family.layers(self.policy.model)[1])
         self.weights = named_weights(self.policy.model)
         super().__init__(host, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
         for weight in self.weights.values():
@@ -45,9 +50,21 @@ class NativeEngine(Engine):
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
-        at_once = max(1, self.config.max_num_seqs // sampling.n)
-        starts = range(0, len(prompts), at_once)
-        return [own for start in starts for own in self._generate_together(prompts[start : start + at_once], sampling)]
+        """As responses end, further groups take their place."""
+        limit, begun = self.config.max_num_seqs, 0
+        at_once = max(1, limit // sampling.n)
+        cohorts: dict[int, Cohort] = {}  # By their first prompt.
+        results: dict[int, list[Generated]] = {}
+        while cohorts or begun < len(prompts):
+            room = (limit - sum(map(len, cohorts.values()))) // sampling.n if cohorts else at_once
+            if len(cohorts) < MAX_COHORTS and 0 < min(len(prompts) - begun, math.ceil(at_once / 2)) <= room:
+                cohorts[begun] = self._begin(prompts[begun : begun + room], sampling)
+                begun = min(begun + room, len(prompts))
+            else:
+                self._extend(list(cohorts.values()), axes=len(prompts[0].positions))
+            for first in [first for first, cohort in cohorts.items() if not len(cohort)]:
+                results[first] = cohorts.pop(first).results()
+        return [generated for first in sorted(results) for generated in results[first]]
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
         for name, tensor in bucket.items():
@@ -57,57 +74,29 @@ class NativeEngine(Engine):
     def _nothing(self) -> Tensor:
         return torch.empty(0, device=self.device.kind, dtype=self.device.compute_dtype)
 
-    def _generate_together(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Generated]:
-        device = self.device.kind
-        requests = [(prompt, sample) for prompt in prompts for sample in range(sampling.n)]
+    def _begin(self, prompts: Sequence[Prompt], sampling: Sampling) -> Cohort:
+        """Up to each response's first token."""
         group_size = sampling.n if self.policy.config.share_prefix else 1
-        hidden, cache, prompt_experts = self._prefill([prompt for prompt, _ in requests[::group_size]])
-        layout = DecodeLayout(cache, group_size)
-        sampler = Sampler(requests, sampling, device)
-        head = self.policy.model.get_output_embeddings()
-        starts = torch.tensor([prompt.next_position for prompt, _ in requests], device=device)
-        axes = len(prompts[0].positions)
+        hidden, cache, experts = self._prefill([prompt for prompt in prompts for _ in range(sampling.n // group_size)])
+        # Not around the prefill, whose image features the training passes use too.
+        with torch.inference_mode():
+            stops = self.stop_tokens[:0] if sampling.ignore_eos else self.stop_tokens
+            cohort = Cohort(prompts, sampling, DecodeLayout(cache, group_size), stops, experts)
+            cohort.extend(self.policy.model.get_output_embeddings()(hidden).repeat_interleave(group_size, dim=0))
+        return cohort
 
-        tokens = torch.zeros(len(requests), sampling.max_tokens, dtype=torch.long, device=device)
-        log_probs = torch.zeros(tokens.shape, device=device)
-        lengths = torch.tensor([sampling.tokens_after(prompt) for prompt, _ in requests], device=device)
-        stops = self.stop_tokens[:0] if sampling.ignore_eos else self.stop_tokens
-        running = torch.arange(len(requests), device=device)
-        experts = None
-        if self.reports_experts:  # [responses, max tokens, layers, experts a token]
-            experts = prompt_experts[0].new_zeros((*tokens.shape, *prompt_experts[0].shape[1:]))
-        logits = head(hidden).repeat_interleave(group_size, dim=0)
-        for position in range(sampling.max_tokens):
-            tokens[running, position], log_probs[running, position] = sampler.sample(logits, running, position)
-            ended = (tokens[running, position, None] == stops).any(dim=1) | (lengths[running] == position + 1)
-            if ended.any():
-                lengths[running[ended]] = position + 1
-                running = running[~ended]
-                if not len(running):
-                    break
-                layout.keep(~ended)
-            layout.advance()
-            step = DecoderInput(
-                token_ids=tokens[running, position],
-                positions=(starts[running] + position).expand(axes, -1),
-                image_slots=torch.zeros_like(running, dtype=torch.bool),
-                images=(),
-            )
-            hidden, chosen = self._decode(step, layout)
-            logits = head(hidden)
-            if experts is not None:
-                experts[running, position] = chosen
-        stop_set = set(stops.tolist())
-        responses = [
-            Response.sampled(ids[:length], scores[:length], stop_set, _kept(experts, (number, slice(length - 1))))
-            for number, (ids, scores, length) in enumerate(
-                zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
-            )
-        ]
-        return [
-            Generated(tuple(responses[first : first + sampling.n]), _kept(prompt_experts[first // group_size]))
-            for first in range(0, len(responses), sampling.n)
-        ]
+    @torch.inference_mode()
+    def _extend(self, cohorts: list[Cohort], axes: int) -> None:
+        """One more token for every running response, in one pass."""
+        sizes = list(map(len, cohorts))
+        tokens, positions = map(torch.cat, zip(*(cohort.next_inputs() for cohort in cohorts), strict=True))
+        inputs = DecoderInput(tokens, positions.expand(axes, -1), torch.zeros_like(tokens, dtype=torch.bool), ())
+        layouts = [cohort.layout for cohort in cohorts]
+        hidden, chosen = self._decode(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
+        logits = self.policy.model.get_output_embeddings()(hidden).split(sizes)
+        experts = chosen.split(sizes) if self.reports_experts else [None] * len(sizes)
+        for cohort, own_logits, own_experts in zip(cohorts, logits, experts, strict=True):
+            cohort.extend(own_logits, own_experts)
 
     def _prefill(self, prompts: Sequence[Prompt]) -> tuple[Tensor, PromptCache, list[Any]]:
         """Each prompt's last hidden state, [prompts, hidden], all its keys and values, and its experts or None."""
@@ -130,6 +119,9 @@ class NativeEngine(Engine):
         return hidden, routing.stacked(self.policy.model.config.text_config.num_hidden_layers)
 
 
-def _kept(experts: Tensor | None, part: Any = slice(None)) -> Tensor | None:
-    """Copied: a view would be sent with all of the memory behind it."""
-    return None if experts is None else experts[part].to("cpu", copy=True)
+def _fuse_norms(layers: nn.Module) -> None:
+    """PyTorch's norm is one call where Transformers' is eight, and decoding is bound by the number of calls."""
+    modules: dict[str, Any] = dict(layers.named_modules())
+    for name, norm in modules.items():
+        if type(norm).__name__.endswith("RMSNorm"):
+            layers.set_submodule(name, nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta"))

@@ -11,6 +11,8 @@ from workers.batch import Prompt
 from workers.device import HARDWARE
 from workers.rollout.engine import Sampling
 
+BLOCK = 128  # Divides every published vocabulary.
+
 
 class Sampler:
     def __init__(self, requests: Sequence[tuple[Prompt, int]], sampling: Sampling, device: str) -> None:
@@ -26,19 +28,16 @@ class Sampler:
     def sample(self, logits: Tensor, responses: Tensor, position: int) -> tuple[Tensor, Tensor]:
         """logits [running, vocabulary] of the `responses` [running] -> their tokens and log-probs, each [running]."""
         logits = logits.float()
-        if not logits.isfinite().all():
+        if not logits.sum().isfinite():
             raise FloatingPointError("The model gave non-finite logits. Check the checkpoint, or lower the rate.")
         if self.sampling.repetition_penalty != 1:
             logits = self._penalise(logits, responses)
         if self.sampling.temperature == 0:
             tokens, log_probs = logits.argmax(dim=-1), logits.new_zeros(len(logits))
         else:
-            distribution = self._truncate(logits / self.sampling.temperature).log_softmax(dim=-1)
-            # In the widest type, so that rare tokens late in a large vocabulary keep their share.
-            cumulative = distribution.exp().cumsum(dim=-1, dtype=self.draws.dtype)
-            targets = self.draws[responses, position, None] * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
-            log_probs = distribution.gather(1, tokens[:, None])[:, 0]
+            probabilities = self._truncate(logits / self.sampling.temperature).softmax(dim=-1)
+            tokens = _pick(probabilities, self.draws[responses, position, None])
+            log_probs = probabilities.gather(1, tokens[:, None])[:, 0].log()
         if self.seen is not None:
             self.seen[responses, tokens] = True
         return tokens, log_probs
@@ -60,3 +59,21 @@ class Sampler:
             beyond = ranked.cumsum(dim=-1) - ranked >= self.sampling.top_p
             logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
         return logits
+
+
+def _pick(probabilities: Tensor, draws: Tensor) -> Tensor:
+    """[running, vocabulary] and draws in [0, 1), [running, 1] -> the tokens at those quantiles, [running].
+
+    First a block and then a token in it, since a running sum of the whole vocabulary is slow.
+    """
+    blocks = probabilities.unflatten(1, (-1, math.gcd(probabilities.shape[1], BLOCK)))
+    masses = blocks.sum(dim=-1)
+    # In the widest type, so that rare tokens late in a large vocabulary keep their share.
+    ends = masses.cumsum(dim=-1, dtype=draws.dtype)
+    targets = draws * ends[:, -1:]
+    block = torch.searchsorted(ends, targets, right=True)
+    within = (1 - (ends.gather(1, block) - targets) / masses.gather(1, block)).clamp(
+        0, 1 - torch.finfo(draws.dtype).eps
+    )
+    ends = blocks.take_along_dim(block[:, :, None], dim=1)[:, 0].cumsum(dim=-1, dtype=draws.dtype)
+    return (block * blocks.shape[2] + torch.searchsorted(ends, within * ends[:, -1:], right=True))[:, 0]

@@ -113,6 +113,26 @@ def test_limits_bound_what_runs_at_once(train, key, limit, largest):
         assert sizes["prefill"][:4] == [len(line["prompt_ids"]) for line in run.rollouts()[::3]]
 
 
+@pytest.mark.parametrize("family", ["tiny_qwen3vl", pytest.param("tiny_qwen3vl_moe", marks=pytest.mark.slow)])
+def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step, family):
+    changes = {f"{MODEL}.path": checkpoint(family), f"{ROLLOUT}.n": 2, "data.max_response_length": 24}
+    changes |= {"data.train_files": f"{one_step['data.train_files']}#12", "data.train_batch_size": 12}
+    changes |= {f"{ACTOR}.router_replay.mode": "R3"} if family.endswith("moe") else {}
+    sizes = []
+
+    def note(module, inputs, _):
+        if isinstance(module, torch.nn.Embedding) and torch.is_inference_mode_enabled():
+            sizes.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        run = train({**changes, f"{ROLLOUT}.max_num_seqs": 4})
+    fed = [len(line["response_ids"]) - 1 for line in run.rollouts()]
+    assert max(sizes) == 4 and sum(sizes) == sum(fed)
+    assert len(sizes) < sum(max(fed[first : first + 4]) for first in range(0, len(fed), 4))
+    assert responses_by_row(run) == responses_by_row(train(changes))
+    assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
+
+
 def test_responses_end_at_the_first_stop_token(train, checkpoint):
     stops = {*range(0, 320, 6), transformers.AutoTokenizer.from_pretrained(checkpoint()).eos_token_id}
     for line in train().rollouts():
@@ -147,6 +167,21 @@ def test_tokens_are_drawn_in_proportion():
     shares = tokens.bincount(minlength=4) / draws
     assert shares[1] == 0
     assert shares.tolist() == pytest.approx([0.5 / 0.95, 0, 0.3 / 0.95, 0.15 / 0.95], abs=0.025)
+
+
+def test_a_draw_picks_the_token_at_its_quantile():
+    """In a vocabulary of many blocks, most of whose tokens and some of whose blocks cannot be drawn."""
+    torch.manual_seed(0)
+    logits = (4 * torch.randn(500, 1280)).masked_fill(torch.arange(1280) // 128 % 3 == 0, -100)
+    prompt = Prompt(0, torch.tensor([0]), torch.tensor([False]), torch.tensor([[0]]), ())
+    sampler = Sampler([(prompt, sample) for sample in range(500)], Sampling(500, 1, seed=0, step=1, top_k=200), "cpu")
+    sampler.draws[:2, 0] = torch.tensor([0, 1 - 1e-15], dtype=torch.float64)
+    tokens, log_probs = sampler.sample(logits, torch.arange(500), 0)
+    exact = transformers.TopKLogitsWarper(200)(None, logits.double()).softmax(dim=-1)
+    expected = torch.searchsorted(exact.cumsum(dim=-1), sampler.draws, right=True)[:, 0]
+    expected[1] = exact[1].nonzero().max()
+    assert tokens.tolist() == expected.tolist()
+    torch.testing.assert_close(log_probs, exact[torch.arange(500), tokens].log().float())
 
 
 def test_large_attention_scores_survive_bf16():

@@ -11,7 +11,7 @@ _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    for check in (_training, _lora, _replay, _cluster, _data, _rewards, _folders, _algorithm, _correction):
+    for check in (_training, _lora, _replay, _cluster, _data, _rewards, _folders, _algorithm, _correction, _ahead):
         yield from check(config)
 
 
@@ -136,3 +136,16 @@ def _correction(config: Config) -> Iterator[str]:
         yield f"loss_mode=bypass_mode and loss_type=reinforce need {_CORRECTION}.bypass_mode=true. Set it."
     if correction.loss_type == "reinforce" and loss_mode not in ("vanilla", "bypass_mode"):
         yield f"{_CORRECTION}.loss_type=reinforce would replace loss_mode={loss_mode}. Keep one of them."
+
+
+def _ahead(config: Config) -> Iterator[str]:
+    if not config.generates_ahead:
+        return
+    mode, correction = "trainer.v1.trainer_mode=separate_async", config.algorithm.rollout_correction
+    if config.actor_rollout_ref.hybrid_engine:
+        yield f"{mode} needs an engine with devices of its own. Set actor_rollout_ref.hybrid_engine=false."
+    if not (correction.corrects or correction.bypass_mode):
+        yield (
+            f"{mode} trains on responses of older weights, and must correct for that. "
+            "Set rollout_correction=token_is, or another choice than none."
+        )

@@ -11,7 +11,7 @@ from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import RewardConfig
 from conf.rollout_schema import RolloutConfig
 from conf.setting import section, setting
-from conf.trainer_schema import TrainerConfig
+from conf.trainer_schema import ProfilerConfig, TrainerConfig
 
 MODEL_PARTS = ("vision", "aligner", "language")
 
@@ -209,12 +209,17 @@ class Config:
     critic: CriticConfig = section(CriticConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+    global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
 
     @property
     def sampling_seed(self) -> int:
         own = self.actor_rollout_ref.rollout.seed
         return self.trainer.seed if own is None else own
+
+    @property
+    def generates_ahead(self) -> bool:
+        return self.trainer.v1.trainer_mode == "separate_async"
 
     @property
     def replay_mode(self) -> str:

@@ -1,4 +1,4 @@
-"""The keys under `trainer`."""
+"""The keys under `trainer` and `global_profiler`."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,21 @@ class WandbConfig:
 
 
 @dataclass
+class ProfilerConfig:
+    steps: list[int] | None = setting(None, "Steps of which each rank writes a trace to the run folder.", at_least=1)
+    tool: str = setting("torch", "No effect: traces always come from PyTorch's profiler.", choices=("torch",))
+
+
+@dataclass
+class ModeConfig:
+    trainer_mode: str = setting(
+        "sync",
+        "`separate_async`: an engine with a pool of its own generates the next batch while this one trains.",
+        choices=("sync", "separate_async"),
+    )
+
+
+@dataclass
 class TrainerConfig:
     device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda", "npu"))
     executor: str = setting("ray", "`inline` runs the workers in the driver's process.", choices=("ray", "inline"))
@@ -23,6 +38,10 @@ class TrainerConfig:
     device_memory_gb: float | None = setting(
         None, "GiB of one device, for the plan. Null: as detected, else 80 for a GPU and 64 for an NPU.", above=0
     )
+    device_peak_tflops: float | None = setting(
+        None, "TFLOP/s of one device in the compute type, for MFU. Null: by its name, if that is known.", above=0
+    )
+    v1: ModeConfig = section(ModeConfig)
     seed: int = setting(1, "Seeds the order of rows and every sampled token.", at_least=0)
     total_epochs: int = setting(30, "Passes over the rows, counted at one batch a step.", at_least=1)
     total_training_steps: int | None = setting(None, "Steps in all; wins over the epochs.", at_least=1)

@@ -31,7 +31,7 @@ If the gap is expected, raise actor_rollout_ref.rollout.agreement_tolerance."""
 
 
 class Agreement:
-    """Only plain temperature sampling can be compared. Under it, the step's own numbers serve, at no cost."""
+    """Only plain temperature sampling from the present weights can be compared. Then a step's own numbers serve."""
 
     def __init__(self, config: Config, roles: Roles) -> None:
         self.config = config
@@ -39,12 +39,12 @@ class Agreement:
         rollout = config.actor_rollout_ref.rollout
         by_precision = TOLERANCES[roles.actor.spec.device.compute_dtype] / min(rollout.temperature, 1)
         self.tolerance = rollout.agreement_tolerance or by_precision
-        self.is_plain = training_sampling(config, 0, 0).is_plain
+        self.is_comparable = training_sampling(config, 0, 0).is_plain and not config.generates_ahead
         self._alarm: float | None = None  # The gap that warns, once the first check has passed.
 
     def probe_if_needed(self, groups: list[Group], step: int) -> None:
-        """Under any other sampling, a few of the first step's prompts are answered once more, plainly."""
-        if self.is_plain or self._alarm is not None:
+        """Otherwise a few of the first step's prompts are answered once more, plainly."""
+        if self.is_comparable or self._alarm is not None:
             return
         prompts = sorted((group.prompt for group in groups), key=lambda prompt: -len(prompt.images))[:PROBE_PROMPTS]
         sampling = replace(training_sampling(self.config, step, 0), n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
@@ -55,7 +55,7 @@ class Agreement:
 
     def watch(self, batch: Experience, step: int) -> None:
         """After the step's passes, and before anything of it is saved."""
-        if not self.is_plain:
+        if not self.is_comparable:
             return
         if self.config.algorithm.rollout_correction.bypass_mode:  # Later mini-batches met updated weights.
             batch = batch.select(batch.mini_batches(self.config.actor_rollout_ref.actor.ppo_mini_batch_size)[0])

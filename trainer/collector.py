@@ -1,13 +1,17 @@
 """Draws a step's prompts, and has them answered and scored."""
 
+import functools
 import itertools
 import logging
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from conf.errors import RunFailure
 from trainer.algorithms.dapo import is_tied, with_overlong_penalty
+from trainer.checkpoints.ahead import read_ahead, write_ahead
 from trainer.data.loader import Batch, Loader
 from trainer.data.order import RowOrder
 from trainer.data.rows import Row
@@ -27,6 +31,22 @@ MAX_FRUITLESS_ROUNDS = 10
 MAX_FIRST_EMPTY_STEPS = 5
 
 
+class Generation(NamedTuple):
+    """A batch that the engine was given."""
+
+    position: tuple[int, int]  # Of the order, before these rows.
+    rows: list[Row]
+    groups: Pending[list[Group]]
+
+
+class Round(NamedTuple):
+    """A batch that was answered, while its rewards may still be under way."""
+
+    rows: list[Row]
+    groups: list[Group]
+    scoring: Pending[list[Rollout]]
+
+
 class Collector:
     def __init__(self, job: Job, roles: Roles, loader: Loader) -> None:
         self.job = job
@@ -37,35 +57,85 @@ class Collector:
             len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
         )
         self.has_kept = False
+        self._has_experts = config.replay_mode == "R3"
         self._next_batch: Pending[Batch] | None = None
+        self._ahead: Generation | None = None
 
-    def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
-        """The groups to train on, while their rewards may still be under way. The filter may leave none."""
+    def collect(self, step: int, metrics: StepMetrics) -> Round:
+        """What to train on. The filter may leave nothing."""
         if self.config.algorithm.filter_groups.enable:
             kept = self._collect_untied(step, metrics)
-            collected = [rollout.group for rollout in kept], lambda: kept
+            collected = Round([rollout.row for rollout in kept], [rollout.group for rollout in kept], lambda: kept)
         else:
             collected = self._round(step, 1, metrics)
         metrics.count("training/epoch", self.order.epoch)
         return collected
 
-    def greedy_scores(self, rollouts: list[Rollout], step: int) -> Tensor:
-        """ReMax's baselines, [groups]: the score of one more, greedy, response to each prompt."""
+    def start_baselines(self, rows: list[Row], groups: list[Group], step: int, metrics: StepMetrics) -> Pending[Tensor]:
+        """ReMax's, [groups]: the score of one more, greedy, response to each prompt."""
         greedy = replace(training_sampling(self.config, step, 1), n=1, temperature=0.0)
-        groups = self.roles.generate([rollout.group.prompt for rollout in rollouts], greedy)
-        return scores_of(self._start_scoring([rollout.row for rollout in rollouts], groups, step)())
+        with metrics.timer("gen_max"):
+            scoring = self._start_scoring(rows, self.roles.generate([own.prompt for own in groups], greedy), step)
 
-    def _round(self, step: int, number: int, metrics: StepMetrics) -> tuple[list[Group], Pending[list[Rollout]]]:
+        def scores() -> Tensor:
+            with metrics.timer("reward"):
+                return scores_of(scoring())
+
+        return scores
+
+    def start_ahead(self, step: int, metrics: StepMetrics) -> None:
+        """Has the present weights generate the first round of `step`, the next one."""
+        # The last step's checkpoint gets one too, so that a run which is extended equals a longer one.
+        if step <= self.job.total_steps or self.config.trainer.save_freq > 0:
+            self._ahead = self._start_round(step, 1, metrics)
+
+    def finish_ahead(self, metrics: StepMetrics) -> None:
+        """No call is under way between steps, so validating and saving find the engine free."""
+        if self._ahead:
+            with metrics.timer("gen"):
+                self._ahead.groups()
+
+    def position(self) -> tuple[int, int]:
+        """In the rows. A round ahead is not used up yet, so a run that lacks its responses draws it again."""
+        return self._ahead.position if self._ahead else self.order.position()
+
+    def save_ahead(self, folder: Path, step: int) -> None:
+        if self._ahead:
+            write_ahead(folder, self._ahead.groups(), training_sampling(self.config, step, 1), self._has_experts)
+
+    def load_ahead(self, folder: Path, step: int) -> None:
+        """Once the order is back at the checkpoint's position."""
+        if not self.config.generates_ahead or step > self.job.total_steps:
+            return
+        position, self._next_batch = self.order.position(), functools.cache(self._start_loading())
+        _, prompts = self._next_batch()
+        if groups := read_ahead(folder, prompts, training_sampling(self.config, step, 1), self._has_experts):
+            self._ahead = Generation(position, self._draw(step)[0], lambda: groups)
+
+    def _round(self, step: int, number: int, metrics: StepMetrics) -> Round:
+        if self.config.generates_ahead:
+            metrics.add("training/staleness", float(self._ahead is not None))
+        generation, self._ahead = self._ahead or self._start_round(step, number, metrics), None
+        metrics.count("data/skipped_rows", self.config.data.train_batch_size - len(generation.rows))
+        with metrics.timer("gen"):
+            groups = generation.groups()
+        with metrics.timer("reward"):
+            return Round(generation.rows, groups, self._start_scoring(generation.rows, groups, step))
+
+    def _start_round(self, step: int, number: int, metrics: StepMetrics) -> Generation:
         with metrics.timer("update_weights"):
             self.roles.sync_weights()
         with metrics.timer("gen"):
-            rows, prompts = (self._next_batch or self._start_loading())()
-            self.order.batches_drawn += 1
-            self._next_batch = self._start_loading() if step < self.job.total_steps else None
-            metrics.count("data/skipped_rows", self.config.data.train_batch_size - len(rows))
-            groups = self.roles.generate(prompts, training_sampling(self.config, step, number))
-        with metrics.timer("reward"):
-            return groups, self._start_scoring(rows, groups, step)
+            position = self.order.position()
+            rows, prompts = self._draw(step)
+            groups = self.roles.start_generating(prompts, training_sampling(self.config, step, number))
+        return Generation(position, rows, functools.cache(groups))
+
+    def _draw(self, step: int) -> Batch:
+        batch = (self._next_batch or self._start_loading())()
+        self.order.batches_drawn += 1
+        self._next_batch = self._start_loading() if step < self.job.total_steps else None
+        return batch
 
     def _start_loading(self) -> Pending[Batch]:
         return self.loader.start(self.job.train_rows, self.order.upcoming())
@@ -80,7 +150,7 @@ class Collector:
         kept: list[Rollout] = []
         fruitless = 0
         for number in itertools.count(1):
-            _, scoring = self._round(step, number, metrics)
+            scoring = self._round(step, number, metrics).scoring
             with metrics.timer("reward"):
                 rollouts = scoring()
             untied = [rollout for rollout in rollouts if not is_tied(rollout, settings.metric)]

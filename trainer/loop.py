@@ -35,12 +35,17 @@ class Loop:
         bypass, saving = algorithm.rollout_correction.bypass_mode, config.trainer.skip_unneeded_work
         trains_actor = step >= config.trainer.critic_warmup
 
-        groups, scoring = self.collector.collect(step, metrics)
+        rows, groups, scoring = self.collector.collect(step, metrics)
         if not groups:
             dump_rollouts(config.trainer.rollout_data_dir, step, [], self.job)
             return []
         batch = Experience.of(groups)
         self.agreement.probe_if_needed(groups, step)
+        baselines = None
+        if algorithm.adv_estimator == "remax":
+            baselines = self.collector.start_baselines(rows, groups, step, metrics)
+        if config.generates_ahead:  # The step has no more use for the engine.
+            self.collector.start_ahead(step + 1, metrics)
 
         # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
         is_read_early = (
@@ -68,7 +73,7 @@ class Loop:
             metrics.add_all("actor", kl_metrics)
         if not bypass:
             self._correct(batch)
-        self._estimate_advantages(batch, rewards, rollouts, step, metrics)
+        self._estimate_advantages(batch, rewards, baselines() if baselines else None, metrics)
 
         if config.needs_critic:
             self.updates.update_critic(batch, step, metrics)
@@ -76,12 +81,13 @@ class Loop:
             self.updates.update_actor(batch, step, has_old, metrics)
         self.agreement.watch(batch, step)
         metrics.describe(batch, rollouts, rewards, config)
+        self.collector.finish_ahead(metrics)
         return rollouts
 
     def state(self) -> dict[str, Any]:
         """All that one step hands to the next, the models aside. The rate and the draws follow from the step."""
         return {
-            "data_position": self.collector.order.position(),
+            "data_position": self.collector.position(),
             "filter_has_kept": self.collector.has_kept,
             "kl_coefficient": self.kl_penalty.coefficient,
             "nonfinite_steps": self.health.bad_steps,
@@ -116,12 +122,8 @@ class Loop:
             batch.weights = correction.importance_weights(gaps, batch.mask, settings).float()
 
     def _estimate_advantages(
-        self, batch: Experience, rewards: Tensor, rollouts: list[Rollout], step: int, metrics: StepMetrics
+        self, batch: Experience, rewards: Tensor, baselines: Tensor | None, metrics: StepMetrics
     ) -> None:
-        baselines = None
-        if self.config.algorithm.adv_estimator == "remax":
-            with metrics.timer("gen_max"):
-                baselines = self.collector.greedy_scores(rollouts, step)
         with metrics.timer("adv"):
             values = None if batch.values is None else batch.values.double()
             inputs = AdvantageInput(rewards, batch.kept, batch.group_size, values, baselines)

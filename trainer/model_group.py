@@ -10,6 +10,7 @@ from trainer.replay import with_routes, without_routes
 from workers.batch import Group, Objective, Output
 from workers.cluster.group import Executor, Shared, WorkerGroup
 from workers.model_worker import ModelWorker
+from workers.models.families.base import Grid
 from workers.models.packing import packed_length
 from workers.rank import ModelSpec
 from workers.training.balance import MicroBatch, deal
@@ -28,6 +29,8 @@ class UpdateResult(PassResult[Output]):
 
     metrics: dict[str, float]  # The objective's, with `loss` and the unclipped `grad_norm`.
     applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
+    micro_batches: list[list[Group]]  # As they were computed: a split group has its prompt in each part.
+    encoded: list[Grid]  # Of the images that a frozen tower computed, on any rank.
 
 
 class ModelGroup(Generic[Output]):
@@ -68,7 +71,9 @@ class ModelGroup(Generic[Output]):
             for name, share in update.shares.items():
                 metrics[name] += share
         joined = self._join(dealt, [update.outputs for update in updates])
-        return UpdateResult(joined.outputs, joined.tokens, dict(metrics), updates[0].applied)
+        computed = [batch.groups for batches in dealt[self._reporting] for batch in batches]
+        encoded = [grid for update in updates for grid in update.encoded]
+        return UpdateResult(joined.outputs, joined.tokens, dict(metrics), updates[0].applied, computed, encoded)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         self.workers.broadcast(ModelWorker.save, folder, with_optimizer)

@@ -1,7 +1,8 @@
 """Starts the worker groups of a job, and gives the loop one plain call for each thing they do."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -97,16 +98,31 @@ class Roles:
         for ranks in self.ranks.values():
             ranks.broadcast(Rank.enter_step, step)
 
+    @contextlib.contextmanager
+    def tracing(self, folder: Path) -> Iterator[None]:
+        """Each rank of each pool writes a trace of what it did meanwhile."""
+        for ranks in self.ranks.values():
+            ranks.broadcast(Rank.start_trace)
+        yield
+        for pool, ranks in self.ranks.items():
+            ranks.broadcast(Rank.finish_trace, folder, pool)
+
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Group]:
-        """A group stays on one replica, which then computes its prompt and its images once."""
+        return self.start_generating(prompts, sampling)()
+
+    def start_generating(self, prompts: list[Prompt], sampling: Sampling) -> Pending[list[Group]]:
+        """With the actor's present weights. The engine's pool takes no other call until this one is awaited.
+
+        A group stays on one replica, which then computes its prompt and its images once.
+        """
         prompts = [replace(prompt, experts=None) for prompt in prompts]
         self.sync_weights()
         shares = even_slices(len(prompts), len(self.rollout.pool) // self.replica_size)
         by_rank = [prompts[share] for share in shares for _ in range(self.replica_size)]
-        answers = itertools.chain(*self.rollout.each(Engine.generate, by_rank, sampling)())
-        return [
+        answers = self.rollout.each(Engine.generate, by_rank, sampling)
+        return lambda: [
             Group(replace(prompt, experts=answer.prompt_experts), answer.responses)
-            for prompt, answer in zip(prompts, answers, strict=True)
+            for prompt, answer in zip(prompts, itertools.chain(*answers()), strict=True)
         ]
 
     def start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
@@ -130,8 +146,10 @@ class Roles:
                     "Set trainer.default_local_dir to a folder that all nodes share."
                 )
 
-    def describe_devices(self) -> list[str]:
-        return [device for ranks in self.ranks.values() for device in ranks.broadcast(Rank.describe_device)]
+    def describe_devices(self, role: str | None = None) -> list[str]:
+        """Of one role, or of all pools."""
+        pools = [self.ranks.get(role, self.ranks["actor"])] if role else list(self.ranks.values())
+        return [device for ranks in pools for device in ranks.broadcast(Rank.describe_device)]
 
     def take_memory_peaks(self) -> dict[str, float]:
         """Of the actor's fullest device, whichever role filled it."""

@@ -1,5 +1,7 @@
 """A run's steps, with the validation, metrics and checkpoints between them."""
 
+import contextlib
+import logging
 from dataclasses import asdict, replace
 
 from trainer.checkpoints import saving
@@ -10,12 +12,16 @@ from trainer.job import Job
 from trainer.loop import Loop
 from trainer.roles import Roles
 from trainer.tracking.console import Console
+from trainer.tracking.earlier import TRACES
 from trainer.tracking.messages import STEP, Entry
 from trainer.tracking.metrics import StepMetrics
 from trainer.tracking.run_folder import RunFolder
 from trainer.tracking.samples import pick_samples
+from trainer.tracking.speed import Speed
 from trainer.tracking.trackers import Trackers
 from trainer.validation import validate, validation_metrics
+
+log = logging.getLogger(__name__)
 
 _OF_VALIDATION = (STEP, "val-", "timing_s/testing")
 
@@ -32,6 +38,8 @@ class Run:
         self.console = console
         self.trackers = trackers
         self.loop = Loop(job, roles, loader)
+        self.speed = Speed(roles)
+        self.traced_steps = job.config.global_profiler.steps or []
 
     def run(self, start: SavedStep | None) -> SavedStep | None:
         """The last step's weights, unless it only validates."""
@@ -48,6 +56,9 @@ class Run:
             return None
         if start:
             self.loop.restore(start.description["loop"])
+            self.loop.collector.load_ahead(start.folder, done + 1)
+        if missed := [step for step in self.traced_steps if not done < step <= self.job.total_steps]:
+            log.warning("global_profiler.steps names %s, which this run does not take.", missed)
         for step in range(done + 1, self.job.total_steps + 1):
             last = self._step(step)
         return last or self._save_weights()
@@ -59,7 +70,9 @@ class Run:
             return frequency > 0 and (step % frequency == 0 or is_last)
 
         self.roles.enter_step(step)
-        with metrics.timer("step"):
+        traces = self.folder.path / TRACES / str(step)
+        tracing = self.roles.tracing(traces) if step in self.traced_steps else contextlib.nullcontext()
+        with tracing, metrics.timer("step"):
             trained = self.loop.run_step(step, metrics)
         validated = None
         if is_due(self.trainer.test_freq) and len(self.job.val_rows):
@@ -68,6 +81,7 @@ class Run:
         if is_due(self.trainer.save_freq):
             with metrics.timer("save_checkpoint"):
                 draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=True)
+                self.loop.collector.save_ahead(draft, step + 1)
         # The step's line comes before its checkpoint, so that a resumed run never lacks one.
         self._track(self._report(metrics), trained if is_due(self.trainer.log_freq) else None, validated)
         self.loop.health.check(step)
@@ -95,6 +109,7 @@ class Run:
             metrics.count(name, count)
         metrics.add_all("actor/perf", self.roles.take_memory_peaks())
         record = metrics.as_record()
+        record |= self.speed.rates(record)
         self.folder.append_metrics(record)
         self.console.show(record)
         return record

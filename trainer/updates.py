@@ -8,6 +8,7 @@ from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import PolicyObjective, ValueObjective
 from trainer.algorithms.schedule import learning_rate
 from trainer.experience import Experience
+from trainer.flops import FlopCount
 from trainer.health import Health
 from trainer.job import Job
 from trainer.model_group import UpdateResult
@@ -26,6 +27,7 @@ class Updates:
         self.config = job.config
         self.total_steps = job.total_steps
         self.layers = job.checkpoint.config.text_config.num_hidden_layers
+        self.flops = {role: FlopCount(model) for role, model in job.models.items()}
         self.actor = job.config.actor_rollout_ref.actor
         self.correction = job.config.algorithm.rollout_correction
 
@@ -126,4 +128,5 @@ class Updates:
     ) -> None:
         metrics.add_all(role, {**defaults, **result.metrics})
         metrics.count("perf/computed_tokens", result.tokens)
+        metrics.count(f"perf/flops/{role}", self.flops[role].of_update(result.micro_batches, result.encoded))
         self.health.record(role, result, metrics)

@@ -107,6 +107,11 @@ class Device:
     def synchronize(self) -> None:
         _module(self.kind).synchronize()
 
+    def profiler(self) -> torch.profiler.profile:
+        """Of an NPU, it sees only the host's side."""
+        kinds = torch.profiler.ProfilerActivity
+        return torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if self.kind == "cuda" else [kinds.CPU])
+
     def describe(self) -> str:
         return f"CPU, {torch.get_num_threads()} threads" if self.kind == "cpu" else _module(self.kind).get_device_name()
 

@@ -2,21 +2,26 @@
 
 import contextlib
 import socket
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.profiler import profile, record_function
 
 from conf.errors import Refusal
 from conf.layout_schema import FSDPConfig
 from conf.schema import ModelConfig
+from workers.batch import Group
 from workers.cluster.group import T
 from workers.cluster.host import Host
 from workers.cluster.link import Link
 from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, choose_interface
 from workers.device import HARDWARE, Device, count_devices
+from workers.models.families.base import Grid
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
 from workers.training.megatron.spec import MegatronSpec
@@ -58,6 +63,30 @@ class Tenant(Protocol):
         """Another role takes the device: free what the config says to."""
 
 
+class WatchedCache(FeatureCache):
+    """Only the rank knows which images a frozen tower had to compute, and the FLOP count needs them."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        super().__init__(capacity_bytes)
+        self.missed: list[str] = []  # Each key ends in its image's own.
+
+    def enter_step(self, step: int) -> None:
+        super().enter_step(step)
+        self.missed = []
+
+    def fetch(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        def noted() -> list[Tensor]:
+            self.missed.append(key)
+            return compute()
+
+        return super().fetch(key, noted)
+
+    def missed_grids(self, groups: Iterable[Group]) -> list[Grid]:
+        """One for each miss of an image of these groups."""
+        grids = {image.key: image.grid for group in groups for image in group.prompt.images}
+        return [grid for key in self.missed for own, grid in grids.items() if key.endswith(own)]
+
+
 class Rank:
     """The first worker of every model process."""
 
@@ -77,8 +106,9 @@ class Rank:
         choose_interface(host.address)
         self.meetings = Meetings(host.address)
         self.on_close = contextlib.ExitStack()
-        self.features = FeatureCache(int(feature_cache_gb * 2**30))
+        self.features = WatchedCache(int(feature_cache_gb * 2**30))
         self._tenant: Tenant | None = None
+        self._profiler: profile | None = None
         self._store: dist.Store | None = None
         self._meshes: dict[tuple[str, int], DeviceMesh] = {}
 
@@ -134,6 +164,16 @@ class Rank:
     def enter_step(self, step: int) -> None:
         self.features.enter_step(step)
 
+    def start_trace(self) -> None:
+        self._profiler, self.host.label = self.device.profiler(), record_function
+        self._profiler.start()
+
+    def finish_trace(self, folder: Path, pool: str) -> None:
+        profiler = self._stop_trace()
+        assert profiler
+        folder.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(folder / f"{pool}_rank{self.index}.json.gz"))
+
     def describe_device(self) -> str:
         return self.device.describe()
 
@@ -144,8 +184,15 @@ class Rank:
         return path.exists()
 
     def close(self) -> None:
+        self._stop_trace()  # Inline, the process outlives a step that failed.
         self.on_close.close()
         if self._store is not None:
             dist.destroy_process_group()
             self._store = None
         self.meetings.close()
+
+    def _stop_trace(self) -> profile | None:
+        profiler, self._profiler, self.host.label = self._profiler, None, contextlib.nullcontext
+        if profiler:
+            profiler.stop()
+        return profiler

@@ -59,7 +59,8 @@ def assert_run_equals_oracle(run, oracle, plain_sampling=True):
 
 
 def without_timings(metrics):
-    varying = ("timing_s/", "perf/time_per_step", "actor/perf/max_memory")
+    varying = ("timing_", "perf/time_per_step", "perf/throughput", "perf/mfu/", "actor/perf/max_memory")
+    varying += ("perf/flops/",)  # It follows what the feature cache holds, and a resumed run's starts empty.
     return [{name: value for name, value in record.items() if not name.startswith(varying)} for record in metrics]
 
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 import conf
 from tests.support import scores
+from tests.support.ranks import run_on_forked_ranks
 from tests.support.runs import ACTOR, ROLLOUT, Run, as_arguments
 from tests.support.samples import encoded, record, write_records
 from trainer.main_ppo import main
@@ -33,8 +34,8 @@ def write_task(file, rows, shuffled=False):
     )
 
 
-def final_accuracy(folder, algorithm, shuffled):
-    settings = {
+def task_settings(folder, algorithm, shuffled):
+    return {
         "model": "tiny_qwen3vl",
         "algorithm": algorithm,
         "data.train_files": write_task(folder / "train.parquet", 512, shuffled),
@@ -51,6 +52,10 @@ def final_accuracy(folder, algorithm, shuffled):
         "trainer.test_freq": 70,
         "trainer.val_before_train": False,
     }
+
+
+def final_accuracy(folder, algorithm, shuffled):
+    settings = task_settings(folder, algorithm, shuffled)
     assert (
         main(["device=cpu", "trainer.executor=inline", f"trainer.default_local_dir={folder}", *as_arguments(settings)])
         == 0
@@ -61,6 +66,15 @@ def final_accuracy(folder, algorithm, shuffled):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_it_learns_from_the_image(tmp_path, algorithm):
     assert final_accuracy(tmp_path, algorithm, shuffled=False) > 0.9
+
+
+@pytest.mark.exhaustive
+def test_it_learns_from_responses_that_are_a_step_old(tmp_path):
+    settings = task_settings(tmp_path, "grpo", shuffled=False) | {"trainer.v1.trainer_mode": "separate_async"}
+    settings |= {"actor_rollout_ref.hybrid_engine": False, "rollout_correction": "token_is"}
+    last = run_on_forked_ranks(tmp_path, settings).metrics[-1]
+    assert last["training/staleness"] == 1
+    assert last["val-core/tests/acc/mean@1"] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ from trainer.tracking.saved_config import saved_config
 log = logging.getLogger(__name__)
 
 _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
+# Sections that do not change what is learnt, and their keys that do.
+_OF_RUNNING = ("trainer.", "ray_kwargs.", "global_profiler.")
+_OF_TRAINING = ("trainer.seed", "trainer.v1.trainer_mode")
 
 
 def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
@@ -29,9 +32,7 @@ def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
     if changed := list(_changed_keys(saved.description["config"], saved_config(job.config))):
         # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
         is_used_up = saved.step == job.total_steps and not trainer.val_only
-        of_training = [
-            key for key in changed if key == "trainer.seed" or not key.startswith(("trainer.", "ray_kwargs."))
-        ]
+        of_training = [key for key in changed if key in _OF_TRAINING or not key.startswith(_OF_RUNNING)]
         if of_training and (in_sweep or is_used_up) and saved.folder.parent == Path(trainer.default_local_dir):
             raise Refusal(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
         log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))

@@ -18,7 +18,7 @@ _DROPPED = {
     "padding-free": "rows are always packed without padding",
     "move-model-batches": "weights always reach the engine a bucket at a time",
     "num-infer-workers gc-collect-after-offload": "it is obsolete",
-    "async-generate": "generation always waits for the latest weights",
+    "async-generate": "generation waits for the latest weights, unless trainer.v1.trainer_mode=separate_async",
     "lora-dropout": "dropout is always off",
     "model-type template": "the checkpoint's own files say it",
     "use-hf": "a hub id always means the Hugging Face hub",

@@ -10,7 +10,7 @@ from trainer.checkpoints.store import LATEST, saved_steps
 
 log = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
+METRICS, TRACES = "metrics.jsonl", "profile"
 
 
 def holds_training(run_folder: Path) -> bool:
@@ -31,6 +31,8 @@ def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | Non
     for name, folder in {"val_results": run_folder / "val_results", **dump_folders}.items():
         numbered = (file for file in folder.glob("*.jsonl") if file.stem.isdecimal())
         moves |= {file: Path(name, file.name) for file in numbered if int(file.stem) > last_kept}
+    traced = (folder for folder in (run_folder / TRACES).glob("*") if folder.name.isdecimal())
+    moves |= {folder: Path(TRACES, folder.name) for folder in traced if int(folder.name) > last_kept}
     metrics = run_folder / METRICS
     if metrics.exists() and (step is None or _bytes_up_to(metrics, step) < metrics.stat().st_size):
         moves[metrics] = Path(METRICS)

@@ -30,6 +30,8 @@ class Host:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.workers: dict[str, Any] = {}
+        # Names each call in a trace, while one is recorded.
+        self.label: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def create(self, role: str, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> WorkerInfo:
         """A worker's constructor gets this host first, to find the roles that came before it."""
@@ -39,7 +41,7 @@ class Host:
         return WorkerInfo(role, self.rank, socket.gethostname(), getattr(self.workers[role], "pid", os.getpid()))
 
     def run(self, role: str, method: str, arguments: tuple[Any, ...]) -> Any:
-        with self._blame(role, method):
+        with self._blame(role, method), self.label(f"{role}.{method}"):
             return getattr(self.workers[role], method)(*arguments)
 
     @contextlib.contextmanager

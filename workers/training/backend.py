@@ -10,6 +10,7 @@ from typing import Generic
 from torch import Tensor
 
 from workers.batch import Objective, Output
+from workers.models.families.base import Grid
 from workers.models.routing import Routes
 from workers.rank import ModelSpec, Rank
 from workers.training.balance import MicroBatch
@@ -24,6 +25,7 @@ class RankUpdate(Generic[Output]):
     shares: dict[str, float]  # Of the objective's metrics and of `loss`, summed over this rank's micro-batches.
     grad_norm: float  # Of the whole gradient, before clipping.
     applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
+    encoded: list[Grid]  # Of the images that a frozen tower computed, for want of cached features.
 
 
 class Losses(Generic[Output]):
@@ -61,6 +63,7 @@ class TrainingBackend(ABC, Generic[Output]):
 
     def update(self, batches: Sequence[MicroBatch], objective: Objective[Output], rate: float) -> RankUpdate[Output]:
         """One optimizer step on one mini-batch, even if it has no micro-batch."""
+        self.rank.features.missed.clear()
         while True:
             losses = Losses(objective, self.loss_scale.value)
             grad_norm = self._backward(batches, losses)
@@ -72,7 +75,8 @@ class TrainingBackend(ABC, Generic[Output]):
                 self.loss_scale.count_update()
             # An overflow in fp16 costs a second pass, not the update.
             if applied or not has_finite_loss or not self.loss_scale.lower():
-                return RankUpdate(losses.outputs, losses.shares, grad_norm, applied)
+                encoded = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
+                return RankUpdate(losses.outputs, losses.shares, grad_norm, applied, encoded)
 
     @abstractmethod
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ def counted(monkeypatch):
     [
         ("tiny_qwen3vl_moe", {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2}),
         ("tiny_qwen25vl", {f"{MODEL}.freeze": "[vision]", f"{MODEL}.feature_cache_gb": 0}),
-        pytest.param("tiny_qwen3vl", {f"{MODEL}.freeze": "[vision]", "algorithm": "ppo"}, marks=pytest.mark.slow),
+        pytest.param("tiny_qwen3vl", {f"{MODEL}.freeze": "[vision]", "algorithm": "ppo"}, marks=exhaustive),
         pytest.param("tiny_qwen3vl", {f"{MODEL}.freeze": "[vision,aligner]"}, marks=exhaustive),
         pytest.param("tiny_qwen3vl", {f"{MODEL}.share_prefix": False, f"{ACTOR}.ppo_epochs": 2}, marks=exhaustive),
         pytest.param("tiny_qwen25vl", {}, marks=exhaustive),
@@ -111,8 +111,19 @@ def test_rates_need_a_peak_and_recomputation_is_not_work(train):
 
 
 @exhaustive
-def test_ranks_that_split_a_row_count_it_once(train):
-    (alone,), (split,) = (train(changes).metrics for changes in ({}, {RANKS: 2, SEQUENCE: 2}))
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {SEQUENCE: 2},
+        pytest.param(
+            {"strategy": "megatron", f"{ACTOR}.megatron.pipeline_model_parallel_size": 2},
+            marks=pytest.mark.backend("megatron"),
+        ),
+    ],
+    ids=str,
+)
+def test_ranks_that_share_a_row_count_it_once(train, layout):
+    (alone,), (split,) = (train(changes).metrics for changes in ({}, {RANKS: 2, **layout}))
     assert split["perf/flops/actor"] == alone["perf/flops/actor"]
 
 

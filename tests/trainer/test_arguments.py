@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -107,7 +108,7 @@ def test_verls_spellings():
         (f"{ROLLOUT}.top_p=nan", "a finite number"),
         (f"{MODEL}.freeze=[vit]", "one of vision, aligner, language"),
         (f"{MODEL}.freeze=[vision,aligner,language]", "nothing would train"),
-        (f"{ACTOR}.ppo_mini_batch_size=100", "a divisor"),
+        (f"{ACTOR}.ppo_mini_batch_size=100", "ppo_mini_batch_size=64, or another divisor"),
         ("smoke", "Write key=value"),
     ],
 )
@@ -174,7 +175,7 @@ def test_each_run_of_a_sweep_has_its_own_folder(one_step, tmp_path, monkeypatch)
 def test_help_lists_the_groups(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--help"])
-    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines() if ": " in line)
+    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines() if re.match(r"[a-z]\w*: ", line))
     assert list(lines) == [
         "algorithm",
         "data",

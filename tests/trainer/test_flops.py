@@ -41,6 +41,7 @@ FORMULAS = {
     aten._scaled_dot_product_flash_attention_for_cpu: forward,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     aten._grouped_mm: grouped,
+    aten.addmm_: lambda total, left, right, **_: grouped(left, right),
 }
 
 

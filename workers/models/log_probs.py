@@ -15,7 +15,7 @@ def chunked_log_probs(
 
 def _distribution(head: nn.Module, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Log-probs and probabilities, each fp32 [chunk, vocabulary]. No third such tensor exists."""
-    logits = head(hidden).float()
+    logits = head(hidden.detach()).float()
     if temperature != 1:
         logits /= temperature
     log_probs = logits.log_softmax(dim=-1)

@@ -98,7 +98,7 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
     for pool, memory in layout.memory().pools.items():
         for role, use in memory.phases.items():
             cells = zip(_COLUMNS, (*vars(use).values(), use.total), strict=True)
-            yield f"{PHASES[role]:16}" + "".join(f"  {size / GIB:{max(7, len(name))}.1f}" for name, size in cells)
+            yield f"{PHASES[role]:16}" + "".join(f"  {size / GIB:{max(7, len(name))}.2f}" for name, size in cells)
         yield f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB."
 
 

@@ -87,7 +87,7 @@ def _with_layout(composed: DictConfig) -> DictConfig:
     """A layout depends on the final device and strategy, yet ranks below whatever chose them. It may choose one too."""
     hydra_config, applied = HydraConfig.get(), OmegaConf.create()
     ConfigStore.instance().store(group="_layout", name=_LAYOUT, node=applied, package="_global_")
-    while (layout := layout_for(str(hydra_config.runtime.choices["model"]), composed)) != applied:
+    while (layout := layout_for(str(hydra_config.runtime.choices.get("model")), composed)) != applied:
         ConfigStore.instance().store(group="_layout", name=_LAYOUT, node=layout, package="_global_")
         typed: Any = OmegaConf.to_container(hydra_config.overrides.task)
         composed, applied = hydra.compose(hydra_config.job.config_name, [f"_layout={_LAYOUT}", *typed]), layout

@@ -12,11 +12,16 @@ from tests.support.samples import RECORDS, write_adapter
 
 TWO, TP = {RANKS: 2}, {f"{ROLLOUT}.tensor_model_parallel_size": 2}
 APART = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 2}
+WHOLE_TOWER = {
+    f"{ROLLOUT}.engine_kwargs.vllm.mm_encoder_tp_mode": "data",
+    f"{ROLLOUT}.engine_kwargs.sglang.mm_enable_dp_encoder": True,
+}
 JOBS = {  # The family, the parts with an adapter, and the layout.
     "one_rank": ("tiny_qwen25vl", None, {}),
     "two_replicas": ("tiny_qwen3vl", None, TWO),
     "tensor_parallel": ("tiny_qwen3vl", None, TWO | TP),
     "tensor_parallel_moe": ("tiny_qwen3vl_moe", None, TWO | TP),
+    "tensor_parallel_whole_tower": ("tiny_qwen25vl", None, TWO | TP | WHOLE_TOWER),
     "own_pool": ("tiny_qwen25vl", None, APART | TP),
     "adapter": ("tiny_qwen3vl", "decoder", {}),
     "adapter_tensor_parallel": ("tiny_qwen25vl", "decoder", TWO | TP),

@@ -52,6 +52,7 @@ LAYOUTS = {  # Three layers make two stages of unequal length, and the dense Qwe
     "tp2_whole_experts": (exhaustive, MOE, layout(2, tp=2)),
     "tp2_etp2_ep2": (exhaustive, MOE, layout(4, tp=2, etp=2, ep=2)),
     "etp2_alone": (exhaustive, MOE, layout(2, etp=2)),
+    "etp2_without_experts": (exhaustive, DENSE, layout(2, tp=2, etp=2)),
     "no_recomputation": (exhaustive, MOE, layout(2, tp=2, ep=2) | {f"{MODEL}.enable_gradient_checkpointing": False}),
     "two_layers_at_once": (exhaustive, DENSE, layout(1) | {f"{TRANSFORMER}.recompute_num_layers": 2}),
     "one_layer_only": (exhaustive, DENSE, layout(1) | {f"{TRANSFORMER}.recompute_method": "block"}),

@@ -175,7 +175,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(train, checkpoint, tmp_pa
         pytest.param(f"{TRANSFORMER}.hidden_dropout", 0.1, "must stay 0.0", marks=exhaustive),
         pytest.param(f"{TRANSFORMER}.moe_router_pre_softmax", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.loss_scale", 8, "must stay None", marks=exhaustive),
-        pytest.param(f"{TRANSFORMER}.recompute_method", "all", "Megatron refuses", marks=exhaustive),
+        pytest.param(f"{TRANSFORMER}.recompute_method", "all", "Make it uniform or block", marks=exhaustive),
         pytest.param(f"{MEGATRON}.override_ddp_config.overlap_grad_reduce", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.use_precision_aware_optimizer", True, "only with optimizer_cpu", marks=exhaustive),
     ],

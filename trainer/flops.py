@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from workers.batch import Group
-from workers.models.families.base import Grid
+from workers.models.families.base import Grid, head_dim
 from workers.models.images import cached_parts
 from workers.models.outline import ModelOutline
 from workers.models.packing import packed_length
@@ -57,8 +57,7 @@ class FlopCount:
         self.patch_embedding = Products.of([tower]) - self.blocks - inner
         self.layers = Products.of(layers, text.num_experts_per_tok / text.num_experts if family.routers(model) else 1)
         self.head = Products.of([getattr(model, VALUE_HEAD, model.get_output_embeddings())])
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self.attention_width = len(layers) * text.num_attention_heads * head_dim
+        self.attention_width = len(layers) * text.num_attention_heads * head_dim(text)
 
     def of_update(self, micro_batches: Sequence[list[Group]], encoded: Iterable[Grid]) -> float:
         """`encoded` has an image's grid for each time that a rank missed it in its cache of frozen features."""

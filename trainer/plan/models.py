@@ -11,6 +11,7 @@ from conf.schema import Config, ModelConfig
 from trainer.plan.findings import Findings
 from workers.models.checkpoint import Checkpoint
 from workers.models.families import FAMILIES
+from workers.models.families.base import head_dim
 from workers.models.images import cached_parts
 from workers.models.outline import ModelOutline
 from workers.models.source import ModelSource
@@ -21,7 +22,6 @@ class AssumedCheckpoint(Checkpoint):
 
     def __init__(self, path: str, architecture: Architecture) -> None:
         self.path = path
-        self.name = architecture.name
         self.config = transformers.AutoConfig.for_model(**architecture.config_json())
         self.family = FAMILIES[self.config.model_type](self.config)
 
@@ -78,7 +78,7 @@ class ModelSize:
         model, family = outline.model, outline.source.checkpoint.family
         self.checkpoint = outline.source.checkpoint
         self.text, self.vision = self.checkpoint.config.text_config, self.checkpoint.config.vision_config
-        self.head_dim = getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
+        self.head_dim = head_dim(self.text)
         self.experts = getattr(self.text, "num_experts", 0)
         self.is_critic = outline.source.is_critic
         blocks, layers = family.layers(model)
@@ -103,11 +103,8 @@ class ModelSize:
         self.cached = counts["cached"]  # A frozen tower, which every rank holds whole.
         self.block = counts["blocks"] * (1 / self.blocks)  # Empty if the tower is cached.
         self.tower = self.cached + counts["blocks"] + counts["tower_rest"]
-        self.embedding, self.head, self.end = (
-            counts["embedding"],
-            counts["head"],
-            counts["end"],
-        )  # A tied head is empty.
+        self.embedding, self.end = counts["embedding"], counts["end"]
+        self.head = counts["head"]  # Empty if it is tied.
         self.layer_split, self.layer_whole, self.layer_experts = (
             counts[kind] * (1 / self.layers) for kind in ("split", "whole", "experts")
         )

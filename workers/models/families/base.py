@@ -143,6 +143,11 @@ class Family(ABC):
         return parts
 
 
+def head_dim(text: Any) -> int:
+    """Of a text config. Qwen3-VL's heads need not add up to its hidden size."""
+    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+
 def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout, **extra: Any) -> Tensor:
     """Run a stock decoder on one row. The layout owns any KV cache, so Transformers keeps none."""
     output = decoder(inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout, **extra)

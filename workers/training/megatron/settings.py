@@ -14,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 
 from conf.errors import Refusal, suggest
 from conf.schema import OptimConfig
+from workers.models.families.base import head_dim
 from workers.rank import ModelSpec
 from workers.training.megatron.overrides import KERNELS, OF_OUR_ATTENTION, OPEN, TRANSFORMER_ENGINE
 from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS
@@ -38,7 +39,7 @@ def transformer_config(
         "ffn_hidden_size": text.intermediate_size,
         "num_attention_heads": text.num_attention_heads,
         "num_query_groups": text.num_key_value_heads,
-        "kv_channels": getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        "kv_channels": head_dim(text),
         "normalization": "RMSNorm",
         "layernorm_epsilon": text.rms_norm_eps,
         "qk_layernorm": any(name.endswith("q_norm.weight") for name in shapes),

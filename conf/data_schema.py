@@ -39,7 +39,9 @@ class DataConfig:
     trust_remote_code: bool = setting(False, NO_REMOTE_CODE)
     skip_bad_rows: bool = setting(False, "Drop and count bad rows instead of refusing the job.")
     shuffle: bool = setting(True, "Draw the rows in a new order each epoch.")
-    dataloader_num_workers: int = setting(8, "Threads that decode the next batch during a step. 0: none.", at_least=0)
+    dataloader_num_workers: int = setting(
+        8, "Threads of each rank that decode the next batch ahead. 0: none.", at_least=0
+    )
     download_timeout_s: float = setting(20.0, "Seconds allowed for each http(s) image or video.", above=0)
     max_pixels: int | None = setting(None, "Largest image area after resizing. Null: the checkpoint's.", at_least=1)
     min_pixels: int | None = setting(None, "Smallest image area (Qwen only). Null: the checkpoint's.", at_least=1)

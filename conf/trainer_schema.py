@@ -50,6 +50,7 @@ class TrainerConfig:
     max_nonfinite_steps: int = setting(3, "End the run after so many steps in a row skip an update.", at_least=1)
     val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
     val_only: bool = setting(False, "Validate the starting model, and train nothing.")
+    val_shuffled_images: bool = setting(False, "Validate again with the pictures shuffled among rows: is it looking?")
     test_freq: int = setting(-1, "Validate every so many steps and after the last; off when not positive.")
     logger: list[str] = setting(
         ["console"],

@@ -12,7 +12,7 @@ from PIL import Image
 
 from trainer.arguments import compose_runs
 from trainer.job import check_job
-from workers.cluster.group import Local
+from workers.cluster.shared import Local
 
 PICTURES = 2000
 SAMPLED = 200

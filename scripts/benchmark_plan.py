@@ -64,10 +64,9 @@ def measure(folder: Path, name: str, shape: Shape, side: int, further: str) -> t
         gauges = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauges.wait_until_started()
         roles.start(on_start=lambda workers: None)
-        with Loader(job.encoder, config.data, executor) as loader:
-            loop = Loop(job, roles, loader)
-            for step in (1, 2):
-                loop.run_step(step, StepMetrics(step))
+        loop = Loop(job, roles, Loader(job, roles.pools["actor"]))
+        for step in (1, 2):
+            loop.run_step(step, StepMetrics(step))
         peak = max(reading["peak"] for reading in gauges.broadcast(Gauge.read))
     return max(use.total for use in phases.values()), peak
 

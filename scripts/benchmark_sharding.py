@@ -71,8 +71,7 @@ def measure(model: Path, ranks: int) -> dict[str, int]:
         gauges.wait_until_started()
         roles.start(on_start=lambda workers: None)
         gauges.broadcast(Gauge.after_loading)
-        with Loader(job.encoder, config.data, executor) as loader:
-            Loop(job, roles, loader).run_step(1, StepMetrics(1))
+        Loop(job, roles, Loader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
         readings = gauges.broadcast(Gauge.read)
     sizes = {name: math.prod(shape) for name, shape in job.models["actor"].shapes.items()}
     layer = 4 * sum(size for name, size in sizes.items() if ".layers.0." in name)

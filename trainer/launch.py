@@ -51,10 +51,8 @@ def _train(
         roles.check_all_see(folder.path / "manifest.json")
         roles.start(on_start=folder.record_workers)
         folder.record_devices(roles.describe_devices())
-        with (
-            Console(job, folder.path, start.step if start else 0) as console,
-            Loader(job.encoder, config.data, executor) as loader,
-        ):
+        loader = Loader(job, roles.pools["actor"])
+        with Console(job, folder.path, start.step if start else 0) as console:
             first_step = start.step + (not config.trainer.val_only) if start else 0
             trackers.start(folder.path, folder.run_id, first_step, console.say)
             last = Run(job, roles, loader, folder, console, trackers).run(start)

@@ -8,7 +8,8 @@ from typing import Any, Generic
 
 from trainer.replay import with_routes, without_routes
 from workers.batch import Group, Objective, Output
-from workers.cluster.group import Executor, Shared, WorkerGroup
+from workers.cluster.group import Executor, WorkerGroup
+from workers.cluster.shared import Shared
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
 from workers.models.packing import packed_length

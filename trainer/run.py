@@ -12,14 +12,14 @@ from trainer.job import Job
 from trainer.loop import Loop
 from trainer.roles import Roles
 from trainer.tracking.console import Console
-from trainer.tracking.earlier import TRACES
+from trainer.tracking.earlier import SAMPLES, TRACES, VALIDATION
 from trainer.tracking.messages import STEP, Entry
 from trainer.tracking.metrics import StepMetrics
 from trainer.tracking.run_folder import RunFolder
-from trainer.tracking.samples import pick_samples
+from trainer.tracking.samples import groups_for_report, pick_samples
 from trainer.tracking.speed import Speed
 from trainer.tracking.trackers import Trackers
-from trainer.validation import validate, validation_metrics
+from trainer.validation import looking_metrics, validate, validate_with_shuffled_images, validation_metrics
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,8 @@ class Run:
         tracing = self.roles.tracing(traces) if step in self.traced_steps else contextlib.nullcontext()
         with tracing, metrics.timer("step"):
             trained = self.loop.run_step(step, metrics)
+        if groups := groups_for_report(trained, step, self.job):
+            self.folder.write_rows(SAMPLES, step, groups)
         validated = None
         if is_due(self.trainer.test_freq) and len(self.job.val_rows):
             validated = self._validate(step, metrics)
@@ -99,8 +101,12 @@ class Run:
     def _validate(self, step: int, metrics: StepMetrics) -> list[Rollout]:
         with metrics.timer("testing"):
             results, shown = validate(self.job, self.roles, self.loader, step)
-        self.folder.write_validation(step, [asdict(result) for result in results])
-        for name, value in validation_metrics(results).items():
+            scores = validation_metrics(results)
+            if self.trainer.val_shuffled_images:
+                shuffled = validate_with_shuffled_images(self.job, self.roles, self.loader, step)
+                scores |= looking_metrics(results, shuffled)
+        self.folder.write_rows(VALIDATION, step, map(asdict, results))
+        for name, value in scores.items():
             metrics.add(name, value)
         return shown
 

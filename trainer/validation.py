@@ -1,17 +1,24 @@
 """Scores the policy on the validation rows, under verl's metric names."""
 
+import contextlib
+import logging
 import math
+import random
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
+from trainer.data.errors import BadRow
 from trainer.data.loader import Loader
 from trainer.experience import Rollout
 from trainer.job import Job
 from trainer.roles import Roles
 from trainer.sampling import validation_sampling
 from trainer.tracking.dumps import dump_rollouts
+
+log = logging.getLogger(__name__)
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -31,21 +38,47 @@ class RowResult:
 
 def validate(job: Job, roles: Roles, loader: Loader, step: int) -> tuple[list[RowResult], list[Rollout]]:
     """Also the rollouts that trackers show: of the same rows each time, spread over the sets."""
-    data, sampling = job.config.data, validation_sampling(job.config, step)
-    positions, size = range(len(job.val_rows)), data.val_batch_size or data.train_batch_size
-    results: list[RowResult] = []
-    wanted = job.config.trainer.log_val_generations
+    positions, wanted = range(len(job.val_rows)), job.config.trainer.log_val_generations
     shown_places = {number * len(positions) // wanted for number in range(wanted)}
+    results: list[RowResult] = []
     shown: list[Rollout] = []
-    loading = loader.start(job.val_rows, positions[:size])
-    for end in range(size, len(positions) + size, size):
-        rows, prompts = loading()
-        loading = loader.start(job.val_rows, positions[end : end + size])
-        rollouts = roles.start_scoring(rows, roles.generate(prompts, sampling), step)()
+    for rollouts in _answer(job, roles, loader, step, positions):
         dump_rollouts(job.config.trainer.validation_data_dir, step, rollouts, job, first_group=len(results))
         shown += [rollout for place, rollout in enumerate(rollouts, len(results)) if place in shown_places]
         results += map(_result, rollouts)
     return results, shown
+
+
+def validate_with_shuffled_images(job: Job, roles: Roles, loader: Loader, step: int) -> list[RowResult]:
+    """Of the rows that can be given another's pictures. Each gets the same other's at every step."""
+    alike = defaultdict(list)
+    for position in range(len(job.val_rows)):
+        with contextlib.suppress(BadRow):  # The plain pass has reported it.
+            if (row := job.val_rows[position]).images or row.videos:
+                alike[row.set_name, bool(row.images), bool(row.videos)].append(position)
+    lenders: dict[int, int] = {}
+    for positions in alike.values():
+        if len(positions) > 1:
+            random.Random(0).shuffle(positions)
+            lenders |= zip(positions, positions[1:] + positions[:1], strict=True)
+    if not lenders:
+        log.warning("trainer.val_shuffled_images has nothing to shuffle: no validation set has two rows with pictures.")
+    batches = _answer(job, roles, loader, step, sorted(lenders), lenders)
+    return [_result(rollout) for rollouts in batches for rollout in rollouts]
+
+
+def _answer(
+    job: Job, roles: Roles, loader: Loader, step: int, positions: Sequence[int], lenders: dict[int, int] | None = None
+) -> Iterator[list[Rollout]]:
+    """A batch at a time, while the next is decoded."""
+    data, sampling = job.config.data, validation_sampling(job.config, step)
+    size = data.val_batch_size or data.train_batch_size
+    loadings = (loader.start(job.val_rows, positions[at : at + size], lenders) for at in range(0, len(positions), size))
+    loading = next(loadings, None)
+    while loading:
+        rows, prompts = loading()
+        loading = next(loadings, None)
+        yield roles.start_scoring(rows, roles.generate(prompts, sampling), step)()
 
 
 def validation_metrics(results: list[RowResult]) -> dict[str, float]:
@@ -70,6 +103,28 @@ def validation_metrics(results: list[RowResult]) -> dict[str, float]:
     return metrics
 
 
+def looking_metrics(results: list[RowResult], shuffled: list[RowResult]) -> dict[str, float]:
+    """What each set's headline owes to the pictures, paired by row."""
+    with_own = {(result.set, result.row): result for result in results}
+    metrics = {}
+    for name in dict.fromkeys(result.set for result in shuffled):
+        variable = "acc" if any("acc" in result.values for result in results if result.set == name) else "reward"
+        pairs = [
+            (fmean(own.values[variable]), fmean(blind.values[variable]))
+            for blind in shuffled
+            if blind.set == name
+            and (own := with_own.get((name, blind.row)))
+            and variable in own.values.keys() & blind.values.keys()
+        ]
+        if pairs:
+            path = f"val-aux/{name}/{variable}/mean@{len(shuffled[0].outputs)}"
+            gains = [own - blind for own, blind in pairs]
+            metrics[f"{path}/shuffled_images"] = fmean(blind for _, blind in pairs)
+            metrics[f"{path}/image_gain"] = fmean(gains)
+            metrics[f"{path}/image_gain/ci_low"], metrics[f"{path}/image_gain/ci_high"] = _normal_interval(gains)
+    return metrics
+
+
 def confidence_interval(values: list[float]) -> tuple[float, float]:
     """95%, for the mean over rows. Rows are the unit, since the responses to one are not independent."""
     count, mean = len(values), fmean(values)
@@ -78,8 +133,12 @@ def confidence_interval(values: list[float]) -> tuple[float, float]:
         centre = (mean + _Z**2 / (2 * count)) / shrink
         half = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
         return max(centre - half, 0.0), min(centre + half, 1.0)
-    half = _Z * stdev(values) / math.sqrt(count) if count > 1 else math.inf
-    return mean - half, mean + half
+    return _normal_interval(values)
+
+
+def _normal_interval(values: list[float]) -> tuple[float, float]:
+    half = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
+    return fmean(values) - half, fmean(values) + half
 
 
 def _result(rollout: Rollout) -> RowResult:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from torch import Tensor
 
-from workers.cluster.group import Shared
+from workers.cluster.shared import Shared
 
 
 @dataclass(frozen=True)

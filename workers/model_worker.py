@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Generic
 
 from workers.batch import Objective, Output
-from workers.cluster.group import Shared
+from workers.cluster.shared import Shared
 from workers.models.routing import Routes
 from workers.training.backend import RankUpdate, TrainingBackend
 from workers.training.balance import MicroBatch

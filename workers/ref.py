@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from workers.batch import TokenScores
-from workers.cluster.group import Shared
 from workers.cluster.host import Host
+from workers.cluster.shared import Shared
 from workers.model_worker import ModelWorker
 from workers.rank import ModelSpec, Rank
 from workers.training.backends import open_backend

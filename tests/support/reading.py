@@ -6,7 +6,7 @@ from tests.support.runs import as_arguments
 from trainer.arguments import compose_runs
 from trainer.job import check_job
 from trainer.rewards import Tally, run_facts
-from workers.cluster.group import Local
+from workers.cluster.shared import Local
 from workers.reward.catalog import resolve_rewards
 from workers.reward.messages import Problem, Request
 from workers.reward.worker import RewardWorker

@@ -70,8 +70,8 @@ def encoded(picture, kind="PNG", **options):
     return stream.getvalue()
 
 
-def noise(width, height):
-    pixels = np.random.default_rng([width, height]).integers(0, 256, (height, width, 3), dtype=np.uint8)
+def noise(width, height, *seed):
+    pixels = np.random.default_rng([width, height, *seed]).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return {"bytes": encoded(Image.fromarray(pixels)), "path": None}
 
 

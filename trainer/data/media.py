@@ -76,12 +76,29 @@ class Locator:
         return str(folder / "file")
 
 
+class FileCopy(bytes):
+    path: str  # For messages.
+
+
+def carried(media: Media) -> bytes:
+    """For a process that may not see the file."""
+    if isinstance(media, bytes):
+        return media
+    try:
+        copy = FileCopy(Path(media).read_bytes())
+    except OSError as error:
+        raise BadRow(f"cannot read {media} ({error})") from None
+    copy.path = media
+    return copy
+
+
 def open_media(media: Media) -> BinaryIO:
     return io.BytesIO(media) if isinstance(media, bytes) else open(media, "rb")
 
 
 def describe(media: Media, kind: str) -> str:
-    return f"an embedded {kind}" if isinstance(media, bytes) else f"the {kind} {media}"
+    path = media.path if isinstance(media, FileCopy) else media
+    return f"an embedded {kind}" if isinstance(path, bytes) else f"the {kind} {path}"
 
 
 def _from_base64(text: str) -> bytes:

@@ -3,14 +3,17 @@
 import copy
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from jinja2 import TemplateError
+from PIL.Image import Image
 from tokenizers import normalizers
 from transformers.video_utils import VideoMetadata
 
@@ -18,9 +21,9 @@ from conf.data_schema import DataConfig
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
 from trainer.data.rows import Row
-from trainer.data.videos import Clip, Video, decode_clip, plan_clip
+from trainer.data.videos import Clip, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
-from workers.cluster.group import Shared
+from workers.cluster.shared import Shared
 from workers.models.families import Family
 
 # Unicode keeps these code points out of all text.
@@ -80,11 +83,18 @@ class PromptEncoder:
             raise BadRow(f"the model's processor rejects an image or video ({error})") from None
         return text, image_tokens
 
-    def encode(self, row: Row, share: Callable[[np.ndarray], Shared[np.ndarray]]) -> Prompt:
-        media: dict[str, Any] = {"images": [list(map(decode_image, row.images))]} if row.images else {}
-        if row.videos:
-            clips = [plan_clip(video, self.config) for video in row.videos]
-            media |= {"videos": list(map(self._frames, row.videos, clips)), "videos_kwargs": self._video_options(clips)}
+    def encode(
+        self, row: Row, share: Callable[[np.ndarray], Shared[np.ndarray]], pictures_of: Row | None = None
+    ) -> Prompt:
+        """Another row's pictures are scaled to this one's, so that nothing changes but the pixels."""
+        clips = [plan_clip(video, self.config) for video in row.videos]
+        if pictures_of:
+            images, videos = self._borrowed(row, clips, pictures_of)
+        else:
+            images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
+        media: dict[str, Any] = {"images": [images]} if images else {}
+        if videos:
+            media |= {"videos": list(map(self._frames, videos)), "videos_kwargs": self._video_options(clips)}
         processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
 
         kinds = [kind for _, text in row.messages for kind in _PLACEHOLDER.findall(text)]
@@ -133,9 +143,20 @@ class PromptEncoder:
     def _frame_size(self, height: int, width: int) -> tuple[int, int]:
         return self.family.resized(self.processor, height, width) if self._limits_frames else (height, width)
 
-    def _frames(self, video: Video, clip: Clip) -> np.ndarray:
+    def _borrowed(self, row: Row, clips: list[Clip], lender: Row) -> tuple[list[Image], list[list[Image]]]:
+        """The lender's images and videos, repeated if it has fewer than the row."""
+        sizes = [image_size(image)[::-1] for image in row.images]
+        images = [decode_image(image).resize(size) for size, image in zip(sizes, itertools.cycle(lender.images))]
+        videos = []
+        for own, clip, video in zip(row.videos, clips, itertools.cycle(lender.videos)):
+            size = decode_clip(own, replace(clip, indices=clip.indices[:1]))[0].size  # Once upright.
+            frames = decode_clip(video, plan_clip(video, self.config))
+            picks = np.linspace(0, len(frames) - 1, len(clip.indices)).round().astype(int)
+            videos.append([frames[pick].resize(size) for pick in picks])
+        return images, videos
+
+    def _frames(self, frames: list[Image]) -> np.ndarray:
         """[frames, height, width, 3]."""
-        frames = decode_clip(video, clip)
         height, width = self._frame_size(frames[0].height, frames[0].width)
         return np.stack([np.asarray(frame.resize((width, height))) for frame in frames])
 

@@ -13,8 +13,8 @@ from trainer.plan.survey import Survey, total_steps
 from trainer.reward_requests import requests_for
 from trainer.rewards import run_facts
 from workers.batch import Group, Response
-from workers.cluster.group import Local
 from workers.cluster.host import Host
+from workers.cluster.shared import Local
 from workers.reward.messages import Outcome, Request
 from workers.reward.worker import RewardWorker
 

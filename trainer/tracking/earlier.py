@@ -10,7 +10,7 @@ from trainer.checkpoints.store import LATEST, saved_steps
 
 log = logging.getLogger(__name__)
 
-METRICS, TRACES = "metrics.jsonl", "profile"
+METRICS, TRACES, VALIDATION, SAMPLES = "metrics.jsonl", "profile", "val_results", "samples"
 
 
 def holds_training(run_folder: Path) -> bool:
@@ -28,7 +28,7 @@ def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | Non
     last_kept = -1 if step is None else step
     moves = {path: Path(path.name) for number, path in saved_steps(run_folder).items() if number > last_kept}
     moves |= present(run_folder, (LATEST,) if moves else ())
-    for name, folder in {"val_results": run_folder / "val_results", **dump_folders}.items():
+    for name, folder in ({name: run_folder / name for name in (VALIDATION, SAMPLES)} | dump_folders).items():
         numbered = (file for file in folder.glob("*.jsonl") if file.stem.isdecimal())
         moves |= {file: Path(name, file.name) for file in numbered if int(file.stem) > last_kept}
     traced = (folder for folder in (run_folder / TRACES).glob("*") if folder.name.isdecimal())

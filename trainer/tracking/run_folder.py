@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import secrets
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +24,7 @@ from workers.cluster.host import WorkerInfo
 
 log = logging.getLogger(__name__)
 
-_REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported")
+_REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported", "report.html")
 
 
 class RunFolder:
@@ -89,10 +90,10 @@ class RunFolder:
             print(line, file=file, flush=True)
             os.fsync(file.fileno())  # Or a power cut could leave a checkpoint without its line.
 
-    def write_validation(self, step: int, rows: list[dict[str, Any]]) -> None:
-        (self.path / "val_results").mkdir(exist_ok=True)
+    def write_rows(self, kind: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        (self.path / kind).mkdir(exist_ok=True)
         lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
-        (self.path / "val_results" / f"{step}.jsonl").write_text(lines, encoding="utf-8")
+        (self.path / kind / f"{step}.jsonl").write_text(lines, encoding="utf-8")
 
     def _resumed_id(self) -> str | None:
         """Trackers know a run by it. A start from another folder's checkpoint is a branch, and gets its own."""

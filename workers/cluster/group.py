@@ -9,9 +9,9 @@ from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
 
 from workers.buckets import even_slices
 from workers.cluster.host import WorkerInfo
+from workers.cluster.shared import Shared
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 Worker = TypeVar("Worker")
 Item = TypeVar("Item")
 Arguments = TypeVarTuple("Arguments")
@@ -36,20 +36,6 @@ def together(*calls: Pending[Any]) -> None:
     for _ in calls:
         if error := outcomes.get():
             raise error
-
-
-class Shared(Protocol[T_co]):
-    """A large value that is stored once and fetched only by the workers that need it."""
-
-    def get(self) -> T_co: ...
-
-
-@dataclass(frozen=True)
-class Local(Generic[T]):
-    value: T
-
-    def get(self) -> T:
-        return self.value
 
 
 @dataclass(frozen=True)

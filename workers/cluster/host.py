@@ -6,9 +6,12 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from conf.errors import Refusal, RunFailure
+from workers.cluster.shared import Local, Shared
+
+T = TypeVar("T")
 
 
 class WorkerError(RunFailure):
@@ -32,6 +35,9 @@ class Host:
         self.workers: dict[str, Any] = {}
         # Names each call in a trace, while one is recorded.
         self.label: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def share(self, value: T) -> Shared[T]:
+        return Local(value)
 
     def create(self, role: str, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> WorkerInfo:
         """A worker's constructor gets this host first, to find the roles that came before it."""

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from workers.cluster.group import Local, Pending, Pool, PoolShape, T
+from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.cluster.host import Host
+from workers.cluster.shared import Local
 from workers.device import count_devices, worker_environment
 
 

@@ -42,6 +42,9 @@ class DeviceHost(Host):
         self.address = ray.util.get_node_ip_address()
         self.accelerator = next(iter(ray.get_runtime_context().get_accelerator_ids().get(resource, [])), None)
 
+    def share(self, value: T) -> Stored[T]:
+        return Stored(ray.put(value))
+
 
 class RayPool:
     def __init__(self, actors: list[Any]) -> None:

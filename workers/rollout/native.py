@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conf.rollout_schema import RolloutConfig
+from workers import progress
 from workers.batch import Generated, Group, Prompt
 from workers.cluster.host import Host
 from workers.models.attention import AttentionLayout
@@ -62,6 +63,7 @@ class NativeEngine(Engine):
                 begun = min(begun + room, len(prompts))
             else:
                 self._extend(list(cohorts.values()), axes=len(prompts[0].positions))
+            progress.tick()
             for first in [first for first, cohort in cohorts.items() if not len(cohort)]:
                 results[first] = cohorts.pop(first).results()
         return [generated for first in sorted(results) for generated in results[first]]
@@ -106,6 +108,7 @@ class NativeEngine(Engine):
         for batch in micro_batches([Group(prompt, ()) for prompt in prompts], limit, share_prefix=True):
             row, lengths = pack(batch, self.device.kind), [len(group.prompt) for group in batch]
             hidden, chosen = self._decode(row.inputs, PrefillLayout(row.layout, lengths, cache))
+            progress.tick()
             last_states.append(hidden[torch.tensor(lengths).cumsum(0) - 1])
             experts += chosen.split(lengths) if self.reports_experts else [None] * len(batch)
         return torch.cat(last_states), cache, experts

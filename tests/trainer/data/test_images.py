@@ -16,7 +16,7 @@ from tests.support.samples import encoded, noise, record, write_records
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
 from workers.batch import VisionInput
-from workers.cluster.inline import InlineExecutor
+from workers.cluster.host import Host
 
 
 def test_a_sideways_photo_is_upright():
@@ -158,20 +158,18 @@ def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_cal
 @pytest.mark.parametrize(("n", "threads"), [(2, 0), (16, 2)])
 def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillow_calls, monkeypatch, n, threads):
     """Pitfall 25."""
-    shared, alive, share = [], [], InlineExecutor.share
+    shared, alive, share = [], [], Host.share
 
     def watched(self, pixels):
-        if not isinstance(pixels, np.ndarray):
-            return share(self, pixels)
         shared.append((pixels.nbytes, threading.current_thread() is threading.main_thread()))
         if len(shared) in (5, 30):
             alive.append(sum(type(thing) is VisionInput for thing in gc.get_objects()))
         return share(self, pixels)
 
-    monkeypatch.setattr(InlineExecutor, "share", watched)
+    monkeypatch.setattr(Host, "share", watched)
     file = write_records(tmp_path / "rows.parquet", [record("<image>", [noise(64, 64)])])
     settings = {"data.train_batch_size": 1, "data.max_response_length": 1, "trainer.total_training_steps": 30}
-    train({**settings, "data.train_files": file, f"{ROLLOUT}.n": n, "data.dataloader_num_workers": threads})
-    assert pillow_calls["decoded"] == 30
+    run = train({**settings, "data.train_files": file, f"{ROLLOUT}.n": n, "data.dataloader_num_workers": threads})
+    assert pillow_calls["decoded"] == 30 + len(list((run.folder / "samples").iterdir())) == 30 + 11
     assert shared == [(16 * 1536 * 4, threads == 0)] * 30
     assert alive[1] <= alive[0] + 1

@@ -10,7 +10,14 @@ from trainer.main_ppo import main
 
 def test_what_a_run_leaves(train, capsys):
     run = train({f"{ACTOR}.use_kl_loss": True, "trainer.total_training_steps": 2})
-    assert set(os.listdir(run.folder)) == {"config.yaml", "manifest.json", "metrics.jsonl", "final", "rollouts"}
+    assert set(os.listdir(run.folder)) == {
+        "config.yaml",
+        "manifest.json",
+        "metrics.jsonl",
+        "samples",
+        "final",
+        "rollouts",
+    }
     manifest = json.loads((run.folder / "manifest.json").read_text())
     assert manifest["format_version"] == 1
     assert manifest["versions"]["torch"] == torch.__version__.split("+")[0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch.distributed import ProcessGroup
 
 from workers.batch import VisionInput
-from workers.cluster.group import Local
+from workers.cluster.shared import Local
 from workers.models.group_model import GroupModel
 from workers.models.packing import PackedRow, pack
 from workers.models.ulysses import own_stretch

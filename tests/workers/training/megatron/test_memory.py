@@ -33,11 +33,11 @@ KINDS = {"param", "grad", "optimizer"}
 def test_what_is_held_while_the_engine_works_and_what_is_recomputed(one_step, offloaded, changes, recomputed):
     changes = {**changes, **layout(1), f"{MEGATRON}.dtype": "bf16"}
     job = checked_job(one_step | changes | {f"{MEGATRON}.{kind}_offload": kind == offloaded for kind in KINDS})
-    with contextlib.closing(ForkedExecutor()) as executor, Loader(job.encoder, job.config.data, executor) as loader:
+    with contextlib.closing(ForkedExecutor()) as executor:
         roles = Roles(job, executor)
         roles.start(on_start=lambda workers: None)
         gauge = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauge.wait_until_started()
-        Loop(job, roles, loader).run_step(1, StepMetrics(1))
+        Loop(job, roles, Loader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
         roles.sync_weights()
         assert gauge.broadcast(Gauge.read) == [(KINDS - {offloaded}, [0, 1, 2, *recomputed])]

@@ -9,9 +9,8 @@ from statistics import fmean
 from typing import Any
 
 from conf.schema import Config
-from trainer.tracking.saved_config import shown_config
+from trainer.tracking.saved_config import OUTPUT_FOLDERS, differing_keys, flat, shown_config
 
-_OWN_FOLDERS = {f"trainer.{name}" for name in ("default_local_dir", "rollout_data_dir", "validation_data_dir")}
 _MAX_VALUE_LENGTH = 40
 
 
@@ -28,12 +27,12 @@ class Outcome:
 
 def expect_outcomes(runs: list[Config]) -> list[Outcome]:
     """Call it before the first launch, which fills in settings."""
-    values = [dict(_flat(asdict(config))) for config in runs]
-    keys = [key for key in {key: None for own in values for key in own} if key not in _OWN_FOLDERS]
-    differing = [key for key in keys if any(own.get(key) != values[0].get(key) for own in values)]
+    values = [dict(flat(asdict(config))) for config in runs]
+    keys = [key for key in {key: None for own in values for key in own} if key not in OUTPUT_FOLDERS]
+    differing = [key for key in differing_keys(values) if key in keys]
     outcomes = []
     for config in runs:
-        shown = dict(_flat(shown_config(config)))
+        shown = dict(flat(shown_config(config)))
         settings = " ".join(f"{_short_key(key, keys)}={_short_value(shown.get(key))}" for key in differing)
         outcomes.append(Outcome(Path(config.trainer.default_local_dir), settings))
     return outcomes
@@ -62,14 +61,6 @@ def _last_mean(records: list[dict[str, Any]], start: str, part: str) -> str:
         if values := [value for name, value in record.items() if name.startswith(start) and part in name]:
             return "nan" if None in values else f"{fmean(values):.3f}"
     return "-"
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _short_key(key: str, keys: list[str]) -> str:

@@ -7,11 +7,13 @@ import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from conf.paths import fingerprint
-from trainer.data.sources import Source
-from trainer.job import Job
+
+if TYPE_CHECKING:  # The report reads the format's version, and imports no PyTorch.
+    from trainer.data.sources import Source
+    from trainer.job import Job
 
 FORMAT_VERSION = 1
 _PACKAGES = (
@@ -31,7 +33,7 @@ _PACKAGES = (
 )
 
 
-def describe_job(job: Job) -> dict[str, Any]:
+def describe_job(job: "Job") -> dict[str, Any]:
     splits = {"train": job.train_rows, "val": job.val_rows}
     sources = [part.source for rows in splits.values() for part in rows.parts]
     return {
@@ -41,6 +43,7 @@ def describe_job(job: Job) -> dict[str, Any]:
         "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), "devices": []},
         "data": {source.label: {"rows": len(source), "fingerprint": _of_source(source)} for source in sources},
         "rows": {name: {"kept": len(rows), **rows.dropped} for name, rows in splits.items()},
+        "total_steps": job.total_steps,
         "model": {
             "path": job.checkpoint.path,
             "fingerprints": job.checkpoint.fingerprints,
@@ -50,7 +53,7 @@ def describe_job(job: Job) -> dict[str, Any]:
     }
 
 
-def _of_source(source: Source) -> str:
+def _of_source(source: "Source") -> str:
     return fingerprint(Path(source.label)) if os.path.isfile(source.label) else source.version
 
 

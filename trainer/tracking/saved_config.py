@@ -1,13 +1,14 @@
 """The config as run folders, checkpoints and trackers keep it: resolved, and without secrets."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from conf.schema import Config
 from conf.setting import HIDDEN
 
+OUTPUT_FOLDERS = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.validation_data_dir")
 _SECRET_NAME = re.compile(
     r"(^|[_-])((api|access|secret|private)_?key|^key|(?-i:KEY)|token|secret|password|passwd|credentials?|auth\w*)$",
     re.IGNORECASE,
@@ -25,6 +26,21 @@ def saved_config(config: Config) -> dict[str, Any]:
 def shown_config(config: Config) -> dict[str, Any]:
     """For people and trackers, who do not load it again."""
     return _without_secrets(_values(config), str)
+
+
+def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
+    """Of flat configs. A key that one lacks counts as null there."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs[1:])]
 
 
 def without_secrets_of(environment: dict[str, str], text: str) -> str:

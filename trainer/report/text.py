@@ -1,0 +1,47 @@
+"""Numbers, values and other people's text, as a page or a terminal shows them."""
+
+import json
+import math
+from typing import Any
+
+# Control characters get their pictures. Surrogates cannot be encoded, and overrides would reverse what follows.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | dict.fromkeys(
+    (*range(0x7F, 0xA0), *range(0xD800, 0xE000), 0x202D, 0x202E), 0xFFFD
+)
+
+
+def visible(text: str) -> str:
+    return text.translate(_VISIBLE)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Keeps the end too, where a response has its answer and a path its name."""
+    if len(text) <= limit + 40:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
+
+
+def value_text(value: Any) -> str:
+    """On one line, with white space that could be the difference in quotes."""
+    is_plain = isinstance(value, str) and value and value == " ".join(value.split())
+    return value if is_plain else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def number(value: float, sign: str = "") -> str:
+    if not math.isfinite(value):
+        return "n/a"
+    if value and not 1e-3 <= abs(value) < 1e7:
+        return f"{value:{sign}.1e}"
+    return f"{value:{sign},.{3 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

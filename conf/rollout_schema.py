@@ -35,10 +35,8 @@ class ServedEngineConfig:
     """What only vLLM and SGLang read."""
 
     tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)
-    gpu_memory_utilization: float = setting(0.5, "Their share of a device, weights included.", above=0, at_most=1)
     enable_chunked_prefill: bool = setting(True, "They may split a prompt over several passes.")
     enable_prefix_caching: bool = setting(True, "They compute a group's prompt once.")
-    enforce_eager: bool = setting(False, "They capture no CUDA graphs.")
     cudagraph_capture_sizes: list[int] | None = setting(None, "Batch sizes to capture. Null: their own.", at_least=1)
     sleep_level: int | None = setting(
         None,
@@ -69,6 +67,10 @@ class RolloutConfig(ServedEngineConfig, ScoringConfig):
     max_model_len: int | None = setting(
         None, "A response is cut where it and its prompt reach this. Null: room for the longest of both.", at_least=2
     )
+    gpu_memory_utilization: float = setting(
+        0.5, "The engine's share of a device, for its weights and its cache.", above=0, at_most=1
+    )
+    enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
     max_num_seqs: int = setting(256, "Responses that a replica decodes at once.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")

@@ -50,7 +50,7 @@ for _role, _section in (
 @dataclass
 class OverrideConfig:
     attn_implementation: str | None = setting(
-        None, "No effect: group attention runs on PyTorch's SDPA, which picks the kernel for the device."
+        None, "`sdpa` or `eager`: a GPU too takes the portable attention and plain norms."
     )
 
 
@@ -84,10 +84,14 @@ class ModelConfig(LoraConfig):
     feature_cache_gb: float = setting(4.0, "Host GiB per process for a frozen tower's features.", at_least=0)
     use_remove_padding: bool = setting(True, "No effect: rows are always packed without padding.")
     use_fused_kernels: bool = setting(True, ALWAYS_CHUNKED)
-    use_liger: bool = setting(False, "No effect: no layer of a model is replaced.")
+    use_liger: bool = setting(False, "No effect: the fused kernels in use are PyTorch's.")
     use_shm: bool = setting(False, "No effect: each rank reads its own shard straight from the files.")
     trust_remote_code: bool = setting(False, NO_REMOTE_CODE)
     override_config: OverrideConfig = section(OverrideConfig)
+
+    @property
+    def allows_flash(self) -> bool:
+        return self.override_config.attn_implementation not in ("sdpa", "eager")
 
 
 @dataclass

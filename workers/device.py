@@ -3,12 +3,15 @@
 import gc
 import importlib.util
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from conf.layout_schema import DTYPES
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ def count_devices(kind: str) -> int:
 
 
 def device_memory(kind: str) -> int:
-    """Bytes of this process's first accelerator."""
+    """Bytes of this process's first accelerator, or of the machine."""
+    if kind == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return _module(kind).get_device_properties(0).total_memory
 
 
@@ -63,10 +68,39 @@ def dtype_named(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name])
 
 
+def product_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`bmm` of 16-bit tensors. Only CUDA's can widen its result without widening its inputs."""
+    return torch.bmm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float().bmm(right.float())
+
+
 def _module(kind: str) -> Any:
     if kind == "npu":
         importlib.import_module("torch_npu")  # It adds `torch.npu` and the HCCL backend.
     return getattr(torch, kind)
+
+
+class Recorder:
+    """Makes CUDA graphs, of which only the newest may be replayed."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """What replays the work's kernels, and the tensors that each replay fills."""
+        if self._graph is None:  # cuBLAS sets up a stream at its first product, which must not be recorded.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self._stream):
+                work()
+        graph, memory = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+        # Other threads, such as NCCL's watchdog, go on calling CUDA.
+        with torch.cuda.graph(graph, memory, self._stream, capture_error_mode="thread_local"):
+            outputs = work()
+        self._graph = graph
+        return graph.replay, outputs
+
+    def release(self) -> None:
+        self._graph = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +111,19 @@ class Device:
     @classmethod
     def of_kind(cls, kind: str, dtype: str | None) -> "Device":
         return cls(kind, dtype_named(dtype or ("fp32" if kind == "cpu" else "bf16")))
+
+    @property
+    def has_flash(self) -> bool:
+        """Only a rank may ask, since it starts CUDA."""
+        is_half = self.compute_dtype != torch.float32
+        return self.kind == "cuda" and is_half and torch.cuda.get_device_capability()[0] >= 8
+
+    def recorder(self, has_experts: bool) -> Recorder | None:
+        """Grouped expert products read their sizes on the host, except in bf16 on Hopper and Blackwell."""
+        if self.kind != "cuda":
+            return None
+        stays_on_device = self.compute_dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+        return Recorder() if stays_on_device or not has_experts else None
 
     def select(self, assigned: str | None) -> None:
         """Make current the accelerator that Ray assigned, whether or not it hid the others."""

@@ -43,6 +43,7 @@ def patches_of(run, checkpoint_folder):
 FOUR_PASSES = {
     "trainer.skip_unneeded_work": False,
     f"{ROLLOUT}.n": 8,
+    f"{ROLLOUT}.enforce_eager": True,  # A CUDA graph calls no hook.
     f"{MODEL}.freeze": "[vision]",
     f"{MODEL}.enable_gradient_checkpointing": False,
     f"{ACTOR}.use_kl_loss": True,

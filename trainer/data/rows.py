@@ -5,7 +5,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from conf.data_schema import DataConfig
 from conf.errors import Refusal, Unreachable
@@ -13,8 +13,10 @@ from trainer.data import formats, objects
 from trainer.data.errors import BadRow
 from trainer.data.formats import Message
 from trainer.data.media import Locator, Media
-from trainer.data.sources import Source
 from trainer.data.videos import Video, locate_video
+
+if TYPE_CHECKING:  # Rows and prompts do without `datasets`.
+    from trainer.data.sources import Source
 
 MAX_TEXT_CHARACTERS = 1_000_000
 
@@ -40,7 +42,7 @@ class RowReader:
         self.box_extent = box_extent
         self.system_prompt = _text_or_file(config.system_prompt)
 
-    def read(self, source: Source, index: int, number: int, set_name: str | None, source_name: str) -> Row:
+    def read(self, source: "Source", index: int, number: int, set_name: str | None, source_name: str) -> Row:
         config, record = self.config, source.record(index)
         prompt_column = formats.find_column(record, config.prompt_key, formats.PROMPT_COLUMNS)
         if prompt_column is None:
@@ -101,7 +103,7 @@ class RowReader:
             messages.insert(0, ("system", system))
         return messages, inline
 
-    def _answer_place(self, record: dict[str, Any], source: Source) -> tuple[dict[str, Any], str] | None:
+    def _answer_place(self, record: dict[str, Any], source: "Source") -> tuple[dict[str, Any], str] | None:
         place = formats.answer_place(record, self.config.answer_key)
         answer = place[0][place[1]] if place else ""
         is_blank = (isinstance(answer, str) and not answer.strip()) or (
@@ -127,7 +129,7 @@ class RowReader:
         return [(role, text) for (role, _), text in zip(messages, texts, strict=True)]
 
 
-def where(source: Source, index: int) -> str:
+def where(source: "Source", index: int) -> str:
     return f"{source.label}, row {index}"
 
 

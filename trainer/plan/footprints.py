@@ -153,7 +153,11 @@ def engine_footprint(
         own, at_once = math.ceil(config.data.train_batch_size * size / ranks), max(1, rollout.max_num_seqs // rollout.n)
         # A prompt stays until its last response ends, while further groups join.
         tokens = min(own, MAX_COHORTS * at_once) * lengths.prompt + min(own, at_once) * rollout.n * lengths.response
-        cache = tokens * kv_bytes_per_token(config, spec, model)
+        per_token = kv_bytes_per_token(config, spec, model)
+        cache = tokens * per_token
+        if is_native and config.trainer.device != "cpu":  # One group runs whatever the budget.
+            one_group = (lengths.prompt + rollout.n * lengths.response) * per_token
+            cache = min(cache, max(one_group, rollout.gpu_memory_utilization * device_bytes - weights))
     else:
         cache = max(0.0, rollout.gpu_memory_utilization * device_bytes - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):

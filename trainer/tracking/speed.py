@@ -1,10 +1,12 @@
 """Throughput and model FLOPs utilisation (MFU), from a step's counts and timings."""
 
 import re
+from typing import TYPE_CHECKING
 
 import torch
 
-from trainer.roles import Roles
+if TYPE_CHECKING:
+    from trainer.roles import Roles
 
 # Dense 16-bit TFLOP/s, by a pattern of the device's name. The first match wins.
 PEAK_TFLOPS = {
@@ -25,7 +27,7 @@ def known_peak(device_name: str, dtype: torch.dtype) -> float | None:
 
 
 class Speed:
-    def __init__(self, roles: Roles) -> None:
+    def __init__(self, roles: "Roles") -> None:
         trainer = roles.job.config.trainer
         self.devices = sum(map(len, roles.pools.values()))
         self.sees_generation = not roles.job.config.generates_ahead

@@ -1,5 +1,6 @@
 """Shared-prefix attention over a packed row, registered with Transformers so that no model is patched."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "lookonce"
 # Response queries per kernel call. It bounds the only mask there is, to this many rows.
 QUERY_BLOCK = 256
+
+GroupLengths = tuple[int, Sequence[int]]  # Of a prompt, and of what each of its responses feeds.
 
 
 class AttentionLayout(Protocol):
@@ -47,7 +50,7 @@ class Segment:
     unpadded: Tensor  # [response tokens]: where they are in `padded`, flattened
 
     @classmethod
-    def of(cls, prompt_length: int, response_lengths: list[int], device: str) -> "Segment":
+    def of(cls, prompt_length: int, response_lengths: Sequence[int], device: str) -> "Segment":
         lengths = torch.tensor(response_lengths, dtype=torch.long)
         steps = torch.arange(max(response_lengths, default=0))
         real = steps < lengths[:, None]
@@ -62,9 +65,13 @@ class Segment:
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """A prompt sees itself; a response sees its prompt and itself."""
+    """A prompt sees itself; a response sees its prompt and itself. Any device's SDPA can compute it."""
 
     segments: tuple[Segment, ...]
+
+    @classmethod
+    def of(cls, groups: Sequence[GroupLengths], device: str) -> "PackedLayout":
+        return cls(tuple(Segment.of(prompt, responses, device) for prompt, responses in groups))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         sizes = [size for segment in self.segments for size in (segment.prompt_length, len(segment.unpadded))]

@@ -8,6 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from workers.device import Device
 from workers.models.attention import AttentionLayout
 from workers.models.feature_cache import FeatureCache
+from workers.models.fused import fuse_norms
 from workers.models.images import ImageEmbedder
 from workers.models.packing import DecoderInput, PackedRow
 from workers.models.routing import follow_layouts
@@ -24,6 +25,9 @@ class GroupModel(nn.Module):
         self.config = source.config
         self.family = source.checkpoint.family
         self.device = device
+        self.uses_flash = device.has_flash and self.config.allows_flash
+        if self.uses_flash:  # A CPU has no fused norm to gain by.
+            fuse_norms(self.family.layers(self.model)[1])
         self.images = ImageEmbedder(self.model, source, features, device)
         for index, router in self.family.routers(self.model).items():
             follow_layouts(self.family.layers(self.model)[1][index], router, index)

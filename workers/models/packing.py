@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workers.batch import Group, VisionInput
-from workers.models.attention import AttentionLayout, PackedLayout, Segment
+from workers.models.attention import AttentionLayout, PackedLayout
 from workers.models.families import Family
+from workers.models.flash import FlashLayout
 from workers.models.routing import FREE
 
 
@@ -70,8 +71,8 @@ def packed_length(group: Group) -> int:
     return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
 
 
-def pack(groups: Sequence[Group], device: str) -> PackedRow:
-    token_ids, positions, image_slots, segments = [], [], [], []
+def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedRow:
+    token_ids, positions, image_slots = [], [], []
     experts: list[Tensor] = []
     labels: list[int] = []
     predictors: list[int] = []
@@ -94,8 +95,8 @@ def pack(groups: Sequence[Group], device: str) -> PackedRow:
             labels += response.token_ids
             predictors += [prompt_end, *range(filled, filled + fed)]
             filled += fed
-        segments.append(Segment.of(len(prompt), [len(response) - 1 for response in group.responses], device))
 
+    runs = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
     lengths = [len(response) for group in groups for response in group.responses]
     inputs = DecoderInput(
         token_ids=torch.cat(token_ids).to(device),
@@ -106,7 +107,7 @@ def pack(groups: Sequence[Group], device: str) -> PackedRow:
     )
     return PackedRow(
         inputs=inputs,
-        layout=PackedLayout(tuple(segments)),
+        layout=FlashLayout.of(runs, device) if flash else PackedLayout.of(runs, device),
         labels=torch.tensor(labels, dtype=torch.long, device=device),
         predictors=torch.tensor(predictors, dtype=torch.long, device=device),
         in_response=(torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]).to(device),

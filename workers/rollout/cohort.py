@@ -14,9 +14,19 @@ from workers.rollout.sampler import Sampler
 
 class Cohort:
     def __init__(
-        self, prompts: Sequence[Prompt], sampling: Sampling, layout: DecodeLayout, stops: Tensor, experts: list[Any]
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        layout: DecodeLayout,
+        stops: Tensor,
+        experts: list[Any],
+        idle_share: float,
     ) -> None:
-        """`experts` has, for each prompt in the layout, [tokens, layers, experts a token] or None."""
+        """`experts` has, for each prompt in the layout, [tokens, layers, experts a token] or None.
+
+        Responses that have ended keep their rows, and draw tokens that nobody reads, up to `idle_share` of the rows.
+        """
+        self.idle_share = idle_share
         device = stops.device
         requests = [(prompt, sample) for prompt in prompts for sample in range(sampling.n)]
         self.n = sampling.n
@@ -27,32 +37,34 @@ class Cohort:
         self.lengths = torch.tensor([sampling.tokens_after(prompt) for prompt, _ in requests], device=device)
         self.tokens = torch.zeros(len(requests), sampling.max_tokens, dtype=torch.long, device=device)
         self.log_probs = torch.zeros(self.tokens.shape, device=device)
-        self.running = torch.arange(len(requests), device=device)
+        self.rows = torch.arange(len(requests), device=device)  # The responses that the layout holds.
         self.prompt_experts = experts
         # [responses, max tokens, layers, experts a token]
         self.experts = None if experts[0] is None else experts[0].new_zeros((*self.tokens.shape, *experts[0].shape[1:]))
 
     def __len__(self) -> int:
-        return len(self.running)
+        return len(self.rows)
 
     def next_inputs(self) -> tuple[Tensor, Tensor]:
-        """Each running response's last token and its position, both [running]. The cache makes room for them."""
+        """Each row's last token and its position, both [rows]. The cache makes room for them."""
         position = self.layout.length
         self.layout.advance()
-        return self.tokens[self.running, position], self.starts[self.running] + position
+        return self.tokens[self.rows, position], self.starts[self.rows] + position
 
     def extend(self, logits: Tensor, experts: Tensor | None = None) -> None:
-        """logits [running, vocabulary], and the experts that the inputs went to. Responses that end leave."""
-        running, position = self.running, self.layout.length
+        """logits [rows, vocabulary], and the experts that the inputs went to."""
+        rows, position = self.rows, self.layout.length
         if self.experts is not None and experts is not None:
-            self.experts[running, position - 1] = experts
-        tokens, log_probs = self.sampler.sample(logits, running, position)
-        self.tokens[running, position], self.log_probs[running, position] = tokens, log_probs
-        ended = (tokens[:, None] == self.stops).any(dim=1) | (self.lengths[running] == position + 1)
-        if ended.any():
-            self.lengths[running[ended]] = position + 1
-            self.running = running[~ended]
-            self.layout.keep(~ended)
+            self.experts[rows, position - 1] = experts
+        tokens, log_probs = self.sampler.sample(logits, rows, position)
+        self.tokens[rows, position], self.log_probs[rows, position] = tokens, log_probs
+        lengths = self.lengths[rows]
+        is_running = (tokens[:, None] != self.stops).all(dim=1) & (lengths > position + 1)
+        if ended := len(rows) - int(is_running.sum()):
+            self.lengths[rows] = torch.where(is_running, lengths, lengths.clamp(max=position + 1))
+            if ended > self.idle_share * len(rows):
+                self.rows = rows[is_running]
+                self.layout.keep(is_running)
 
     def results(self) -> list[Generated]:
         stops = set(self.stops.tolist())

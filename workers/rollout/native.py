@@ -1,5 +1,6 @@
 """The native engine: Transformers' own modules, with a KV cache that knows about groups."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,10 @@ from conf.rollout_schema import RolloutConfig
 from workers import progress
 from workers.batch import Generated, Group, Prompt
 from workers.cluster.host import Host
+from workers.device import device_memory
 from workers.models.attention import AttentionLayout
+from workers.models.families.base import head_dim
+from workers.models.fused import fuse_for_inference
 from workers.models.packing import DecoderInput, pack
 from workers.models.policy import Policy
 from workers.models.routing import RoutedLayout, Routing
@@ -20,10 +24,13 @@ from workers.rank import ModelSpec, Rank
 from workers.rollout.cohort import Cohort
 from workers.rollout.engine import Engine, Sampling
 from workers.rollout.kv_cache import DecodeLayout, JoinedLayout, PrefillLayout, PromptCache
+from workers.rollout.replayer import Replayer
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
 # Each costs a call of attention in every layer, and keeps its prompts until their last responses end.
 MAX_COHORTS = 4
+# Dropping rows costs a new recording, so under CUDA graphs it waits until this share of them has ended.
+IDLE_SHARE = 0.25
 
 
 class NativeEngine(Engine):
@@ -35,13 +42,17 @@ class NativeEngine(Engine):
         self.reports_experts = reports_experts
         self.config = config
         self.policy = Policy(spec.source(), Rank.of(host).features, spec.device, config.temperature)
-        _fuse_norms(self.policy.family.layers(self.policy.model)[1])
+        fuse_for_inference(self.policy.family.layers(self.policy.model)[1])
         self.weights = named_weights(self.policy.model)
         super().__init__(host, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
         for weight in self.weights.values():
             torch.utils.swap_tensors(weight, nn.Parameter(self._nothing(), requires_grad=False))
         self.policy.to(self.device.kind)
         self.stop_tokens = torch.tensor(stop_tokens, dtype=torch.long, device=self.device.kind)
+        self.cache_tokens = self._cache_tokens()
+        has_experts = bool(self.policy.family.routers(self.policy.model))
+        recorder = None if config.enforce_eager else self.device.recorder(has_experts)
+        self.replayer = Replayer(recorder) if recorder else None
 
     def rest(self) -> None:
         if self.config.free_cache_engine:
@@ -51,22 +62,42 @@ class NativeEngine(Engine):
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
-        """As responses end, further groups take their place."""
-        limit, begun = self.config.max_num_seqs, 0
-        at_once = max(1, limit // sampling.n)
+        """As responses end, further groups take their place, once there is room for half a full batch."""
+        begun = 0
         cohorts: dict[int, Cohort] = {}  # By their first prompt.
         results: dict[int, list[Generated]] = {}
         while cohorts or begun < len(prompts):
-            room = (limit - sum(map(len, cohorts.values()))) // sampling.n if cohorts else at_once
-            if len(cohorts) < MAX_COHORTS and 0 < min(len(prompts) - begun, math.ceil(at_once / 2)) <= room:
-                cohorts[begun] = self._begin(prompts[begun : begun + room], sampling)
-                begun = min(begun + room, len(prompts))
+            waiting = prompts[begun : begun + self.config.max_num_seqs]
+            full = max(1, self._fitting(waiting, sampling, []))  # One group runs whatever the limits.
+            room = self._fitting(waiting, sampling, list(cohorts.values())) if cohorts else full
+            if len(cohorts) < MAX_COHORTS and 2 * room >= full:
+                cohorts[begun] = self._begin(waiting[:room], sampling)
+                begun += room
             else:
                 self._extend(list(cohorts.values()), axes=len(prompts[0].positions))
             progress.tick()
             for first in [first for first, cohort in cohorts.items() if not len(cohort)]:
                 results[first] = cohorts.pop(first).results()
+        if self.replayer:
+            self.replayer.forget()
         return [generated for first in sorted(results) for generated in results[first]]
+
+    def _fitting(self, prompts: list[Prompt], sampling: Sampling, cohorts: list[Cohort]) -> int:
+        """How many of these groups can join the cohorts, within the limits on responses and on the cache."""
+        prompts = prompts[: max(0, self.config.max_num_seqs - sum(map(len, cohorts))) // sampling.n]
+        free = self.cache_tokens - sum(cohort.layout.tokens for cohort in cohorts)
+        copies = 1 if self.policy.config.share_prefix else sampling.n
+        return sum(
+            count * (copies * longest + sampling.n * sampling.max_tokens) <= free
+            for count, longest in enumerate(itertools.accumulate(map(len, prompts), max), 1)
+        )
+
+    def _cache_tokens(self) -> float:
+        """What the engine's share of the device holds beside the weights."""
+        text, size = self.policy.model.config.text_config, self.device.compute_dtype.itemsize
+        weights = size * sum(map(math.prod, self.shapes.values()))
+        per_token = 2 * size * text.num_hidden_layers * text.num_key_value_heads * head_dim(text)
+        return (self.config.gpu_memory_utilization * device_memory(self.device.kind) - weights) / per_token
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
         for name, tensor in bucket.items():
@@ -83,7 +114,8 @@ class NativeEngine(Engine):
         # Not around the prefill, whose image features the training passes use too.
         with torch.inference_mode():
             stops = self.stop_tokens[:0] if sampling.ignore_eos else self.stop_tokens
-            cohort = Cohort(prompts, sampling, DecodeLayout(cache, group_size), stops, experts)
+            layout = DecodeLayout(cache, group_size, sampling.max_tokens)
+            cohort = Cohort(prompts, sampling, layout, stops, experts, IDLE_SHARE if self.replayer else 0)
             cohort.extend(self.policy.model.get_output_embeddings()(hidden).repeat_interleave(group_size, dim=0))
         return cohort
 
@@ -92,12 +124,19 @@ class NativeEngine(Engine):
         """One more token for every running response, in one pass."""
         sizes = list(map(len, cohorts))
         tokens, positions = map(torch.cat, zip(*(cohort.next_inputs() for cohort in cohorts), strict=True))
-        inputs = DecoderInput(tokens, positions.expand(axes, -1), torch.zeros_like(tokens, dtype=torch.bool), ())
         layouts = [cohort.layout for cohort in cohorts]
-        hidden, chosen = self._decode(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
-        logits = self.policy.model.get_output_embeddings()(hidden).split(sizes)
+
+        def forward(tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+            inputs = DecoderInput(tokens, positions.expand(axes, -1), torch.zeros_like(tokens, dtype=torch.bool), ())
+            hidden, chosen = self._decode(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
+            return self.policy.model.get_output_embeddings()(hidden), chosen
+
+        if self.replayer:
+            logits, chosen = self.replayer([layout.revision for layout in layouts], forward, tokens, positions)
+        else:
+            logits, chosen = forward(tokens, positions)
         experts = chosen.split(sizes) if self.reports_experts else [None] * len(sizes)
-        for cohort, own_logits, own_experts in zip(cohorts, logits, experts, strict=True):
+        for cohort, own_logits, own_experts in zip(cohorts, logits.split(sizes), experts, strict=True):
             cohort.extend(own_logits, own_experts)
 
     def _prefill(self, prompts: Sequence[Prompt]) -> tuple[Tensor, PromptCache, list[Any]]:
@@ -106,7 +145,8 @@ class NativeEngine(Engine):
         experts: list[Any] = []
         limit = MicroBatchLimit(responses=None, tokens=self.config.max_num_batched_tokens)
         for batch in micro_batches([Group(prompt, ()) for prompt in prompts], limit, share_prefix=True):
-            row, lengths = pack(batch, self.device.kind), [len(group.prompt) for group in batch]
+            row = pack(batch, self.device.kind, self.policy.uses_flash)
+            lengths = [len(group.prompt) for group in batch]
             hidden, chosen = self._decode(row.inputs, PrefillLayout(row.layout, lengths, cache))
             progress.tick()
             last_states.append(hidden[torch.tensor(lengths).cumsum(0) - 1])
@@ -120,11 +160,3 @@ class NativeEngine(Engine):
         routing = Routing(given=None)
         hidden = self.policy.hidden_states(inputs, RoutedLayout(layout, routing))
         return hidden, routing.stacked(self.policy.model.config.text_config.num_hidden_layers)
-
-
-def _fuse_norms(layers: nn.Module) -> None:
-    """PyTorch's norm is one call where Transformers' is eight, and decoding is bound by the number of calls."""
-    modules: dict[str, Any] = dict(layers.named_modules())
-    for name, norm in modules.items():
-        if type(norm).__name__.endswith("RMSNorm"):
-            layers.set_submodule(name, nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta"))

@@ -106,7 +106,7 @@ def test_limits_bound_what_runs_at_once(train, key, limit, largest):
             sizes["decode" if len(inputs[0]) <= 12 else "prefill"].append(len(inputs[0]))
 
     with torch.nn.modules.module.register_module_forward_hook(note):
-        run = train({f"{ROLLOUT}.{key}": limit, f"{ROLLOUT}.ignore_eos": True})
+        run = train({f"{ROLLOUT}.{key}": limit, f"{ROLLOUT}.ignore_eos": True, f"{ROLLOUT}.enforce_eager": True})
     if largest == "decode":
         assert set(sizes["decode"]) == {6}
     else:
@@ -125,12 +125,35 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
             sizes.append(len(inputs[0]))
 
     with torch.nn.modules.module.register_module_forward_hook(note):
-        run = train({**changes, f"{ROLLOUT}.max_num_seqs": 4})
+        run = train({**changes, f"{ROLLOUT}.max_num_seqs": 4, f"{ROLLOUT}.enforce_eager": True})
     fed = [len(line["response_ids"]) - 1 for line in run.rollouts()]
     assert max(sizes) == 4 and sum(sizes) == sum(fed)
     assert len(sizes) < sum(max(fed[first : first + 4]) for first in range(0, len(fed), 4))
     assert responses_by_row(run) == responses_by_row(train(changes))
     assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
+
+
+def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch):
+    """The share has room for the weights and for two of the longest groups."""
+    settings = {f"{ROLLOUT}.ignore_eos": True}
+    free = train(settings)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint())
+    per_token = sum(2 * 4 * layer.self_attn.k_proj.out_features for layer in model.model.language_model.layers)
+    budget = 2 * per_token * (max(len(line["prompt_ids"]) for line in free.rollouts()) + 3 * 8)
+    held, advance = [], DecodeLayout.advance
+
+    def watched(layout):
+        held.append(sum(states.nbytes for states in (*layout.prompts, *layout.responses)))
+        advance(layout)
+
+    monkeypatch.setattr(DecodeLayout, "advance", watched)
+    monkeypatch.setattr("workers.rollout.native.device_memory", lambda _: 4 * (4 * model.num_parameters() + budget))
+    run = train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.25})
+    assert max(held) == budget and len(held) == 2 * 7
+    assert responses_by_row(run) == responses_by_row(free)
+    held.clear()
+    train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.01})
+    assert len(held) == 4 * 7
 
 
 def test_responses_end_at_the_first_stop_token(train, checkpoint):
@@ -190,7 +213,7 @@ def test_large_attention_scores_survive_bf16():
     key += 100  # As a key bias does.
     cache = PromptCache()
     cache.layers[0].append(torch.stack([key[:8], value[:8]], dim=1))
-    layout = DecodeLayout(cache, group_size=1)
+    layout = DecodeLayout(cache, group_size=1, max_tokens=5)
     layout.advance()
     attended = layout.attend(0, query[8:], key[8:], value[8:], scale=32**-0.5)
     exact = torch.nn.functional.scaled_dot_product_attention(

@@ -37,9 +37,9 @@ class PatchProduct(nn.Module):
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
-def _has_fast_convolution(pixels: Tensor) -> bool:
-    """A CPU keeps the convolution, and so rounds as plain Transformers does."""
-    return pixels.is_cpu
+def _has_fast_convolution(pixels: Tensor, grids: list[Grid]) -> bool:
+    """For small pictures, a CPU keeps the convolution, and so rounds as plain Transformers does."""
+    return pixels.is_cpu and max(height * width for _, height, width in grids) <= 512
 
 
 def _with_children(module: Any, **stand_ins: nn.Module) -> Any:
@@ -122,7 +122,7 @@ class QwenFamily(Family):
     def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **stand_ins: nn.Module) -> Any:
         """The stock forward, with some children replaced."""
         tower: Any = self.tower(model)
-        if not _has_fast_convolution(pixels):
+        if not _has_fast_convolution(pixels, grids):
             stand_ins["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
         tower = _with_children(tower, **stand_ins)
         return tower(pixels, grid_thw=torch.tensor(grids, device=pixels.device))

@@ -14,7 +14,7 @@ from workers.training.balance import MicroBatch, filler
 
 def own_row(batch: MicroBatch, root: GroupModel, sequence_ranks: ProcessGroup | None) -> PackedRow:
     """Every rank's row passes the same sharded modules, forward and backward, whatever it holds."""
-    row = pack(batch.groups or [filler(root.family)], root.device.kind)
+    row = pack(batch.groups or [filler(root.family)], root.device.kind, root.uses_flash)
     if sequence_ranks is not None:
         row = own_stretch(row, sequence_ranks, root.family)
     if batch.any_rank_has_images and not row.inputs.images and "aligner" not in root.images.cached_parts:

@@ -127,7 +127,8 @@ class MegatronBackend(TrainingBackend[Output]):
 
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
             batch = next(remaining)
-            row = pack(batch.groups or [filler(family)], self.spec.device.kind)
+            flash = self.spec.device.has_flash and self.spec.config.allows_flash
+            row = pack(batch.groups or [filler(family)], self.spec.device.kind, flash)
             row = own_stretch(row, context_ranks, family, multiple=stage.tensor_ranks.size())
             own = stage.own_tokens(row.inputs)
             routing = Routing(own.experts) if own.experts is not None or routes is not None else None

@@ -159,6 +159,8 @@ class Comparison:
         if bands - {0}:
             lone = " A single run is taken to vary as much as the band does." if 1 in bands else ""
             yield f"With a band, the paired test covers both the choice of rows and the spread between seeds.{lone}"
+        if any(max(len(own.rows.first), len(own.rows.second)) == 2 for own in self.verdicts):
+            yield "Two seeds give only a rough idea of that spread. A third makes a false finding rarer."
         if len(self.verdicts) > 1:
             yield f"Each p is corrected for there being {len(self.verdicts)} tests (Holm)."
         if self.verdicts and any(row.name.startswith("reward.") for row in self.differences.settings):

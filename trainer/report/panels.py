@@ -40,7 +40,7 @@ _BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Checkpoints"}
 
 @dataclass(frozen=True)
 class Bar:
-    colour: int
+    side: Side
     seconds: float
     share: float  # Of its side's time.
     length: float  # Against the longest bar.
@@ -86,7 +86,7 @@ def phase_bars(sides: list[Side], per_step: bool) -> dict[str, list[Bar]]:
     longest = max(max(own.values()) for own in of_sides)
     return {
         name: [
-            Bar(side.colour, own[name], own[name] / (sum(own.values()) or 1), own[name] / longest)
+            Bar(side, own[name], own[name] / (sum(own.values()) or 1), own[name] / longest)
             for side, own in zip(sides, of_sides, strict=True)
         ]
         for name in of_sides[0]
@@ -107,9 +107,9 @@ def _validation_chart(headline: Headline, sides: list[Side]) -> Chart | None:
         series.append(Series(side.letter, side.colour, points))
     is_one_run = len(sides) == len(sides[0].runs) == 1
     if is_one_run and (shuffled := _over_seeds(sides[0], [headline.aux("shuffled_images")])):
-        series = [Series("own images", 0, series[0].points), Series("shuffled images", 1, shuffled)]
+        series = [Series("own images", 0, series[0].points), Series("shuffled", 1, shuffled)]
     has_band = any(len(side.runs) > 1 for side in sides)
-    caption = "Shaded: the range of the seeds, or one run's 95% interval" if has_band else "Shaded: 95% interval"
+    caption = "range of seeds, or 95% interval" if has_band else "95% interval"
     return draw(f"{score_name(headline)}: {headline.set}", caption, series)
 
 

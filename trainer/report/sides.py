@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
@@ -96,6 +97,7 @@ def differences(sides: list[Side]) -> Differences:
 def facts(run: SavedRun) -> dict[str, Any]:
     """What the run was made from, by content and not by place."""
     manifest = run.manifest
+    devices = Counter(map(str, manifest.get("hardware.devices") or ()))
     return {
         "data fingerprints": ", ".join(fingerprint[:12] for fingerprint in run.data.values()),
         **{key: value for key, value in manifest.items() if key.startswith("rows.")},
@@ -103,6 +105,7 @@ def facts(run: SavedRun) -> dict[str, Any]:
         "chat template": str(manifest.get("model.chat_template"))[:12],
         "commit": manifest.get("commit"),
         **{key: value for key, value in manifest.items() if key.startswith(("versions.", "hardware."))},
+        "hardware.devices": ", ".join(f"{count} x {name}" for name, count in devices.items()),
     }
 
 

@@ -11,6 +11,7 @@ from trainer.report.panels import REWARD, STEP_TIME, finite, phase_seconds, scor
 from trainer.report.text import counted, duration, number
 
 MAX_SET_FIGURES = 3
+_FEWEST_FOR_INTERVAL = 20  # The gain's is the normal one, which is too narrow on fewer rows.
 MAX_STEPS, MAX_GROUPS, MAX_RESPONSES, MAX_PICTURES = 6, 4, 16, 4
 
 
@@ -90,9 +91,11 @@ def _set_score(run: SavedRun, headline: Headline) -> SetScore:
 
     gain = at_last(headline.aux("image_gain"))
     looking = "Yes" if at_last(headline.aux("image_gain/ci_low")) > 0 else "No sign of it"
+    if (rows := at_last(f"val-aux/{headline.set}/rows")) < _FEWEST_FOR_INTERVAL:
+        looking = "Too few rows"
     return SetScore(
         headline,
-        rows=at_last(f"val-aux/{headline.set}/rows"),
+        rows=rows,
         first_step=first,
         first=curve[first],
         step=last,

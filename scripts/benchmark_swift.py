@@ -29,6 +29,7 @@ def main(settings: dict[str, Any]) -> None:
     from swift.callbacks import callbacks_map
     from swift.pipelines import rlhf_main
     from swift.rewards import ORM, orms
+    from swift.template.templates.qwen import Qwen3VLTemplate
 
     class Reward(ORM):
         def __call__(self, completions: list[str], **_: Any) -> list[float]:
@@ -40,13 +41,17 @@ def main(settings: dict[str, Any]) -> None:
         return callback
 
     orms["benchmark"], callbacks_map["benchmark"] = Reward, timer
-    # It has no option for a least length, but keeps what the checkpoint's generation config says.
+    # It has no option for a least length, but a checkpoint's generation config can forbid the stop tokens.
     model = out / "model"
     model.mkdir()
     for file in Path(settings["model"]).iterdir():
         if file.name != "generation_config.json":
             (model / file.name).symlink_to(file)
-    (model / "generation_config.json").write_text(json.dumps({"min_new_tokens": settings["response_length"]}))
+    config = json.loads((model / "config.json").read_text(encoding="utf-8"))
+    special = list(range(config["text_config"]["bos_token_id"], config["video_token_id"] + 1))
+    (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": special}), encoding="utf-8")
+    # Its template has the published ids built in.
+    Qwen3VLTemplate.image_token_id, Qwen3VLTemplate.video_token_id = config["image_token_id"], config["video_token_id"]
     arguments = {
         "rlhf_type": "grpo",
         "model": model,

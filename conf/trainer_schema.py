@@ -48,6 +48,13 @@ class TrainerConfig:
     critic_warmup: int = setting(0, "The first step that updates the actor.", at_least=0)
     skip_unneeded_work: bool = setting(True, "Leave out passes that cannot change the weights. Off: to compare.")
     max_nonfinite_steps: int = setting(3, "End the run after so many steps in a row skip an update.", at_least=1)
+    phase_timeout_s: float | None = setting(
+        600.0, "End the run after so long without progress. Null: never, as under a debugger.", above=0
+    )
+    startup_timeout_s: float | None = setting(
+        None, "The same, while workers start and load. Null: three times that, and at least 600.", above=0
+    )
+    max_restarts: int = setting(0, "Go on from the last checkpoint after so many failures of workers.", at_least=0)
     val_before_train: bool = setting(True, "Validate before the first step, as step 0.")
     val_only: bool = setting(False, "Validate the starting model, and train nothing.")
     val_shuffled_images: bool = setting(False, "Validate again with the pictures shuffled among rows: is it looking?")

@@ -1,5 +1,6 @@
 """`python -m trainer.main_ppo ARGS`: compose, check, launch."""
 
+import signal
 import sys
 import traceback
 
@@ -7,10 +8,11 @@ from conf.errors import Refusal, RunFailure
 from conf.schema import Config
 from trainer.arguments import compose_runs
 from trainer.sweep import Outcome, expect_outcomes, sweep_table
+from trainer.watch.stopping import Stopped
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the exit status. A sweep goes on past a bad run and reports the first bad status."""
+    """Returns the exit status. A sweep goes on past a bad run and reports the first bad status; a signal ends it."""
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
     except Refusal as refusal:
@@ -18,6 +20,10 @@ def main(arguments: list[str]) -> int:
     outcomes = expect_outcomes(runs)
     try:
         statuses = [_run(config, outcome, len(runs) > 1) for config, outcome in zip(runs, outcomes, strict=True)]
+    except (Stopped, KeyboardInterrupt) as error:
+        stopped = error if isinstance(error, Stopped) else Stopped(signal.SIGINT)
+        print(stopped, file=sys.stderr)
+        return stopped.status
     finally:
         if len(runs) > 1:
             print(f"\n{sweep_table(outcomes)}")

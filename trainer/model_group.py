@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from trainer.replay import with_routes, without_routes
 from workers.batch import Group, Objective, Output
-from workers.cluster.group import Executor, WorkerGroup
+from workers.cluster.group import Launcher, WorkerGroup
 from workers.cluster.shared import Shared
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
@@ -39,7 +39,7 @@ class ModelGroup(Generic[Output]):
         self,
         workers: WorkerGroup[Any],
         spec: ModelSpec,
-        executor: Executor,
+        executor: Launcher,
         score_limit: MicroBatchLimit,
         update_limit: MicroBatchLimit,
         replays: bool = False,

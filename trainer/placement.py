@@ -6,7 +6,7 @@ import math
 from conf.errors import Unreachable
 from conf.layout_schema import PoolConfig
 from conf.schema import Config
-from workers.cluster.group import Executor, PoolShape
+from workers.cluster.group import Launcher, PoolShape
 from workers.cluster.loopback import is_own_cluster
 from workers.device import HARDWARE, count_devices
 
@@ -50,7 +50,7 @@ def check_local_hardware(config: Config) -> None:
         fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
 
 
-def fit_to_cluster(config: Config, executor: Executor) -> None:
+def fit_to_cluster(config: Config, executor: Launcher) -> None:
     fit_to_hardware(config, executor.devices_by_node(config.trainer.device), "The cluster")
     is_joined = not is_own_cluster(config.ray_kwargs.ray_init.address)
     for kind, choice in (("cuda", "gpu"), ("npu", "npu")):

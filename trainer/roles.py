@@ -21,7 +21,7 @@ from trainer.weight_sync import WeightSync, link_pools
 from workers.actor import ActorWorker
 from workers.batch import Group, Prompt, TokenScores, TokenValues
 from workers.buckets import even_slices
-from workers.cluster.group import Executor, Pending, Pool, WorkerGroup
+from workers.cluster.group import Launcher, Pending, Pool, WorkerGroup
 from workers.cluster.host import WorkerInfo
 from workers.critic import CriticWorker
 from workers.rank import ROLE, Rank
@@ -31,7 +31,7 @@ from workers.rollout.engine import Engine, Sampling
 
 
 class Roles:
-    def __init__(self, job: Job, executor: Executor) -> None:
+    def __init__(self, job: Job, executor: Launcher) -> None:
         """Reserves the devices and joins the ranks. No model exists before `start`."""
         self.job = job
         self.encoder = job.encoder

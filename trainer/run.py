@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from trainer.checkpoints import saving
 from trainer.checkpoints.store import SavedStep, publish
@@ -20,6 +21,8 @@ from trainer.tracking.samples import groups_for_report, pick_samples
 from trainer.tracking.speed import Speed
 from trainer.tracking.trackers import Trackers
 from trainer.validation import looking_metrics, validate, validate_with_shuffled_images, validation_metrics
+from trainer.watch.stopping import Stopped, StopRequests
+from trainer.watch.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,15 @@ _OF_VALIDATION = (STEP, "val-", "timing_s/testing")
 
 class Run:
     def __init__(
-        self, job: Job, roles: Roles, loader: Loader, folder: RunFolder, console: Console, trackers: Trackers
+        self,
+        job: Job,
+        roles: Roles,
+        loader: Loader,
+        folder: RunFolder,
+        console: Console,
+        trackers: Trackers,
+        watchdog: Watchdog,
+        stop: StopRequests,
     ) -> None:
         self.job = job
         self.trainer = job.config.trainer
@@ -37,6 +48,8 @@ class Run:
         self.folder = folder
         self.console = console
         self.trackers = trackers
+        self.watchdog = watchdog
+        self.stop = stop
         self.loop = Loop(job, roles, loader)
         self.speed = Speed(roles)
         self.traced_steps = job.config.global_profiler.steps or []
@@ -48,9 +61,11 @@ class Run:
             self.console.say(f"Resuming from {start.folder}")
             for role, group in self.roles.trained.items():
                 group.load(start.folder / role)
+        self.watchdog.enter(None)
         if (self.trainer.val_only or (self.trainer.val_before_train and not start)) and len(self.job.val_rows):
             metrics = StepMetrics(done)
             validated = self._validate(done, metrics)
+            self.stop.can_wait = True
             self._track(self._report(metrics), trained=None, validated=validated)
         if self.trainer.val_only:
             return None
@@ -59,8 +74,13 @@ class Run:
             self.loop.collector.load_ahead(start.folder, done + 1)
         if missed := [step for step in self.traced_steps if not done < step <= self.job.total_steps]:
             log.warning("global_profiler.steps names %s, which this run does not take.", missed)
+        self.stop.can_wait = True
         for step in range(done + 1, self.job.total_steps + 1):
+            self.watchdog.enter(None, step)
             last = self._step(step)
+            if self.stop.received:
+                last = last or self._publish(self._write_draft(step), step)
+                raise Stopped(self.stop.received, f"Step {step} is saved in {last.folder}. {self._how_to_go_on(last)}")
         return last or self._save_weights()
 
     def _step(self, step: int) -> SavedStep | None:
@@ -82,13 +102,23 @@ class Run:
         draft = None
         if is_due(self.trainer.save_freq):
             with metrics.timer("save_checkpoint"):
-                draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=True)
-                self.loop.collector.save_ahead(draft, step + 1)
+                draft = self._write_draft(step)
         # The step's line comes before its checkpoint, so that a resumed run never lacks one.
         self._track(self._report(metrics), trained if is_due(self.trainer.log_freq) else None, validated)
         self.loop.health.check(step)
-        if not draft:
-            return None
+        return self._publish(draft, step) if draft else None
+
+    def _write_draft(self, step: int) -> Path:
+        draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=True)
+        self.loop.collector.save_ahead(draft, step + 1)
+        return draft
+
+    def _how_to_go_on(self, saved: SavedStep) -> str:
+        if self.trainer.resume_mode == "auto":
+            return "To resume, run the same command again."
+        return f"To resume, add trainer.resume_mode=resume_path trainer.resume_from_path={saved.folder}"
+
+    def _publish(self, draft: Path, step: int) -> SavedStep:
         keep = self.trainer.max_actor_ckpt_to_keep
         keep = keep and max(keep, self.trainer.max_critic_ckpt_to_keep or 0)
         return publish(saving.finish(draft, self.job, step, self.loop.state()), keep)

@@ -1,9 +1,18 @@
-"""Counts a process's steps forward."""
+"""Counts a process's units of work. The watchdog leaves a run alone while any process's count rises."""
 
-_count = 0
+_cells = memoryview(bytearray(8)).cast("Q")
 
 
 def tick() -> None:
-    """One more token, micro-batch or bucket is done."""
-    global _count
-    _count += 1
+    """Call it after each token, micro-batch, bucket or file: whatever there are many of in a long phase."""
+    _cells[0] += 1
+
+
+def count() -> int:
+    return _cells[0]
+
+
+def count_in(cells: memoryview) -> None:
+    """From now on, in the first of these."""
+    global _cells
+    _cells = cells

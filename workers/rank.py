@@ -27,6 +27,7 @@ from workers.models.source import ModelSource
 from workers.training.megatron.spec import MegatronSpec
 
 ROLE = "device"
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Private in torch 2.11.
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ class Rank:
         if (name, inner) not in self._meshes:
             shape = {"across": self.size // inner, name: inner} if inner < self.size else {name: inner}
             mesh = init_device_mesh(self.device.kind, tuple(shape.values()), mesh_dim_names=tuple(shape))
+            for group in mesh.get_all_groups():  # They do not inherit the world's.
+                _set_timeout(COLLECTIVE_TIMEOUT, group)
             self._meshes[name, inner] = mesh
         return self._meshes[name, inner]
 

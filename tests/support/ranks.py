@@ -6,11 +6,13 @@ import gc
 import multiprocessing
 import os
 import pickle
+import pkgutil
 from multiprocessing.connection import wait
 from unittest import mock
 
+from conf.schema import RayInitConfig
 from tests.support.runs import run_in_process, watching_gradients
-from workers.cluster.host import Host
+from workers.cluster.host import CallFailure, Host
 from workers.cluster.inline import InlineExecutor
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -22,7 +24,10 @@ FORKS.set_forkserver_preload(
 HANG_S = 300
 
 
-def _serve(rank, driver):
+def _serve(rank, driver, ray_init):
+    os.environ.update(ray_init.env_vars)
+    if hook := ray_init.runtime_env.get("worker_process_setup_hook"):
+        pkgutil.resolve_name(hook)()
     # NCCL refuses two ranks on one GPU of a host, so each poses as a host of its own.
     os.environ["NCCL_HOSTID"] = str(os.getpid())
     gc.freeze()
@@ -39,20 +44,22 @@ def _serve(rank, driver):
 
 
 class ForkedPool:
-    def __init__(self, ranks, gradients):
+    def __init__(self, ranks, gradients, ray_init):
         self.gradients, self.pipes, self.processes = gradients, [], []
         for rank in range(ranks):
             ours, theirs = FORKS.Pipe()
             self.pipes.append(ours)
-            self.processes.append(FORKS.Process(target=_serve, args=(rank, theirs), daemon=True))
+            self.processes.append(FORKS.Process(target=_serve, args=(rank, theirs, ray_init), daemon=True))
             self.processes[-1].start()
+            theirs.close()
 
     def __len__(self):
         return len(self.pipes)
 
     def send(self, action, role, arguments):
         for pipe, own in zip(self.pipes, arguments, strict=True):
-            pipe.send_bytes(pickle.dumps((action, role, *own)))
+            with contextlib.suppress(ConnectionError):  # The wait finds that it is dead.
+                pipe.send_bytes(pickle.dumps((action, role, *own)))
         return functools.cache(lambda: self.results(f"{role}'s {arguments[0][0]}"))
 
     def results(self, call):
@@ -61,36 +68,53 @@ class ForkedPool:
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = wait(waiting, HANG_S)
             assert ready, f"ranks {list(map(self.pipes.index, waiting))} hang in {call}"
-            results[ready[0]], gradients = pickle.loads(ready[0].recv_bytes())
+            try:
+                results[ready[0]], gradients = pickle.loads(ready[0].recv_bytes())
+            except (EOFError, ConnectionError):
+                raise CallFailure(self.pipes.index(ready[0]), "", is_death=True) from None
             self.gradients += gradients if ready[0] is self.pipes[0] else []
             if isinstance(results[ready[0]], Exception):
                 raise results[ready[0]]
         return [results[pipe] for pipe in self.pipes]
 
+    def cause_of_death(self, rank):
+        return ""
+
 
 class ForkedExecutor(InlineExecutor):
-    def __init__(self):
+    def __init__(self, gradients=None, ray_init=None):
         super().__init__({})
-        self.gradients, self.pools = [], {}
+        self.gradients = [] if gradients is None else gradients
+        self.ray_init, self.pools = ray_init or RayInitConfig(), []
 
     def devices_by_node(self, kind):
         return [8, 8]
 
     def model_pools(self, kind, shapes, defaults):
-        self.pools = {role: ForkedPool(shape.ranks, self.gradients) for role, shape in shapes.items()}
-        return self.pools
+        return {role: self._pool(shape.ranks) for role, shape in shapes.items()}
 
-    def close(self):
-        super().close()
-        for process in (process for pool in self.pools.values() for process in pool.processes):
+    def reward_pool(self, count, gpus_each):
+        """Processes of their own only where a test wants to get into them."""
+        return self._pool(count) if "worker_process_setup_hook" in self.ray_init.runtime_env else self.rewards
+
+    def _pool(self, ranks):
+        self.pools.append(ForkedPool(ranks, self.gradients, self.ray_init))
+        return self.pools[-1]
+
+    def release(self):
+        super().release()
+        for process in (process for pool in self.pools for process in pool.processes):
             process.kill()
             process.join()
+        self.pools = []
 
 
 def run_on_forked_ranks(folder, settings):
-    executor = ForkedExecutor()
+    gradients = []
     with (
-        mock.patch("trainer.launch.open_executor", lambda *_: contextlib.closing(executor)),
+        mock.patch(
+            "trainer.training.open_executor", lambda _, init: contextlib.closing(ForkedExecutor(gradients, init))
+        ),
         mock.patch("trainer.placement.count_devices", lambda kind: 8),
     ):
-        return run_in_process(folder, settings, executor.gradients)
+        return run_in_process(folder, settings, gradients)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from conf.errors import Refusal
 from trainer.checkpoints.store import SavedStep, rename_durably, unfinished_path
+from workers import progress
 from workers.buckets import buckets
 from workers.device import dtype_named
 from workers.models.checkpoint import Checkpoint
@@ -85,6 +86,7 @@ def _write_weights(
             {stored_as[name]: own.mT if name in notes["transposed"] else own for name, own in read(names).items()},
             folder / file,
         )
+        progress.tick()
         weight_map |= {stored_as[name]: file for name in names}
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

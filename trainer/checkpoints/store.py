@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
+from workers import progress
 from workers.training import shard_files
 
 FORMAT_VERSION = 1
@@ -81,6 +82,7 @@ def publish(draft: SavedStep, keep: int | None) -> SavedStep:
     marker.replace(run_folder / LATEST)
     for old in list(saved_steps(run_folder).values())[:-keep] if keep else []:
         shutil.rmtree(old.rename(unfinished_path(run_folder)), ignore_errors=True)  # A busy file must not end the run.
+        progress.tick()
     return SavedStep(folder, draft.description)
 
 
@@ -96,5 +98,6 @@ def _flush(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
+        progress.tick()
     finally:
         os.close(handle)

@@ -62,17 +62,23 @@ class Trackers:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._finish(failed=error_type is not None)
+
+    def _finish(self, failed: bool) -> None:
         deadline = time.monotonic() + FINISH_TIMEOUT_S
         try:
             for relay in self.relays:
-                relay.send(End(failed=error_type is not None))
+                relay.send(End(failed))
             for relay in self.relays:
                 relay.wait(deadline - time.monotonic())
         finally:
             for relay in self.relays:
                 relay.abandon()
+            self.relays = []
 
     def start(self, run_folder: Path, run_id: str, first_step: int, say: Callable[[str], None]) -> None:
+        """After a restart they go on as for a resumed run."""
+        self._finish(failed=True)
         trainer, config = self.config.trainer, shown_config(self.config)
         folder = run_folder / "trackers"
         setup = Setup(folder, run_id, trainer.project_name, self.run_name, trainer.wandb.group, config, first_step)

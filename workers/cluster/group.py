@@ -59,8 +59,13 @@ class Pool(Protocol):
         The wait ends when any rank fails, since the others may be waiting for that one.
         """
 
+    def cause_of_death(self, rank: int) -> str:
+        """Whatever the executor knows of it."""
 
-class Executor(Protocol):
+
+class Launcher(Protocol):
+    """The part of an executor that the roles use."""
+
     def devices_by_node(self, kind: str) -> list[int]: ...
 
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
@@ -69,6 +74,19 @@ class Executor(Protocol):
     def reward_pool(self, count: int, gpus_each: float) -> Pool: ...
 
     def share(self, value: T) -> Shared[T]: ...
+
+
+class Executor(Launcher, Protocol):
+    watch: str  # Names the folder, on each node, in which the present workers show signs of life.
+
+    def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
+        """Calls it with `watch` on each node that has workers, outside them. A node that is late is left out."""
+
+    def end_workers(self) -> None:
+        """Also those that are frozen, and their children. Any thread may call it; calls under way then fail."""
+
+    def release(self) -> None:
+        """Frees what the workers held. New ones can then be started."""
 
 
 class WorkerGroup(Generic[Worker]):

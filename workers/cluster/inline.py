@@ -1,9 +1,11 @@
 """Runs the workers in the driver's process, at world size 1, without Ray."""
 
 import os
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from workers.cluster import node
 from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.cluster.host import Host
 from workers.cluster.shared import Local
@@ -21,10 +23,14 @@ class InlinePool:
         results = [getattr(self.host, action)(role, *own) for own in arguments]
         return lambda: results
 
+    def cause_of_death(self, rank: int) -> str:
+        return ""
+
 
 class InlineExecutor:
     def __init__(self, env_vars: dict[str, str]) -> None:
         self.models, self.rewards = InlinePool(), InlinePool()
+        self.watch = secrets.token_hex(8)
         self._replaced: dict[str, str | None] = {}
         self._export(env_vars)
 
@@ -41,13 +47,25 @@ class InlineExecutor:
     def share(self, value: T) -> Local[T]:
         return Local(value)
 
-    def close(self) -> None:
+    def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
+        return [function(self.watch, *arguments)]
+
+    def end_workers(self) -> None:
+        node.end(self.watch)
+
+    def release(self) -> None:
         """Under Ray, all that a worker holds ends with its process; here the process outlives the run."""
-        for workers in (self.rewards.host.workers, self.models.host.workers):
-            for worker in workers.values():
+        for host in (self.rewards.host, self.models.host):
+            for worker in host.workers.values():
                 if hasattr(worker, "close"):
                     worker.close()
-            workers.clear()
+            host.workers.clear()
+            if host.pulse:
+                host.pulse.close()
+        self.models, self.rewards, self.watch = InlinePool(), InlinePool(), secrets.token_hex(8)
+
+    def close(self) -> None:
+        self.release()
         for name, value in self._replaced.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})

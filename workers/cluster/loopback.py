@@ -15,6 +15,7 @@ def is_own_cluster(address: str | None) -> bool:
 def prepare_environment(address: str | None) -> None:
     """Ray reads these as it is imported, so call this before anything can import it, users' code included."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a thread's late call would start a cluster without these rules.
     if is_own_cluster(address) or str(address).startswith(("127.", "localhost:")):
         # Despite its name, this is the switch on every system between loopback and the outward address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

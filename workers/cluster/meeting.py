@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-# Ranks wait for each other while the slowest generates, loads or saves. NCCL's own limit is ten minutes.
-COLLECTIVE_TIMEOUT = timedelta(hours=2)
+# Ranks wait for each other while the slowest generates, loads or saves. A limit here would blame those that
+# wait, and could not tell slow from stuck, so that is left to the watchdog.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class MeetingPoint:
         return f"file://{self.file}" if self.file else f"tcp://{host}:{self.port}"
 
     def connect(self, size: int) -> dist.Store:
-        return dist.FileStore(str(self.file), size) if self.file else dist.TCPStore(self.address, self.port)
+        store = dist.FileStore(str(self.file), size) if self.file else dist.TCPStore(self.address, self.port)
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        return store
 
 
 class Meetings:

@@ -1,54 +1,51 @@
-"""Runs the workers as Ray actors. The only module that imports Ray; see `loopback` before importing it."""
+"""Runs the workers as Ray actors. See `loopback` before importing it."""
 
 import contextlib
 import logging
 import math
 import os
+import queue
+import secrets
+import signal
 import site
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.runtime_env import RuntimeEnv
-from ray.util.placement_group import PlacementGroup, placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from conf.errors import Refusal, RunFailure, suggest
 from conf.schema import RayInitConfig
+from workers.cluster import node
 from workers.cluster.group import Pending, Pool, PoolShape, T
-from workers.cluster.host import Host, WorkerError
+from workers.cluster.host import CallFailure
 from workers.cluster.loopback import bootstrap_home, is_own_cluster
+from workers.cluster.ray_actors import DeviceHost, NodeWatcher, RayHost, Stored
 from workers.device import HARDWARE, worker_environment
 
-PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S = 120, 3
+PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
+WAKE_EVERY_S = 0.1  # While the driver waits. Python handles a signal only then.
 
-
-@dataclass(frozen=True)
-class Stored(Generic[T]):
-    reference: "ray.ObjectRef[T]"
-
-    def get(self) -> T:
-        return ray.get(self.reference)
-
-
-class DeviceHost(Host):
-    def __init__(self, rank: int, resource: str) -> None:
-        super().__init__(rank)
-        self.address = ray.util.get_node_ip_address()
-        self.accelerator = next(iter(ray.get_runtime_context().get_accelerator_ids().get(resource, [])), None)
-
-    def share(self, value: T) -> Stored[T]:
-        return Stored(ray.put(value))
+# SIGTERM to the driver's process group would end Ray's processes too, before anything is saved. Ray has no setting
+# for their group, so each leaves it as it is forked. Only on Linux do they still end with the driver.
+_starting_cluster = threading.Event()
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=lambda: os.setpgid(0, 0) if _starting_cluster.is_set() else None)
 
 
 class RayPool:
     def __init__(self, actors: list[Any]) -> None:
         self.actors = actors
+        self.has_ended = False
 
     def __len__(self) -> int:
         return len(self.actors)
@@ -59,37 +56,49 @@ class RayPool:
         def results() -> list[Any]:
             done, waiting = {}, calls
             while waiting:
-                (call,), waiting = ray.wait(waiting)
-                try:
-                    done[call] = ray.get(call)
-                except RayError as error:
-                    raise _first_cause(role, calls, call, error) from None
+                if self.has_ended:
+                    raise RunFailure("The workers are gone.")
+                ready, waiting = ray.wait(waiting, timeout=WAKE_EVERY_S)
+                for call in ready:
+                    try:
+                        done[call] = ray.get(call)
+                    except RayError as error:
+                        raise _failure(calls.index(call), error) from None
             return [done[call] for call in calls]
 
         return results
 
-
-def _first_cause(role: str, calls: list[Any], failed: Any, error: RayError) -> Exception:
-    """A rank's death breaks the others' collectives, and Ray may report them first."""
-    for call in ray.wait(calls, num_returns=len(calls), timeout=DEATH_NOTICE_S)[0]:
+    def cause_of_death(self, rank: int) -> str:
         try:
-            ray.get(call)
-        except RayError as other:
-            if not isinstance(other, RayTaskError):
-                failed, error = call, other
-                break
-    if isinstance(error, RayTaskError) and isinstance(error.cause, Refusal | RunFailure):
-        return error.cause
-    return WorkerError(f"{role} rank {calls.index(failed)} died or could not be called: {error}")
+            ray.get(self.actors[rank].node_id.remote(), timeout=DEATH_NOTICE_S)
+        except RayError as error:
+            return "" if isinstance(error, GetTimeoutError) else str(_failure(rank, error))
+        return ""
+
+
+def _failure(rank: int, error: RayError) -> Exception:
+    if not isinstance(error, RayTaskError):
+        # The rest is Ray's ids, and a list of every possible cause.
+        text = str(error).rpartition("Worker exit type: ")[2].partition(" Some common causes")[0]
+        return CallFailure(rank, f"Ray says: {text.partition(' There are some potential')[0].strip()}", is_death=True)
+    return error.cause if isinstance(error.cause, Refusal | CallFailure) else CallFailure(rank, str(error))
 
 
 class RayExecutor:
     def __init__(self, env_vars: dict[str, str]) -> None:
         self.env_vars = env_vars
+        self._begin()
+
+    def _begin(self) -> None:
+        self.watch = secrets.token_hex(8)
         self._gpus_taken = 0
+        self._pools: list[RayPool] = []
+        self._groups: list[PlacementGroup] = []
+        self._locations: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Calls that will say where a worker is.
+        self._watchers: dict[str, Any] = {}  # By node.
 
     def devices_by_node(self, kind: str) -> list[int]:
-        return [int(node["Resources"].get(HARDWARE[kind].label, 0)) for node in ray.nodes() if node["Alive"]]
+        return [int(own["Resources"].get(HARDWARE[kind].label, 0)) for own in ray.nodes() if own["Alive"]]
 
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         resource = HARDWARE[kind].label
@@ -108,7 +117,7 @@ class RayExecutor:
         for role, shape in sorted(shapes.items(), key=lambda item: -item[1].per_node):
             group = self._reserve(shape, {resource: TOKEN_CORES if kind == "cpu" else shape.per_node})
             places = (PlacementGroupSchedulingStrategy(group, rank // shape.per_node) for rank in range(shape.ranks))
-            pools[role] = RayPool(
+            pools[role] = self._pool(
                 [actor.options(scheduling_strategy=place).remote(rank, resource) for rank, place in enumerate(places)]
             )
             self._gpus_taken += shape.ranks * (kind == "cuda")
@@ -122,21 +131,67 @@ class RayExecutor:
                 "Lower reward.num_gpus or reward.num_workers."
             )
         # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
-        actor = ray.remote(num_cpus=0, num_gpus=gpus_each)(Host)
+        actor = ray.remote(num_cpus=0, num_gpus=gpus_each)(RayHost)
         if not gpus_each:
-            return RayPool([actor.remote(rank) for rank in range(count)])
+            return self._pool([actor.remote(rank) for rank in range(count)])
         group = self._wait_for(placement_group([{"GPU": gpus_each}] * count), f"{count} x {gpus_each:g} GPUs")
         places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(count))
-        return RayPool([actor.options(scheduling_strategy=place).remote(rank) for rank, place in enumerate(places)])
+        return self._pool([actor.options(scheduling_strategy=place).remote(rank) for rank, place in enumerate(places)])
 
     def share(self, value: T) -> Stored[T]:
         return Stored(ray.put(value))
+
+    def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
+        self._start_watchers()
+        calls = [watcher.call.remote(function, arguments) for watcher in self._watchers.values()]
+        answers = []
+        for call in ray.wait(calls, num_returns=len(calls), timeout=timeout_s)[0] if calls else ():
+            with contextlib.suppress(RayError):
+                answers.append(ray.get(call))
+        return answers
+
+    def end_workers(self) -> None:
+        """Ray gets the first try, or it would report each one as a crash."""
+        for pool in self._pools:
+            pool.has_ended = True
+            for actor in pool.actors:
+                ray.kill(actor)
+        self.on_nodes(node.end, END_TIMEOUT_S, KILL_GRACE_S)
+
+    def release(self) -> None:
+        for watcher in self._watchers.values():
+            ray.kill(watcher)
+        for group in self._groups:
+            remove_placement_group(group)
+        if self._pools:
+            time.sleep(2 * WAKE_EVERY_S)  # For threads that wait for a pool to leave Ray, which may shut down next.
+        self._begin()
+
+    def _pool(self, actors: list[Any]) -> RayPool:
+        self._pools.append(RayPool(actors))
+        for actor in actors:
+            self._locations.put(actor.node_id.remote())
+        return self._pools[-1]
+
+    def _start_watchers(self) -> None:
+        """On the nodes where workers have come up so far."""
+        for _ in range(self._locations.qsize()):
+            call = self._locations.get()
+            if not ray.wait([call], timeout=0)[0]:
+                self._locations.put(call)
+                continue
+            with contextlib.suppress(RayError):  # Whoever calls that worker hears of it.
+                if (node_id := ray.get(call)) not in self._watchers:
+                    place = NodeAffinitySchedulingStrategy(node_id, soft=False)
+                    watcher = ray.remote(num_cpus=0, scheduling_strategy=place)(NodeWatcher)
+                    self._watchers[node_id] = watcher.remote(self.watch)
 
     def _reserve(self, shape: PoolShape, per_node: dict[str, float]) -> PlacementGroup:
         group = placement_group([per_node] * shape.nodes, strategy="STRICT_SPREAD")
         return self._wait_for(group, f"{per_node} on each of {shape.nodes} nodes")
 
     def _wait_for(self, group: PlacementGroup, wanted: str) -> PlacementGroup:
+        self._groups.append(group)
         if not group.wait(PLACEMENT_TIMEOUT_S):
             free = {name: ray.available_resources().get(name, 0) for name in group.bundle_specs[0]}
             raise Refusal(
@@ -157,6 +212,7 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
         name = min(unknown)
         raise Refusal(f"Ray's runtime_env has no field {name}.{suggest(name, RuntimeEnv.known_fields)}")
     with contextlib.ExitStack() as stack:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         if is_own_cluster(config.address):
             home = stack.enter_context(bootstrap_home())
             stack.callback(ray.shutdown)
@@ -164,6 +220,8 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
         else:
             stack.callback(ray.shutdown)
             _join_cluster(config)
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit at once.
+            signal.signal(signal.SIGTERM, on_sigterm)
         yield RayExecutor(config.env_vars)
 
 
@@ -181,6 +239,7 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
     # Packages installed with `pip --user` are found through HOME too.
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(ray_home)
+    _starting_cluster.set()
     try:
         ray.init(
             address="local",
@@ -190,6 +249,7 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
             logging_level=logging.WARNING,
         )
     finally:
+        _starting_cluster.clear()
         os.environ["HOME"] = home
 
 

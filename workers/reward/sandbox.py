@@ -4,6 +4,7 @@ It guards against accidents, and is no security boundary.
 """
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import signal
@@ -14,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from conf.errors import Refusal, Unreachable
 from conf.reward_schema import RewardConfig
+from workers.cluster.pulse import beat_for_parent, environment_for_child
 from workers.reward.catalog import resolve_rewards
 from workers.reward.conventions import Scorer
 from workers.reward.messages import Outcome, Request, RunFacts
@@ -71,18 +73,22 @@ class Sandbox:
 
     def close(self) -> int:
         self.connection.close()
-        self.child.kill()
+        if self.child.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.child.pid, signal.SIGKILL)  # With whatever the rewards have started.
         return self.child.wait()
 
     def _start(self) -> None:
-        """Loading has no time limit: a model-based reward may have to download its weights."""
+        """`reward.timeout_s` does not limit loading: a model-based reward may have to download its weights."""
         self.connection, theirs = Pipe()
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1", **environment_for_child()}
         with theirs:
             self.child = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
+                env={**os.environ, **variables},
+                process_group=0,  # Ctrl-C and SIGTERM to the driver's group are the driver's to handle.
             )
         try:
             self.connection.send((self.config, self.facts))
@@ -95,7 +101,7 @@ class Sandbox:
 
 
 def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle.
+    beat_for_parent("sandbox")
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(connection.fileno(), False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from conf.errors import RunFailure
 from conf.reward_schema import RewardConfig
+from workers import progress
 from workers.cluster.host import Host
 from workers.reward.catalog import RewardSpec, resolve_rewards
 from workers.reward.messages import Outcome, Request, RunFacts
@@ -34,6 +35,7 @@ class RewardWorker:
             while calls:
                 places = calls.pop(0)
                 results = self.scorers.score(reward, [sent[group][response] for group, response in places])
+                progress.tick()
                 if len(places) > 1 and spec.convention != "slime_group" and all(result.failure for result in results):
                     # Find out whose failure it was. Whole groups first: a reward may rank within them.
                     by_group = [list(own) for _, own in itertools.groupby(places, key=lambda place: place[0])]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from workers.cluster.pulse import environment_for_child
 from workers.rollout.kinds import EngineKind
 from workers.rollout.servers.parcels import ALLOCATOR_VARIABLES, without_expandable_segments
 
@@ -48,7 +49,7 @@ class EngineProcess:
             self._process = subprocess.Popen(
                 [python or sys.executable, "-P", "-c", _START, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
-                env=environment,
+                env=environment | environment_for_child(),
                 pass_fds=descriptors,
                 start_new_session=True,
             )

@@ -9,6 +9,7 @@ from typing import Generic
 
 from torch import Tensor
 
+from workers import progress
 from workers.batch import Objective, Output
 from workers.models.families.base import Grid
 from workers.models.routing import Routes
@@ -39,6 +40,7 @@ class Losses(Generic[Output]):
 
     def add(self, batch: MicroBatch, output: Output) -> Tensor:
         """What to go backward from."""
+        progress.tick()
         loss = output[0][:0].sum()  # A zero that depends on the model: every rank goes back through it.
         if batch.groups:
             own_loss, shares = self.objective(batch.responses, output)
@@ -67,6 +69,7 @@ class TrainingBackend(ABC, Generic[Output]):
         while True:
             losses = Losses(objective, self.loss_scale.value)
             grad_norm = self._backward(batches, losses)
+            progress.tick()
             has_finite_loss = all(self.rank.exchange(math.isfinite(losses.shares["loss"])))
             applied = has_finite_loss and math.isfinite(grad_norm)
             self._finish_update(rate if applied else None)

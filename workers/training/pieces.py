@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from workers.training.shard_files import plain_errors
+from workers.training.shard_files import LoadPlanner, SavePlanner, Writer, plain_errors
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 def save(pieces: Iterable[Piece], shapes: Mapping[str, tuple[int, ...]], folder: Path, ranks: int) -> None:
     """Together the ranks must cover each tensor. A piece that several hold is written by one."""
     with plain_errors():
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_Saving(pieces, shapes), no_dist=ranks == 1)
+        dcp.save({}, storage_writer=Writer(folder), planner=_Saving(pieces, shapes), no_dist=ranks == 1)
 
 
 def load(pieces: Iterable[Piece], folder: Path, ranks: int) -> None:
@@ -41,7 +41,7 @@ def load(pieces: Iterable[Piece], folder: Path, ranks: int) -> None:
         dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Loading(pieces), no_dist=ranks == 1)
 
 
-class _Saving(dcp.DefaultSavePlanner):
+class _Saving(SavePlanner):
     def __init__(self, pieces: Iterable[Piece], shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().__init__(flatten_state_dict=False)
         self.pieces = {MetadataIndex(piece.name, piece.offsets): piece for piece in pieces}
@@ -61,7 +61,7 @@ class _Saving(dcp.DefaultSavePlanner):
         return self.pieces[index].values
 
 
-class _Loading(dcp.DefaultLoadPlanner):
+class _Loading(LoadPlanner):
     def __init__(self, pieces: Iterable[Piece]) -> None:
         super().__init__(flatten_state_dict=False)
         self.pieces: dict[str, list[Piece]] = defaultdict(list)

@@ -5,24 +5,47 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
+from workers import progress
+from workers.cluster.host import SharedError
+
 WEIGHTS, OPTIMIZER = "model.", "optimizer."
 LOSS_SCALE = f"{OPTIMIZER}loss_scale"
 
 
+class SavePlanner(dcp.DefaultSavePlanner):
+    def resolve_data(self, write_item: Any) -> Any:
+        progress.tick()
+        return super().resolve_data(write_item)
+
+
+class LoadPlanner(dcp.DefaultLoadPlanner):
+    def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
+        progress.tick()
+
+
+class Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # On a full disk, `torch.save` goes on to complain of its position in the file.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
 def save(state: dict[str, Tensor], folder: Path, ranks: int) -> None:
     with plain_errors():
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=ranks == 1)
+        dcp.save(state, storage_writer=Writer(folder), planner=SavePlanner(), no_dist=ranks == 1)
 
 
 def load(state: dict[str, Tensor], folder: Path, ranks: int = 1) -> None:
     """Fills the tensors in place, and reads nothing else."""
     with plain_errors():
-        dcp.load(state, storage_reader=dcp.FileSystemReader(folder), no_dist=ranks == 1)
+        dcp.load(state, storage_reader=dcp.FileSystemReader(folder), planner=LoadPlanner(), no_dist=ranks == 1)
 
 
 def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
@@ -49,5 +72,9 @@ def plain_errors() -> Iterator[None]:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             yield
-        except (CheckpointException, EOFError, pickle.UnpicklingError) as error:
+        except CheckpointException as error:
+            shared = SharedError(str(error))
+            shared.rank = min(error.failures)
+            raise shared from None
+        except (EOFError, pickle.UnpicklingError) as error:
             raise OSError(str(error)) from None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from workers import progress
 from workers.rollout.servers.parcels import Parcel
 
 
@@ -27,5 +28,6 @@ def load_parcel(model: Any, parcel: Parcel, device: torch.device, rename: Callab
             model.load_weights([(rename(name), tensor)])
         if not watch.has_copied:
             raise ValueError(f"The engine did not take {name}.")
+        progress.tick()
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()  # The sender is about to reuse the block.

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from conf.errors import Refusal
+from workers.cluster.pulse import beat_for_parent
 
 
 def serve(module: str, calls: int, lifeline: int) -> None:
@@ -17,6 +18,7 @@ def serve(module: str, calls: int, lifeline: int) -> None:
     for descriptor in (calls, lifeline):
         os.set_inheritable(descriptor, False)  # Or the engine's children would hide this process's death.
     threading.Thread(target=_end_with_rank, args=(lifeline,), daemon=True).start()
+    beat_for_parent("engine")
     connection, server = Connection(calls), None
     while True:
         try:

@@ -19,6 +19,8 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 
+from workers import progress
+from workers.cluster.pulse import beat_for_parent
 from workers.rollout.servers.loading import load_parcel
 from workers.rollout.servers.messages import Answer, Decoding, Request, Seat, Setup
 from workers.rollout.servers.options import with_user_options
@@ -193,6 +195,14 @@ def _check(has_succeeded: bool, message: str) -> None:
 
 
 def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
+    run_batch = Scheduler.run_batch
+
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        progress.tick()
+        return run_batch(*arguments, **keywords)
+
+    beat_for_parent("scheduler")
+    Scheduler.run_batch = counted
     setattr(Scheduler, _run_call.__name__, _run_call)
     run_scheduler_process(*arguments, **keywords)
 

@@ -21,6 +21,7 @@ from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems,
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
+from workers import progress
 from workers.rollout.servers.loading import load_parcel
 from workers.rollout.servers.messages import Answer, Decoding, Picture, Request, Seat, Setup
 from workers.rollout.servers.options import with_user_options
@@ -92,6 +93,7 @@ class Server:
     def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]:
         for number, request in enumerate(requests):
             prompt = self._prompt(request)
+            progress.tick()
             for sample, seed in enumerate(request.seeds):
                 parameters = SamplingParams(
                     temperature=decoding.temperature,
@@ -110,6 +112,7 @@ class Server:
         answers: dict[str, Answer] = {}
         while self.engine.has_unfinished_requests():
             answers |= {output.request_id: _answer(output) for output in self.engine.step() if output.finished}
+            progress.tick()
         return [
             [answers[f"{number}.{sample}"] for sample in range(len(request.seeds))]
             for number, request in enumerate(requests)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from conf.schema import OptimConfig
+from workers import progress
 from workers.batch import Output
 from workers.models.group_model import GroupModel
 from workers.models.routing import RoutedLayout, Routes, Routing
@@ -85,6 +86,7 @@ class FSDPBackend(TrainingBackend[Output]):
             self._is_parked = False
 
     def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:
+        progress.tick()
         row = own_row(batch, self.root, self.sequence_ranks)
         if row.inputs.experts is None and routes is None:
             return self.root(row)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from workers import progress
 from workers.device import dtype_named
 from workers.models.group_model import GroupModel
 from workers.models.source import ModelSource, named_weights
@@ -74,6 +75,7 @@ def fill(root: GroupModel, source: ModelSource, spec: ModelSpec) -> None:
         for start in range(0, len(own), block):
             rows = own[start : start + block]
             rows.copy_(source.read(name, weight.shape, slice(first + start, first + start + len(rows))))
+            progress.tick()
     for buffer in root.buffers():
         buffer.data = buffer.to(spec.device.kind)
 

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from conf.schema import OptimConfig
+from workers import progress
 from workers.batch import Output
 from workers.models.packing import pack
 from workers.models.routing import Routes, Routing
@@ -126,6 +127,7 @@ class MegatronBackend(TrainingBackend[Output]):
         family, context_ranks = self.stage.family, parallel_state.get_context_parallel_group()
 
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
+            progress.tick()
             batch = next(remaining)
             flash = self.spec.device.has_flash and self.spec.config.allows_flash
             row = pack(batch.groups or [filler(family)], self.spec.device.kind, flash)

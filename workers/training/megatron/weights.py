@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from conf.errors import Refusal
+from workers import progress
 from workers.device import Device
 from workers.models.source import ModelSource
 from workers.rank import Rank
@@ -63,6 +64,7 @@ class Weights:
         for piece in (*self._of_weights(self.names), *masters):
             rows, *rest = piece.place
             piece.values.copy_(source.read(piece.name, torch.Size(self.stage.shapes[piece.name]), rows)[:, *rest])
+            progress.tick()
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:

@@ -1,0 +1,85 @@
+"""Starts the workers and trains; when one of them fails, starts new ones and goes on from the last checkpoint."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from conf.errors import Refusal, RunFailure
+from trainer.checkpoints.store import SavedStep
+from trainer.data.loader import Loader
+from trainer.job import Job
+from trainer.placement import fit_to_cluster
+from trainer.plan.layout_check import check_layout
+from trainer.roles import Roles
+from trainer.run import Run
+from trainer.tracking.console import Console
+from trainer.tracking.run_folder import RunFolder
+from trainer.tracking.trackers import Trackers
+from trainer.watch.phases import SHUT_DOWN
+from trainer.watch.stopping import Stopped, StopRequests
+from trainer.watch.watchdog import Watchdog
+from workers.cluster.executors import open_executor
+from workers.cluster.group import Executor
+from workers.cluster.host import WorkerError
+
+
+@dataclass
+class Training:
+    job: Job
+    folder: RunFolder
+    trackers: Trackers
+    watchdog: Watchdog
+    stop: StopRequests
+    on_folder: Callable[[Path], None]
+
+    def run(self, start: SavedStep | None) -> SavedStep | None:
+        """The last step's weights, unless it only validates."""
+        config, limit = self.job.config, self.job.config.trainer.max_restarts
+        with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
+            knew_ranks = bool(config.trainer.n_gpus_per_node)
+            fit_to_cluster(config, executor)
+            if not knew_ranks:
+                check_layout(config, self.job.models, self.job.longest_prompt)
+            restarts = 0
+            while True:
+                try:
+                    return self._attempt(executor, start)
+                except Refusal as refusal:
+                    if restarts:
+                        raise RunFailure(f"Cannot restart: {refusal}") from None
+                    raise
+                except WorkerError as error:
+                    if self.stop.received:
+                        raise Stopped(self.stop.received, f"The step could not be saved: {error}") from None
+                    if restarts == limit:
+                        raise
+                    cause = str(error)
+                restarts, self.stop.can_wait = restarts + 1, False
+                print(cause, file=sys.stderr)
+                start = self.folder.rewind(cause.partition("\n")[0])
+                print(f"Restart {restarts} of {limit}, from step {start.step if start else 0}.", file=sys.stderr)
+
+    def _attempt(self, executor: Executor, start: SavedStep | None) -> SavedStep | None:
+        job, folder, is_trained = self.job, self.folder, False
+        try:
+            with self.watchdog.over(executor) as crew:
+                roles = Roles(job, crew)
+                folder.open()
+                self.on_folder(folder.path)
+                roles.check_all_see(folder.path / "manifest.json")
+                roles.start(on_start=folder.record_workers)
+                folder.record_devices(roles.describe_devices())
+                loader = Loader(job, roles.pools["actor"])
+                with Console(job, folder.path, start.step if start else 0) as console:
+                    first_step = start.step + (not job.config.trainer.val_only) if start else 0
+                    self.trackers.start(folder.path, folder.run_id, first_step, console.say)
+                    run = Run(job, roles, loader, folder, console, self.trackers, self.watchdog, self.stop)
+                    last, is_trained = run.run(start), True
+                self.watchdog.enter(SHUT_DOWN)
+                roles.close()
+        except WorkerError as error:
+            if not is_trained:
+                raise
+            print(f"{error}\nThe work was done by then, and is not lost.", file=sys.stderr)
+        return last

@@ -1,0 +1,45 @@
+"""What Ray runs. None of it imports PyTorch, so that a process can be watched before it does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import ray
+
+from workers.cluster import node
+from workers.cluster.group import T
+from workers.cluster.host import Host
+
+
+@dataclass(frozen=True)
+class Stored(Generic[T]):
+    reference: "ray.ObjectRef[T]"
+
+    def get(self) -> T:
+        return ray.get(self.reference)
+
+
+class RayHost(Host):
+    def node_id(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+
+class DeviceHost(RayHost):
+    def __init__(self, rank: int, resource: str) -> None:
+        super().__init__(rank)
+        self.address = ray.util.get_node_ip_address()
+        self.accelerator = next(iter(ray.get_runtime_context().get_accelerator_ids().get(resource, [])), None)
+
+    def share(self, value: T) -> Stored[T]:
+        return Stored(ray.put(value))
+
+
+class NodeWatcher:
+    """One on each node that has workers. They end when it does."""
+
+    def __init__(self, watch: str) -> None:
+        self.watch = watch
+        self.guard = node.start_guard(watch)
+
+    def call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        return function(self.watch, *arguments)

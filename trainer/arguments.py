@@ -28,6 +28,7 @@ from conf.paths import cache_dir
 from conf.schema import Config
 from conf.thresholds import refuse_misread_file
 from trainer.overrides import prepare_override, unknown_key
+from trainer.repeating import as_recipe, keep_dumps_apart
 
 _CONF_DIR = Path(conf.__file__).parent
 _GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
@@ -44,6 +45,7 @@ def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Co
     if arguments in (["-sc", "install=bash"], ["--shell-completion", "install=bash"]):
         print((_CONF_DIR / "completion.bash").read_text(encoding="utf-8"))  # Hydra's own knows no `python -m`.
         return []
+    arguments = as_recipe(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
@@ -99,6 +101,8 @@ def _build(composed: DictConfig, defer_conflicts: bool) -> Config:
         refuse_misread_file(file)
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     config = build_config(_with_layout(composed), defer_conflicts and not in_sweep)
+    if name := HydraConfig.get().runtime.choices.get("recipe"):
+        keep_dumps_apart(config, ConfigStore.instance().load(f"recipe/{name}.yaml").node)
     if in_sweep:
         _give_own_folders(config, HydraConfig.get().job.num)
     return config

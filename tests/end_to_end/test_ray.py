@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import shutil
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from tests.support.oracle import Oracle
 from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
 from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command, read_lines
 from tests.support.samples import RECORDS
-from workers.cluster.loopback import bootstrap_home
 
 pytestmark = pytest.mark.slow
 
@@ -80,36 +78,6 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
     assert pids["actor", 0] == pids["rollout", 0] == pids["ref", 0] == pids["critic", 0]
     assert len(set(pids.values())) == 1 + 3
     assert json.loads((tmp_path / "1" / "manifest.json").read_text())["hardware"]["devices"] == ["CPU, 1 threads"]
-
-
-# `ray start` adds no second node to a cluster that is held to loopback.
-TWO_NODES = """
-import sys
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-# To Ray, an accelerator is only a count.
-node = {"node_ip_address": "127.0.0.1", "num_gpus": 2, "resources": {"NPU": 2}}
-cluster.add_node(include_dashboard=False, **node)
-cluster.add_node(**node)
-print("address", cluster.address, flush=True)
-sys.stdin.read()
-cluster.shutdown()
-"""
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """Two nodes on loopback: the argument and environment with which to join them, and the process that keeps them."""
-    environment = {**os.environ, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        bootstrap_home() as home,
-        subprocess.Popen([sys.executable, "-c", TWO_NODES], env={**environment, "HOME": str(home)}, **pipes) as keeper,
-    ):
-        address = next(line.split()[1] for line in keeper.stdout if line.startswith("address "))
-        yield f"ray_kwargs.ray_init.address={address}", environment, keeper
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def of_error(member: Member, details: str, moment: Moment) -> Verdict:
 
 
 def of_death(member: Member, cause: str, moment: Moment) -> Verdict:
-    when, lower = moment.describe(member.phase), _lower(moment.phase_of(member.phase))
+    when = moment.describe(member.phase)
+    lower = _lower("reward" if member.pool == "reward" else moment.phase_of(member.phase))
     if _NO_MEMORY.search(cause):
         return Verdict(f"{member.name} ran out of memory in {when}.{_also(member)}\n{cause}\n{lower}")
     which = next((f" ({_label(process)})" for process in member.processes if process.state == "dead"), "")

@@ -27,7 +27,7 @@ _OF_THE_CRITIC = (*(f"critic.{key}" for key in _MICRO_BATCH), *_OF_A_PASS[1:])
 _ENGINE_SHARE = f"{_ROLLOUT}.gpu_memory_utilization"
 _OF_THE_HOST = ("data.train_batch_size", f"{_MODEL}.feature_cache_gb", "data.max_pixels")
 
-_KEYS_TO_LOWER = {
+KEYS_TO_LOWER = {
     START_UP: (_ENGINE_SHARE, f"{_ROLLOUT}.max_num_batched_tokens", f"{_ROLLOUT}.max_model_len"),
     "weight sync": (f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", _ENGINE_SHARE),
     "generation": (f"{_ROLLOUT}.max_num_seqs", f"{_ROLLOUT}.max_num_batched_tokens", _ENGINE_SHARE, *_OF_A_PASS[1:]),
@@ -49,4 +49,4 @@ def phase_of(role: str, method: str) -> str:
 
 def keys_to_lower(phase: str) -> tuple[str, ...]:
     """The likeliest first."""
-    return _KEYS_TO_LOWER.get(phase, _OF_THE_HOST)
+    return KEYS_TO_LOWER.get(phase, _OF_THE_HOST)

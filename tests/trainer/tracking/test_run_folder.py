@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.support.comparison import assert_same_run
 from tests.support.runs import ACTOR, MODEL, Run, read_lines
 from trainer.main_ppo import main
 
@@ -48,6 +49,21 @@ def test_config_yaml_repeats_the_run_and_the_earlier_one_is_kept(train):
     earlier = run.folder / "earlier" / "1"
     assert {name: (earlier / name).read_bytes() for name in files} == files
     assert Run(earlier).rollouts() == lines == read_lines(run.folder / "rollouts" / "1.jsonl")
+
+
+@pytest.mark.parametrize("is_hydras_way", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_config_yaml_repeats_the_run_into_a_new_folder(train, one_step, tmp_path, is_hydras_way):
+    """One folder of dumps is inside the run's, and one is not."""
+    changes = {"trainer.seed": 5, "trainer.save_freq": 1, "data.val_files": one_step["data.train_files"]}
+    run, again = train({**changes, "trainer.validation_data_dir": tmp_path / "answers"}), Run(tmp_path / "again")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    hydras = ["--config-path", str(run.folder), "--config-name=config"]
+    way = hydras if is_hydras_way else [f"recipe={run.folder}/config.yaml"]
+    assert main([*way, f"trainer.default_local_dir={again.folder}"]) == 0
+    assert_same_run(again, run)
+    assert (again.folder / "validation_data/0.jsonl").read_bytes() == before[tmp_path / "answers/0.jsonl"]
+    others = (file for file in tmp_path.rglob("*") if file.is_file() and again.folder not in file.parents)
+    assert {file: file.read_bytes() for file in others} == before
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from conf.schema import Config
 from conf.setting import walk
 from trainer.migrate.script import Flag, Script
 from trainer.migrate.shell import COMPUTED, LOOKUP, UNSET
+from trainer.tracking.saved_config import URL_LOGIN
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout"))
 OPTIM, FSDP, VALIDATION = f"{ACTOR}.optim", f"{ACTOR}.fsdp_config", f"{ROLLOUT}.val_kwargs"
@@ -22,10 +23,8 @@ NO_LIMIT = 4096  # Tokens, where a tool has no limit and we need one.
 
 _FIELDS = {key: member for key, _, member in walk(Config())}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
-# A password may hold a slash, which a port may not. `#100` is a number of rows, where `#token=...` is a credential.
-_URL_SECRETS = re.compile(
-    r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)?([^?#\s]*)(?:\?\S*|#(?!\d+$)\S*)?|^[^/\s:]+:[^/\s]*@"
-)
+# `#100` is a number of rows, where `#token=...` is a credential.
+_URL_QUERY = re.compile(r"(://[^?#\s]*)(?:\?\S*|#(?!\d+$)\S*)")
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ class Migration:
             raise Refusal(f"{flag} has a value that only a running shell could give. Write the value out.")
         if any("\n" in value for value in flag.values):
             raise Refusal(f"{flag} has a line break, which an override cannot hold. Put a prompt in a .txt file.")
-        values = [_URL_SECRETS.sub(r"\1", value) for value in flag.values]
+        values = [_URL_QUERY.sub(r"\1", URL_LOGIN.sub("", value)) for value in flag.values]
         if values != flag.values:
             self.notes.append(f"{flag} loses the login or query of its URL, which may be a credential.")
         return values

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from conf.errors import Refusal
+from trainer.tracking.saved_config import SECRET_NAME
 
 COMPUTED = "\0"  # Stands for text that only a running shell could give.
 LOOKUP = "\ue000{}\ue001"  # What Hydra is to look up. Not `${...}`, which the user's own text may hold.
 UNSET = re.compile(LOOKUP.format(r"oc\.env:(\w+)"))  # A variable that the file leaves open.
 ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
-_SECRET = re.compile(r"((API|ACCESS|WANDB)_?KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 
 _COMMAND = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}"
@@ -76,7 +76,7 @@ class Variables:
         parts = ASSIGNMENT.fullmatch(word.text)
         assert parts
         name, before = parts["name"], self.values.get(parts["name"], [])
-        if _SECRET.search(name):  # Never kept, so that no use of it can print it.
+        if SECRET_NAME.search(name):  # Never kept, so that no use of it can print it.
             value = [Word(LOOKUP.format(f"oc.env:{name}"), word.line)]
         elif word.items is not None:
             value = [*(before if parts["appends"] else []), *self.expand(word.items)]
@@ -137,7 +137,7 @@ class Variables:
         name = parts["name"]
         self.read.add(name)
         value = " ".join(word.text for word in self.values.get(name, []))
-        if not value and parts["default"] is not None and not _SECRET.search(name):
+        if not value and parts["default"] is not None and not SECRET_NAME.search(name):
             value = self._text(parts["default"], _UNQUOTED)
         elif name not in self.values:
             value = COMPUTED

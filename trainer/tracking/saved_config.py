@@ -9,12 +9,14 @@ from conf.schema import Config
 from conf.setting import HIDDEN
 
 OUTPUT_FOLDERS = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.validation_data_dir")
-_SECRET_NAME = re.compile(
-    r"(^|[_-])((api|access|secret|private)_?key|^key|(?-i:KEY)|token|secret|password|passwd|credentials?|auth\w*)$",
-    re.IGNORECASE,
+SECRET_NAME = re.compile(
+    r"((api|access|secret|private|wandb)_?key|token|secret|password|passwd|credentials?)$", re.IGNORECASE
 )
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
-_URL_TOKEN = re.compile(r"([?&][\w-]*(?:key|token|secret|password|signature|credential)=)[^&#\s]+", re.IGNORECASE)
+# Also these, among keywords and in the environment. In a training script, `LABEL_KEY` names a column.
+_LIKELY_SECRET_NAME = re.compile(rf"{SECRET_NAME.pattern}|(^|[_-])(^key|(?-i:KEY)|auth\w*)$", re.IGNORECASE)
+# A password may hold a slash, which a port may not. An address may lack its scheme.
+URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)|^[^/\s:]+:[^/\s]*@")
+_URL_TOKEN = re.compile(r"([?&#][\w-]*(?:key|token|secret|password|sig|signature|credential)=)[^&#\s]+", re.IGNORECASE)
 _FREE_FORM = ("reward_kwargs", "kwargs", "engine_kwargs", "runtime_env")
 
 
@@ -46,7 +48,7 @@ def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
 def without_secrets_of(environment: dict[str, str], text: str) -> str:
     """For a library's message, which may quote the key that it was given."""
     for name, value in environment.items():
-        if _SECRET_NAME.search(name) and len(value.strip()) >= 6:  # Shorter ones are switches.
+        if _LIKELY_SECRET_NAME.search(name) and len(value.strip()) >= 6:  # Shorter ones are switches.
             text = text.replace(value.strip(), HIDDEN)
     return _without_logins(text)
 
@@ -63,7 +65,7 @@ def _without_secrets(value: Any, write: Callable[[str], str], is_users_own: bool
     if isinstance(value, dict):
         return {
             key: HIDDEN
-            if is_users_own and isinstance(item, str) and _SECRET_NAME.search(str(key))
+            if is_users_own and isinstance(item, str) and _LIKELY_SECRET_NAME.search(str(key))
             else _without_secrets(item, write, is_users_own or key in _FREE_FORM)
             for key, item in value.items()
         }
@@ -73,4 +75,4 @@ def _without_secrets(value: Any, write: Callable[[str], str], is_users_own: bool
 
 
 def _without_logins(text: str) -> str:
-    return _URL_TOKEN.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", text))
+    return _URL_TOKEN.sub(rf"\1{HIDDEN}", URL_LOGIN.sub(f"{HIDDEN}@", text))

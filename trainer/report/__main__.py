@@ -1,6 +1,7 @@
 """`python -m trainer.report RUN [RUN...]`: writes a run's report, or compares several runs."""
 
 import argparse
+import io
 import sys
 from pathlib import Path
 
@@ -45,4 +46,6 @@ def _write(folders: list[Path], out: Path | None) -> Path:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a name's letters.
     sys.exit(main(sys.argv[1:]))

@@ -64,7 +64,7 @@ class Verdict:
                 "These two models do differ, by more than the choice of rows explains. As only the seed differs, "
                 "that is the noise of training: one run of this config says little, so compare bands of seeds."
             )
-        if 0 < differing < _FEWEST_TO_TELL:
+        if differing < _FEWEST_TO_TELL and (differing or self.rows.first.shape[1] < _FEWEST_TO_TELL):
             remarks.append(f"With fewer than {_FEWEST_TO_TELL} rows that differ, the test cannot show any gap.")
         for name, scores in zip(self.names, (self.rows.first, self.rows.second), strict=True):
             if len(scores) > 1:

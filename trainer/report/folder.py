@@ -71,7 +71,7 @@ class SavedRun:
         if (version := manifest.get("format_version")) != FORMAT_VERSION:
             is_newer = isinstance(version, int) and version > FORMAT_VERSION
             fix = "Upgrade LookOnce." if is_newer else "Name a run's trainer.default_local_dir."
-            raise Refusal(f"{folder} has format version {version}, and this LookOnce reads {FORMAT_VERSION}. {fix}")
+            raise Refusal(f"{folder} has format version {version!r}, and this LookOnce reads {FORMAT_VERSION}. {fix}")
         config = dict(flat(_mapping(folder / "config.yaml", yaml.safe_load)))
         try:
             data = {label: str(source["fingerprint"]) for label, source in manifest["data"].items()}

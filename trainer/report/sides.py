@@ -23,7 +23,7 @@ _BOOKKEEPING = (
     "global_profiler.",
 )
 _OF_NODE = ("hardware.platform", "hardware.cores")  # A cluster's nodes differ in these, which must not split a band.
-_ABSENT = "(absent)"
+_ABSENT, _DATA = "(absent)", "data fingerprints"
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,15 @@ def differences(sides: list[Side]) -> Differences:
         texts = [[value_text(values[run].get(key, _ABSENT)) for run in side.runs] for side in sides]
         return Difference(key, [own[:1] if len(set(own)) == 1 else own for own in texts])
 
+    named = {run: known[run] | {_DATA: _named_fingerprints(run)} for run in runs}
     in_effect = differing_keys([_by_content(run) for run in runs])
     keys = differing_keys(list(configs.values()))
     settings = [key for key in keys if key in in_effect and not key.startswith(_BOOKKEEPING)]
+    # Bands of the same seeds do not differ in them.
+    has_same_seeds = len(sides) > 1 and len({frozenset(str(_seeds(run)) for run in side.runs) for side in sides}) == 1
     return Differences(
-        [row(key, configs) for key in settings],
-        [row(key, known) for key in differing_keys(list(known.values()))],
+        [row(key, configs) for key in settings if not (has_same_seeds and key in SEEDS)],
+        [row(key, named) for key in differing_keys(list(known.values()))],
         [row(key, configs) for key in keys if key not in settings],
     )
 
@@ -99,7 +102,7 @@ def facts(run: SavedRun) -> dict[str, Any]:
     manifest = run.manifest
     devices = Counter(map(str, manifest.get("hardware.devices") or ()))
     return {
-        "data fingerprints": ", ".join(fingerprint[:12] for fingerprint in run.data.values()),
+        _DATA: ", ".join(fingerprint[:12] for fingerprint in run.data.values()),
         **{key: value for key, value in manifest.items() if key.startswith("rows.")},
         "model fingerprint": _model_fingerprint(run),
         "chat template": str(manifest.get("model.chat_template"))[:12],
@@ -126,6 +129,10 @@ def name_of(run: SavedRun) -> str:
 
 def _seeds(run: SavedRun) -> list[Any]:
     return [run.config.get(key) for key in SEEDS]
+
+
+def _named_fingerprints(run: SavedRun) -> str:
+    return ", ".join(f"{os.path.basename(label)} {fingerprint[:12]}" for label, fingerprint in run.data.items())
 
 
 def _model_fingerprint(run: SavedRun) -> str:

@@ -11,6 +11,7 @@ from trainer.report.panels import REWARD, STEP_TIME, finite, phase_seconds, scor
 from trainer.report.text import counted, duration, number
 
 MAX_SET_FIGURES = 3
+_NARROW_TEXT = 200  # Characters that read well in a third of the page.
 _FEWEST_FOR_INTERVAL = 20  # The gain's is the normal one, which is too narrow on fewer rows.
 MAX_STEPS, MAX_GROUPS, MAX_RESPONSES, MAX_PICTURES = 6, 4, 16, 4
 
@@ -43,6 +44,10 @@ class ShownGroup:
     pictures: list[str]
     responses: list[tuple[str, float, int, str]]  # Text, score, copies, and its standing in the group.
     left_out: int
+
+    @property
+    def is_wide(self) -> bool:
+        return any(len(text) > _NARROW_TEXT for text in (self.group.prompt, *(own[0] for own in self.responses)))
 
 
 def set_scores(run: SavedRun) -> list[SetScore]:

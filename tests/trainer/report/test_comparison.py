@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -77,7 +80,7 @@ def test_only_shared_rows_count_and_a_repeated_one_once(write_run, report):
 
 def test_other_rows_at_the_same_path_are_not_paired(write_run, report):
     text = report(write_run("a", {4: right(0)}), write_run("b", {4: right(100)}, fingerprint="e" * 64))
-    assert "data fingerprints   A: ffffffffffff   B: eeeeeeeeeeee" in text
+    assert "data fingerprints   A: val.json ffffffffffff   B: val.json eeeeeeeeeeee" in text
     assert "share no validation rows" in text and not findings(text)
 
 
@@ -138,6 +141,7 @@ def test_the_same_seed_or_other_code_makes_no_band(write_run, report, other):
 def test_a_gap_must_exceed_the_spread_between_seeds(band, report, first, second, finding):
     text = report(*band(0.1, first), *band(0.2, second))
     assert findings(text) == [finding] and "spread between seeds" in text
+    assert ("  trainer.seed" in text) == (len(first) != len(second))
 
 
 def test_a_seed_that_died_early_does_not_hold_its_band_back(band, write_run, report):
@@ -159,3 +163,15 @@ def test_a_sweeps_folder_stands_for_its_runs(write_run, report, tmp_path):
         write_run(f"sweep/{number}", {4: right(50 + 2 * number)}, config={RATE: rate})
     text = report(tmp_path / "sweep")
     assert f"{RATE}   A: 0.1   B: 0.2   C: 0.3" in text and findings(text) == [NOISE, REAL]
+
+
+def test_a_terminal_that_lacks_a_letter_gets_its_code(write_run, tmp_path):
+    words = [
+        sys.executable,
+        "-m",
+        "trainer.report",
+        write_run("a"),
+        write_run("b", config={"data.system_prompt": "数"}),
+    ]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"B: \u6570" in subprocess.check_output([*words, f"--out={tmp_path}/page.html"], env=environment)

@@ -66,6 +66,7 @@ def test_a_long_run_gives_a_small_page_that_keeps_a_spike(write_run, page_of, gr
     folder = write_run(steps=50_000, metrics=lambda step: {"actor/entropy": 9.0 * (step == 31_337)}, samples=samples)
     page = page_of(folder)
     assert (folder / "report.html").stat().st_size < 2e6
+    assert all("wide" in card["class"] for card in page.all("article"))
     (line,), (band,) = page.all("polyline"), page.all("polygon")
     assert len(corners(line)) == 200
     assert min(y for _, y in corners(band)) < TOP + 20 < BOTTOM - 5 < min(y for _, y in corners(line))

@@ -8,8 +8,6 @@ import queue
 import secrets
 import signal
 import site
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -28,18 +26,13 @@ from workers.cluster import node
 from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.cluster.host import CallFailure
 from workers.cluster.loopback import bootstrap_home, is_own_cluster
+from workers.cluster.process_groups import children_in_own_groups, guard_raylet
 from workers.cluster.ray_actors import DeviceHost, NodeWatcher, RayHost, Stored
 from workers.device import HARDWARE, worker_environment
 
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
 WAKE_EVERY_S = 0.1  # While the driver waits. Python handles a signal only then.
-
-# SIGTERM to the driver's process group would end Ray's processes too, before anything is saved. Ray has no setting
-# for their group, so each leaves it as it is forked. Only on Linux do they still end with the driver.
-_starting_cluster = threading.Event()
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=lambda: os.setpgid(0, 0) if _starting_cluster.is_set() else None)
 
 
 class RayPool:
@@ -215,8 +208,10 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         if is_own_cluster(config.address):
             home = stack.enter_context(bootstrap_home())
+            guards = stack.enter_context(contextlib.ExitStack())
             stack.callback(ray.shutdown)
             _start_cluster(config, home)
+            guard_raylet(guards)
         else:
             stack.callback(ray.shutdown)
             _join_cluster(config)
@@ -239,17 +234,16 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
     # Packages installed with `pip --user` are found through HOME too.
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(ray_home)
-    _starting_cluster.set()
     try:
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_cpus=config.num_cpus,
-            runtime_env=_runtime_env(config, HOME=home),
-            logging_level=logging.WARNING,
-        )
+        with children_in_own_groups():
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=config.num_cpus,
+                runtime_env=_runtime_env(config, HOME=home),
+                logging_level=logging.WARNING,
+            )
     finally:
-        _starting_cluster.clear()
         os.environ["HOME"] = home
 
 

@@ -1,5 +1,6 @@
 """Starts the workers and trains; when one of them fails, starts new ones and goes on from the last checkpoint."""
 
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class Training:
                         raise
                     cause = str(error)
                 restarts, self.stop.can_wait = restarts + 1, False
+                gc.collect()  # Inline, the old models hold their memory until then.
                 print(cause, file=sys.stderr)
                 start = self.folder.rewind(cause.partition("\n")[0])
                 print(f"Restart {restarts} of {limit}, from step {start.step if start else 0}.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """A progress bar, and one line a step."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Self
@@ -47,8 +48,9 @@ class Console:
         self.bar.close()
 
     def say(self, text: str) -> None:
-        tqdm.write(text)
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `tee` too, and the run has yet to save.
+            tqdm.write(text)
+            sys.stdout.flush()
 
     def show(self, record: dict[str, float]) -> None:
         if not self.shows_steps:

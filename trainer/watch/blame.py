@@ -13,10 +13,18 @@ FRAMES_SHOWN = 20
 # The words of PyTorch's allocators, Python, C++, NumPy, Ray's memory monitor, vLLM and SGLang.
 _NO_MEMORY = re.compile(
     r"out of memory|MemoryError|(can't|cannot) allocate memory|bad_alloc|_ALLOC_FAILED|low on memory|"
-    r"ObjectStoreFull|no available memory|not enough (GPU )?memory|less than desired GPU memory|available KV cache mem",
+    r"ObjectStoreFull|less than desired GPU memory",
     re.IGNORECASE,
 )
+# An engine's share of the device is too small, so lowering it would make things worse.
+_NO_ROOM_FOR_CACHE = re.compile(
+    "No available memory for the cache|than the available KV cache|no GPU memory for the KV|Not enough memory. Please"
+)
 _NO_SPACE = re.compile("No space left on device|Disk quota exceeded|File too large")
+_GIVE_ROOM = (
+    "Lower actor_rollout_ref.rollout.max_model_len or max_num_batched_tokens, or raise its gpu_memory_utilization or "
+    "tensor_model_parallel_size."
+)
 # Where a rank waits for others without the flight recorder showing it: meeting them, sending, or fetching pixels.
 _WAITING_FRAME = re.compile(
     r"(distributed_c10d|_functional_collectives|p2p_communication|cluster/link|cluster/meeting)\.py\"| in get_objects$"
@@ -49,8 +57,9 @@ def of_error(member: Member, details: str, moment: Moment) -> Verdict:
     when, phase = moment.describe(member.phase), moment.phase_of(member.phase)
     if phase == "save" and _NO_SPACE.search(details):
         return Verdict(f"{member.name} cannot save step {moment.step}: {_no_space(details)}", may_restart=False)
-    if _NO_MEMORY.search(details):
-        return Verdict(f"{member.name} ran out of memory in {when}.{_also(member)}\n{details}\n{_lower(phase)}")
+    advice = _GIVE_ROOM if _NO_ROOM_FOR_CACHE.search(details) else _NO_MEMORY.search(details) and _lower(phase)
+    if advice:
+        return Verdict(f"{member.name} ran out of memory in {when}.{_also(member)}\n{details}\n{advice}")
     return Verdict(f"{member.name} raised in {when}.{_also(member)}\n{details}")
 
 

@@ -115,6 +115,9 @@ class Watchdog:
         own = next(member for member in members if (member.pool, member.rank) == (error.pool, error.rank))
         if crew.deaths and crew.deaths[0] != own.name and moment.phase != SHUT_DOWN:
             return self._judge_death(crew, members)
+        if not crew.deaths and any(member.is_stopped for member in members):  # Ray gave up on it before we did.
+            stall = blame.of_stall(members, moment, f"{max(self._stopped_s.values(), default=0):.0f} s", "")
+            return self._recorded(replace(stall, text=f"{stall.text}\nThen a call failed:\n{error}"), members)
         own.phase = error.phase  # A call that raised counts as answered.
         judge = blame.of_death if error.is_death or own.has_died else blame.of_error
         return self._recorded(judge(own, error.details, moment), members)

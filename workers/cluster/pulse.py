@@ -82,6 +82,13 @@ def environment_for_child() -> dict[str, str]:
     return {VARIABLE: f"{pulse.pool}:{pulse.rank}:{pulse.folder}" if pulse else ""}
 
 
+def forget_child(pid: int) -> None:
+    """Once it has ended, and another will take its place."""
+    for pattern in (f"*.{pid}.pulse", f"{pid}.*"):
+        for file in Pulse.current.folder.glob(pattern) if Pulse.current else ():
+            file.unlink(missing_ok=True)
+
+
 def beat_for_parent(kind: str) -> None:
     """In a worker's child: its progress and its stack count as that worker's."""
     if place := os.environ.get(VARIABLE):

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from conf.errors import Refusal, Unreachable
 from conf.reward_schema import RewardConfig
-from workers.cluster.pulse import beat_for_parent, environment_for_child
+from workers.cluster.pulse import beat_for_parent, environment_for_child, forget_child
 from workers.reward.catalog import resolve_rewards
 from workers.reward.conventions import Scorer
 from workers.reward.messages import Outcome, Request, RunFacts
@@ -76,7 +76,9 @@ class Sandbox:
         if self.child.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.child.pid, signal.SIGKILL)  # With whatever the rewards have started.
-        return self.child.wait()
+        status = self.child.wait()
+        forget_child(self.child.pid)
+        return status
 
     def _start(self) -> None:
         """`reward.timeout_s` does not limit loading: a model-based reward may have to download its weights."""

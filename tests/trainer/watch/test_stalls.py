@@ -11,7 +11,12 @@ from conf.schema import Config
 from conf.setting import walk
 from tests.support.faults import seconds_since_fault
 from tests.support.runs import ACTOR, ROLLOUT, as_arguments
+from trainer.watch.blame import Moment, of_error, of_stall
+from trainer.watch.crew import Member
 from trainer.watch.phases import KEYS_TO_LOWER, keys_to_lower
+from workers.cluster.collectives import OPEN
+from workers.cluster.node import Reading
+from workers.cluster.pulse import WORKER
 from workers.training.fsdp.backend import FSDPBackend
 
 LIMIT = {"trainer.phase_timeout_s": 8}
@@ -92,7 +97,6 @@ def test_out_of_memory_names_the_phase_and_its_keys(disturbed):
     [
         "torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 58.00 GiB')",
         pytest.param("MemoryError()", marks=slow),
-        pytest.param("ValueError('No available memory for the cache blocks.')", marks=slow),
     ],
 )
 def test_each_kind_of_out_of_memory(train, tmp_path, capsys, error):
@@ -101,6 +105,34 @@ def test_each_kind_of_out_of_memory(train, tmp_path, capsys, error):
     output = capsys.readouterr().err
     assert "actor rank 0 ran out of memory in update of step 1" in output
     assert f"Lower one of {ACTOR}.ppo_micro_batch_size_per_gpu" in output
+
+
+def test_an_engine_without_room_for_its_cache_is_not_told_to_take_less():
+    member = Member("rollout", 0, ["rollout"], "start-up", [], has_died=False, is_cut_off=False)
+    text = of_error(member, "ValueError: No available memory for the cache blocks.", Moment("start-up", None)).text
+    assert "rollout rank 0 ran out of memory in start-up" in text and "raise its gpu_memory_utilization" in text
+
+
+def member(rank, phase="update", state="running", is_waiting=True, is_cut_off=False):
+    collective = OPEN if is_waiting else "finished"
+    processes = [Reading("actor", rank, WORKER, "here", 1, state, 0, 0, "", collective)] if state else []
+    return Member("actor", rank, ["actor"], phase, processes, has_died=False, is_cut_off=is_cut_off)
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (member(1, phase=None, is_waiting=False), "actor rank 1 left out a collective"),
+        (member(1, state=None), "actor rank 1 has not started"),
+        (member(1, is_cut_off=True), "actor rank 1 is on a node that does not answer"),
+        (member(1, state="stopped"), "actor rank 1 is frozen"),
+        (member(1), "actor rank 0 waits in a collective, as all busy ranks do"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_who_is_named_while_the_first_rank_waits(second, expected):
+    text = of_stall([member(0), second], Moment("update", 3), "9 s", driver_stack="").text
+    assert text.startswith(expected) and len(named(text)) == 1
 
 
 def test_every_key_to_lower_exists():

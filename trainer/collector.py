@@ -1,5 +1,6 @@
 """Draws a step's prompts, and has them answered and scored."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -12,7 +13,7 @@ from torch import Tensor
 from conf.errors import RunFailure
 from trainer.algorithms.dapo import is_tied, with_overlong_penalty
 from trainer.checkpoints.ahead import read_ahead, write_ahead
-from trainer.data.loader import Batch, Loader
+from trainer.data.loader import Batch, Loader, Loading, RowFailure
 from trainer.data.order import RowOrder
 from trainer.data.rows import Row
 from trainer.experience import Rollout, scores_of
@@ -58,7 +59,7 @@ class Collector:
         )
         self.has_kept = False
         self._has_experts = config.replay_mode == "R3"
-        self._next_batch: Pending[Batch] | None = None
+        self._next_batch: Loading | None = None
         self._ahead: Generation | None = None
 
     def collect(self, step: int, metrics: StepMetrics) -> Round:
@@ -85,9 +86,12 @@ class Collector:
 
     def start_ahead(self, step: int, metrics: StepMetrics) -> None:
         """Has the present weights generate the first round of `step`, the next one."""
-        # The last step's checkpoint gets one too, so that a run which is extended equals a longer one.
-        if step <= self.job.total_steps or self.config.trainer.save_freq > 0:
+        if step <= self.job.total_steps:
             self._ahead = self._start_round(step, 1, metrics)
+            self._start_decoding(metrics)
+        elif self.config.trainer.save_freq > 0:  # So that a run which is extended equals a longer one.
+            with contextlib.suppress(RowFailure):  # This run never trains on those rows.
+                self._ahead = self._start_round(step, 1, metrics)
 
     def finish_ahead(self, metrics: StepMetrics) -> None:
         """No call is under way between steps, so validating and saving find the engine free."""
@@ -107,8 +111,8 @@ class Collector:
         """Once the order is back at the checkpoint's position."""
         if not self.config.generates_ahead or step > self.job.total_steps:
             return
-        position, self._next_batch = self.order.position(), functools.cache(self._start_loading())
-        _, prompts = self._next_batch()
+        position, self._next_batch = self.order.position(), self._start_loading()
+        _, prompts = self._next_batch.result()
         if groups := read_ahead(folder, prompts, training_sampling(self.config, step, 1), self._has_experts):
             self._ahead = Generation(position, self._draw(step)[0], lambda: groups)
 
@@ -119,6 +123,7 @@ class Collector:
         metrics.count("data/skipped_rows", self.config.data.train_batch_size - len(generation.rows))
         with metrics.timer("gen"):
             groups = generation.groups()
+        self._start_decoding(metrics)
         with metrics.timer("reward"):
             return Round(generation.rows, groups, self._start_scoring(generation.rows, groups, step))
 
@@ -132,12 +137,18 @@ class Collector:
         return Generation(position, rows, functools.cache(groups))
 
     def _draw(self, step: int) -> Batch:
-        batch = (self._next_batch or self._start_loading())()
+        batch = (self._next_batch or self._start_loading()).result()
         self.order.batches_drawn += 1
         self._next_batch = self._start_loading() if step < self.job.total_steps else None
         return batch
 
-    def _start_loading(self) -> Pending[Batch]:
+    def _start_decoding(self, metrics: StepMetrics) -> None:
+        """The next batch is read while this one generates, and decoded while it trains."""
+        if self._next_batch:
+            with metrics.timer("gen"):
+                self._next_batch.hand_over()
+
+    def _start_loading(self) -> Loading:
         return self.loader.start(self.job.train_rows, self.order.upcoming())
 
     def _start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
@@ -158,7 +169,8 @@ class Collector:
             fruitless = 0 if untied else fruitless + 1
             metrics.count("train/num_gen_batches", 1)
             metrics.count("train/discarded_groups", len(rollouts) - len(untied))
-            metrics.add("train/unfiltered_score/mean", scores_of(rollouts).mean().item())
+            if rollouts:  # Every row may have been skipped.
+                metrics.add("train/unfiltered_score/mean", scores_of(rollouts).mean().item())
             if len(kept) >= wanted:
                 break
             if number == settings.max_num_gen_batches or (

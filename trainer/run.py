@@ -133,7 +133,7 @@ class Run:
             results, shown = validate(self.job, self.roles, self.loader, step)
             scores = validation_metrics(results)
             if self.trainer.val_shuffled_images:
-                shuffled = validate_with_shuffled_images(self.job, self.roles, self.loader, step)
+                shuffled = validate_with_shuffled_images(self.job, self.roles, self.loader, step, results)
                 scores |= looking_metrics(results, shuffled)
         self.folder.write_rows(VALIDATION, step, map(asdict, results))
         for name, value in scores.items():

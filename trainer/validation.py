@@ -1,6 +1,5 @@
 """Scores the policy on the validation rows, under verl's metric names."""
 
-import contextlib
 import logging
 import math
 import random
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from trainer.data.errors import BadRow
 from trainer.data.loader import Loader
 from trainer.experience import Rollout
 from trainer.job import Job
@@ -49,13 +47,14 @@ def validate(job: Job, roles: Roles, loader: Loader, step: int) -> tuple[list[Ro
     return results, shown
 
 
-def validate_with_shuffled_images(job: Job, roles: Roles, loader: Loader, step: int) -> list[RowResult]:
-    """Of the rows that can be given another's pictures. Each gets the same other's at every step."""
-    alike = defaultdict(list)
+def validate_with_shuffled_images(
+    job: Job, roles: Roles, loader: Loader, step: int, results: list[RowResult]
+) -> list[RowResult]:
+    """Of the answered rows that can be given another's pictures. Each gets the same other's at every step."""
+    alike, answered = defaultdict(list), {result.where for result in results}
     for position in range(len(job.val_rows)):
-        with contextlib.suppress(BadRow):  # The plain pass has reported it.
-            if (row := job.val_rows[position]).images or row.videos:
-                alike[row.set_name, bool(row.images), bool(row.videos)].append(position)
+        if job.val_rows.where(position) in answered and ((row := job.val_rows[position]).images or row.videos):
+            alike[row.set_name, bool(row.images), bool(row.videos)].append(position)
     lenders: dict[int, int] = {}
     for positions in alike.values():
         if len(positions) > 1:
@@ -76,8 +75,9 @@ def _answer(
     loadings = (loader.start(job.val_rows, positions[at : at + size], lenders) for at in range(0, len(positions), size))
     loading = next(loadings, None)
     while loading:
-        rows, prompts = loading()
-        loading = next(loadings, None)
+        rows, prompts = loading.result()
+        if loading := next(loadings, None):
+            loading.hand_over()
         yield roles.start_scoring(rows, roles.generate(prompts, sampling), step)()
 
 

@@ -5,13 +5,15 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from conf.layout_schema import DTYPES
 
-T = TypeVar("T")
+Tensors = tuple[torch.Tensor, ...]
+# Gives what replays some work's kernels, and the tensors that each replay fills.
+Recorder = Callable[[Callable[[], Tensors]], tuple[Callable[[], None], Tensors]]
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,10 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def product_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`bmm` of 16-bit tensors. Only CUDA's can widen its result without widening its inputs."""
-    return torch.bmm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float().bmm(right.float())
+    """`bmm` of 16-bit tensors. Only CUDA's, from Ampere on, can widen its result without widening its inputs."""
+    if left.is_cuda and torch.cuda.get_device_capability()[0] >= 8:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return left.float().bmm(right.float())
 
 
 def _module(kind: str) -> Any:
@@ -79,28 +83,13 @@ def _module(kind: str) -> Any:
     return getattr(torch, kind)
 
 
-class Recorder:
-    """Makes CUDA graphs, of which only the newest may be replayed."""
-
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """What replays the work's kernels, and the tensors that each replay fills."""
-        if self._graph is None:  # cuBLAS sets up a stream at its first product, which must not be recorded.
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                work()
-        graph, memory = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
-        # Other threads, such as NCCL's watchdog, go on calling CUDA.
-        with torch.cuda.graph(graph, memory, self._stream, capture_error_mode="thread_local"):
-            outputs = work()
-        self._graph = graph
-        return graph.replay, outputs
-
-    def release(self) -> None:
-        self._graph = None
+def _record_graph(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
+    """Only one may exist at a time: the end of a graph frees the cuBLAS workspace that all of them use."""
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as NCCL's watchdog, go on calling CUDA.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        outputs = work()
+    return graph.replay, outputs
 
 
 @dataclass(frozen=True)
@@ -123,7 +112,7 @@ class Device:
         if self.kind != "cuda":
             return None
         stays_on_device = self.compute_dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
-        return Recorder() if stays_on_device or not has_experts else None
+        return _record_graph if stays_on_device or not has_experts else None
 
     def select(self, assigned: str | None) -> None:
         """Make current the accelerator that Ray assigned, whether or not it hid the others."""

@@ -86,6 +86,3 @@ class ListRecorder(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **keywords)), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
-
-    def release(self):
-        self.calls = None

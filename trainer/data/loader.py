@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,9 +13,10 @@ from trainer.data.decoder import Decoder, Order
 from trainer.data.errors import BadRow
 from trainer.data.rows import Row
 from trainer.job import Job
+from workers import progress
 from workers.batch import Prompt
 from workers.buckets import even_slices
-from workers.cluster.group import Pending, Pool, WorkerGroup
+from workers.cluster.group import Pool, WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -23,53 +24,75 @@ ROLE = "loader"
 Batch = tuple[list[Row], list[Prompt]]
 
 
+class RowFailure(RunFailure):
+    """A row turned out bad only when it was drawn."""
+
+
 class Loader:
     def __init__(self, job: Job, pool: Pool) -> None:
         self.config = job.config.data
         self.decoders = WorkerGroup(ROLE, pool, Decoder, job.processor, job.encoder.family, self.config)
         self.decoders.wait_until_started()
-        self._tickets = itertools.count()
+        self.tickets = itertools.count()
 
     def start(
         self, rows: Dataset, positions: Sequence[int], pictures_from: Mapping[int, int] | None = None
-    ) -> Pending[Batch]:
-        """A row that turns out bad only now, and may be skipped, leaves the batch one short.
-
-        `pictures_from` has, by position, the row whose pictures a prompt gets in place of its own.
-        """
+    ) -> "Loading":
+        """`pictures_from` has, by position, the row whose pictures a prompt gets in place of its own."""
 
         def read(position: int) -> tuple[Row, Order] | BadRow:
+            progress.tick()
             try:
                 row = rows[position]
                 return row, Order.of(row, rows[pictures_from[position]] if pictures_from else None)
             except BadRow as problem:
                 return problem
 
-        with ThreadPoolExecutor(self.config.dataloader_num_workers or 1) as threads:
-            readings = list(threads.map(read, positions))
-        orders = [reading[1] for reading in readings if not isinstance(reading, BadRow)]
-        found = [reading if isinstance(reading, BadRow) else reading[0] for reading in readings]
-        ticket, shares = next(self._tickets), even_slices(len(orders), len(self.decoders.pool))
-        self.decoders.each(Decoder.begin, [orders[share] for share in shares], ticket)()
+        threads = ThreadPoolExecutor(self.config.dataloader_num_workers or 1)
+        readings = threads.map(read, positions)
+        threads.shutdown(wait=False)
+        return Loading(self, list(map(rows.where, positions)), readings)
 
-        def collect() -> Batch:
-            prompts = itertools.chain(*self.decoders.broadcast(Decoder.collect, ticket))
-            batch: Batch = ([], [])
-            seen: Counter[int] = Counter()
-            for position, row in zip(positions, found, strict=True):
+
+class Loading:
+    """A batch on its way: the driver's threads read it, and the ranks' threads then decode it."""
+
+    def __init__(self, loader: Loader, places: list[str], readings: Iterator[tuple[Row, Order] | BadRow]) -> None:
+        self.decoders, self.ticket = loader.decoders, next(loader.tickets)
+        self.skips_bad_rows = loader.config.skip_bad_rows
+        self.places = places
+        self._readings = readings
+        self._rows: list[Row | BadRow] | None = None
+        self._batch: Batch | None = None
+
+    def hand_over(self) -> list[Row | BadRow]:
+        """Waits for the reading, and starts the decoding. The actor's ranks must have no call under way."""
+        if self._rows is None:
+            readings = list(self._readings)
+            self._rows = [reading if isinstance(reading, BadRow) else reading[0] for reading in readings]
+            orders = [reading[1] for reading in readings if not isinstance(reading, BadRow)]
+            shares = even_slices(len(orders), len(self.decoders.pool))
+            self.decoders.each(Decoder.begin, [orders[share] for share in shares], self.ticket)()
+        return self._rows
+
+    def result(self) -> Batch:
+        """A row that turns out bad only now, and may be skipped, leaves the batch one short."""
+        if self._batch is None:
+            rows, seen = self.hand_over(), Counter[int]()
+            prompts = itertools.chain(*self.decoders.broadcast(Decoder.collect, self.ticket))
+            self._batch = ([], [])
+            for place, row in zip(self.places, rows, strict=True):
                 if isinstance(row, BadRow):
-                    self._skip_or_fail(f"{rows.where(position)}: {row}")
+                    self._skip_or_fail(f"{place}: {row}")
                 elif isinstance(prompt := next(prompts), BadRow):
-                    self._skip_or_fail(f"{rows.where(position)}: {prompt}")
+                    self._skip_or_fail(f"{place}: {prompt}")
                 else:
-                    batch[0].append(row)
-                    batch[1].append(replace(prompt, repeat=seen[row.number]))
+                    self._batch[0].append(row)
+                    self._batch[1].append(replace(prompt, repeat=seen[row.number]))
                     seen[row.number] += 1
-            return batch
-
-        return collect
+        return self._batch
 
     def _skip_or_fail(self, problem: str) -> None:
-        if not self.config.skip_bad_rows:
-            raise RunFailure(f"{problem}. Fix or remove the row, or set data.skip_bad_rows=true.")
+        if not self.skips_bad_rows:
+            raise RowFailure(f"{problem}. Fix or remove the row, or set data.skip_bad_rows=true.")
         log.warning("Skipping %s", problem)

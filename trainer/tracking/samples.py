@@ -71,5 +71,6 @@ def _pictures(row: Row, data: DataConfig, kind: str) -> list[bytes]:
 
 def _thumbnail(image: Image.Image, kind: str) -> bytes:
     image.thumbnail((MAX_SIDE, MAX_SIDE))
+    image.info.clear()  # Comments and the like are not for sharing, and may be too long for the format.
     image.save(buffer := io.BytesIO(), kind)
     return buffer.getvalue()

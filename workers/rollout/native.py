@@ -1,6 +1,7 @@
 """The native engine: Transformers' own modules, with a KV cache that knows about groups."""
 
 import itertools
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,8 @@ from workers.rollout.kv_cache import DecodeLayout, JoinedLayout, PrefillLayout, 
 from workers.rollout.replayer import Replayer
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
+log = logging.getLogger(__name__)
+
 # Each costs a call of attention in every layer, and keeps its prompts until their last responses end.
 MAX_COHORTS = 4
 # Dropping rows costs a new recording, so under CUDA graphs it waits until this share of them has ended.
@@ -50,6 +53,12 @@ class NativeEngine(Engine):
         self.policy.to(self.device.kind)
         self.stop_tokens = torch.tensor(stop_tokens, dtype=torch.long, device=self.device.kind)
         self.cache_tokens = self._cache_tokens()
+        if self.cache_tokens <= 0:
+            log.warning(
+                "The weights alone exceed the native engine's share of the device, so it decodes one group at a time. "
+                "Raise actor_rollout_ref.rollout.gpu_memory_utilization, which is %g.",
+                config.gpu_memory_utilization,
+            )
         has_experts = bool(self.policy.family.routers(self.policy.model))
         recorder = None if config.enforce_eager else self.device.recorder(has_experts)
         self.replayer = Replayer(recorder) if recorder else None

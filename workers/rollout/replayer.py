@@ -5,28 +5,28 @@ from collections.abc import Callable
 from torch import Tensor
 
 from conf.errors import RunFailure
-from workers.device import Recorder
+from workers.device import Recorder, Tensors
 
-Forward = Callable[..., tuple[Tensor, ...]]
+Forward = Callable[..., Tensors]
 # In relative norm. The kernels are the same, so anything beyond rounding is a value that the recording froze.
 MAX_MISMATCH = 0.01
 
 
 class Replayer:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, record: Recorder) -> None:
+        self.record = record
         self.is_checked = False
         self._revision: object = None
-        self._recording: tuple[Callable[[], None], list[Tensor], tuple[Tensor, ...]] | None = None
+        self._recording: tuple[Callable[[], None], list[Tensor], Tensors] | None = None
 
-    def __call__(self, revision: object, forward: Forward, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, revision: object, forward: Forward, *inputs: Tensor) -> Tensors:
         """`forward(*inputs)`, which must bear being run twice. The next call overwrites the results."""
         if revision != self._revision:  # The first pass runs as it is, and loads the kernels of its shapes.
             self._revision, self._recording = revision, None
             return forward(*inputs)
         if self._recording is None:
             held = [tensor.clone() for tensor in inputs]
-            replay, outputs = self.recorder.record(lambda: forward(*held))
+            replay, outputs = self.record(lambda: forward(*held))
             self._recording = replay, held, outputs
             replay()
             return outputs
@@ -42,7 +42,6 @@ class Replayer:
     def forget(self) -> None:
         """Before the weights move."""
         self._revision = self._recording = None
-        self.recorder.release()
 
 
 def _compare(replayed: Tensor, direct: Tensor) -> None:

@@ -133,7 +133,7 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
     assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
 
 
-def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch):
+def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch, caplog):
     """The share has room for the weights and for two of the longest groups."""
     settings = {f"{ROLLOUT}.ignore_eos": True}
     free = train(settings)
@@ -151,9 +151,10 @@ def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoin
     run = train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.25})
     assert max(held) == budget and len(held) == 2 * 7
     assert responses_by_row(run) == responses_by_row(free)
+    assert "one group at a time" not in caplog.text
     held.clear()
     train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.01})
-    assert len(held) == 4 * 7
+    assert len(held) == 4 * 7 and "one group at a time" in caplog.text
 
 
 def test_responses_end_at_the_first_stop_token(train, checkpoint):

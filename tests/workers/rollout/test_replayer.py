@@ -16,7 +16,7 @@ EAGER = {f"{ROLLOUT}.enforce_eager": True}
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = ListRecorder()
-    monkeypatch.setattr(Device, "recorder", lambda *_: recorder)
+    monkeypatch.setattr(Device, "recorder", lambda *_: recorder.record)
     return recorder
 
 
@@ -60,7 +60,8 @@ def test_a_recording_that_froze_a_value_stops_the_run(train, recorder, monkeypat
     assert f"set {ROLLOUT}.enforce_eager=true" in capsys.readouterr().err
 
 
-def test_a_gpus_scores_are_fp32_without_a_copy_of_the_keys():
+def test_a_gpus_scores_are_fp32_without_a_copy_of_the_keys(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     with torch._subclasses.FakeTensorMode():
         keys = torch.empty(3, 32, 64, dtype=torch.bfloat16, device="cuda")
         scores = product_in_fp32(torch.empty(3, 2, 32, dtype=torch.bfloat16, device="cuda"), keys)

@@ -1,6 +1,6 @@
 """`python -m scripts.benchmark_memory [ARGS]`: does a long run under Ray grow? Every step has new pictures.
 
-A process's figure is its private memory (USS), which leaves out the object store's shared pages.
+A process's figure is its anonymous resident memory, which leaves out mapped libraries and the object store.
 """
 
 import json
@@ -27,7 +27,7 @@ def measure(run: Path) -> dict[str, float]:
     import ray
 
     def private(pids: set[int]) -> int:
-        return sum(psutil.Process(pid).memory_full_info().uss for pid in pids)
+        return sum(own.rss - own.shared for own in (psutil.Process(pid).memory_info() for pid in pids))
 
     listed = json.loads((run / "manifest.json").read_text())["workers"]
     ranks, scorers = ({own["pid"] for own in listed if own["role"] == role} for role in ("actor", "reward"))

@@ -100,6 +100,16 @@ def test_a_frozen_worker_does_not_outlive_a_killed_driver(start):
     driver.assert_ends(-signal.SIGKILL, within_s=15)
 
 
+@pytest.mark.exhaustive
+def test_workers_do_not_go_on_unwatched(start):
+    driver = start()
+    family = psutil.Process(driver.process.pid).children(recursive=True)
+    (watcher,) = (process for process in family if "NodeWatcher" in " ".join(process.cmdline()))
+    watcher.kill()
+    driver.assert_ends(1, within_s=60)
+    assert "A node's watcher died too" in driver.output
+
+
 @pytest.mark.slow
 def test_a_joined_cluster_is_not_left_with_the_frozen_worker_of_a_killed_driver(cluster, start):
     address, environment, keeper = cluster

@@ -47,6 +47,7 @@ class Watchdog:
         self._step: int | None = None
         self._crew: Crew | None = None
         self._verdict: Verdict | None = None
+        self._reported = ""  # The failure that is on its way out. Ray may yet hang as it shuts down.
         self._judging = threading.Lock()
         self._noticed, self._closed = threading.Event(), threading.Event()
         self._last_counts: object = None
@@ -78,6 +79,7 @@ class Watchdog:
         """Workers that are started through the crew end with the context. Their failure is a `WorkerError`."""
         self.enter(START_UP)
         self._crew = crew = Crew(executor)
+        self._reported = ""
         error = None
         try:
             yield crew
@@ -101,6 +103,7 @@ class Watchdog:
             verdict, self._verdict, self._crew = self._verdict, None, None
             self._noticed.clear()
         if verdict and isinstance(error, Exception | _Woken):
+            self._reported = f"{verdict.text}\nAnd then: "
             raise (WorkerError if verdict.may_restart else RunFailure)(verdict.text) from None
 
     def _judge_error(self, error: Exception) -> Verdict | None:
@@ -119,8 +122,9 @@ class Watchdog:
             stall = blame.of_stall(members, moment, f"{max(self._stopped_s.values(), default=0):.0f} s", "")
             return self._recorded(replace(stall, text=f"{stall.text}\nThen a call failed:\n{error}"), members)
         own.phase = error.phase  # A call that raised counts as answered.
+        details = (error.is_death and crew.pools[own.pool].cause_of_death(own.rank)) or error.details
         judge = blame.of_death if error.is_death or own.has_died else blame.of_error
-        return self._recorded(judge(own, error.details, moment), members)
+        return self._recorded(judge(own, details, moment), members)
 
     def _judge_death(self, crew: Crew, members: list[Member]) -> Verdict:
         first = next(member for member in members if member.name == crew.deaths[0])
@@ -143,9 +147,10 @@ class Watchdog:
 
     def _look(self, elapsed: float) -> Verdict | None:
         crew = self._crew
-        members = crew.look() if crew else []
-        if crew and crew.deaths and self._stage != SHUT_DOWN:  # There, engines' processes end on purpose.
+        # A look after it was seen, since a call that fails meanwhile says more. At shut-down, engines end on purpose.
+        if crew and crew.deaths and self._stage != SHUT_DOWN:
             return self._judge_death(crew, crew.examine())
+        members = crew.look() if crew else []
         counts = progress.count(), [(own.ticks, own.answers) for member in members for own in member.processes]
         self._quiet_s, self._last_counts = self._quiet_s + elapsed if counts == self._last_counts else 0, counts
         # The others may have hours of work left, or be loading, but such a process is not merely slow.
@@ -172,7 +177,7 @@ class Watchdog:
     def _recorded(self, verdict: Verdict, members: list[Member]) -> Verdict:
         assert self.folder
         place = save_evidence(self.folder, verdict.text, members, driver_stack())
-        return replace(verdict, text=f"{verdict.text}\n{place}")
+        return replace(verdict, text=f"{self._reported}{verdict.text}\n{place}")
 
     def _moment(self) -> Moment:
         return Moment(self._stage or (self._crew.phase if self._crew else START_UP), self._step)

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import queue
+import re
 import secrets
 import signal
 import site
@@ -36,8 +37,9 @@ WAKE_EVERY_S = 0.1  # While the driver waits. Python handles a signal only then.
 
 
 class RayPool:
-    def __init__(self, actors: list[Any]) -> None:
+    def __init__(self, actors: list[Any], lost_watchers: list[str]) -> None:
         self.actors = actors
+        self.lost_watchers = lost_watchers
         self.has_ended = False
 
     def __len__(self) -> int:
@@ -64,16 +66,23 @@ class RayPool:
     def cause_of_death(self, rank: int) -> str:
         try:
             ray.get(self.actors[rank].node_id.remote(), timeout=DEATH_NOTICE_S)
+        except GetTimeoutError:
+            pass
         except RayError as error:
-            return "" if isinstance(error, GetTimeoutError) else str(_failure(rank, error))
+            also = (f"A node's watcher died too, which ends the workers there. {own}" for own in self.lost_watchers[:1])
+            return "\n".join([_ray_says(error), *also])
         return ""
+
+
+def _ray_says(error: RayError) -> str:
+    """Without its ids, its tables and its list of every possible cause."""
+    text = str(error).rpartition("Worker exit type: ")[2]
+    return "Ray says: " + re.split("Some common causes|There are some potential|Object store memory", text)[0].strip()
 
 
 def _failure(rank: int, error: RayError) -> Exception:
     if not isinstance(error, RayTaskError):
-        # The rest is Ray's ids, and a list of every possible cause.
-        text = str(error).rpartition("Worker exit type: ")[2].partition(" Some common causes")[0]
-        return CallFailure(rank, f"Ray says: {text.partition(' There are some potential')[0].strip()}", is_death=True)
+        return CallFailure(rank, _ray_says(error), is_death=True)
     return error.cause if isinstance(error.cause, Refusal | CallFailure) else CallFailure(rank, str(error))
 
 
@@ -89,6 +98,7 @@ class RayExecutor:
         self._groups: list[PlacementGroup] = []
         self._locations: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Calls that will say where a worker is.
         self._watchers: dict[str, Any] = {}  # By node.
+        self._lost_watchers: list[str] = []  # Why. Short of memory, Ray kills its newest actors first.
 
     def devices_by_node(self, kind: str) -> list[int]:
         return [int(own["Resources"].get(HARDWARE[kind].label, 0)) for own in ray.nodes() if own["Alive"]]
@@ -139,8 +149,10 @@ class RayExecutor:
         calls = [watcher.call.remote(function, arguments) for watcher in self._watchers.values()]
         answers = []
         for call in ray.wait(calls, num_returns=len(calls), timeout=timeout_s)[0] if calls else ():
-            with contextlib.suppress(RayError):
+            try:
                 answers.append(ray.get(call))
+            except RayError as error:
+                self._lost_watchers.append(_ray_says(error))
         return answers
 
     def end_workers(self) -> None:
@@ -161,7 +173,7 @@ class RayExecutor:
         self._begin()
 
     def _pool(self, actors: list[Any]) -> RayPool:
-        self._pools.append(RayPool(actors))
+        self._pools.append(RayPool(actors, self._lost_watchers))
         for actor in actors:
             self._locations.put(actor.node_id.remote())
         return self._pools[-1]

@@ -21,6 +21,7 @@ from workers.cluster.loopback import prepare_environment
 STEPS, BATCH, SIDE = 500, 4, 128
 WINDOWS = ((50, 100), (250, 300), (450, 499))  # Of steps. Allocators and the feature cache fill before the first.
 MIB = 2**20
+BLOCKS = "driver, 1000 objects"  # Unlike resident memory, Python's count owes nothing to fragmentation.
 
 
 def measure(run: Path) -> dict[str, float]:
@@ -36,7 +37,8 @@ def measure(run: Path) -> dict[str, float]:
     rest = {child.pid for child in driver.children(recursive=True)} - ranks - scorers
     groups = {"driver": {driver.pid}, "model workers": ranks, "reward workers": scorers, "Ray and the watcher": rest}
     stored = ray.cluster_resources()["object_store_memory"] - ray.available_resources()["object_store_memory"]
-    return {name: private(pids) / MIB for name, pids in groups.items()} | {"object store": stored / MIB}
+    sizes = {name: private(pids) for name, pids in groups.items()} | {"object store": stored}
+    return {name: size / MIB for name, size in sizes.items()} | {BLOCKS: sys.getallocatedblocks() / 1000}
 
 
 def sample(run: Path, samples: dict[int, dict[str, float]], done: threading.Event) -> None:

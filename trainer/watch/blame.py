@@ -102,7 +102,7 @@ def of_driver(error: BaseException, moment: Moment) -> Verdict | None:
     """Only for what the machine lacks. Any other error speaks for itself."""
     text = f"{type(error).__name__}: {error}"
     if _NO_SPACE.search(text):
-        return Verdict(f"The run's files cannot be written: {_no_space(text)}", may_restart=False)
+        return Verdict(f"The run's files cannot be written: {_no_space(text)}\n{text}", may_restart=False)
     if _NO_MEMORY.search(text):
         headline = f"The driver ran out of memory after {moment.describe(None)} began."
         return Verdict(f"{headline}\n{text}\n{_lower(BOOKKEEPING)}", may_restart=False)

@@ -1,6 +1,7 @@
 """Runs the workers as Ray actors. See `loopback` before importing it."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -34,6 +35,9 @@ from workers.device import HARDWARE, worker_environment
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
 WAKE_EVERY_S = 0.1  # While the driver waits. Python handles a signal only then.
+
+# None reserves a core. Ray would keep a record of each of their calls, in the driver and on the head node.
+_actor = functools.partial(ray.remote, num_cpus=0, enable_task_events=False)
 
 
 class RayPool:
@@ -115,7 +119,7 @@ class RayExecutor:
         }
         # Ray takes GPUs by a keyword of their own, and a rank reserves no core: on CPU, ranks may outnumber them.
         each = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
-        actor = ray.remote(num_cpus=0, runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceHost)
+        actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceHost)
         pools: dict[str, Pool] = {}
         for role, shape in sorted(shapes.items(), key=lambda item: -item[1].per_node):
             group = self._reserve(shape, {resource: TOKEN_CORES if kind == "cpu" else shape.per_node})
@@ -134,7 +138,7 @@ class RayExecutor:
                 "Lower reward.num_gpus or reward.num_workers."
             )
         # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
-        actor = ray.remote(num_cpus=0, num_gpus=gpus_each)(RayHost)
+        actor = _actor(num_gpus=gpus_each)(RayHost)
         if not gpus_each:
             return self._pool([actor.remote(rank) for rank in range(count)])
         group = self._wait_for(placement_group([{"GPU": gpus_each}] * count), f"{count} x {gpus_each:g} GPUs")
@@ -188,7 +192,7 @@ class RayExecutor:
             with contextlib.suppress(RayError):  # Whoever calls that worker hears of it.
                 if (node_id := ray.get(call)) not in self._watchers:
                     place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-                    watcher = ray.remote(num_cpus=0, scheduling_strategy=place)(NodeWatcher)
+                    watcher = _actor(scheduling_strategy=place)(NodeWatcher)
                     self._watchers[node_id] = watcher.remote(self.watch)
 
     def _reserve(self, shape: PoolShape, per_node: dict[str, float]) -> PlacementGroup:

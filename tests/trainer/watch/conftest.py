@@ -2,6 +2,7 @@ import psutil
 import pytest
 
 from tests.support.faults import fault
+from tests.support.ranks import FORKS
 from tests.support.runs import RANKS, Run
 
 THREE_STEPS = {RANKS: 2, "trainer.total_training_steps": 3, "trainer.save_freq": 1, "data.train_batch_size": 2}
@@ -21,6 +22,10 @@ def undisturbed(train):
 @pytest.fixture
 def disturbed(train, tmp_path, capsys):
     """A run of three steps on two ranks with a fault, and what it wrote to standard error."""
+
+    warming = FORKS.Process()  # The server's imports must not count against a short limit on start-up.
+    warming.start()
+    warming.join()
 
     def children():
         """But for the server that ranks are forked from."""

@@ -16,7 +16,8 @@ def as_recipe(arguments: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", nargs="?")
     parser.add_argument("--config-name", "-cn", nargs="?")
-    named, rest = parser.parse_known_args(arguments)
+    # argparse would take Hydra's -c for the start of one of those.
+    named, rest = parser.parse_known_args(["--cfg" if word == "-c" else word for word in arguments])
     folder = Path(named.config_path or ".").expanduser()
     is_of_a_run = named.config_path and (folder / "manifest.json").exists()
     if not (named.config_name or is_of_a_run):

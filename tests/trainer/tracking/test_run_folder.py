@@ -59,6 +59,7 @@ def test_config_yaml_repeats_the_run_into_a_new_folder(train, one_step, tmp_path
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     hydras = ["--config-path", str(run.folder), "--config-name=config"]
     way = hydras if is_hydras_way else [f"recipe={run.folder}/config.yaml"]
+    assert main([*way, "-c", "job"]) == 0
     assert main([*way, f"trainer.default_local_dir={again.folder}"]) == 0
     assert_same_run(again, run)
     assert (again.folder / "validation_data/0.jsonl").read_bytes() == before[tmp_path / "answers/0.jsonl"]

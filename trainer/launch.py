@@ -1,6 +1,7 @@
-"""One run from start to end: check, start the workers, train, export."""
+"""One run from start to end: check, start the workers, train, export, report."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from trainer.checkpoints.huggingface import export
 from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import SavedStep
 from trainer.job import check_job
+from trainer.report.page import write_report
+from trainer.tracking.earlier import METRICS
 from trainer.tracking.run_folder import RunFolder
 from trainer.tracking.trackers import Trackers
 from trainer.training import Training
@@ -18,6 +21,8 @@ from trainer.watch.phases import EXPORT
 from trainer.watch.stopping import Stopped, StopRequests
 from trainer.watch.watchdog import Watchdog
 from workers.cluster.loopback import prepare_environment
+
+log = logging.getLogger(__name__)
 
 
 def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], None] = lambda _: None) -> None:
@@ -34,12 +39,22 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
             on_folder(folder.path)
             print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
             return
+        stack.callback(_report, folder)
         with Watchdog(config.trainer, folder.path) as watchdog:
             if last := Training(job, folder, trackers, watchdog, stop, on_folder).run(start):
                 watchdog.enter(EXPORT)
                 _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
     if stop.received:
         raise Stopped(stop.received, "The run had come to its end.")
+
+
+def _report(folder: RunFolder) -> None:
+    """Also of a run that failed or was stopped, whose own error must not be lost."""
+    if folder.is_open and (folder.path / METRICS).exists():
+        try:
+            print(f"The report is in {write_report(folder.path)}")
+        except (OSError, Refusal) as error:
+            log.warning("Cannot write the report: %s. `python -m trainer.report` takes the run folder.", error)
 
 
 def _export_final(last: SavedStep, folder: RunFolder, config: Config) -> None:

@@ -25,6 +25,7 @@ SIZES = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_te
 BY_NAME = {("conf.megatron_schema.MegatronConfig", f"{size}_parallel_size") for size in SIZES}
 BY_NAME |= {("conf.rollout_schema.EngineKwargs", name) for name in ("vllm", "sglang")}
 BY_NAME |= {("conf.schema.CriticModelConfig", name) for name in ("lora_alpha", "target_modules", "exclude_modules")}
+BY_NAME |= {("conf.schema.CriticModelConfig", "override_config")}
 # A new name, one that another section has, and one that is only written.
 PLANTED = {"data.unheard_of", "data.temperature", "data.written"}
 PLANT = """

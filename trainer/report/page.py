@@ -1,5 +1,6 @@
 """Writes a page: one file, with no script and nothing to fetch."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
     )
 
 
-def _write(out: Path, template: str, **values: Any) -> Path:
+@functools.cache
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.report"),
         autoescape=True,
@@ -53,9 +55,13 @@ def _write(out: Path, template: str, **values: Any) -> Path:
     templates.globals["frame"] = charts
     for function in (text.number, text.duration, text.shortened, text.value_text, text.counted):
         templates.filters[function.__name__] = function
+    return templates
+
+
+def _write(out: Path, template: str, **values: Any) -> Path:
     draft = out.with_name(f".{out.name}.{os.getpid()}.partial")  # A full disk must not cost the last good page.
     try:
-        draft.write_text(templates.get_template(template).render(values), encoding="utf-8")
+        draft.write_text(_templates().get_template(template).render(values), encoding="utf-8")
         draft.replace(out)
     finally:
         draft.unlink(missing_ok=True)

@@ -50,7 +50,7 @@ class RunFolder:
         self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
         self.manifest["restarts"] = []
         self._lock: int | None = None
-        self._is_open = False
+        self.is_open = False
 
     def __enter__(self) -> Self:
         self._keep_origins()
@@ -59,7 +59,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_open:
+        if self.is_open:
             remove_unfinished(self.path)  # A save that failed may have filled the disk.
         if self._lock is not None:
             os.close(self._lock)
@@ -68,7 +68,7 @@ class RunFolder:
         return self.resumed_step == self.job.total_steps and self.final.exists() and not self._later_than_start()
 
     def open(self) -> None:
-        if self._is_open:
+        if self.is_open:
             return
         try:
             for folder in (self.path, *self._dump_folders().values()):
@@ -80,15 +80,15 @@ class RunFolder:
             self._write_manifest()
         except OSError as error:
             raise Refusal(f"Cannot write the run's files: {error}. Choose another folder for them.") from None
-        self._is_open = True
+        self.is_open = True
 
     def rewind(self, cause: str) -> SavedStep | None:
         """For a restart: back to the last checkpoint, or to where the run began if it has saved none."""
-        own = SavedStep.open(self.path) if self._is_open and saved_steps(self.path) else None
+        own = SavedStep.open(self.path) if self.is_open and saved_steps(self.path) else None
         start, step = own or self.start, own.step if own else None
         self.manifest["workers"] = []
         self.manifest["restarts"].append({"from_step": start.step if start else 0, "cause": cause})
-        if self._is_open:
+        if self.is_open:
             set_aside(self.path, later_files(self.path, self._dump_folders(), step), step)
             remove_unfinished(self.path)
             self._write_manifest()

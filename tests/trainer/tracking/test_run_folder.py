@@ -6,6 +6,7 @@ import torch
 
 from tests.support.comparison import assert_same_run
 from tests.support.runs import ACTOR, MODEL, Run, read_lines
+from tests.support.samples import RECORDS, write_records
 from trainer.main_ppo import main
 
 
@@ -16,6 +17,7 @@ def test_what_a_run_leaves(train, capsys):
         "manifest.json",
         "metrics.jsonl",
         "samples",
+        "report.html",
         "final",
         "rollouts",
     }
@@ -96,3 +98,15 @@ def test_secrets_stay_out_of_the_folder(train, capsys):
     assert "prompt_key: prompt" in saved
     assert main([f"recipe={run.folder}/config.yaml"]) == 2
     assert "by typing what the saved config shows as <hidden>" in capsys.readouterr().err
+
+
+def test_a_failed_run_keeps_its_error_and_gets_a_report_if_that_can_be_written(train, tmp_path, capsys, caplog):
+    (tmp_path / "loss.py").write_text("def broken(inputs, config):\n    raise KeyError('no such thing')")
+    failing = {"actor_rollout_ref.actor.policy_loss.loss_mode": f"{tmp_path}/loss.py:broken"}
+    failing["data.val_files"] = write_records(tmp_path / "val.parquet", RECORDS)
+    run = train(failing, status=1)
+    assert "Accuracy: tests" in (run.folder / "report.html").read_text()
+    capsys.readouterr()
+    (run.folder / f".report.html.{os.getpid()}.partial").symlink_to("/dev/full")
+    train(failing, status=1, into=run)
+    assert "no such thing" in capsys.readouterr().err and "Cannot write the report" in caplog.text

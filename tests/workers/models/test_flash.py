@@ -86,4 +86,6 @@ def test_a_faulty_kernel_stops_the_run_and_the_named_key_avoids_it(train, as_a_g
         message = capsys.readouterr().err
         assert f"Flash attention's {named} is" in message and not run.gradients
         assert f"{MODEL}.override_config.attn_implementation=sdpa" in message
-        train({**as_a_gpu, f"{MODEL}.override_config.attn_implementation": "sdpa"})
+        portable = {**as_a_gpu, "algorithm": "ppo", f"{MODEL}.override_config.attn_implementation": "sdpa"}
+        train(portable, status=1)
+        train({**portable, "critic.model.override_config.attn_implementation": "eager"})

@@ -40,11 +40,11 @@ class Agreement:
         by_precision = TOLERANCES[roles.actor.spec.device.compute_dtype] / min(rollout.temperature, 1)
         self.tolerance = rollout.agreement_tolerance or by_precision
         self.is_comparable = training_sampling(config, 0, 0).is_plain and not config.generates_ahead
-        self._alarm: float | None = None  # The gap that warns, once the first check has passed.
+        self.alarm: float | None = None  # The gap that warns, once the first check has passed.
 
     def probe_if_needed(self, groups: list[Group], step: int) -> None:
         """Otherwise a few of the first step's prompts are answered once more, plainly."""
-        if self.is_comparable or self._alarm is not None:
+        if self.is_comparable or self.alarm is not None:
             return
         prompts = sorted((group.prompt for group in groups), key=lambda prompt: -len(prompt.images))[:PROBE_PROMPTS]
         sampling = replace(training_sampling(self.config, step, 0), n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
@@ -59,11 +59,11 @@ class Agreement:
             return
         if self.config.algorithm.rollout_correction.bypass_mode:  # Later mini-batches met updated weights.
             batch = batch.select(batch.mini_batches(self.config.actor_rollout_ref.actor.ppo_mini_batch_size)[0])
-        if self._alarm is None:
+        if self.alarm is None:
             self._check(batch, step)
-        elif (gap := _gaps(batch).sum().item() / batch.mask.sum().item()) > self._alarm:
+        elif (gap := _gaps(batch).sum().item() / batch.mask.sum().item()) > self.alarm:
             log.warning("At step %d the engine's log-probs are %.2g from the trainer's. %s", step, gap, _CAUSES)
-            self._alarm = GROWTH * gap
+            self.alarm = GROWTH * gap
 
     def _check(self, batch: Experience, step: int) -> None:
         gaps, tokens = (own.view(len(batch.groups), -1).sum(dim=1) for own in (_gaps(batch), batch.mask))
@@ -77,7 +77,7 @@ class Agreement:
                 f"{len(prompt.images)} images) and by {total[0] / total[1]:.2g} on all rows; the tolerance is "
                 f"{self.tolerance:.2g}. {_CAUSES}"
             )
-        self._alarm = max(GROWTH * total[0] / total[1], self.tolerance / 2)
+        self.alarm = max(GROWTH * total[0] / total[1], self.tolerance / 2)
 
     def _excess(self, gap_sum: float, tokens: float) -> float:
         """Above 1, the gap is too large."""

@@ -18,7 +18,7 @@ from trainer.tracking.run_folder import RunFolder
 from trainer.tracking.trackers import Trackers
 from trainer.training import Training
 from trainer.watch.phases import EXPORT
-from trainer.watch.stopping import Stopped, StopRequests
+from trainer.watch.stopping import StopRequests
 from trainer.watch.watchdog import Watchdog
 from workers.cluster.loopback import prepare_environment
 
@@ -44,13 +44,11 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
             if last := Training(job, folder, trackers, watchdog, stop, on_folder).run(start):
                 watchdog.enter(EXPORT)
                 _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
-    if stop.received:
-        raise Stopped(stop.received, "The run had come to its end.")
 
 
 def _report(folder: RunFolder) -> None:
     """Also of a run that failed or was stopped, whose own error must not be lost."""
-    if folder.is_open and (folder.path / METRICS).exists():
+    if folder.is_open and (folder.path / METRICS).is_file():
         try:
             print(f"The report is in {write_report(folder.path)}")
         except (OSError, Refusal) as error:

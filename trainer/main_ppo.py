@@ -1,7 +1,9 @@
 """`python -m trainer.main_ppo ARGS`: compose, check, launch."""
 
+import os
 import signal
 import sys
+import threading
 import traceback
 
 from conf.errors import Refusal, RunFailure
@@ -9,6 +11,9 @@ from conf.schema import Config
 from trainer.arguments import compose_runs
 from trainer.sweep import Outcome, expect_outcomes, sweep_table
 from trainer.watch.stopping import Stopped
+from workers.output import outlive_readers
+
+EXIT_WITHIN_S = 10
 
 
 def main(arguments: list[str]) -> int:
@@ -51,5 +56,15 @@ def _report(error: Refusal | RunFailure) -> int:
     return 2 if refused else 1
 
 
+def _exit(status: int) -> None:
+    """Python waits for every thread, and one may be stuck for good, as on a disk that hangs."""
+    sys.stdout.flush()
+    deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [status])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    outlive_readers()
+    _exit(main(sys.argv[1:]))

@@ -121,11 +121,11 @@ class Run:
     def _publish(self, draft: Path, step: int) -> SavedStep:
         keep = self.trainer.max_actor_ckpt_to_keep
         keep = keep and max(keep, self.trainer.max_critic_ckpt_to_keep or 0)
-        return publish(saving.finish(draft, self.job, step, self.loop.state()), keep)
+        return publish(saving.finish(draft, self.job, step, self.loop.state(), self.folder.earlier_settings), keep)
 
     def _save_weights(self) -> SavedStep:
         draft = saving.write_models(self.job, self.roles, self.folder.path, resumable=False)
-        saved = saving.finish(draft, self.job, self.job.total_steps, loop_state=None)
+        saved = saving.finish(draft, self.job, self.job.total_steps, None, self.folder.earlier_settings)
         return replace(saved, folder=draft.rename(self.folder.unexported))
 
     def _validate(self, step: int, metrics: StepMetrics) -> list[Rollout]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conf.errors import Refusal, RunFailure
+from trainer.agreement import Agreement
 from trainer.checkpoints.store import SavedStep
 from trainer.data.loader import Loader
 from trainer.job import Job
@@ -18,7 +19,7 @@ from trainer.tracking.console import Console
 from trainer.tracking.run_folder import RunFolder
 from trainer.tracking.trackers import Trackers
 from trainer.watch.phases import SHUT_DOWN
-from trainer.watch.stopping import Stopped, StopRequests
+from trainer.watch.stopping import StopRequests
 from trainer.watch.watchdog import Watchdog
 from workers.cluster.executors import open_executor
 from workers.cluster.group import Executor
@@ -33,6 +34,7 @@ class Training:
     watchdog: Watchdog
     stop: StopRequests
     on_folder: Callable[[Path], None]
+    _agreement: Agreement | None = None  # Of the attempt before.
 
     def run(self, start: SavedStep | None) -> SavedStep | None:
         """The last step's weights, unless it only validates."""
@@ -51,9 +53,7 @@ class Training:
                         raise RunFailure(f"Cannot restart: {refusal}") from None
                     raise
                 except WorkerError as error:
-                    if self.stop.received:
-                        raise Stopped(self.stop.received, f"The step could not be saved: {error}") from None
-                    if restarts == limit:
+                    if self.stop.received or restarts == limit:
                         raise
                     cause = str(error)
                 restarts, self.stop.can_wait = restarts + 1, False
@@ -77,6 +77,9 @@ class Training:
                     first_step = start.step + (not job.config.trainer.val_only) if start else 0
                     self.trackers.start(folder.path, folder.run_id, first_step, console.say)
                     run = Run(job, roles, loader, folder, console, self.trackers, self.watchdog, self.stop)
+                    if self._agreement:  # A gap that the run would only have warned of must not end it now.
+                        run.loop.agreement.alarm = self._agreement.alarm
+                    self._agreement = run.loop.agreement
                     last, is_trained = run.run(start), True
                 self.watchdog.enter(SHUT_DOWN)
                 roles.close()

@@ -120,6 +120,7 @@ def looking_metrics(results: list[RowResult], shuffled: list[RowResult]) -> dict
             path = f"val-aux/{name}/{variable}/mean@{len(shuffled[0].outputs)}"
             gains = [own - blind for own, blind in pairs]
             metrics[f"{path}/shuffled_images"] = fmean(blind for _, blind in pairs)
+            metrics[f"{path}/shuffled_images/rows"] = len(pairs)
             metrics[f"{path}/image_gain"] = fmean(gains)
             metrics[f"{path}/image_gain/ci_low"], metrics[f"{path}/image_gain/ci_high"] = _normal_interval(gains)
     return metrics

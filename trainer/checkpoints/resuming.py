@@ -9,7 +9,7 @@ from conf.errors import Refusal
 from trainer.checkpoints.saving import identity
 from trainer.checkpoints.store import SavedStep, saved_steps
 from trainer.job import Job
-from trainer.tracking.saved_config import saved_config
+from trainer.tracking.saved_config import flat, saved_config
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
         return None
     for problem in _misfits(job, saved):
         raise Refusal(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
-    if changed := list(_changed_keys(saved.description["config"], saved_config(job.config))):
+    if changed := _changed_settings(job, saved):
         # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
         is_used_up = saved.step == job.total_steps and not trainer.val_only
-        of_training = [key for key in changed if key in _OF_TRAINING or not key.startswith(_OF_RUNNING)]
+        of_training = list(filter(_is_of_training, changed))
         if of_training and (in_sweep or is_used_up) and saved.folder.parent == Path(trainer.default_local_dir):
             raise Refusal(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
         log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))
@@ -40,6 +40,13 @@ def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
         before, now = saved.description["training_rows"], len(job.train_rows)
         log.warning("There were %d training rows and are now %d, so this epoch may repeat or skip some.", before, now)
     return saved
+
+
+def earlier_settings(job: Job, saved: SavedStep) -> dict[str, Any]:
+    """What the checkpoint was trained with, where this job's config says otherwise."""
+    changed = _changed_settings(job, saved).items()
+    own = {f"{key} up to step {saved.step}": value for key, value in changed if _is_of_training(key)}
+    return saved.description.get("earlier_settings", {}) | own
 
 
 def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
@@ -60,9 +67,11 @@ def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
             yield f"its {role} trained other weights. Set `freeze` and the LoRA keys as they were."
 
 
-def _changed_keys(before: Any, now: Any, key: str = "") -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for name in (name for name in now if name in before):
-            yield from _changed_keys(before[name], now[name], f"{key}.{name}")
-    elif before != now:
-        yield key.removeprefix(".")
+def _changed_settings(job: Job, saved: SavedStep) -> dict[str, Any]:
+    """With their old values. A key that only one side has is not counted."""
+    before, now = dict(flat(saved.description["config"])), dict(flat(saved_config(job.config)))
+    return {key: before[key] for key in now if key in before and before[key] != now[key]}
+
+
+def _is_of_training(key: str) -> bool:
+    return key in _OF_TRAINING or not key.startswith(_OF_RUNNING)

@@ -29,11 +29,13 @@ def write_models(job: Job, roles: Roles, run_folder: Path, resumable: bool) -> P
     return draft
 
 
-def finish(draft: Path, job: Job, step: int, loop_state: dict[str, Any] | None) -> SavedStep:
+def finish(
+    draft: Path, job: Job, step: int, loop_state: dict[str, Any] | None, earlier_settings: dict[str, Any]
+) -> SavedStep:
     models = {role: identity(model) for role, model in job.models.items() if (draft / role).exists()}
     description = {"step": step, "resumable": loop_state is not None, "loop": loop_state, "models": models}
     description |= {"config": saved_config(job.config), "training_rows": len(job.train_rows)}
-    return describe(draft, {**description, "export": _export_notes(job)})
+    return describe(draft, {**description, "earlier_settings": earlier_settings, "export": _export_notes(job)})
 
 
 def identity(model: ModelOutline) -> dict[str, Any]:

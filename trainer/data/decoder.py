@@ -55,7 +55,7 @@ class Decoder:
 
     def close(self) -> None:
         if self.threads:
-            self.threads.shutdown(cancel_futures=True)
+            self.threads.shutdown(wait=False, cancel_futures=True)
 
     def _encode(self, order: Order) -> Prompt | BadRow:
         try:

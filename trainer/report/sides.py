@@ -106,6 +106,8 @@ def facts(run: SavedRun) -> dict[str, Any]:
         **{key: value for key, value in manifest.items() if key.startswith("rows.")},
         "model fingerprint": _model_fingerprint(run),
         "chat template": str(manifest.get("model.chat_template"))[:12],
+        "code fingerprints": ", ".join(str(own)[:12] for key, own in manifest.items() if key.startswith("code.")),
+        **{key.partition(".")[2]: value for key, value in manifest.items() if key.startswith("earlier_settings.")},
         "commit": manifest.get("commit"),
         **{key: value for key, value in manifest.items() if key.startswith(("versions.", "hardware."))},
         "hardware.devices": ", ".join(f"{count} x {name}" for name, count in devices.items()),

@@ -96,11 +96,11 @@ def _set_score(run: SavedRun, headline: Headline) -> SetScore:
 
     gain = at_last(headline.aux("image_gain"))
     looking = "Yes" if at_last(headline.aux("image_gain/ci_low")) > 0 else "No sign of it"
-    if (rows := at_last(f"val-aux/{headline.set}/rows")) < _FEWEST_FOR_INTERVAL:
+    if at_last(headline.aux("shuffled_images/rows")) < _FEWEST_FOR_INTERVAL:
         looking = "Too few rows"
     return SetScore(
         headline,
-        rows=rows,
+        rows=at_last(f"val-aux/{headline.set}/rows"),
         first_step=first,
         first=curve[first],
         step=last,

@@ -1,6 +1,5 @@
 """A progress bar, and one line a step."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Self
@@ -48,9 +47,8 @@ class Console:
         self.bar.close()
 
     def say(self, text: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `tee` too, and the run has yet to save.
-            tqdm.write(text)
-            sys.stdout.flush()
+        tqdm.write(text)
+        sys.stdout.flush()
 
     def show(self, record: dict[str, float]) -> None:
         if not self.shows_steps:

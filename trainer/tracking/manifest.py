@@ -3,13 +3,16 @@
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conf.paths import fingerprint
+from trainer.tracking.saved_config import flat
 
 if TYPE_CHECKING:  # The report reads the format's version, and imports no PyTorch.
     from trainer.data.sources import Source
@@ -49,8 +52,16 @@ def describe_job(job: "Job") -> dict[str, Any]:
             "fingerprints": job.checkpoint.fingerprints,
             "chat_template": hashlib.sha256(str(job.processor.chat_template).encode()).hexdigest(),
         },
+        "code": {file: fingerprint(Path(file)) for file in _own_code(job)},
         "workers": [],
     }
+
+
+def _own_code(job: "Job") -> list[str]:
+    """The Python files that the config names: rewards, losses and the like, but not what those import."""
+    values = [own for _, value in flat(asdict(job.config)) for own in (value if isinstance(value, list) else [value])]
+    files = (re.fullmatch(r"(.+\.py)(:[\w.]+)?", value) for value in values if isinstance(value, str))
+    return [file[1] for file in files if file and os.path.isfile(file[1])]
 
 
 def _of_source(source: "Source") -> str:

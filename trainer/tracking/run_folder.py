@@ -15,6 +15,7 @@ from typing import Any, Self
 from omegaconf import OmegaConf
 
 from conf.errors import Refusal
+from trainer.checkpoints.resuming import earlier_settings
 from trainer.checkpoints.store import SavedStep, remove_unfinished, saved_steps
 from trainer.job import Job
 from trainer.tracking.earlier import METRICS, holds_training, later_files, present, set_aside
@@ -47,6 +48,9 @@ class RunFolder:
         self.final, self.unexported = self.path / "final", self.path / "final.unexported"
         self.manifest = describe_job(job)
         self.manifest["resumed_from"] = str(start.folder) if start else None
+        self.earlier_settings = self.manifest["earlier_settings"] = earlier_settings(job, start) if start else {}
+        if trainer.val_only and start:  # So that config.yaml repeats this validation in another folder.
+            trainer.resume_from_path = str(start.folder)
         self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
         self.manifest["restarts"] = []
         self._lock: int | None = None

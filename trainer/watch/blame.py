@@ -25,6 +25,7 @@ _GIVE_ROOM = (
     "Lower actor_rollout_ref.rollout.max_model_len or max_num_batched_tokens, or raise its gpu_memory_utilization or "
     "tensor_model_parallel_size."
 )
+_OUR_OWN_VERDICT = re.compile(r"^conf\.errors\.RunFailure: ", re.MULTILINE)  # New workers would only reach it again.
 # Where a rank waits for others without the flight recorder showing it: meeting them, sending, or fetching pixels.
 _WAITING_FRAME = re.compile(
     r"(distributed_c10d|_functional_collectives|p2p_communication|cluster/link|cluster/meeting)\.py\"| in get_objects$"
@@ -60,7 +61,8 @@ def of_error(member: Member, details: str, moment: Moment) -> Verdict:
     advice = _GIVE_ROOM if _NO_ROOM_FOR_CACHE.search(details) else _NO_MEMORY.search(details) and _lower(phase)
     if advice:
         return Verdict(f"{member.name} ran out of memory in {when}.{_also(member)}\n{details}\n{advice}")
-    return Verdict(f"{member.name} raised in {when}.{_also(member)}\n{details}")
+    may_restart = not _OUR_OWN_VERDICT.search(details)
+    return Verdict(f"{member.name} raised in {when}.{_also(member)}\n{details}", may_restart)
 
 
 def of_death(member: Member, cause: str, moment: Moment) -> Verdict:
@@ -112,7 +114,7 @@ def of_driver(error: BaseException, moment: Moment) -> Verdict | None:
 def _no_space(details: str) -> str:
     return (
         f"{_NO_SPACE.findall(details)[0]}. The checkpoints that exist are whole. Free some space, or lower "
-        "trainer.max_actor_ckpt_to_keep, and run the same command again."
+        "trainer.max_actor_ckpt_to_keep, and run the same command with trainer.resume_mode=auto."
     )
 
 

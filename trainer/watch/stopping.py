@@ -34,9 +34,14 @@ class StopRequests:
             self._old_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """However the run ends, the request holds, and so ends a sweep."""
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
+        if self.received and error is None:
+            raise Stopped(self.received, "The run had come to its end.")
+        if self.received and isinstance(error, Exception):
+            raise Stopped(self.received, f"The run failed before it could save: {error}") from None
 
     def _on_signal(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # A process that a user's function forked.

@@ -44,6 +44,7 @@ class Pulse:
         draft.rename(draft.with_suffix(".pulse"))
         self._closed = threading.Event()
         threading.Thread(target=self._answer, name="pulse", daemon=True).start()
+        self._sought: set[str] = set()
         sys.meta_path.insert(0, self)
         self.make_current()
 
@@ -54,9 +55,11 @@ class Pulse:
     def count_answer(self) -> None:
         self._counts[1] += 1
 
-    def find_spec(self, *_: object, **__: object) -> None:
-        """Finds nothing. Libraries import much at their first use, and each module is progress."""
-        progress.tick()
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        """Finds nothing. Libraries import much at their first use, and each module is progress, once."""
+        if name not in self._sought:
+            self._sought.add(name)
+            progress.tick()
 
     def close(self) -> None:
         Pulse.current = None

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from conf.errors import Refusal, Unreachable
 from conf.reward_schema import RewardConfig
 from workers.cluster.pulse import beat_for_parent, environment_for_child, forget_child
+from workers.output import outlive_readers
 from workers.reward.catalog import resolve_rewards
 from workers.reward.conventions import Scorer
 from workers.reward.messages import Outcome, Request, RunFacts
@@ -103,6 +104,7 @@ class Sandbox:
 
 
 def _serve(connection: Connection) -> None:
+    outlive_readers()
     beat_for_parent("sandbox")
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -45,8 +45,9 @@ def test_any_range_has_distinct_ticks_and_stays_in_the_frame(values):
 )
 def test_is_it_looking(write_run, page_of, rows, low, answer):
     numbers = {"shuffled_images": 0.25, "image_gain": 0.75, "image_gain/ci_low": low, "image_gain/ci_high": 0.9}
+    numbers["shuffled_images/rows"] = rows
     metrics = {f"val-aux/val/acc/mean@1/{name}": value for name, value in numbers.items()}
-    page = page_of(write_run(scores={1: [1] * rows}, steps=1, metrics=lambda _: metrics))
+    page = page_of(write_run(scores={1: [1] * 50}, steps=1, metrics=lambda _: metrics))
     assert f"Is it looking? {answer}" in page.text
     assert f"0.250 +0.750 {low:.3f} to 0.900" in page.text
     assert "shuffled" in page.texts

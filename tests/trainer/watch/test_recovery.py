@@ -1,15 +1,19 @@
 """Restarts, signals and a full disk. Inline, where each costs only a step or two."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
+import sys
 
 import pytest
 
+from conf.errors import RunFailure
 from tests.support.comparison import assert_same_run
 from tests.support.runs import ACTOR, RANKS, Run, as_arguments
 from tests.support.trackers import tensorboard_series
+from trainer import agreement
 from trainer.checkpoints.store import SavedStep
 from trainer.loop import Loop
 from trainer.main_ppo import main
@@ -169,3 +173,51 @@ def test_a_full_disk_costs_no_checkpoint(train, tmp_path, capsys):
         assert_same_run(train(changes, into=run), unbroken)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_signal_holds_though_the_step_then_fails(train, before_call, capsys):
+    before_call(Loop, "run_step", (1,), lambda: signal.raise_signal(signal.SIGTERM) or fail())
+    train(status=143)
+    assert "The run failed before it could save: 'a planted fault'" in capsys.readouterr().err
+
+
+def test_a_workers_own_verdict_is_not_tried_again(train, before_call):
+    def give_up():
+        raise RunFailure("The reward hung in 16 of 16 calls.")
+
+    before_call(FSDPBackend, "update", (1,), give_up)
+    assert restarts(train({"trainer.max_restarts": 1}, status=1)) == []
+
+
+@slow
+def test_a_gap_that_only_warns_does_not_end_a_restarted_run(train, before_call, monkeypatch, caplog):
+    gaps = agreement._gaps
+    before_call(Loop, "run_step", (2,), lambda: monkeypatch.setattr(agreement, "_gaps", lambda own: gaps(own) + 0.1))
+    before_call(FSDPBackend, "update", (3,), fail)
+    assert restarts(train({**STEPS, "trainer.save_freq": 1, "trainer.max_restarts": 1})) == [2]
+    assert "At step 2 the engine's log-probs are" in caplog.text
+
+
+TALKATIVE = """
+import threading, time
+
+def compute_score(solution_str, **row):
+    print(solution_str)
+    return len(solution_str)
+
+def prepare():
+    threading.Thread(target=time.sleep, args=(1e6,)).start()
+"""
+
+
+@slow
+def test_neither_a_closed_pipe_nor_a_stuck_thread_keeps_a_run_from_ending_well(one_step, tmp_path):
+    (tmp_path / "mine.py").write_text(TALKATIVE)
+    settings = {**one_step, "device": "cpu", "trainer.executor": "inline", "trainer.default_local_dir": tmp_path}
+    settings |= dict.fromkeys(("reward.custom_reward_function.path", "data.prepare.path"), tmp_path / "mine.py")
+    words = [sys.executable, "-m", "trainer.main_ppo", *as_arguments(settings), "data.prepare.name=prepare"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        assert subprocess.run(words, stdout=closed, stderr=closed, timeout=600).returncode == 0
+    assert Run(tmp_path).metrics[0]["critic/score/max"] > 0

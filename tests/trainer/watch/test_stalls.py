@@ -1,5 +1,7 @@
 """What the watchdog says of a worker that hangs, dies or lacks memory, and that it leaves a slow one alone."""
 
+import contextlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -14,9 +16,10 @@ from tests.support.runs import ACTOR, ROLLOUT, as_arguments
 from trainer.watch.blame import Moment, of_error, of_stall
 from trainer.watch.crew import Member
 from trainer.watch.phases import KEYS_TO_LOWER, keys_to_lower
+from workers import progress
 from workers.cluster.collectives import OPEN
 from workers.cluster.node import Reading
-from workers.cluster.pulse import WORKER
+from workers.cluster.pulse import WORKER, Pulse
 from workers.training.fsdp.backend import FSDPBackend
 
 LIMIT = {"trainer.phase_timeout_s": 8}
@@ -169,3 +172,10 @@ def test_a_driver_that_cannot_be_interrupted_exits(one_step, tmp_path):
     result = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, timeout=300)
     assert result.returncode == 1
     assert "Failed: actor rank 0 is behind: no progress in update of step 1" in result.stderr
+
+
+def test_looking_for_a_module_again_is_no_progress(tmp_path):
+    with contextlib.closing(Pulse(tmp_path, "actor", 0)):
+        for _ in range(3):
+            assert importlib.util.find_spec("no_such_module") is None
+        assert progress.count() == 1

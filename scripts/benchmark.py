@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,11 +19,20 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from recipe.writing import write_problems
-from scripts.benchmark_workloads import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
 from workers.device import Device
 from workers.models.tiny import Shape, write_random_checkpoint
 
+MODEL = Shape(
+    hidden=256,
+    layers=6,
+    heads=4,
+    kv_heads=2,
+    vision_width=128,
+    vision_blocks=6,
+    vocabulary=8192,
+    max_image_tokens=256,
+    initial_scale=0.02,
+)
 # Qwen3-VL-2B's sizes.
 GPU_MODEL = replace(
     MODEL,
@@ -37,14 +46,29 @@ GPU_MODEL = replace(
     deepstack_blocks=(5, 11, 17),
     vocabulary=151936,
 )
+PROMPTS_PER_STEP = 2
+QUESTION = "What is the value of x in the figure?"
 KL_COEFFICIENT = 0.01
 PHASES = ("update_weights", "gen", "reward", "old_log_prob", "ref", "update_actor", "step")
 
 
+@dataclass(frozen=True)
+class Workload:
+    image_side: int
+    n: int
+    response_length: int
+    frozen_tower: bool
+    on_gpu: bool = False
+
+
+WORKLOADS = {
+    "image-heavy": Workload(image_side=512, n=8, response_length=64, frozen_tower=True),
+    "long-answer": Workload(image_side=384, n=5, response_length=256, frozen_tower=False),
+}
 IDLE = Workload(image_side=64, n=2, response_length=1, frozen_tower=True)
 ROOT = Path(__file__).parents[1]
 OTHERS = {
-    "stock": ("benchmark_stock", "time an update at n=1 beside stock Transformers"),
+    "stock": ("benchmark_stock", "run beside stock Transformers: at n=1, or with --gpu on published architectures"),
     "scale": ("benchmark_scale", "measure the driver's share of a step, and ten times the prompts"),
     "sharding": ("benchmark_sharding", "measure memory per rank on 1 and 4 ranks"),
     "plan": ("benchmark_plan", "hold the plan's memory estimate against four runs"),
@@ -56,6 +80,8 @@ Side = Callable[[Path, Path, Path, Workload, int], list[str]]  # Model, data, ou
 
 def write_data(file: Path, workload: Workload, steps: int) -> None:
     """Every picture is new, so no step finds its features in a cache."""
+    from recipe.writing import write_problems  # It needs PyArrow, which the GPU benchmark does without.
+
     noise = np.random.default_rng(0)
     shape = (workload.image_side, workload.image_side, 3)
     pictures = (Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8)) for _ in range(steps * PROMPTS_PER_STEP))
@@ -123,7 +149,7 @@ def compare_times(sides: dict[str, Side], model: Path, workload: Workload, steps
     records: dict[str, list[Record]] = {name: [] for name in sides}
     for name in list(sides) * rounds:
         records[name] += run(sides[name], model, workload, steps + 1, watch_memory=False)[0][1:]
-    print(f"{'':10}" + "".join(f"{column:>15}" for column in (*PHASES, "over LookOnce's")))
+    print(f"{'':10}" + "".join(f"{column:>15}" for column in (*PHASES, "ratio")))
     ours = median(record["timing_s/step"] for record in records["LookOnce"])
     for name, own in records.items():
         seconds = [median(record.get(f"timing_s/{phase}", 0) for record in own) for phase in PHASES]
@@ -165,7 +191,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for name, (module, _) in OTHERS.items():
         if getattr(arguments, name):
-            sys.exit(subprocess.run([sys.executable, "-m", f"scripts.{module}"], cwd=ROOT, check=False).returncode)
+            options = ["--gpu"] if arguments.gpu and name == "stock" else []
+            sys.exit(subprocess.run([sys.executable, "-m", f"scripts.{module}", *options], cwd=ROOT).returncode)
     if arguments.data:
         for rows in arguments.data:
             measure_data_check(rows)

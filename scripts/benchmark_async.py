@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from scripts.benchmark import PHASES, lookonce_command, write_data
-from scripts.benchmark_workloads import MODEL, WORKLOADS
+from scripts.benchmark import MODEL, PHASES, WORKLOADS, lookonce_command, write_data
 from workers.models.tiny import write_random_checkpoint
 
 AHEAD = "trainer.v1.trainer_mode=separate_async"

@@ -10,8 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from scripts.benchmark import lookonce_command, write_data
-from scripts.benchmark_workloads import MODEL, PROMPTS_PER_STEP, WORKLOADS, Workload
+from scripts.benchmark import MODEL, PROMPTS_PER_STEP, WORKLOADS, Workload, lookonce_command, write_data
 from trainer.arguments import compose_runs
 from trainer.data.loader import Loader
 from trainer.job import check_job

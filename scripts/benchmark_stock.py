@@ -18,7 +18,7 @@ import transformers
 from PIL import Image
 
 from conf.architectures import ARCHITECTURES, Architecture
-from scripts.benchmark_workloads import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
+from scripts.benchmark import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import PolicyObjective
 from trainer.arguments import compose_runs

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
+
 from conf.data_schema import DataConfig
 from trainer.data.errors import BadRow
 from trainer.data.media import carried
@@ -35,11 +37,17 @@ def _portable(row: Row) -> Row:
     return replace(row, images=list(map(carried, row.images)), videos=videos, **unread)
 
 
+def _compute_alone() -> None:
+    """With a second team of threads in the process, OpenMP stops spinning, and each of the model's calls is slower."""
+    torch.set_num_threads(1)  # Threads that have computed already keep their own count.
+
+
 class Decoder:
     def __init__(self, host: Host, processor: Any, family: Family, config: DataConfig) -> None:
         self.encoder = PromptEncoder(processor, family, config)
         self.share = host.share
-        self.threads = ThreadPoolExecutor(config.dataloader_num_workers) if config.dataloader_num_workers else None
+        count = config.dataloader_num_workers
+        self.threads = ThreadPoolExecutor(count, initializer=_compute_alone) if count else None
         self._batches: dict[int, list[Callable[[], Prompt | BadRow]]] = {}
 
     def begin(self, orders: list[Order], ticket: int) -> None:

@@ -4,6 +4,7 @@ import base64
 import io
 
 import pytest
+import torch
 from PIL import Image, PngImagePlugin
 
 from tests.support.runs import read_lines
@@ -75,3 +76,14 @@ def test_a_bad_row_past_the_end_costs_a_run_that_generates_ahead_nothing(train, 
     ahead = {"trainer.v1.trainer_mode": "separate_async", "actor_rollout_ref.hybrid_engine": False}
     run = train({**in_order([*good(3), damaged()]), **ahead, "rollout_correction": "token_is", "trainer.save_freq": 1})
     assert (run.folder / "global_step_1").is_dir()
+
+
+def test_the_decoding_threads_compute_alone_and_the_model_keeps_its_own(train, monkeypatch):
+    counts, encode, before = set(), Decoder._encode, torch.get_num_threads()
+    monkeypatch.setattr(Decoder, "_encode", lambda *own: counts.add(torch.get_num_threads()) or encode(*own))
+    torch.set_num_threads(2)
+    try:
+        train()
+        assert (counts, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(before)

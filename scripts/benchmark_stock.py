@@ -7,7 +7,7 @@ import io
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -45,7 +45,7 @@ GPU_WORKLOADS = {
     "image-heavy": Workload(image_side=1024, n=8, response_length=256, frozen_tower=True, on_gpu=True),
     "long-answer": Workload(image_side=384, n=5, response_length=1024, frozen_tower=False, on_gpu=True),
 }
-GPU_PROMPTS, RATE = 8, 1e-6
+GPU_PROMPTS, CPU_ROUNDS, RATE = 8, 3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -212,17 +212,17 @@ def write_architecture(folder: Path, architecture: Architecture, device: Device)
         transformers.AutoModelForImageTextToText.from_config(config, dtype=device.compute_dtype).save_pretrained(folder)
 
 
-def compare(name: str, case: Case) -> list[Figures]:
+def compare(name: str, case: Case, rounds: int = 1) -> list[Figures]:
+    """The sides take turns, since a machine's speed drifts."""
     print(f"\n{name}, {case.prompts} prompts: {case.workload}")
-    figures = []
-    for side in (lookonce, stock):
-        figures.append(own := side(case))
-        print(
-            f"{side.__name__:10}update {own.update:.3f} s, generate {own.generate:.3f} s, gradient {own.grad_norm:.4g}"
-        )
+    measured: dict[Callable[[Case], Figures], list[Figures]] = {lookonce: [], stock: []}
+    for side in list(measured) * rounds:
+        measured[side].append(side(case))
         gc.collect()
         case.device.release_memory()
-    ours, theirs = figures
+    ours, theirs = figures = [Figures(*map(median, zip(*map(astuple, own), strict=True))) for own in measured.values()]
+    for label, own in (("LookOnce", ours), ("stock", theirs)):
+        print(f"{label:10}update {own.update:.3f} s, generate {own.generate:.3f} s, gradient {own.grad_norm:.4g}")
     print(f"Speed-up: update {theirs.update / ours.update:.2f}x, generate {theirs.generate / ours.generate:.2f}x")
     if peak := known_peak(case.device.describe(), case.device.compute_dtype):
         print(f"MFU of the update: {ours.flops / ours.update / peak / 1e12:.1%}")
@@ -242,7 +242,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_random_checkpoint(Path(folder), "tiny_qwen3vl", MODEL)
             for name, workload in WORKLOADS.items():
-                compare(name, Case(Path(folder), replace(workload, n=1), 4 * PROMPTS_PER_STEP, arguments.repeats))
+                case = Case(Path(folder), replace(workload, n=1), 4 * PROMPTS_PER_STEP, arguments.repeats)
+                compare(name, case, CPU_ROUNDS)
         return
     for label, architecture in GPU_MODELS.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -71,7 +71,9 @@ class PackedLayout:
 
     @classmethod
     def of(cls, groups: Sequence[GroupLengths], device: str) -> "PackedLayout":
-        return cls(tuple(Segment.of(prompt, responses, device) for prompt, responses in groups))
+        # A lone response simply continues its prompt, which takes one causal call and no mask.
+        joined = ((prompt + sum(own), ()) if len(own) == 1 else (prompt, own) for prompt, own in groups)
+        return cls(tuple(Segment.of(prompt, responses, device) for prompt, responses in joined))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         sizes = [size for segment in self.segments for size in (segment.prompt_length, len(segment.unpadded))]

@@ -44,6 +44,11 @@ class RolloutCorrectionConfig:
     def corrects(self) -> bool:
         return bool(self.rollout_is or self.rollout_rs)
 
+    @property
+    def spans_batch(self) -> bool:
+        """One response's gap then changes another's loss: through the advantages, or the weights' mean."""
+        return bool(self.rollout_rs or (self.rollout_is and self.rollout_is_batch_normalize))
+
 
 @dataclass
 class AlgorithmConfig:

@@ -74,6 +74,11 @@ class Experience:
             self.trainer_log_probs[rows] = self.join(output.log_probs for output in outputs)
             self.entropy[rows] = self.join(output.entropy for output in outputs)
 
+    @property
+    def gaps(self) -> Tensor:
+        """float64: the trainer's log-probs less the engine's."""
+        return self.trainer_log_probs.double() - self.rollout_log_probs
+
     def on_last_tokens(self, scores: Tensor) -> Tensor:
         """[responses] -> token rewards, with each score on its response's last token."""
         last = torch.tensor([len(response) - 1 for group in self.groups for response in group.responses])

@@ -49,7 +49,7 @@ class Loop:
 
         # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
         is_read_early = (
-            algorithm.use_kl_in_reward or algorithm.rollout_correction.corrects or config.replay_mode == "R2"
+            algorithm.use_kl_in_reward or algorithm.rollout_correction.spans_batch or config.replay_mode == "R2"
         )
         has_old = not trains_actor or (not bypass and (is_read_early or not saving))
         if has_old:
@@ -71,8 +71,8 @@ class Loop:
             old = batch.rollout_log_probs if bypass else batch.trainer_log_probs
             rewards, kl_metrics = self.kl_penalty.apply(rewards, old, batch.ref_log_probs, batch.mask)
             metrics.add_all("actor", kl_metrics)
-        if not bypass:
-            self._correct(batch)
+        if has_old and not bypass:
+            batch.kept = correction.kept_tokens(batch.gaps, batch.mask, algorithm.rollout_correction)
         self._estimate_advantages(batch, rewards, baselines() if baselines else None, metrics)
 
         if config.needs_critic:
@@ -113,13 +113,6 @@ class Loop:
             result = self.roles.critic.score(batch.groups)
         batch.values = batch.join(output.values for output in result.outputs)
         metrics.count("perf/computed_tokens", result.tokens)
-
-    def _correct(self, batch: Experience) -> None:
-        settings = self.config.algorithm.rollout_correction
-        gaps = batch.trainer_log_probs.double() - batch.rollout_log_probs
-        batch.kept = correction.kept_tokens(gaps, batch.mask, settings)
-        if settings.rollout_is:
-            batch.weights = correction.importance_weights(gaps, batch.mask, settings).float()
 
     def _estimate_advantages(
         self, batch: Experience, rewards: Tensor, baselines: Tensor | None, metrics: StepMetrics

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trainer.algorithms import correction, losses
 from trainer.algorithms.aggregation import Totals
-from trainer.algorithms.objective import PolicyObjective, ValueObjective
+from trainer.algorithms.objective import PendingWeights, PolicyObjective, ValueObjective
 from trainer.algorithms.schedule import learning_rate
 from trainer.experience import Experience
 from trainer.flops import FlopCount
@@ -75,6 +75,8 @@ class Updates:
             for number, (groups, computed) in enumerate(
                 [*zip(mini_batches, needed, strict=True)] * self.actor.ppo_epochs
             ):
+                if number == observing and self.correction.rollout_is and not bypass:  # All old log-probs are in.
+                    batch.weights = correction.importance_weights(batch.gaps, batch.mask, self.correction).float()
                 mini = batch.select(computed)
                 objective = self._objective(batch.select(groups), mini, is_own_old=number < observing, metrics=metrics)
                 result = self.roles.actor.update(mini.groups, objective, rate)
@@ -98,17 +100,18 @@ class Updates:
     ) -> PolicyObjective:
         """`mini` is the part of the mini-batch `whole` that is computed."""
         shared = (self.actor, self._totals(whole), mini.kept, mini.advantages)
-        if not self.correction.bypass_mode:
+        if self.correction.bypass_mode:
             return PolicyObjective(
-                *shared, None if is_own_old else mini.trainer_log_probs, mini.ref_log_probs, mini.weights
+                *shared,
+                mini.rollout_log_probs,
+                mini.ref_log_probs,
+                bypass=self.correction,
+                bypass_normaliser=self._bypass_normaliser(whole, metrics),
             )
-        return PolicyObjective(
-            *shared,
-            mini.rollout_log_probs,
-            mini.ref_log_probs,
-            bypass=self.correction,
-            bypass_normaliser=self._bypass_normaliser(whole, metrics),
-        )
+        if is_own_old:
+            pending = PendingWeights(self.correction, mini.rollout_log_probs) if self.correction.rollout_is else None
+            return PolicyObjective(*shared, None, mini.ref_log_probs, pending)
+        return PolicyObjective(*shared, mini.trainer_log_probs, mini.ref_log_probs, mini.weights)
 
     def _bypass_normaliser(self, whole: Experience, metrics: StepMetrics) -> float:
         """Costs a pass. A mean per micro-batch would be free, and would make the result depend on the split."""

@@ -5,7 +5,8 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, ROLLOUT
 from tests.support.samples import RECORDS, write_records
 
-REWARD = "reward.custom_reward_function.name"
+REWARD, CORRECTION = "reward.custom_reward_function.name", "algorithm.rollout_correction"
+TRUNCATED = {f"{ROLLOUT}.top_k": 70}  # The engine and the trainer then differ, so no weight is 1.
 
 
 @pytest.fixture
@@ -36,7 +37,9 @@ def compare(train, changes):
         {f"{ACTOR}.ppo_mini_batch_size": 2},
         {f"{ACTOR}.ppo_epochs": 2},
         {"algorithm": "gspo"},
-        {f"{ROLLOUT}.top_k": 9},
+        TRUNCATED,
+        {**TRUNCATED, "rollout_correction": "token_is"},
+        {**TRUNCATED, "rollout_correction": "seq_is", f"{ACTOR}.ppo_mini_batch_size": 2, f"{ACTOR}.ppo_epochs": 2},
     ],
     ids=str,
 )
@@ -45,7 +48,15 @@ def test_the_first_update_is_its_own_old_pass(train, changes):
     assert record["perf/saved_tokens/old_pass"] > 0
 
 
-@pytest.mark.parametrize("changes", [{"rollout_correction": "token_is"}, {"algorithm.use_kl_in_reward": True}], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rollout_correction": "token_is", f"{CORRECTION}.rollout_is_batch_normalize": True},
+        {f"{CORRECTION}.rollout_rs": "token_k1", f"{CORRECTION}.rollout_rs_threshold": "0.5_2"},
+        {"algorithm.use_kl_in_reward": True},
+    ],
+    ids=str,
+)
 def test_an_old_pass_that_is_read_before_the_update_runs(train, changes):
     assert train(changes).metrics[0]["perf/saved_tokens"] == 0
 

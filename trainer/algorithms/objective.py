@@ -19,6 +19,14 @@ from workers.batch import TokenScores, TokenValues
 
 
 @dataclass(frozen=True)
+class PendingWeights:
+    """Importance weights of responses whose old log-probs will come from the update's own forward."""
+
+    config: RolloutCorrectionConfig
+    engine_log_probs: Tensor
+
+
+@dataclass(frozen=True)
 class PolicyObjective:
     config: ActorConfig
     totals: Totals
@@ -26,7 +34,7 @@ class PolicyObjective:
     advantages: Tensor
     old_log_probs: Tensor | None  # None: the weights have not moved since they generated, so this pass's own.
     ref_log_probs: Tensor | None = None
-    weights: Tensor | None = None
+    weights: Tensor | PendingWeights | None = None
     # Set when `old_log_probs` are the engine's; correction then happens here, against the current policy.
     bypass: RolloutCorrectionConfig | None = None
     bypass_normaliser: float = 1.0
@@ -39,7 +47,9 @@ class PolicyObjective:
 
         mask = policy_mask = own(self.mask)
         old = log_probs.detach() if self.old_log_probs is None else own(self.old_log_probs)
-        weights = 1.0 if self.weights is None else own(self.weights)
+        weights = own(self.weights) if isinstance(self.weights, Tensor) else 1.0
+        if isinstance(self.weights, PendingWeights):
+            weights = correction.bounded_weights(old - own(self.weights.engine_log_probs), mask, self.weights.config)
         if self.bypass is not None:
             gaps = log_probs.detach() - old
             policy_mask = correction.kept_tokens(gaps, mask, self.bypass)

@@ -12,7 +12,7 @@ from trainer.plan.activations import Lengths, Row, activations
 from trainer.plan.models import Count, ModelSize
 from workers.device import dtype_named
 from workers.rank import ModelSpec
-from workers.rollout.native import MAX_COHORTS
+from workers.rollout.native import MAX_COHORTS, prepacks
 from workers.training.megatron.spec import stage_lengths
 
 
@@ -164,7 +164,9 @@ def engine_footprint(
         weights = 0
     working = Use(engine_weights=weights, kv_cache=cache)
     if is_native:
-        return Footprint(working, Use() if rollout.free_cache_engine else replace(working, kv_cache=0), 0)
+        packed = computed * (model.layers * model.layer_split.total + model.embedding.total) if prepacks(spec) else 0
+        resting = Use() if rollout.free_cache_engine else Use(engine_weights=weights)
+        return Footprint(replace(working, engine_weights=weights + packed), resting, 0)
     level = sleep_level(config)
     return Footprint(working, Use() if level else working, weights if level == 1 else 0)
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import rms_norm
 
 from workers.models.attention import AttentionLayout
+from workers.models.prepacked import project
 
 
 def fuse_norms(layers: nn.Module) -> None:
@@ -28,11 +29,6 @@ def fuse_for_inference(layers: Any) -> None:
             layer.mlp = FusedMLP(layer.mlp)
 
 
-def _project(layer: Any, states: Tensor) -> Tensor:
-    """A layer with an adapter has a forward of its own."""
-    return linear(states, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(states)
-
-
 class FusedAttention(nn.Module):
     """Queries and keys are normed and rotated as one tensor."""
 
@@ -46,7 +42,7 @@ class FusedAttention(nn.Module):
     ) -> tuple[Tensor, None]:
         """hidden_states and result: [1, tokens, hidden]; cos and sin: [1, tokens, dim]."""
         parts, states, dim = self.parts, hidden_states[0], self.dim
-        query, key, value = (_project(parts[name], states) for name in ("q_proj", "k_proj", "v_proj"))
+        query, key, value = (project(parts[name], states) for name in ("q_proj", "k_proj", "v_proj"))
         heads = [query.shape[1] // dim, key.shape[1] // dim]
         both = torch.cat([query, key], dim=1).view(len(states), -1, dim)
         if "q_norm" in parts:
@@ -57,7 +53,7 @@ class FusedAttention(nn.Module):
         first, second = both.chunk(2, dim=2)
         query, key = torch.cat([-second, first], dim=2).mul_(sin).addcmul_(both, cos).split(heads, dim=1)
         attended = layout.attend(self.layer_idx, query, key, value.view(key.shape), self.scale)
-        return _project(parts["o_proj"], attended.flatten(1))[None], None
+        return project(parts["o_proj"], attended.flatten(1))[None], None
 
 
 class FusedMLP(nn.Module):
@@ -68,5 +64,5 @@ class FusedMLP(nn.Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         """[1, tokens, hidden]."""
         parts, states = self.parts, hidden_states[0]
-        gated = parts["act_fn"](_project(parts["gate_proj"], states)).mul_(_project(parts["up_proj"], states))
-        return _project(parts["down_proj"], gated)[None]
+        gated = parts["act_fn"](project(parts["gate_proj"], states)).mul_(project(parts["up_proj"], states))
+        return project(parts["down_proj"], gated)[None]

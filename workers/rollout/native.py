@@ -19,6 +19,7 @@ from workers.models.families.base import head_dim
 from workers.models.fused import fuse_for_inference
 from workers.models.packing import DecoderInput, pack
 from workers.models.policy import Policy
+from workers.models.prepacked import can_prepack, prepacked, project
 from workers.models.routing import RoutedLayout, Routing
 from workers.models.source import named_weights
 from workers.rank import ModelSpec, Rank
@@ -36,6 +37,11 @@ MAX_COHORTS = 4
 IDLE_SHARE = 0.25
 
 
+def prepacks(spec: ModelSpec) -> bool:
+    """It costs a copy of the decoder's dense weights, which LoRA's small footprint would not hide."""
+    return can_prepack(spec.device) and not spec.config.uses_lora
+
+
 class NativeEngine(Engine):
     """Each rank holds a whole model."""
 
@@ -45,7 +51,9 @@ class NativeEngine(Engine):
         self.reports_experts = reports_experts
         self.config = config
         self.policy = Policy(spec.source(), Rank.of(host).features, spec.device, config.temperature)
-        fuse_for_inference(self.policy.family.layers(self.policy.model)[1])
+        layers, self.head = self.policy.family.layers(self.policy.model)[1], self.policy.model.get_output_embeddings()
+        fuse_for_inference(layers)
+        self.to_prepack = [*layers.modules(), self.head] if prepacks(spec) else []
         self.weights = named_weights(self.policy.model)
         super().__init__(host, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
         for weight in self.weights.values():
@@ -71,6 +79,10 @@ class NativeEngine(Engine):
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
+        with prepacked(self.to_prepack):
+            return self._generate(prompts, sampling)
+
+    def _generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
         """As responses end, further groups take their place, once there is room for half a full batch."""
         begun = 0
         cohorts: dict[int, Cohort] = {}  # By their first prompt.
@@ -125,7 +137,7 @@ class NativeEngine(Engine):
             stops = self.stop_tokens[:0] if sampling.ignore_eos else self.stop_tokens
             layout = DecodeLayout(cache, group_size, sampling.max_tokens)
             cohort = Cohort(prompts, sampling, layout, stops, experts, IDLE_SHARE if self.replayer else 0)
-            cohort.extend(self.policy.model.get_output_embeddings()(hidden).repeat_interleave(group_size, dim=0))
+            cohort.extend(project(self.head, hidden).repeat_interleave(group_size, dim=0))
         return cohort
 
     @torch.inference_mode()
@@ -138,7 +150,7 @@ class NativeEngine(Engine):
         def forward(tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             inputs = DecoderInput(tokens, positions.expand(axes, -1), torch.zeros_like(tokens, dtype=torch.bool), ())
             hidden, chosen = self._decode(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
-            return self.policy.model.get_output_embeddings()(hidden), chosen
+            return project(self.head, hidden), chosen
 
         if self.replayer:
             logits, chosen = self.replayer([layout.revision for layout in layouts], forward, tokens, positions)

@@ -12,6 +12,8 @@ from tests.support.plans import NO_DATA
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, as_arguments
 from trainer.arguments import compose_runs
 from trainer.main_ppo import main
+from workers.device import Device
+from workers.models.prepacked import can_prepack
 
 # Billions, vision included, from the published configs.
 PUBLISHED = {
@@ -110,3 +112,15 @@ def test_a_checkpoint_at_hand_wins_over_the_figures_and_an_unknown_one_is_not_gu
     assert parameters({"model": "qwen3vl_4b", f"{MODEL}.path": "/elsewhere/mine"})[0] == ["4.44B"]
     counts, unchecked = parameters({f"{MODEL}.path": "/elsewhere/mine"})
     assert not counts and "name its size with model=" in unchecked
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_prepack(Device("cpu", torch.float32)), reason="needs MKL and oneDNN")
+def test_generation_on_cpu_counts_the_prepacked_weights_which_lora_does_without(plan):
+    def engine(lora_rank):
+        settings = {"model": "qwen3vl_2b", "device": "cpu", "rollout": "native", f"{MODEL}.lora_rank": lora_rank}
+        return plan({**NO_DATA, **settings}).memory("generation")["engine"]
+
+    layer, head = 2048 * (2048 + 1024 + 1024 + 2048 + 3 * 6144), 2048 * 151936
+    assert engine(0) == round(4 * (28 * layer + head) / 2**30, 2)
+    assert engine(8) == 0

@@ -53,7 +53,8 @@ class NativeEngine(Engine):
         self.policy = Policy(spec.source(), Rank.of(host).features, spec.device, config.temperature)
         layers, self.head = self.policy.family.layers(self.policy.model)[1], self.policy.model.get_output_embeddings()
         fuse_for_inference(layers)
-        self.to_prepack = [*layers.modules(), self.head] if prepacks(spec) else []
+        modules = [*layers.modules(), self.head] if prepacks(spec) else []
+        self.to_prepack = [module for module in modules if type(module) is torch.nn.Linear]
         self.weights = named_weights(self.policy.model)
         super().__init__(host, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
         for weight in self.weights.values():
@@ -116,7 +117,8 @@ class NativeEngine(Engine):
     def _cache_tokens(self) -> float:
         """What the engine's share of the device holds beside the weights."""
         text, size = self.policy.model.config.text_config, self.device.compute_dtype.itemsize
-        weights = size * sum(map(math.prod, self.shapes.values()))
+        packed = sum(layer.in_features * layer.out_features for layer in self.to_prepack)
+        weights = size * (sum(map(math.prod, self.shapes.values())) + packed)
         per_token = 2 * size * text.num_hidden_layers * text.num_key_value_heads * head_dim(text)
         return (self.config.gpu_memory_utilization * device_memory(self.device.kind) - weights) / per_token
 

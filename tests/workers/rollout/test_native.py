@@ -11,6 +11,8 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_lines
 from tests.support.samples import EACH_FAMILY, RECORDS
 from workers.batch import Prompt
+from workers.device import Device
+from workers.models.prepacked import can_prepack
 from workers.rollout.engine import Sampling
 from workers.rollout.kv_cache import DecodeLayout, PromptCache
 from workers.rollout.sampler import Sampler
@@ -134,12 +136,16 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
 
 
 def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch, caplog):
-    """The share has room for the weights and for two of the longest groups."""
+    """The share has room for the weights, their prepacked copy, and two of the longest groups."""
     settings = {f"{ROLLOUT}.ignore_eos": True}
     free = train(settings)
     model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint())
     per_token = sum(2 * 4 * layer.self_attn.k_proj.out_features for layer in model.model.language_model.layers)
     budget = 2 * per_token * (max(len(line["prompt_ids"]) for line in free.rollouts()) + 3 * 8)
+    weights = model.num_parameters()
+    if can_prepack(Device("cpu", torch.float32)):
+        products = [*model.model.language_model.layers.parameters(), model.lm_head.weight]
+        weights += sum(weight.numel() for weight in products if weight.ndim == 2)
     held, advance = [], DecodeLayout.advance
 
     def watched(layout):
@@ -147,7 +153,7 @@ def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoin
         advance(layout)
 
     monkeypatch.setattr(DecodeLayout, "advance", watched)
-    monkeypatch.setattr("workers.rollout.native.device_memory", lambda _: 4 * (4 * model.num_parameters() + budget))
+    monkeypatch.setattr("workers.rollout.native.device_memory", lambda _: 4 * (4 * weights + budget))
     run = train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.25})
     assert max(held) == budget and len(held) == 2 * 7
     assert responses_by_row(run) == responses_by_row(free)

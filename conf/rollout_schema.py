@@ -71,6 +71,7 @@ class RolloutConfig(ServedEngineConfig, ScoringConfig):
         0.5, "The engine's share of a device, for its weights and its cache.", above=0, at_most=1
     )
     enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
+    use_torch_compile: bool = setting(False, "The native engine compiles a dense model's decoding on CPU.")
     max_num_seqs: int = setting(256, "Responses that a replica decodes at once.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")

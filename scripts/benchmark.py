@@ -111,6 +111,10 @@ def lookonce_command(model: Path, data: Path, out: Path, workload: Workload, ste
     return [sys.executable, "-m", "trainer.main_ppo", *(f"{key}={value}" for key, value in settings.items())]
 
 
+def compiled_command(model: Path, data: Path, out: Path, workload: Workload, steps: int) -> list[str]:
+    return [*lookonce_command(model, data, out, workload, steps), "actor_rollout_ref.rollout.use_torch_compile=true"]
+
+
 def peer_command(
     module: str, python: str, model: Path, data: Path, out: Path, workload: Workload, steps: int
 ) -> list[str]:
@@ -183,6 +187,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="steps timed in a run, after one that is not (default: 3)")
     parser.add_argument("--rounds", type=int, default=1, help="runs of each side (default: 1)")
     parser.add_argument("--swift", metavar="PYTHON", help="also run ms-swift, which this Python has")
+    parser.add_argument("--compile", action="store_true", help="also run LookOnce with compiled decoding")
     parser.add_argument("--gpu", action="store_true", help="Qwen3-VL-2B's sizes in bf16 on one GPU, without Ray")
     parser.add_argument("--memory", action="store_true", help="measure the sides' memory on CPU instead")
     parser.add_argument("--data", type=int, nargs="+", metavar="ROWS", help="time the data check instead")
@@ -199,14 +204,16 @@ def main() -> None:
         return
     if min(arguments.steps, arguments.rounds) < 1:
         parser.error("--steps and --rounds must be at least 1")
-    if arguments.gpu and (arguments.memory or arguments.swift):
-        parser.error("--memory and --swift are for CPU")
+    if arguments.gpu and (arguments.memory or arguments.swift or arguments.compile):
+        parser.error("--memory, --swift and --compile are for CPU")
     if not importlib.util.find_spec("trl"):
         parser.error("TRL is not installed. Run `pip install -r requirements-dev.txt`.")
     sides: dict[str, Side] = {
         "LookOnce": lookonce_command,
         "TRL": partial(peer_command, "benchmark_trl", sys.executable),
     }
+    if arguments.compile:
+        sides["compiled"] = compiled_command
     if arguments.swift:
         sides["ms-swift"] = partial(peer_command, "benchmark_swift", os.path.abspath(arguments.swift))
     with tempfile.TemporaryDirectory() as folder:

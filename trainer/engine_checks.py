@@ -9,6 +9,7 @@ from conf.rollout_schema import ServedEngineConfig
 from conf.schema import Config
 from trainer.placement import runs_on_driver_packages
 from workers.models.outline import ModelOutline
+from workers.rollout.compiled import can_compile
 from workers.rollout.kinds import KINDS
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ _KEY = "actor_rollout_ref.rollout"
 
 def engine_problems(config: Config, actor: ModelOutline) -> Iterator[str]:
     rollout, model = config.actor_rollout_ref.rollout, actor.source.checkpoint.config
-    _warn_of_idle_keys(config)
+    _warn_of_idle_keys(config, has_experts=bool(actor.source.checkpoint.family.routers(actor.model)))
     if rollout.name == "native":
         return
     kind = KINDS[rollout.name]
@@ -88,7 +89,7 @@ def length_problems(config: Config, actor: ModelOutline, longest_prompt: int | N
         )
 
 
-def _warn_of_idle_keys(config: Config) -> None:
+def _warn_of_idle_keys(config: Config, has_experts: bool) -> None:
     rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
     idle = [
         f"engine_kwargs.{name}" for name, own in vars(rollout.engine_kwargs).items() if own and name != rollout.name
@@ -98,5 +99,7 @@ def _warn_of_idle_keys(config: Config) -> None:
         idle += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
     elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
         log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
+    if rollout.use_torch_compile and not (rollout.name == "native" and can_compile(config.trainer.device, has_experts)):
+        log.warning("%s.use_torch_compile has no effect: only the native engine compiles, a dense model on CPU.", _KEY)
     if idle:
         log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(idle))

@@ -24,6 +24,7 @@ from workers.models.routing import RoutedLayout, Routing
 from workers.models.source import named_weights
 from workers.rank import ModelSpec, Rank
 from workers.rollout.cohort import Cohort
+from workers.rollout.compiled import can_compile, compile_decoding
 from workers.rollout.engine import Engine, Sampling
 from workers.rollout.kv_cache import DecodeLayout, JoinedLayout, PrefillLayout, PromptCache
 from workers.rollout.replayer import Replayer
@@ -53,6 +54,10 @@ class NativeEngine(Engine):
         self.policy = Policy(spec.source(), Rank.of(host).features, spec.device, config.temperature)
         layers, self.head = self.policy.family.layers(self.policy.model)[1], self.policy.model.get_output_embeddings()
         fuse_for_inference(layers)
+        has_experts = bool(self.policy.family.routers(self.policy.model))
+        self.compiles = config.use_torch_compile and can_compile(spec.device.kind, has_experts)
+        if self.compiles:
+            compile_decoding(layers)
         modules = [*layers.modules(), self.head] if prepacks(spec) else []
         self.to_prepack = [module for module in modules if type(module) is torch.nn.Linear]
         self.weights = named_weights(self.policy.model)
@@ -68,7 +73,6 @@ class NativeEngine(Engine):
                 "Raise actor_rollout_ref.rollout.gpu_memory_utilization, which is %g.",
                 config.gpu_memory_utilization,
             )
-        has_experts = bool(self.policy.family.routers(self.policy.model))
         recorder = None if config.enforce_eager else self.device.recorder(has_experts)
         self.replayer = Replayer(recorder) if recorder else None
 
@@ -80,7 +84,7 @@ class NativeEngine(Engine):
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
-        with prepacked(self.to_prepack):
+        with prepacked(self.to_prepack, for_compiler=self.compiles):
             return self._generate(prompts, sampling)
 
     def _generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:

@@ -33,6 +33,7 @@ from trainer.repeating import as_recipe, keep_dumps_apart
 _CONF_DIR = Path(conf.__file__).parent
 _GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
 _LAYOUT = "chosen"
+_FROM_FILE = "file_"
 
 T = TypeVar("T")
 
@@ -56,6 +57,8 @@ def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Co
             return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise _explain(error) from None
+        finally:
+            _forget_recipe_files()
 
 
 def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T]:
@@ -183,9 +186,16 @@ def _recipe_name(typed: str) -> str:
     """A recipe is a packaged one's name, or the path of a YAML file."""
     if not typed.endswith((".yaml", ".yml")):
         return typed
-    name = f"file_{len(ConfigStore.instance().list('recipe'))}"
+    name = f"{_FROM_FILE}{len(ConfigStore.instance().list('recipe'))}"
     _store_recipe(name, Path(typed).expanduser())
     return name
+
+
+def _forget_recipe_files() -> None:
+    """Hydra copies its whole store for each composition, so whatever stays there slows the process's later jobs."""
+    recipes = ConfigStore.instance().repo.get("recipe", {})
+    for name in [name for name in recipes if name.startswith(_FROM_FILE)]:
+        del recipes[name]
 
 
 @contextlib.contextmanager

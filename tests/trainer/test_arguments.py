@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import yaml
+from hydra.core.config_store import ConfigStore
 
 from conf.errors import Refusal
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, as_arguments, read_lines
@@ -198,3 +199,16 @@ def test_bash_completes_choices_and_keys(capsys):
         script += f'\nCOMPREPLY=(); COMP_LINE="python {line}" COMP_POINT=99 _lookonce "$0"; echo "${{COMPREPLY[*]}}"'
     done = subprocess.run(["bash", "-c", script, sys.executable], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["qwen3vl_30b qwen3vl_32b", "trainer.nnodes=", ""]
+
+
+def test_recipe_files_leave_nothing_behind_for_later_jobs(tmp_path):
+    good, bad = tmp_path / "good.yaml", tmp_path / "bad.yaml"
+    good.write_text("trainer: {total_epochs: 7}")
+    bad.write_text("trainer: {total_epochs: seven}")
+    compose()
+    packaged = ConfigStore.instance().list("recipe")
+
+    assert compose(f"recipe={good}").trainer.total_epochs == 7
+    with pytest.raises(Refusal, match="total_epochs"):
+        compose(f"recipe={bad}")
+    assert ConfigStore.instance().list("recipe") == packaged

@@ -115,7 +115,8 @@ def _register(typed: set[str]) -> None:
     ConfigStore.instance().store(name="schema", node=SCHEMA)
     # Recipes sit beside conf/, where a search path would also expose all of site-packages as groups.
     for file in Path(recipe.__file__).parent.glob("*.yaml"):
-        _store_recipe(file.stem, file)
+        if file.name not in ConfigStore.instance().repo.get("recipe", {}):
+            _store_recipe(file.stem, file)
 
     def with_train_files(files: str, value: str, *, _root_: DictConfig) -> str | None:
         """A `data` group's value, as long as the job trains on that group's own files."""

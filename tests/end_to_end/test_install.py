@@ -19,7 +19,7 @@ def call(*words, **options):
     return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_the_smoke_run_works_from_an_install(source, tmp_path):
     copy = tmp_path / "copy"
     generated = shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__")

@@ -4,7 +4,7 @@ from recipe.quickstart.evaluate import accuracies
 from tests.support.runs import Run, command
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_real_model_learns_to_count(tmp_path):
     result = command("recipe=quickstart", "device=cpu", "trainer.test_freq=99", f"trainer.default_local_dir={tmp_path}")
     assert result.returncode == 0, result.stderr

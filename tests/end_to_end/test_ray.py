@@ -84,7 +84,9 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
     "layout",
     [
         {RANKS: 2, SEQUENCE: 2, f"{FSDP}.fsdp_size": 2},
-        {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.nnodes": 2},
+        pytest.param(
+            {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.nnodes": 2}, marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["colocated", "separate"],
 )

@@ -87,7 +87,7 @@ def test_it_learns_from_responses_that_are_a_step_old(tmp_path):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [pytest.param(name, marks=[] if name in ("grpo", "ppo") else pytest.mark.exhaustive) for name in ALGORITHMS],
+    [pytest.param(name, marks=[] if name == "grpo" else pytest.mark.exhaustive) for name in ALGORITHMS],
 )
 def test_with_shuffled_images_it_can_only_guess(tmp_path, algorithm):
     assert 0.4 <= final_accuracy(tmp_path, algorithm, shuffled=True) <= 0.6

@@ -11,7 +11,6 @@ from tests.support.comparison import assert_same_run
 from tests.support.ranks import FORKS
 from tests.support.runs import Run, run_inline
 
-POINTS = 20
 _WRITES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate")
 
 
@@ -31,7 +30,8 @@ def run_until_killed(folder, settings, fatal_write, count):
 
 
 @pytest.mark.slow
-def test_a_kill_anywhere_around_a_save_leaves_a_run_that_resumes(train, one_step, tmp_path):
+@pytest.mark.parametrize("points", [6, pytest.param(20, marks=pytest.mark.exhaustive)])
+def test_a_kill_anywhere_around_a_save_leaves_a_run_that_resumes(train, one_step, tmp_path, points):
     changes = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "data.train_batch_size": 1}
     first = train(changes)
     changes["trainer.total_training_steps"] = 2
@@ -46,10 +46,10 @@ def test_a_kill_anywhere_around_a_save_leaves_a_run_that_resumes(train, one_step
         return Run(folder), count.value
 
     _, writes = kill_at(-1)
-    assert writes >= POINTS
+    assert writes >= points
     survivors = set()
-    for point in range(POINTS):
-        killed, _ = kill_at(1 + point * (writes - 1) // (POINTS - 1))
+    for point in range(points):
+        killed, _ = kill_at(1 + point * (writes - 1) // (points - 1))
         survivors.add(tuple(sorted(path.name[-1] for path in killed.folder.glob("global_step_*"))))
         assert_same_run(train(changes, into=killed), unbroken)
         assert not list(killed.folder.glob(".unfinished*"))

@@ -42,7 +42,7 @@ def stopped_after(step, unbroken, folder):
     ("changes", "stops"),
     [
         ({}, [2]),
-        pytest.param({}, [1, 3, 4], marks=slow),
+        pytest.param({}, [1, 3, 4], marks=pytest.mark.exhaustive),
         pytest.param({RANKS: 2}, [2], marks=slow),
         pytest.param({RANKS: 2}, [1, 3, 4], marks=pytest.mark.exhaustive),
         pytest.param(

@@ -46,6 +46,14 @@ def test_lengths_from_headers_and_the_pixel_limit(check, checkpoint, tmp_path, f
     assert (height * width * patch**2 <= 4096) == bool(max_pixels)
 
 
+def test_another_column_name(check, tmp_path):
+    renamed = {"clips" if name == "videos" else name: cell for name, cell in ROWS[0].items()}
+    (usual,) = prompts_of(check(write_records(tmp_path / "usual.parquet", ROWS[:1])))
+    (named,) = prompts_of(check(write_records(tmp_path / "named.parquet", [renamed]), {"data.video_key": "clips"}))
+    assert named.image_slots.any()
+    assert named.token_ids.tolist() == usual.token_ids.tolist()
+
+
 def test_a_list_of_frames_keeps_its_rate(check, checkpoint, tmp_path):
     """Pitfall 11. The oracle test above shows that engine and trainer agree."""
     file = write_records(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from conf.schema import Config
 from trainer.layout import FSDP_KEYS, ROLE_KEYS
 from trainer.plan.activations import Lengths
+from trainer.plan.engine_memory import engine_footprint, kv_bytes_per_token
 from trainer.plan.findings import Finding, Verdict
-from trainer.plan.footprints import Footprint, Use, engine_footprint, kv_bytes_per_token, model_footprint
+from trainer.plan.footprints import Footprint, Use, model_footprint
 from trainer.plan.hardware import GIB, Capacity
 from trainer.plan.models import ModelSize
 from trainer.plan.rules import ENGINE_SIZE, megatron_keys, rank_keys

@@ -3,8 +3,6 @@
 import io
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -91,6 +89,9 @@ def record(text, images=(), answer="7", source="tests"):
 
 
 def write_records(file, records):
+    import pyarrow as pa  # The GPU check uses the rest of this module without it.
+    import pyarrow.parquet as pq
+
     pq.write_table(pa.Table.from_pylist(records), file)
     return file
 

@@ -8,11 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import datasets
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
 from conf.errors import Refusal, Unreachable
 from conf.file_spec import DATA_SUFFIXES, FileSpec
 from trainer.data.errors import BadRow
@@ -54,6 +49,12 @@ class Source:
 
 
 def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
+    # Imported here, so that the rest of the trainer loads on a machine without PyArrow.
+    import datasets
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
     datasets.disable_progress_bars()
     if spec.is_hub_id or os.path.isdir(spec.location):
         return _open_data_set(spec, key)
@@ -82,6 +83,8 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
 
 
 def _open_data_set(spec: FileSpec, key: str) -> Source:
+    import datasets
+
     split = spec.split or "train"
     try:
         rows = datasets.load_dataset(spec.location, split=split).flatten_indices()
@@ -95,6 +98,8 @@ def _open_data_set(spec: FileSpec, key: str) -> Source:
 
 
 def _json_table(path: str, version: str, answer_key: str | None) -> Any:
+    import datasets
+
     types = {"line": "int64", "json": "large_string", "has_text_answer": "bool"}
     features = datasets.Features({name: datasets.Value(kind) for name, kind in types.items()})
     arguments = {"path": path, "answer_key": answer_key, "cache_key": f"{_JSON_LAYOUT} {version}"}

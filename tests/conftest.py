@@ -95,6 +95,7 @@ def train(one_step, tmp_path, pytestconfig):
             result = run_inline(folder, settings)
         elif pytestconfig.getoption("ray"):
             result = run_in_process(folder, settings, gradients=[])
+            result.has_ray_option = True
         else:
             result = run_on_forked_ranks(folder, settings)
         assert result.status == status

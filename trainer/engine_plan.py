@@ -58,6 +58,7 @@ def plan_engine(job: Job) -> EnginePlan:
         pixel_limits=(data.min_pixels, data.max_pixels),
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
         reports_experts=config.replay_mode == "R3",
+        longest_prompt=job.longest_prompt,
         max_model_len=engine_length(config, job.longest_prompt),
         sleep_level=sleep_level(config),
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,

@@ -8,7 +8,7 @@ from conf.layout_schema import PoolConfig
 from conf.schema import Config
 from workers.cluster.group import Launcher, PoolShape
 from workers.cluster.loopback import is_own_cluster
-from workers.device import HARDWARE, count_devices
+from workers.device import HARDWARE, count_devices, gpu_problem
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def check_local_hardware(config: Config) -> None:
     if trainer.device == "cpu" or trainer.executor == "inline":
         trainer.n_gpus_per_node = trainer.n_gpus_per_node or 1
     if trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address):
+        if trainer.device == "cuda" and (problem := gpu_problem()):
+            raise Unreachable(f"{problem} To train on the CPU all the same, set device=cpu.")
         fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
 
 

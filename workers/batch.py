@@ -1,23 +1,25 @@
 """What travels between the driver and the workers. The group is the unit of both data and compute."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from workers.cluster.shared import Shared
+from workers.pixels import Normalization
 
 
 @dataclass(frozen=True)
 class VisionInput:
     """What the vision tower encodes on its own: an image, one tile of it, or a stretch of video."""
 
-    key: str  # A hash of the pixels and the grid.
+    key: str  # A hash of the pixels, their normalization and the grid.
     grid: tuple[int, int, int]  # Patches in time, height and width.
-    pixels: Shared[np.ndarray]  # As the family's processor made them.
+    pixels: Shared[np.ndarray]  # uint8, resized and laid out by the family's processor.
     time_step: float = 1.0  # Positions from one frame of the grid to the next.
+    normalization: Normalization = field(default_factory=Normalization)
 
 
 @dataclass(frozen=True)

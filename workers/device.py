@@ -3,13 +3,15 @@
 import gc
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from conf.layout_schema import DTYPES
+from workers.allocator import set_cuda_defaults
+from workers.nvidia import unusable_gpu
 
 Tensors = tuple[torch.Tensor, ...]
 # Gives what replays some work's kernels, and the tensors that each replay fills.
@@ -57,8 +59,15 @@ def device_memory(kind: str) -> int:
     return _module(kind).get_device_properties(0).total_memory
 
 
+def gpu_problem() -> str | None:
+    """Says why PyTorch cannot use this machine's NVIDIA GPU. None if it can, or if there is none or it is hidden."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return None if is_hidden or count_devices("cuda") else unusable_gpu()
+
+
 def detect_device() -> str:
-    return next(filter(count_devices, ("npu", "cuda")), "cpu")
+    """A GPU counts even if it cannot be used, so that its job is refused with the cause, and not run on the CPU."""
+    return next(filter(count_devices, ("npu", "cuda")), None) or ("cuda" if gpu_problem() else "cpu")
 
 
 def worker_environment(kind: str, defaults: dict[str, str]) -> dict[str, str]:
@@ -70,9 +79,15 @@ def dtype_named(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name])
 
 
+def widens_products(tensor: torch.Tensor) -> bool:
+    """Whether a product of such 16-bit tensors can give fp32 without widened inputs: on CUDA, from Ampere on."""
+    # Not `is_cuda`, which MindSpeed makes true on an NPU.
+    return tensor.itemsize == 2 and tensor.device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+
+
 def product_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`bmm` of 16-bit tensors. Only CUDA's, from Ampere on, can widen its result without widening its inputs."""
-    if left.is_cuda and torch.cuda.get_device_capability()[0] >= 8:
+    """`bmm` of 16-bit tensors, with an fp32 result."""
+    if widens_products(left):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return left.float().bmm(right.float())
 
@@ -121,6 +136,9 @@ class Device:
             index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
             _module(self.kind).set_device(index)
             torch.zeros(1, device=self.kind)  # Until a device is in use, a device mesh would choose one itself.
+        if self.kind == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new sequence length.
+            set_cuda_defaults()
 
     def visible_id(self) -> str:
         """What a child process must list, among its visible devices, to get the current one."""
@@ -128,6 +146,12 @@ class Device:
             return ""
         visible, index = os.environ.get(HARDWARE[self.kind].visible_variable), _module(self.kind).current_device()
         return visible.split(",")[index] if visible else str(index)
+
+    def to_host(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies tensors to the host with one sync for all. PyTorch pins the memory of such copies, and reuses it."""
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self.synchronize()
+        return copies
 
     def release_memory(self) -> None:
         """PyTorch keeps what tensors have freed, where no other process can have it."""

@@ -20,7 +20,7 @@ from workers.cluster.group import T
 from workers.cluster.host import Host
 from workers.cluster.link import Link
 from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, choose_interface
-from workers.device import HARDWARE, Device, count_devices
+from workers.device import HARDWARE, Device, count_devices, gpu_problem
 from workers.models.families.base import Grid
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
@@ -99,9 +99,10 @@ class Rank:
         self.size = size
         self.device = device
         if not count_devices(device.kind):
+            usual = "Check the driver there, and that PyTorch (with torch_npu for an NPU) was built for it."
             raise Refusal(
                 f"PyTorch finds no {HARDWARE[device.kind].label} on {socket.gethostname()}, though Ray counts some. "
-                "Check the driver there, and that PyTorch (with torch_npu for an NPU) was built for it."
+                f"{(device.kind == 'cuda' and gpu_problem()) or usual}"
             )
         device.select(host.accelerator)
         choose_interface(host.address)

@@ -58,6 +58,7 @@ class Run:
     gradients: list = field(default_factory=list)  # Per optimizer step, after clipping, by name.
     critic_gradients: list = field(default_factory=list)
     update_log_probs: list = field(default_factory=list)  # Per response of each update, padded.
+    has_ray_option: bool = False  # `pytest --ray` moved its ranks out of sight.
 
     @property
     def metrics(self):

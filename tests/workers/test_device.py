@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from tests.support.comparison import flat
+from tests.support.comparison import assert_near_by_part
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
@@ -57,8 +57,7 @@ def test_half_precision_stays_near_the_fp32_oracle(train, checkpoint, family, dt
     (update,) = Oracle(checkpoint(family), RECORDS, Settings(freeze=freeze, kl_coef=0.001)).step(run.rollouts())
     engine = torch.tensor([value for line in run.rollouts() for value in line["rollout_log_probs"]])
     assert 1e-4 < (engine - torch.cat(update.log_probs)).abs().mean() < 0.1
-    actual, expected = (flat(gradients, update.gradients) for gradients in (run.gradients[0], update.gradients))
-    assert torch.cosine_similarity(actual, expected, dim=0) > 0.95
+    assert_near_by_part(run.gradients[0], update.gradients)
     assert run.metrics[0]["actor/grad_norm"] == pytest.approx(update.grad_norm, rel=0.1)
     assert {gradient.dtype for gradient in run.gradients[0].values()} == {torch.float32}
 

@@ -25,10 +25,12 @@ from trainer.data.videos import Clip, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
 from workers.cluster.shared import Shared
 from workers.models.families import Family
+from workers.pixels import Normalization
 
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
 _PLACEHOLDER = re.compile("<(image|video)>")
+_AS_BYTES = {"do_rescale": False, "do_normalize": False}
 
 # A prompt's text, and the tokens that its images add to their placeholders.
 Outline = tuple[str, int]
@@ -61,6 +63,8 @@ class PromptEncoder:
         video_ids = [family.config.video_token_id] if family.reads_video else []
         self._slot_ids = torch.tensor([family.config.image_token_id, *video_ids])
         self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
+        self._normalization = Normalization.of(processor.image_processor)
+        self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None
         self.box_extent = functools.partial(family.box_extent, self.processor)
 
     def lengths(self, outlines: list[Outline]) -> list[int]:
@@ -92,7 +96,7 @@ class PromptEncoder:
             images, videos = self._borrowed(row, clips, pictures_of)
         else:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
-        media: dict[str, Any] = {"images": [images]} if images else {}
+        media: dict[str, Any] = {"images": [images], "images_kwargs": dict(_AS_BYTES)} if images else {}
         if videos:
             media |= {"videos": list(map(self._frames, videos)), "videos_kwargs": self._video_options(clips)}
         processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
@@ -100,9 +104,12 @@ class PromptEncoder:
         kinds = [kind for _, text in row.messages for kind in _PLACEHOLDER.findall(text)]
         pieces, inputs = self.family.vision_inputs(processed, kinds) if kinds else [], []
         for piece in pieces:
-            array = piece.pixels.contiguous().numpy()
-            key = f"{piece.grid}{hashlib.sha256(array.data).hexdigest()}"
-            inputs.append(VisionInput(key, piece.grid, share(array), piece.time_step))
+            array = piece.pixels.to(torch.uint8).contiguous().numpy()  # SmolVLM's padding turns them into floats.
+            normalization = (piece.is_video and self._video_normalization) or self._normalization
+            digest = hashlib.sha256(array.data)
+            digest.update(repr(normalization).encode())
+            key = f"{piece.grid}{digest.hexdigest()}"
+            inputs.append(VisionInput(key, piece.grid, share(array), piece.time_step, normalization))
         token_ids = processed["input_ids"][0]
         slots = torch.isin(token_ids, self._slot_ids)
         return Prompt(row.number, token_ids, slots, self.family.positions(slots, pieces), tuple(inputs))
@@ -162,11 +169,11 @@ class PromptEncoder:
 
     def _video_options(self, clips: list[Clip]) -> dict[str, Any]:
         metadata = [VideoMetadata(clip.total_frames, clip.fps, frames_indices=list(clip.indices)) for clip in clips]
-        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": not self._limits_frames}
+        resizes = not self._limits_frames
+        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": resizes, **_AS_BYTES}
 
     def _video_text(self, clip: Clip) -> str:
         """What replaces a video's placeholder, found by running the processor on frames that have a shape only."""
         frames = torch.empty(len(clip.indices), 3, *self._frame_size(*clip.size), device="meta")
-        options = {**self._video_options([clip]), "do_rescale": False, "do_normalize": False}
-        processed = self.processor.video_processor([frames], return_metadata=True, **options)
+        processed = self.processor.video_processor([frames], return_metadata=True, **self._video_options([clip]))
         return self.processor.replace_video_token(processed, 0)

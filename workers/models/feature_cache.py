@@ -24,12 +24,16 @@ class FeatureCache:
         if step != self._step:
             self._step, self._in_use = step, set()
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
     def fetch(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """`compute` gives the features in host memory."""
         if key not in self._entries:
             features = compute()
             if not self._make_room(_size(features)):
                 return features
-            self._entries[key] = [tap.cpu() for tap in features]
+            self._entries[key] = features
             self.used_bytes += _size(features)
         self._entries.move_to_end(key)
         self._in_use.add(key)

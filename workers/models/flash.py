@@ -37,12 +37,13 @@ class Runs:
         query_bounds, key_bounds = (
             torch.tensor([0, *itertools.accumulate(own)], dtype=torch.int32, device=device) for own in (queries, keys)
         )
-        # Told of one query a run, the kernel would take a decoding path, whose log-sum-exps have another layout.
-        return cls(query_bounds, key_bounds, max(2, *queries), max(2, *keys), is_causal)
+        return cls(query_bounds, key_bounds, max(queries), max(keys), is_causal)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        return self.query_bounds, self.key_bounds, self.longest_query, self.longest_key, 0.0, self.is_causal
+        # Told of one query a run, the kernel would take a decoding path, whose log-sum-exps have another layout.
+        longest = max(2, self.longest_query), max(2, self.longest_key)
+        return self.query_bounds, self.key_bounds, *longest, 0.0, self.is_causal
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,14 @@ class FlashLayout:
             start = end
         within = Runs.of(runs, runs, True, device)
         if not of_prompts:
-            return cls(within, None, *torch.empty(2, 0, dtype=torch.long, device=device))
+            return cls.unshared(within)
         across = Runs.of(list(map(len, of_responses)), list(map(len, of_prompts)), False, device)
         return cls(within, across, torch.cat(of_responses).to(device), torch.cat(of_prompts).to(device))
+
+    @classmethod
+    def unshared(cls, runs: Runs) -> Self:
+        """A layout in which each run attends to itself alone."""
+        return cls(runs, None, *torch.empty(2, 0, dtype=torch.long, device=runs.query_bounds.device))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         check_against_portable(query.shape[1], *key.shape[1:], query.dtype, query.device.type)

@@ -14,6 +14,7 @@ from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
 from workers.models.packing import DecoderInput
 from workers.models.source import ModelSource
+from workers.models.tower_attention import use_flash_attention
 
 
 def cached_parts(model: Any, family: Family) -> list[str]:
@@ -33,6 +34,9 @@ class ImageEmbedder:
         self.features = features
         self.device = device
         self.cached_parts = cached_parts(model, self.family)
+        self.uses_flash = device.has_flash and source.config.allows_flash
+        if self.uses_flash:
+            use_flash_attention(self.family.tower(model))
 
     def __call__(self, inputs: DecoderInput) -> list[Tensor]:
         """The embeddings, then each DeepStack tap's: [slots, hidden]."""
@@ -42,22 +46,37 @@ class ImageEmbedder:
     def _embed(self, images: Sequence[VisionInput]) -> list[Tensor]:
         if not self.cached_parts:
             return self.family.align(self.model, self._run_tower(images))
-        per_image = [self._frozen_features(image) for image in images]
-        features = [torch.cat([tap.to(self.device.kind) for tap in taps]) for taps in zip(*per_image, strict=True)]
+        per_image = self._frozen_features(images)
+        features = [torch.cat(taps).to(self.device.kind) for taps in zip(*per_image, strict=True)]
         return features if "aligner" in self.cached_parts else self.family.align(self.model, features)
 
-    def _frozen_features(self, image: VisionInput) -> list[Tensor]:
-        """Everything up to the first part that trains. One image at a time, so a hit and a miss give the same bits."""
+    def _frozen_features(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
+        """Each image's features up to the first part that trains, from the cache where it has them."""
+        keys = [f"{self.path} {self.cached_parts} {self.device.compute_dtype} {image.key}" for image in images]
+        missing = {key: image for key, image in zip(keys, images, strict=True) if key not in self.features}
+        computed = {}
+        # Rounding depends on what else is in a batch, so where runs repeat bit for bit, each image goes alone.
+        if missing and self.uses_flash and not torch.are_deterministic_algorithms_enabled():
+            computed = dict(zip(missing, self._compute_frozen(list(missing.values())), strict=True))
 
-        @torch.no_grad()
-        def compute() -> list[Tensor]:
-            features = self._run_tower([image])
-            return self.family.align(self.model, features) if "aligner" in self.cached_parts else features
+        def fetch(key: str, image: VisionInput) -> list[Tensor]:
+            return self.features.fetch(key, lambda: computed.get(key) or self._compute_frozen([image])[0])
 
-        key = f"{self.path} {self.cached_parts} {self.device.compute_dtype} {image.key}"
-        return self.features.fetch(key, compute)
+        return list(map(fetch, keys, images))
+
+    @torch.no_grad()
+    def _compute_frozen(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
+        """Each image's features, in host memory of their own, so that the cache can free them one by one."""
+        taps = self._run_tower(images)
+        if "aligner" in self.cached_parts:
+            taps = self.family.align(self.model, taps)
+        tokens = [self.family.tokens_in(image.grid) for image in images]
+        pieces = (tap.cpu().split([len(tap) * own // sum(tokens) for own in tokens]) for tap in taps)
+        return [[piece.clone() for piece in own] for own in zip(*pieces, strict=True)]
 
     def _run_tower(self, images: Sequence[VisionInput]) -> list[Tensor]:
-        pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in images]))
-        grids = [image.grid for image in images]
-        return self.family.run_tower(self.model, pixels.to(self.device.kind, self.device.compute_dtype), grids)
+        normalized = []
+        for normalization, alike in itertools.groupby(images, lambda image: image.normalization):
+            pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in alike]))
+            normalized.append(normalization.apply(pixels.to(self.device.kind), self.device.compute_dtype))
+        return self.family.run_tower(self.model, torch.cat(normalized), [image.grid for image in images])

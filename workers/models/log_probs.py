@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.device import widens_products
+
 
 def chunked_log_probs(
     head: nn.Module, hidden: Tensor, labels: Tensor, temperature: float, chunk_size: int
@@ -15,11 +17,25 @@ def chunked_log_probs(
 
 def _distribution(head: nn.Module, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Log-probs and probabilities, each fp32 [chunk, vocabulary]. No third such tensor exists."""
-    logits = head(hidden.detach()).float()
+    weight: Any = head.weight
+    if widens_products(hidden):  # In bf16, a logit of 20 is rounded by up to 0.06.
+        logits = torch.mm(hidden.detach(), weight.T, out_dtype=torch.float32)
+    else:
+        logits = head(hidden.detach()).float()
     if temperature != 1:
         logits /= temperature
     log_probs = logits.log_softmax(dim=-1)
     return log_probs, torch.exp(log_probs, out=logits)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` is fp32 and the factors may be 16-bit."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif widens_products(left):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class _Scores(torch.autograd.Function):
@@ -56,13 +72,13 @@ class _Scores(torch.autograd.Function):
             return probs.mul_(factor).scatter_add_(1, labels[chunk, None], by_chosen[chunk]).to(hidden.dtype)
 
         of_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for start in range(0, len(hidden), ctx.chunk_size):
             chunk = slice(start, start + ctx.chunk_size)
             gradient = of_logits(chunk)
             if of_hidden is not None:
                 of_hidden[chunk] = gradient @ weight
             if of_weight is not None:
-                of_weight.addmm_(gradient.T, hidden[chunk])
+                _add_product(of_weight, gradient.T, hidden[chunk])
             del gradient
         return of_hidden, of_weight, None, None, None, None

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from workers import allocator
 from workers.cluster.pulse import environment_for_child
 from workers.rollout.kinds import EngineKind
-from workers.rollout.servers.parcels import ALLOCATOR_VARIABLES, without_expandable_segments
 
 # Our folder comes last on the path: it may be a site-packages, whose libraries must not replace the engine's.
 _START = (
@@ -26,6 +27,7 @@ def engine_environment(kind: EngineKind, address: str, meeting_url: str, sleeps:
     """Offline, on the node's own address, and a client of the store that its rank keeps."""
     variables = {"VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
     variables |= {**kind.default_environment, **os.environ}
+    variables.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # It is Megatron's, and would make all streams take turns.
     variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
     if (store := urlsplit(meeting_url)).hostname:  # Without all three, the first seat would open the port again.
         variables |= {
@@ -33,9 +35,7 @@ def engine_environment(kind: EngineKind, address: str, meeting_url: str, sleeps:
             "MASTER_ADDR": store.hostname,
             "MASTER_PORT": str(store.port),
         }
-    for name in variables.keys() & ALLOCATOR_VARIABLES if sleeps else ():
-        variables[name] = without_expandable_segments(variables[name])  # Sleep needs an allocator of its own.
-    return variables | kind.environment
+    return allocator.for_engine(variables, sleeps) | kind.environment
 
 
 class EngineProcess:
@@ -43,13 +43,16 @@ class EngineProcess:
         self.label = kind.label
         self._connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        python = shutil.which(python or sys.executable) or python or sys.executable
+        # The engines compile kernels with the `ninja` of their own environment.
+        path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
         with theirs, lifeline:
             descriptors = (theirs.fileno(), lifeline.fileno())
             arguments = (Path(__file__).parents[2], f"workers.rollout.servers.{kind.name}_server", *descriptors)
             self._process = subprocess.Popen(
-                [python or sys.executable, "-P", "-c", _START, *map(str, arguments)],
+                [python, "-P", "-c", _START, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
-                env=environment | environment_for_child(),
+                env=environment | environment_for_child() | {"PATH": path},
                 pass_fds=descriptors,
                 start_new_session=True,
             )

@@ -14,7 +14,7 @@ def request_for(prompt: Prompt, sampling: Sampling, family: Family) -> Request:
     slots, pictures, filled = prompt.image_slots.nonzero()[:, 0].tolist(), [], 0
     for image in prompt.images:
         length = family.tokens_in(image.grid)
-        pictures.append(Picture(image.key, image.pixels.get(), image.grid, image.time_step, slots[filled], length))
+        pictures.append(Picture(image.key, image.normalization, image.grid, image.time_step, slots[filled], length))
         filled += length
     streams = (np.random.default_rng(sampling.entropy_for(prompt, sample)) for sample in range(sampling.n))
     seeds = [int(stream.integers(2**63)) for stream in streams]

@@ -26,7 +26,7 @@ from workers.rollout.process import EngineProcess, engine_environment
 from workers.rollout.replica import Replica
 from workers.rollout.requests import request_for, responses_from
 from workers.rollout.servers.messages import Adapter, Decoding, Setup
-from workers.rollout.servers.parcels import Packer
+from workers.rollout.servers.parcels import Packer, Parcel
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class ServedJob:
     pixel_limits: tuple[int | None, int | None]
     has_videos: bool
     reports_experts: bool
+    longest_prompt: int
     max_model_len: int
     sleep_level: int  # 0: it never sleeps.
     ranks_per_node: int
@@ -85,11 +86,14 @@ class ServedEngine(Engine):
         self._wake("cache")
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[Generated]:
+        pixels = self._share_pixels(prompts)
         if not (prompts and self._takes_calls):
             return []
         stops = [] if sampling.ignore_eos else self.job.stop_tokens
         decoding = Decoding(sampling.temperature, sampling.top_k, sampling.top_p, sampling.repetition_penalty, stops)
-        answers = self._call("generate", [request_for(prompt, sampling, self.family) for prompt in prompts], decoding)
+        requests = [request_for(prompt, sampling, self.family) for prompt in prompts]
+        answers = self._call("generate", requests, decoding, pixels)
+        self._packer.release()  # The seats run in step, so by now each has mapped the pixels.
         groups = [responses_from(own, prompt, stops) for own, prompt in zip(answers, prompts, strict=True)]
         return groups if self.replica.is_first else []
 
@@ -108,6 +112,15 @@ class ServedEngine(Engine):
         self._remove_adapter()
         if self.process:
             self.process.close()
+
+    def _share_pixels(self, prompts: list[Prompt]) -> Parcel | None:
+        """One rank on each of the replica's nodes fetches them, for all the engine's processes there."""
+        own = None
+        if self.replica.is_first_on_node and self._takes_calls:
+            images = {image.key: image for prompt in prompts for image in prompt.images}
+            own = self._packer.pack_bytes({key: image.pixels.get() for key, image in images.items()})
+        seat = self.replica.seat
+        return self.replica.gather(own)[seat.index - seat.index % seat.per_node]
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
         self._wake("weights")
@@ -163,6 +176,7 @@ class ServedEngine(Engine):
             adapter=self.job.adapter,
             has_videos=self.job.has_videos,
             reports_experts=self.job.reports_experts,
+            longest_prompt=self.job.longest_prompt,
             max_model_len=self.job.max_model_len,
             gpu_memory_utilization=config.gpu_memory_utilization,
             max_num_seqs=config.max_num_seqs,

@@ -171,5 +171,5 @@ def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillo
     settings = {"data.train_batch_size": 1, "data.max_response_length": 1, "trainer.total_training_steps": 30}
     run = train({**settings, "data.train_files": file, f"{ROLLOUT}.n": n, "data.dataloader_num_workers": threads})
     assert pillow_calls["decoded"] == 30 + len(list((run.folder / "samples").iterdir())) == 30 + 11
-    assert shared == [(16 * 1536 * 4, threads == 0)] * 30
+    assert shared == [(16 * 1536, threads == 0)] * 30
     assert alive[1] <= alive[0] + 1

@@ -17,9 +17,10 @@ Grid = tuple[int, int, int]
 class Piece:
     """Pixels that the tower encodes independently of all others, and that fill one run of slots."""
 
-    pixels: Tensor
+    pixels: Tensor  # From 0 to 255.
     grid: Grid
     time_step: float = 1.0  # Positions from one frame of the grid to the next.
+    is_video: bool = False
 
 
 class Family(ABC):

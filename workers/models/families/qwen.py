@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+from transformers.utils.generic import is_flash_attention_requested
+from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
 from conf.errors import Refusal
 from workers.models.families.base import Family, Grid, Piece
@@ -47,6 +49,10 @@ def _with_children(module: Any, **stand_ins: nn.Module) -> Any:
     module = copy.copy(module)
     module._modules = {**module._modules, **stand_ins}
     return module
+
+
+def longest_run(bounds: Tensor) -> int:
+    return int(bounds.diff().max())
 
 
 class QwenFamily(Family):
@@ -113,16 +119,27 @@ class QwenFamily(Family):
     def blank(self) -> Piece:
         vision = self.config.vision_config
         patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        return Piece(torch.zeros(self.merge_size**2, patch), (1, self.merge_size, self.merge_size))
+        pixels = torch.zeros(self.merge_size**2, patch, dtype=torch.uint8)
+        return Piece(pixels, (1, self.merge_size, self.merge_size))
 
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         width = self.config.vision_config.hidden_size
         return [merger(tap.reshape(-1, width)) for merger, tap in zip(self.aligners(model), features, strict=True)]
+
+    def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
+        """Computes on the host what the tower would derive from `grids` [pictures, 3] on the device, with syncs."""
+        bounds, positions = get_vision_cu_seqlens(grids), get_vision_position_ids(grids, self.merge_size)
+        return {"position_ids": positions, "cu_seqlens": bounds, "max_seqlen": longest_run(bounds)}
 
     def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **stand_ins: nn.Module) -> Any:
         """The stock forward, with some children replaced."""
         tower: Any = self.tower(model)
         if not _has_fast_convolution(pixels, grids):
             stand_ins["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
-        tower = _with_children(tower, **stand_ins)
-        return tower(pixels, grid_thw=torch.tensor(grids, device=pixels.device))
+        tower, grid_thw = _with_children(tower, **stand_ins), torch.tensor(grids)
+        indices = self.tower_indices(tower, grid_thw)
+        for name, value in indices.items():
+            # Without flash attention, each block reads the bounds on the host.
+            if isinstance(value, Tensor) and (is_flash_attention_requested(tower.config) or "seqlens" not in name):
+                indices[name] = value.to(pixels.device, non_blocking=True)
+        return tower(pixels, grid_thw=grid_thw, **indices)

@@ -4,17 +4,18 @@ import re
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.vision_utils import get_vision_window_index
 
 from workers.models.attention import AttentionLayout
 from workers.models.families.base import Grid, Piece, decode_row
-from workers.models.families.qwen import JoinPatches, QwenFamily
+from workers.models.families.qwen import JoinPatches, QwenFamily, longest_run
 
 
 class Qwen25VL(QwenFamily):
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
         """One run, whose time positions follow the clock."""
         time_step = self.config.vision_config.tokens_per_second * processed["second_per_grid_ts"][index]
-        return [Piece(video.pixels, video.grid, float(time_step))]
+        return [Piece(video.pixels, video.grid, float(time_step), is_video=True)]
 
     def weight_name(self, stored: str) -> str:
         """The published checkpoints predate the split into `visual` and `language_model`."""
@@ -23,6 +24,11 @@ class Qwen25VL(QwenFamily):
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger]
+
+    def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
+        order, bounds = get_vision_window_index(grids, self.merge_size, tower.window_size, tower.patch_size)
+        windows = {"window_index": order, "cu_window_seqlens": bounds, "max_window_seqlen": longest_run(bounds)}
+        return super().tower_indices(tower, grids) | windows
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         # Not `last_hidden_state`: the tower undoes its window order only after the merger.

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from workers.models.attention import AttentionLayout
 from workers.models.families.base import Grid, Piece, decode_row
@@ -17,7 +18,7 @@ class Qwen3VL(QwenFamily):
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
         """A run for each pair of frames; the processor writes its time before it, as text."""
         frames, height, width = video.grid
-        return [Piece(pixels, (1, height, width)) for pixels in video.pixels.chunk(frames)]
+        return [Piece(pixels, (1, height, width), is_video=True) for pixels in video.pixels.chunk(frames)]
 
     def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
         return 1000, 1000
@@ -36,6 +37,12 @@ class Qwen3VL(QwenFamily):
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger, *model.model.visual.deepstack_merger_list]
+
+    def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
+        indices, weights = get_vision_interpolation_indices_and_weights(
+            grids, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, self.merge_size
+        )
+        return super().tower_indices(tower, grids) | {"interp_indices": indices, "interp_weights": weights}
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         join = JoinPatches(self.merge_size**2)

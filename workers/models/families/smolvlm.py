@@ -58,7 +58,8 @@ class SmolVLM(Family):
     def blank(self) -> Piece:
         vision = self.config.vision_config
         side = vision.patch_size * self.merge_size
-        return Piece(torch.zeros(1, vision.num_channels, side, side), (1, self.merge_size, self.merge_size))
+        pixels = torch.zeros(1, vision.num_channels, side, side, dtype=torch.uint8)
+        return Piece(pixels, (1, self.merge_size, self.merge_size))
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.connector]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from workers.pixels import Normalization
 from workers.rollout.servers.parcels import Parcel
 
 
@@ -50,6 +51,7 @@ class Setup:
     adapter: Adapter | None
     has_videos: bool
     reports_experts: bool
+    longest_prompt: int
     max_model_len: int
     gpu_memory_utilization: float
     max_num_seqs: int
@@ -63,10 +65,10 @@ class Setup:
 
 @dataclass(frozen=True)
 class Picture:
-    """Pixels as the trainer's processor made them, and the run of slots that they fill."""
+    """An image, a tile or a stretch of video, and the run of slots that it fills."""
 
-    key: str
-    pixels: np.ndarray
+    key: str  # The name of its pixels in the parcel that comes with the requests.
+    normalization: Normalization
     grid: tuple[int, int, int]
     time_step: float
     start: int
@@ -120,4 +122,5 @@ class Server(Protocol):
     def finish_loading(self, adapter: str | None) -> None:
         """Takes up the PEFT folder `adapter`, and forgets all that it computed with the weights before."""
 
-    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]: ...
+    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
+        """`pixels` has every picture's, as uint8."""

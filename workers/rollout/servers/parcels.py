@@ -1,18 +1,17 @@
-"""Hands a bucket of weights to another process on this machine, as one block that both map."""
+"""Hands weights or pixels to other processes on this machine, as one block that all map."""
 
-import contextlib
 import math
 import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
+from workers.allocator import fixed_segments
+
 _DEVICE_ARGUMENT = 6  # Of `rebuild_cuda_tensor`.
 
 
@@ -43,42 +42,36 @@ class Packer:
     def pack(self, bucket: dict[str, Tensor]) -> Parcel:
         self.release()
         first, sizes = next(iter(bucket.values())), [tensor.numel() for tensor in bucket.values()]
-        if first.is_cuda:
-            with _fixed_segments():
+        on_gpu = first.device.type == "cuda"  # Under MindSpeed, `is_cuda` is true on an NPU.
+        if on_gpu:
+            with fixed_segments():
                 block = first.new_empty(sum(sizes))
             self._block = block
         else:
-            # Unlike one in /dev/shm, this file has no size limit, and cannot outlive the process.
-            self._descriptor = os.memfd_create("lookonce-weights")
-            file = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+            file = self._open_file()
             block = torch.from_file(file, shared=True, size=sum(sizes), dtype=first.dtype)
         for piece, tensor in zip(block.split(sizes), bucket.values(), strict=True):
             piece.view(tensor.shape).copy_(tensor)
         shapes = {name: tuple(tensor.shape) for name, tensor in bucket.items()}
-        if not first.is_cuda:
+        if not on_gpu:
             return Parcel(shapes, first.dtype, file)
         torch.cuda.synchronize()
         return Parcel(shapes, first.dtype, reduce_tensor(block)[1])
+
+    def pack_bytes(self, arrays: dict[str, np.ndarray]) -> Parcel:
+        """Packs contiguous uint8 arrays, which may be read-only, in host memory."""
+        self.release()
+        file = self._open_file()
+        with open(file, "wb") as stream:
+            stream.writelines(array.data for array in arrays.values())
+        return Parcel({name: array.shape for name, array in arrays.items()}, torch.uint8, file)
 
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._block = self._descriptor = None
 
-
-def without_expandable_segments(allocator_settings: str) -> str:
-    return re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", allocator_settings)
-
-
-@contextlib.contextmanager
-def _fixed_segments() -> Iterator[None]:
-    """Sharing an expandable segment takes a system call that containers forbid."""
-    settings = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES[:2])), "")
-    if (fixed := without_expandable_segments(settings)) == settings:
-        yield
-        return
-    torch._C._accelerator_setAllocatorSettings(fixed)
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(settings)
+    def _open_file(self) -> str:
+        """Unlike a file in /dev/shm, this one has no size limit, and cannot outlive the process."""
+        self._descriptor = os.memfd_create("lookonce-parcel")
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"

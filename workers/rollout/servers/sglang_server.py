@@ -21,10 +21,12 @@ from sglang.srt.server_args import ServerArgs
 
 from workers import progress
 from workers.cluster.pulse import beat_for_parent
+from workers.pixels import Normalization
 from workers.rollout.servers.loading import load_parcel
 from workers.rollout.servers.messages import Answer, Decoding, Request, Seat, Setup
 from workers.rollout.servers.options import with_user_options
 from workers.rollout.servers.parcels import Parcel
+from workers.rollout.servers.pictures import Pictures
 
 _KEPT_BACK = 8  # SGLang leaves the last few tokens of its context unused.
 
@@ -34,7 +36,9 @@ class Server:
         self.setup = setup
         self.config = json.loads(Path(setup.folder, "config.json").read_bytes())
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = seat.meeting_url
-        self.engine = _Engine(**_options(setup, seat))
+        options = _options(setup, seat)
+        self.engine = _Engine(**options)
+        self._most_running = options["max_running_requests"] or setup.max_num_seqs
         self.adapter: str | None = None  # Its name, once it is loaded.
         if seat.index == 0:
             self._in_schedulers(_prepare)
@@ -65,16 +69,35 @@ class Server:
         self._in_schedulers(_forget_images)
         self._flush()
 
-    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]:
-        async def all_groups() -> list[list[Answer]]:
-            return await asyncio.gather(*(self._group(request, decoding) for request in requests))
+    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
+        pictures = Pictures(requests, pixels, torch.float32)
+        # SGLang copies a prompt's pixels for each response that it is given. So it gets twice what it runs at once.
+        room = asyncio.Semaphore(max(2 * self._most_running, *(len(request.seeds) for request in requests)))
 
+        async def all_groups() -> list[list[Answer]]:
+            groups = []
+            async with asyncio.TaskGroup() as tasks:
+                for request in requests:
+                    for _ in request.seeds:
+                        await room.acquire()
+                    groups.append(tasks.create_task(self._group(request, decoding, pictures, room)))
+            return [group.result() for group in groups]
+
+        self._in_schedulers(_normalize_on_device, pictures.left_to_device)
         # Without `enable_deterministic_inference` it ignores each response's seed, and draws from one stream.
         self._in_schedulers(_seed, requests[0].seeds[0])
         return self.engine.loop.run_until_complete(all_groups())
 
-    async def _group(self, request: Request, decoding: Decoding) -> list[Answer]:
-        prompt = self._prompt(request)
+    async def _group(
+        self, request: Request, decoding: Decoding, pictures: Pictures, room: asyncio.Semaphore
+    ) -> list[Answer]:
+        """Each response gives back its place in `room` as it ends."""
+        prompt = self._prompt(request, pictures)
+
+        async def response(seed: int) -> Answer:
+            result = await answer(seed, request.max_tokens)
+            room.release()
+            return result
 
         async def answer(seed: int, max_tokens: int) -> Answer:
             parameters = {
@@ -103,9 +126,9 @@ class Server:
 
         if len(request.seeds) > 1 and self.setup.enable_prefix_caching:
             await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
-        return await asyncio.gather(*(answer(seed, request.max_tokens) for seed in request.seeds))
+        return await asyncio.gather(*map(response, request.seeds))
 
-    def _prompt(self, request: Request) -> dict[str, Any]:
+    def _prompt(self, request: Request, pictures: Pictures) -> dict[str, Any]:
         """As a processor's output, so that nothing is resized or expanded again.
 
         A video goes as one image for each frame of its grid: SGLang's Qwen2.5-VL would attend across frames.
@@ -122,7 +145,7 @@ class Server:
             ]
         processed: dict[str, Any] = {
             "format": "processor_output",
-            "pixel_values": torch.cat([torch.from_numpy(picture.pixels) for picture in request.pictures]),
+            "pixel_values": torch.cat(list(map(pictures.pixels, request.pictures))),
             "image_grid_thw": torch.tensor(grids),
             "offsets": spans,
         }
@@ -244,6 +267,17 @@ def _load(scheduler: Any, parcels: list[Parcel]) -> None:
 def _older_name(name: str) -> str:
     """SGLang knows every Qwen by the names of Qwen2.5-VL's published files, and that one by no others."""
     return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+
+
+def _normalize_on_device(scheduler: Any, normalization: Normalization | None) -> None:
+    """The tower gets the bytes in its own type, which holds every whole number to 256 exactly."""
+
+    def normalized(tower: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        return normalization and (normalization.apply(inputs[0], tower.dtype), *inputs[1:])
+
+    if hook := getattr(scheduler, "normalization_hook", None):
+        hook.remove()
+    scheduler.normalization_hook = scheduler.tp_worker.model_runner.model.visual.register_forward_pre_hook(normalized)
 
 
 def _forget_images(scheduler: Any) -> None:

@@ -3,6 +3,7 @@
 Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34; only 0.34 loads weights under an adapter.
 """
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -22,10 +23,12 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from workers import progress
+from workers.pixels import Normalization
 from workers.rollout.servers.loading import load_parcel
 from workers.rollout.servers.messages import Answer, Decoding, Picture, Request, Seat, Setup
 from workers.rollout.servers.options import with_user_options
 from workers.rollout.servers.parcels import Parcel
+from workers.rollout.servers.pictures import Pictures
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # It says this of each frozen layer that is rightly not sent again.
@@ -42,7 +45,7 @@ class Server:
         os.environ.update(RANK=str(seat.index), WORLD_SIZE=str(seat.size), LOCAL_RANK=str(local_rank))
         self.device = torch.device("cpu") if setup.device == "cpu" else torch.device(setup.device, local_rank)
         # vLLM adopts a group that exists, and would otherwise open a port on every interface.
-        backend = current_platform.dist_backend
+        backend = "hccl" if setup.device == "npu" else current_platform.dist_backend  # vllm-ascend names none.
         dist.init_process_group(backend, seat.meeting_url, rank=seat.index, world_size=seat.size)
         self.engine = LLMEngine.from_engine_args(arguments)
         (self.model,) = self.engine.apply_model(lambda model: model)
@@ -55,6 +58,9 @@ class Server:
         if seat.index and (connector := getattr(scheduler, "aux_output_connector", None)):
             connector.take_output = lambda *_: None  # Only the first seat has the routed experts that this asks for.
         self.lora: LoRARequest | None = None
+        self._loading = contextlib.ExitStack()
+        self._normalization: Normalization | None = None
+        self._normalize_bytes_on_device()
 
     def sleep(self) -> None:
         self.engine.sleep(level=self.setup.sleep_level)
@@ -71,6 +77,7 @@ class Server:
 
     def begin_loading(self) -> None:
         """Kernels may keep weights in layouts of their own; this makes each layer redo its conversion."""
+        self.engine.collective_rpc(lambda worker: _lift_memory_limit(worker, self._loading))
         with set_current_vllm_config(self.engine.vllm_config), self.device:
             initialize_layerwise_reload(self.model)
 
@@ -89,10 +96,19 @@ class Server:
         self.engine.reset_encoder_cache()
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
+        self._loading.close()
 
-    def generate(self, requests: list[Request], decoding: Decoding) -> list[list[Answer]]:
+    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
+        # A recorded graph of the tower does not pass through `embed_multimodal`.
+        has_graph = getattr(self.engine.vllm_config.compilation_config, "cudagraph_mm_encoder", False)
+        pictures = Pictures(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
+        self._normalization = pictures.left_to_device
+        # vllm-ascend draws for each seeded response with a kernel of its own, at every token. One stream is cheaper.
+        has_own_streams = self.setup.device != "npu"
+        if not has_own_streams:
+            torch.manual_seed(requests[0].seeds[0])
         for number, request in enumerate(requests):
-            prompt = self._prompt(request)
+            prompt = self._prompt(request, pictures)
             progress.tick()
             for sample, seed in enumerate(request.seeds):
                 parameters = SamplingParams(
@@ -100,7 +116,7 @@ class Server:
                     top_k=max(decoding.top_k, 0),
                     top_p=decoding.top_p,
                     repetition_penalty=decoding.repetition_penalty,
-                    seed=seed,
+                    seed=seed if has_own_streams else None,
                     max_tokens=request.max_tokens,
                     ignore_eos=True,
                     stop_token_ids=decoding.stop_tokens,
@@ -125,7 +141,18 @@ class Server:
         self.lora = LoRARequest(f"actor{number + 1}", number + 1, folder)
         self.engine.add_lora(self.lora)
 
-    def _prompt(self, request: Request) -> Any:
+    def _normalize_bytes_on_device(self) -> None:
+        embed, dtype = self.model.embed_multimodal, self.engine.model_config.dtype
+
+        def normalized(pixels: Any) -> Any:
+            return self._normalization.apply(pixels, dtype) if self._normalization else pixels
+
+        def embed_bytes(**inputs: Any) -> Any:
+            return embed(**{name: normalized(own) if "pixel_values" in name else own for name, own in inputs.items()})
+
+        self.model.embed_multimodal = embed_bytes
+
+    def _prompt(self, request: Request, pictures: Pictures) -> Any:
         """In the form that vLLM's own processor would give, so that nothing is resized or expanded again."""
         if not request.pictures:
             return tokens_input(request.token_ids)
@@ -133,15 +160,14 @@ class Server:
         keys: dict[str, list[str]] = {}
         slots: dict[str, list[Any]] = {}
         for picture in request.pictures:
-            modality, item = self._item(picture)
+            modality, item = self._item(picture, pictures.pixels(picture))
             items.setdefault(modality, []).append(item)
             keys.setdefault(modality, []).append(f"{picture.key}{picture.time_step}")
             slots.setdefault(modality, []).append(PlaceholderRange(picture.start, picture.length))
         return mm_input(request.token_ids, MultiModalKwargsItems(items), keys, slots)
 
-    def _item(self, picture: Picture) -> tuple[str, Any]:
+    def _item(self, picture: Picture, pixels: Tensor) -> tuple[str, Any]:
         """A stretch of video with one frame in its grid is an image to every family."""
-        pixels = torch.from_numpy(picture.pixels).to(self.engine.model_config.dtype)
         modality, grids = "video" if picture.grid[0] > 1 else "image", torch.tensor([picture.grid])
         if self.config.model_type == "idefics3":
             large = {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, 0], dtype=torch.bool)}
@@ -158,7 +184,10 @@ class Server:
 
 
 def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
-    batched = setup.max_num_batched_tokens
+    # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
+    whole = 0 if setup.enable_chunked_prefill else setup.max_model_len
+    # It also sizes its cache of image features by this number, and a video must fit in there whole.
+    batched = max(setup.max_num_batched_tokens, setup.max_num_seqs, whole, setup.longest_prompt * setup.has_videos)
     fixed = {
         "model": setup.folder,
         "load_format": "dummy",
@@ -179,10 +208,7 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "gpu_memory_utilization": setup.gpu_memory_utilization,
         "max_num_seqs": setup.max_num_seqs,
-        # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
-        "max_num_batched_tokens": max(
-            batched, setup.max_num_seqs, 0 if setup.enable_chunked_prefill else setup.max_model_len
-        ),
+        "max_num_batched_tokens": batched,
         "enable_chunked_prefill": setup.enable_chunked_prefill,
         "enable_prefix_caching": setup.enable_prefix_caching,
         "enforce_eager": setup.enforce_eager,
@@ -205,6 +231,14 @@ def _answer(output: Any) -> Answer:
     tokens = list(completion.token_ids)
     log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
     return Answer(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
+
+
+def _lift_memory_limit(worker: Any, until: contextlib.ExitStack) -> None:
+    """vLLM 0.34 limits PyTorch's allocator to what serving needs. Converting a layer's weights takes more."""
+    cache = getattr(worker.model_runner, "extensible_kv_cache", None)
+    if cache and cache.torch_memory_limit is not None:
+        until.callback(cache.set_torch_memory_limit, cache.torch_memory_limit)
+        cache.set_torch_memory_limit(None)
 
 
 def _report_processed_log_probs(worker: Any) -> None:

@@ -74,15 +74,18 @@ class FSDPBackend(TrainingBackend[Output]):
     def rest(self) -> None:
         config = self.spec.fsdp
         if config.param_offload and not config.offload_policy:
-            self.root.to("cpu")
+            # Not `root.to`: FSDP pads a shard on the host as soon as it has it, which may be before its copy ends.
+            tensors = [*self.root.parameters(), *self.root.buffers()]
+            copies = dict(zip(map(id, tensors), self.spec.device.to_host(map(Tensor.detach, tensors)), strict=True))
+            self.root._apply(lambda tensor: copies.get(id(tensor), tensor))
             self._is_parked = True
         if config.optimizer_offload and self.optimizer:
-            self.optimizer.move_moments("cpu")
+            self.optimizer.offload(self.spec.device)
 
     def _wake(self) -> None:
         self.rank.take_turn(self)
         if self._is_parked:
-            self.root.to(self.spec.device.kind)
+            self.root.to(self.spec.device.kind, non_blocking=True)
             self._is_parked = False
 
     def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from conf.schema import OptimConfig
+from workers.device import Device
 from workers.training.backend import MOMENTS
 from workers.training.fsdp.sharding import local
 
@@ -29,14 +30,17 @@ class Optimizer:
         return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
 
     def step(self, rate: float) -> None:
-        self.move_moments(local(next(iter(self.trained.values()))).device)
+        home = local(next(iter(self.trained.values()))).device
+        for state in self.adamw.state.values():
+            state.update({name: tensor.to(home, non_blocking=True) for name, tensor in state.items()})
         self.adamw.param_groups[0]["lr"] = rate
         self.adamw.step()
 
-    def move_moments(self, device: torch.device | str) -> None:
-        for state in self.adamw.state.values():
-            for name, tensor in state.items():
-                state[name] = tensor.to(device)
+    def offload(self, device: Device) -> None:
+        """Moves AdamW's state to the host, until the next step."""
+        places = [(state, name) for state in self.adamw.state.values() for name in state]
+        for (state, name), copy in zip(places, device.to_host(state[name] for state, name in places), strict=True):
+            state[name] = copy
 
     def state(self) -> dict[str, Tensor]:
         """The tensors themselves, so loading fills them in place. Before the first step they are AdamW's zeros."""

@@ -48,7 +48,7 @@ class MegatronBackend(TrainingBackend[Output]):
         self.weights.check_coverage(rank)
         self.weights.allocate()
         self.stage.mark_weights(trains=bool(optim))
-        self.gradients, self.moments = Parking(), Parking()
+        self.gradients, self.moments = Parking(spec.device), Parking(spec.device)
         if optim:
             self.wrapped = DistributedDataParallel(self.stage.config, settings.ddp_config(spec), self.stage)
             self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim))

@@ -5,16 +5,23 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+from workers.device import Device
+
 
 class Parking:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._parked: dict[UntypedStorage, tuple[int, Tensor | None]] = {}  # Bytes, and their copy on the host.
 
     def park(self, tensors: Iterable[Tensor], keep: bool = True) -> None:
         for tensor in tensors:
             if (storage := tensor.untyped_storage()) not in self._parked:
-                self._parked[storage] = storage.nbytes(), _bytes_of(storage).to("cpu", copy=True) if keep else None
+                # A copy that does not block goes to pinned memory.
+                kept = _bytes_of(storage).to("cpu", copy=True, non_blocking=True) if keep else None
+                self._parked[storage] = storage.nbytes(), kept
                 storage.resize_(0)
+        if keep:
+            self._device.synchronize()
 
     def restore(self) -> None:
         """What was not kept comes back undefined."""
@@ -22,7 +29,7 @@ class Parking:
             storage, (size, kept) = self._parked.popitem()
             storage.resize_(size)
             if kept is not None:
-                _bytes_of(storage).copy_(kept)
+                _bytes_of(storage).copy_(kept, non_blocking=True)
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, wherever it is now."""

@@ -30,7 +30,7 @@ class Weights:
     def __init__(self, stage: Stage, device: Device) -> None:
         self.stage = stage
         self.device = device
-        self.parking = Parking()
+        self.parking = Parking(device)
         self.names: dict[Tensor, str] = {weight: name for name, weight in stage.named_parameters()}
         # Of the ranks that hold the same values, one speaks for all.
         self._spoken_for: dict[str, set[Tensor]] = defaultdict(set)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from conf.errors import Refusal
+from workers.device import Device
 from workers.training.megatron.mapping import Box, RankMapping, Share
 from workers.training.megatron.parking import Parking
 from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
@@ -62,7 +63,7 @@ def test_lengths_that_cannot_hold_are_refused(overrides):
 
 
 def test_parked_views_free_their_memory_stay_readable_and_come_back():
-    buffer, parking = torch.arange(12.0), Parking()
+    buffer, parking = torch.arange(12.0), Parking(Device.of_kind("cpu", None))
     views = [buffer[2:8].view(2, 3), buffer[8:]]
     expected = [view.tolist() for view in views]
     parking.park(views)

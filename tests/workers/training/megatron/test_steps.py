@@ -3,7 +3,13 @@
 import pytest
 import torch
 
-from tests.support.comparison import assert_run_equals_oracle, assert_same_run, assert_same_weights, flat
+from tests.support.comparison import (
+    assert_near_by_part,
+    assert_run_equals_oracle,
+    assert_same_run,
+    assert_same_weights,
+    flat,
+)
 from tests.support.formulas import Settings
 from tests.support.megatron_runs import MEGATRON, OPTIMIZER, TRANSFORMER, layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
@@ -108,7 +114,8 @@ def test_skipped_groups_leave_ranks_with_nothing(train, checkpoint, tmp_path, so
     records = [{**RECORDS[0], "data_source": "tied"}, {**RECORDS[2], "data_source": source}]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     changes |= {f"{MODEL}.path": checkpoint(MOE), "reward.custom_reward_function.name": "score_unless_tied"}
-    assert_run_equals_oracle(train({**changes, **layout(8, pp=2, ep=4)}), Oracle(checkpoint(MOE), records))
+    run = train({**changes, **layout(8, pp=2, ep=4), "trainer.save_freq": 1})
+    assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(MOE), records))
 
 
 @pytest.mark.parametrize(
@@ -125,8 +132,7 @@ def test_half_precision_keeps_fp32_masters_and_resumes(train, checkpoint, dtype,
     changes |= {"trainer.save_freq": 1, f"{ACTOR}.optim.lr": 1e-6}
     run = with_gradients(train(changes))
     (update,) = Oracle(checkpoint(MOE), RECORDS).step(run.rollouts())
-    actual, expected = (flat(gradients, update.gradients) for gradients in (run.gradients[0], update.gradients))
-    assert torch.cosine_similarity(actual, expected, dim=0) > 0.95
+    assert_near_by_part(run.gradients[0], update.gradients)
     assert run.metrics[0]["actor/grad_norm"] == pytest.approx(update.grad_norm, rel=0.1)
     original = load_weights(checkpoint(MOE))
     assert 5e-7 < (flat(run.weights(), original) - flat(original, original)).abs().max() < 2e-6
@@ -193,6 +199,6 @@ def test_an_override_that_cannot_work_is_refused(refused, key, value, expected):
 )
 def test_three_steps_with_a_real_engine(train, checkpoint, engine, family, changes):
     changes = {**changes, **OFFLOAD, "rollout": engine, f"{ROLLOUT}.tensor_model_parallel_size": 2}
-    run = train({**changes, f"{MODEL}.path": checkpoint(family), STEPS: 3})
+    run = train({**changes, f"{MODEL}.path": checkpoint(family), STEPS: 3, "trainer.save_freq": 1})
     assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
-    assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS))
+    assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(family), RECORDS))

@@ -1,0 +1,28 @@
+"""Pixels travel as bytes, and are normalised on the device that encodes them."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The mean and standard deviation of each channel, on the scale of 0 to 255."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, processor: Any) -> Self:
+        """Reads an image or video processor's settings, and rounds them as it does."""
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+        scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+        return cls(*(tuple((torch.tensor(own).flatten() * scale).tolist()) for own in (mean, std)))
+
+    def apply(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """pixels and result: [patches or tiles, ...], where the channel varies slowest within each."""
+        mean, std = (torch.tensor(own)[:, None].to(pixels.device, non_blocking=True) for own in (self.mean, self.std))
+        by_channel = pixels.reshape(len(pixels), max(len(mean), len(std)), -1).to(torch.float32, copy=True)
+        return by_channel.sub_(mean).div_(std).to(dtype).view(pixels.shape)

@@ -18,6 +18,7 @@ import transformers
 from PIL import Image
 
 from conf.architectures import ARCHITECTURES, Architecture
+from conf.schema import Config
 from scripts.benchmark import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import PolicyObjective
@@ -26,14 +27,15 @@ from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from trainer.flops import FlopCount
 from trainer.layout import micro_batch_limits, model_specs
-from trainer.model_group import ModelGroup
+from trainer.model_group import ModelGroup, UpdateResult
 from trainer.tracking.speed import known_peak
 from workers.actor import ActorWorker
-from workers.batch import Group, Response, TokenScores
+from workers.batch import Group, Prompt, Response, TokenScores
 from workers.cluster.group import WorkerGroup
 from workers.cluster.inline import InlineExecutor
 from workers.cluster.shared import Local
 from workers.device import Device
+from workers.models.checkpoint import Checkpoint
 from workers.models.outline import ModelOutline
 from workers.models.tiny import Shape, write_random_checkpoint
 from workers.rank import ROLE, Rank
@@ -46,6 +48,9 @@ GPU_WORKLOADS = {
     "long-answer": Workload(image_side=384, n=5, response_length=1024, frozen_tower=False, on_gpu=True),
 }
 GPU_PROMPTS, CPU_ROUNDS, RATE = 8, 3, 1e-6
+ROLES = "actor_rollout_ref"
+
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,12 @@ class Batch:
     pictures: list[Image.Image]
     responses: torch.Tensor  # [prompts, n, tokens]
     advantages: torch.Tensor  # [prompts, n]
+    lengths: torch.Tensor  # [prompts, n]: how many of each response's tokens count
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """[prompts, n, tokens], false past a response's end."""
+        return torch.arange(self.responses.shape[2]) < self.lengths[:, :, None]
 
 
 @dataclass(frozen=True)
@@ -61,34 +72,42 @@ class Case:
     workload: Workload
     prompts: int
     repeats: int
+    uneven: bool = False  # If set, the workload's picture side and response length are upper limits.
+    dtype: str | None = None  # Default: bf16 on a GPU, fp32 on a CPU.
 
     @property
     def device(self) -> Device:
-        return Device.of_kind("cuda" if self.workload.on_gpu else "cpu", None)
+        return Device.of_kind("cuda" if self.workload.on_gpu else "cpu", self.dtype)
 
     @property
     def groups_at_once(self) -> int:
-        """In a micro-batch, on both sides."""
-        return 1 if self.workload.on_gpu else self.prompts
+        """In a micro-batch, on both sides. Stock Transformers would have to pad uneven prompts."""
+        return 1 if self.workload.on_gpu or self.uneven else self.prompts
 
     def batches(self, seed: int) -> Iterator[Batch]:
-        """Every picture is new, so none is found in a cache."""
-        noise, shape, side = np.random.default_rng(seed), (self.prompts, self.workload.n), self.workload.image_side
-        for _ in range(1 + self.repeats):
-            pictures = list(map(Image.fromarray, noise.integers(0, 256, (self.prompts, side, side, 3), dtype=np.uint8)))
-            responses = torch.from_numpy(noise.integers(0, 256, (*shape, self.workload.response_length)))
-            yield Batch(pictures, responses, torch.from_numpy(noise.normal(size=shape)).float())
+        """Every picture is new, so none is found in a cache.
 
-    def seconds(self, prepare: Callable[[Batch], Callable[[], object]], seed: int) -> float:
-        """The median, after one that is not counted. Preparing the inputs is not timed."""
-        times = []
-        for work in map(prepare, self.batches(seed)):
-            self.device.synchronize()
-            start = time.perf_counter()
-            work()
-            self.device.synchronize()
-            times.append(time.perf_counter() - start)
-        return median(times[1:])
+        If uneven, heights and widths are uniform from half of the limit, and lengths are log-normal with a median of
+        a third of it.
+        """
+        noise, shape = np.random.default_rng(seed), (self.prompts, self.workload.n)
+        side, longest = self.workload.image_side, self.workload.response_length
+        for _ in range(1 + self.repeats):
+            sizes, lengths = np.full((self.prompts, 2), side), np.full(shape, longest)
+            if self.uneven:
+                sizes = noise.integers(side // 2, side + 1, sizes.shape)
+                lengths = noise.lognormal(np.log(longest / 3), 0.6, shape).clip(1, longest).astype(int)
+            pictures = [Image.fromarray(noise.integers(0, 256, (*size, 3), dtype=np.uint8)) for size in sizes]
+            responses = torch.from_numpy(noise.integers(0, 256, (*shape, longest)))
+            advantages = torch.from_numpy(noise.normal(size=shape)).float()
+            yield Batch(pictures, responses, advantages, torch.from_numpy(lengths))
+
+    def times(self, prepare: Callable[[Batch], Work], seed: int) -> list[float]:
+        """Seconds for each batch but the first, which warms up. Preparing the inputs is not timed."""
+        return [timed(work, self.device) for work in map(prepare, self.batches(seed))][1:]
+
+    def seconds(self, prepare: Callable[[Batch], Work], seed: int) -> float:
+        return median(self.times(prepare, seed))
 
 
 @dataclass(frozen=True)
@@ -99,116 +118,183 @@ class Figures:
     flops: float = 0
 
 
-def lookonce(case: Case) -> Figures:
-    workload, roles = case.workload, "actor_rollout_ref"
-    settings = {
-        "device": "gpu" if workload.on_gpu else "cpu",
-        "rollout": "native",
-        "trainer.executor": "inline",
-        "algorithm": "reinforce_pp",  # It allows n=1. The advantages are given, so it changes nothing else.
-        f"{roles}.model.path": case.model,
-        f"{roles}.model.freeze": "[vision]" if workload.frozen_tower else "[]",
-        f"{roles}.model.enable_gradient_checkpointing": False,
-        f"{roles}.actor.use_kl_loss": False,
-        f"{roles}.actor.use_dynamic_bsz": False,
-        f"{roles}.actor.ppo_micro_batch_size_per_gpu": case.groups_at_once * workload.n,
-    }
-    (config,) = compose_runs([f"{key}={value}" for key, value in settings.items()])
-    spec, own, limit = model_specs(config)["actor"], config.actor_rollout_ref, micro_batch_limits(config)["actor"]
-    outline = ModelOutline(spec.source())
-    processor = transformers.AutoProcessor.from_pretrained(case.model)
-    encoder, results = PromptEncoder(processor, outline.source.checkpoint.family, config.data), []
+def timed(work: Work, device: Device) -> float:
+    device.synchronize()
+    start = time.perf_counter()
+    work()
+    device.synchronize()
+    return time.perf_counter() - start
 
-    def prompts_of(batch: Batch) -> list[Any]:
+
+class Inputs:
+    """Turns a batch into the prompts, groups and objective that LookOnce's workers take."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        self.actor = config.actor_rollout_ref.actor
+        self.encoder = PromptEncoder(checkpoint.load_processor(None, None), checkpoint.family, config.data)
+
+    def prompts(self, batch: Batch) -> list[Prompt]:
         rows = []
         for number, picture in enumerate(batch.pictures):
             picture.save(file := io.BytesIO(), "BMP")
             rows.append(
                 Row(number, "", [("user", f"<image>{QUESTION}")], [file.getvalue()], [], "", "", "", {}, {}, {})
             )
-        return [encoder.encode(row, Local) for row in rows]
+        return [self.encoder.encode(row, Local) for row in rows]
 
-    with contextlib.closing(InlineExecutor({})) as executor:
-        WorkerGroup(ROLE, executor.models, Rank, 1, spec.device, spec.config.feature_cache_gb)
-        workers = WorkerGroup("actor", executor.models, ActorWorker, spec, own.actor.optim, 1.0, {})
-        actor: ModelGroup[TokenScores] = ModelGroup(workers, spec, executor, limit, limit)
-        engine = WorkerGroup("rollout", executor.models, NativeEngine, spec, own.rollout, [], False)
+    def groups(self, batch: Batch) -> list[Group]:
+        def response(token_ids: list[int], length: int) -> Response:
+            return Response.sampled(token_ids[:length], [0.0] * length, ())
 
-        def update(batch: Batch) -> Callable[[], object]:
-            groups = [
-                Group(prompt, tuple(Response.sampled(ids, [0.0] * len(ids), ()) for ids in responses))
-                for prompt, responses in zip(prompts_of(batch), batch.responses.tolist(), strict=True)
-            ]
-            mask = torch.ones(batch.responses.flatten(0, 1).shape, dtype=torch.bool)
-            totals, advantages = Totals.of(mask, mask, workload.response_length), batch.advantages.view(-1, 1) * mask
-            objective = PolicyObjective(own.actor, totals, mask, advantages, None)
-            return lambda: results.append(actor.update(groups, objective, RATE))
+        columns = zip(self.prompts(batch), batch.responses.tolist(), batch.lengths.tolist(), strict=True)
+        return [Group(prompt, tuple(map(response, token_ids, lengths))) for prompt, token_ids, lengths in columns]
 
-        def generate(batch: Batch) -> Callable[[], object]:
-            prompts, sampling = prompts_of(batch), Sampling(workload.n, workload.response_length, 0, 1, ignore_eos=True)
-            return lambda: engine.broadcast(NativeEngine.generate, prompts, sampling)
-
-        updating = case.seconds(update, seed=0)
-        engine.broadcast(NativeEngine.pull_weights, list(outline.shapes))
-        flops = FlopCount(outline).of_update(results[0].micro_batches, results[0].encoded)
-        return Figures(updating, case.seconds(generate, seed=1), results[0].metrics["grad_norm"], flops)
+    def objective(self, batch: Batch) -> PolicyObjective:
+        mask = batch.mask.flatten(0, 1)
+        totals = Totals.of(mask, mask, mask.shape[1])
+        return PolicyObjective(self.actor, totals, mask, batch.advantages.view(-1, 1) * mask, None)
 
 
-def stock(case: Case) -> Figures:
-    """On a GPU, its weights and AdamW are in bf16 too, which is its fastest form."""
-    workload, device, length = case.workload, case.device, case.workload.response_length
-    processor = transformers.AutoProcessor.from_pretrained(case.model)
-    model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
-        case.model, dtype=device.compute_dtype, attn_implementation="sdpa"
-    )
-    model.to(device.kind)
-    for name, weight in model.model.visual.named_parameters():
-        weight.requires_grad_("merger" in name or not workload.frozen_tower)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, norms = torch.optim.AdamW(trained, lr=RATE, fused=True), []
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-    text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+def configure(case: Case, changes: dict[str, object]) -> Config:
+    settings = {
+        "device": "gpu" if case.workload.on_gpu else "cpu",
+        "algorithm": "reinforce_pp",  # It allows n=1. The advantages are given, so it changes nothing else.
+        f"{ROLES}.model.path": case.model,
+        f"{ROLES}.model.freeze": "[vision]" if case.workload.frozen_tower else "[]",
+        f"{ROLES}.actor.use_kl_loss": False,
+        f"{ROLES}.actor.fsdp_config.mixed_precision.param_dtype": case.dtype or "null",
+    }
+    (config,) = compose_runs([f"{key}={value}" for key, value in (settings | changes).items()])
+    return config
 
-    def encoded(pictures: list[Image.Image]) -> Any:
-        return processor(text=[text] * len(pictures), images=pictures, return_tensors="pt")
 
-    def update(batch: Batch) -> Callable[[], object]:
-        parts = []
+class LookOnceSide:
+    """The actor and the native engine, in this process. `update` and `generate` return the work to be timed."""
+
+    def __init__(self, case: Case, with_defaults: bool = False) -> None:
+        """Unless `with_defaults`, it recomputes nothing and cuts micro-batches as the stock side does."""
+        as_stock = {
+            f"{ROLES}.model.enable_gradient_checkpointing": False,
+            f"{ROLES}.actor.use_dynamic_bsz": False,
+            f"{ROLES}.actor.ppo_micro_batch_size_per_gpu": case.groups_at_once * case.workload.n,
+        }
+        config = configure(
+            case, {"rollout": "native", "trainer.executor": "inline", **({} if with_defaults else as_stock)}
+        )
+        self.case, self.roles = case, config.actor_rollout_ref
+        self.spec, limit = model_specs(config)["actor"], micro_batch_limits(config)["actor"]
+        self.outline = ModelOutline(self.spec.source())
+        self.inputs = Inputs(config, self.outline.source.checkpoint)
+        self.updates: list[UpdateResult[TokenScores]] = []
+        self.executor = InlineExecutor({})
+        WorkerGroup(ROLE, self.executor.models, Rank, 1, self.spec.device, self.spec.config.feature_cache_gb)
+        workers = WorkerGroup("actor", self.executor.models, ActorWorker, self.spec, self.roles.actor.optim, 1.0, {})
+        self.actor: ModelGroup[TokenScores] = ModelGroup(workers, self.spec, self.executor, limit, limit)
+
+    def start_engine(self, stop_tokens: list[int], enforce_eager: bool = False) -> None:
+        """Replaces any earlier engine, and gives the new one the actor's weights."""
+        config = replace(self.roles.rollout, enforce_eager=enforce_eager)
+        self.engine = WorkerGroup("rollout", self.executor.models, NativeEngine, self.spec, config, stop_tokens, False)
+        self.engine.broadcast(NativeEngine.pull_weights, list(self.outline.shapes))
+
+    def update(self, batch: Batch) -> Work:
+        groups, objective = self.inputs.groups(batch), self.inputs.objective(batch)
+        return lambda: self.updates.append(self.actor.update(groups, objective, RATE))
+
+    def generate(self, batch: Batch) -> Work:
+        prompts, workload = self.inputs.prompts(batch), self.case.workload
+        sampling = Sampling(workload.n, workload.response_length, 0, 1, ignore_eos=True)
+        return lambda: self.engine.broadcast(NativeEngine.generate, prompts, sampling)
+
+    def flops(self, update: UpdateResult[TokenScores]) -> float:
+        return FlopCount(self.outline).of_update(update.micro_batches, update.encoded)
+
+    def close(self) -> None:
+        self.executor.close()
+
+
+class StockSide:
+    """The same work in stock Transformers. On a GPU its weights and AdamW are in bf16, which is its fastest form."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.processor = transformers.AutoProcessor.from_pretrained(case.model)
+        self.model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+            case.model, dtype=case.device.compute_dtype, attn_implementation="sdpa"
+        )
+        self.model.to(case.device.kind)
+        for name, weight in self.model.model.visual.named_parameters():
+            weight.requires_grad_("merger" in name or not case.workload.frozen_tower)
+        self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=RATE, fused=True)
+        self.grad_norms: list[float] = []
+
+    def update(self, batch: Batch) -> Work:
+        """Each micro-batch is padded to its longest response. Padding comes last, so no token attends to it."""
+        case, kind, parts = self.case, self.case.device.kind, []
+        weights = batch.advantages[:, :, None] * batch.mask / batch.lengths.sum()
         for start in range(0, case.prompts, case.groups_at_once):
             part = slice(start, start + case.groups_at_once)
-            inputs = encoded([picture for picture in batch.pictures[part] for _ in range(workload.n)])
-            labels = batch.responses[part].flatten(0, 1)
+            inputs = self._encode([picture for picture in batch.pictures[part] for _ in range(case.workload.n)])
+            longest = int(batch.lengths[part].max())
+            labels, of_labels = (tensor[part, :, :longest].flatten(0, 1) for tensor in (batch.responses, weights))
             for name, tail in (("input_ids", labels), ("attention_mask", labels**0), ("mm_token_type_ids", labels * 0)):
                 inputs[name] = torch.cat([inputs[name], tail[:, :-1].to(inputs[name].dtype)], dim=1)
-            parts.append((inputs, labels, batch.advantages[part].reshape(-1, 1)))
+            parts.append((inputs, labels, of_labels))
 
         def work() -> None:
-            for inputs, labels, advantages in parts:
-                logits = model(**inputs.to(device.kind), use_cache=False, logits_to_keep=length).logits
-                log_probs = logits.float().log_softmax(dim=-1).gather(2, labels.to(device.kind)[:, :, None])[:, :, 0]
-                (-(advantages.to(device.kind) * log_probs).sum() / batch.responses.numel()).backward()
-            norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
-            optimizer.step()
-            optimizer.zero_grad()
+            for inputs, labels, of_labels in parts:
+                logits = self.model(**inputs.to(kind), use_cache=False, logits_to_keep=labels.shape[1]).logits
+                log_probs = logits.float().log_softmax(dim=-1).gather(2, labels.to(kind)[:, :, None])[:, :, 0]
+                (-(of_labels.to(kind) * log_probs).sum()).backward()
+            self.grad_norms.append(torch.nn.utils.clip_grad_norm_(self.trained, 1.0).item())
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
         return work
 
-    def generate(batch: Batch) -> Callable[[], object]:
-        inputs, lengths = encoded(batch.pictures), {"min_new_tokens": length, "max_new_tokens": length}
+    def generate(self, batch: Batch) -> Work:
+        inputs, workload = self._encode(batch.pictures), self.case.workload
+        lengths = {"min_new_tokens": workload.response_length, "max_new_tokens": workload.response_length}
         sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": workload.n}
-        return lambda: model.generate(**inputs.to(device.kind), **lengths, **sampling)
+        return lambda: self.model.generate(**inputs.to(self.case.device.kind), **lengths, **sampling)
 
-    return Figures(case.seconds(update, seed=0), case.seconds(generate, seed=1), norms[0])
+    def _encode(self, pictures: list[Image.Image]) -> Any:
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
+        texts = [self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)] * len(pictures)
+        return self.processor(text=texts, images=pictures, padding=True, padding_side="left", return_tensors="pt")
 
 
-def write_architecture(folder: Path, architecture: Architecture, device: Device) -> None:
-    """Random weights in the published sizes, with the tiny checkpoints' tokenizer."""
+def lookonce(case: Case) -> Figures:
+    with contextlib.closing(LookOnceSide(case)) as side:
+        updating = case.seconds(side.update, seed=0)
+        side.start_engine([])
+        first = side.updates[0]
+        return Figures(updating, case.seconds(side.generate, seed=1), first.metrics["grad_norm"], side.flops(first))
+
+
+def stock(case: Case) -> Figures:
+    side = StockSide(case)
+    return Figures(case.seconds(side.update, seed=0), case.seconds(side.generate, seed=1), side.grad_norms[0])
+
+
+def write_config(folder: Path, architecture: Architecture) -> Any:
+    """Writes a checkpoint without weights: the published sizes, with the tiny checkpoints' tokenizer."""
     write_random_checkpoint(folder, "tiny_qwen3vl", Shape(max_image_tokens=1024))
+    (folder / "model.safetensors").unlink()
     tiny, values = transformers.AutoConfig.from_pretrained(folder).to_dict(), architecture.config_json()
     values |= {name: value for name, value in tiny.items() if name.endswith("_token_id")}
     values["text_config"] |= {name: tiny["text_config"][name] for name in ("bos_token_id", "eos_token_id")}
+    config = transformers.AutoConfig.for_model(**values)
+    config.save_pretrained(folder)
+    return config
+
+
+def write_architecture(folder: Path, architecture: Architecture, device: Device) -> None:
+    """Writes such a checkpoint with random weights, which are the same each time."""
+    config = write_config(folder, architecture)
+    torch.manual_seed(0)
     with torch.device(device.kind):
-        config = transformers.AutoConfig.for_model(**values)
         transformers.AutoModelForImageTextToText.from_config(config, dtype=device.compute_dtype).save_pretrained(folder)
 
 

@@ -39,7 +39,7 @@ def main(settings: dict[str, Any]) -> None:
         per_device_train_batch_size=settings["prompts"] * settings["n"],
         max_completion_length=settings["response_length"],
         pad_to_multiple_of=None,
-        generation_kwargs={"min_new_tokens": settings["response_length"]},
+        generation_kwargs=None if settings.get("uneven") else {"min_new_tokens": settings["response_length"]},
         max_steps=settings["steps"],
         logging_steps=1,
         save_strategy="no",

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Usage: scripts/gpu_check.sh [--cpu] [--out DIR] [--stages NAME...] [--pack FILE]. See docs/gpu-check.md.
+set -euo pipefail
+source "$(dirname "$0")/venv.sh"
+if [ -d "$ROOT/bundled_packages" ]; then
+  python=${PYTHON:-python3} # An unpacked bundle installs nothing.
+else
+  use_venv requirements-dev.txt
+  python=python
+fi
+PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}" exec "$python" -P -m scripts.gpu_check "$@"

@@ -1,0 +1,98 @@
+"""The first rank of a published 8-GPU layout, alone on one GPU: its real kernels and memory, against the plan.
+
+PyTorch's fake process group stands for the other ranks, so the time leaves out all communication.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from conf.schema import Config
+from scripts.benchmark import Workload
+from scripts.benchmark_stock import RATE, ROLES, Batch, Case, Inputs, Work, configure, write_config
+from scripts.gpu_check.machine import GIB, Machine, expect
+from scripts.gpu_check.published import architecture
+from scripts.gpu_check.runner import Figures
+from trainer.flops import FlopCount
+from trainer.layout import micro_batch_limits, model_specs
+from trainer.plan.layout_check import LayoutCheck
+from workers.actor import ActorWorker
+from workers.cluster.host import Host
+from workers.cluster.shared import Local
+from workers.models.outline import ModelOutline
+from workers.models.source import ModelSource
+from workers.rank import ROLE, Rank
+from workers.training.balance import deal
+
+RANKS = 8
+GROUPS_AT_ONCE, MICRO_BATCHES = 2, 2  # The second micro-batch is the first that begins with whole gradients.
+# A plan that is too low lets a job run out of memory. One that is too high is only reported.
+MAX_PEAK_OVER_PLAN = 1.1
+
+
+def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
+    model, folder = name.replace("plan_", "qwen3vl_"), machine.scratch / name
+    write_config(folder, architecture(machine, model))
+    workload = Workload(machine.pick(768, 64), n=5, response_length=1, frozen_tower=False, on_gpu=machine.on_gpu)
+    case = Case(folder, workload, GROUPS_AT_ONCE * MICRO_BATCHES, repeats=1, dtype="bf16")
+    config = _layout(machine, case, model)
+    spec, limit = model_specs(config)["actor"], micro_batch_limits(config)["actor"]
+    outline = ModelOutline(spec.source())
+    inputs = Inputs(config, outline.source.checkpoint)
+
+    # The plan expects a full micro-batch, so the responses are made as long as that allows.
+    limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
+    prompt = len(inputs.prompts(next(case.batches(seed=0)))[0])
+    config.data.max_response_length = length = (limit.tokens // GROUPS_AT_ONCE - prompt) // workload.n
+    case = replace(case, workload=replace(workload, response_length=length))
+    planned = LayoutCheck(config, {"actor": outline}, prompt).memory().pools["actor"].phases["actor"].total / GIB
+    yield {"planned_gib": planned}
+    machine.require_memory(planned)
+
+    actor, flops = _start_first_rank(machine, config), []
+
+    def update(batch: Batch) -> Work:
+        (batches,) = deal(inputs.groups(batch), 1, limit, spec.config.share_prefix)
+        flops.append(FlopCount(outline).of_update([one.groups for one in batches], []) / spec.sequence_size)
+        objective = Local(inputs.objective(batch))
+        return lambda: expect(actor.update(Local(batches), objective, RATE).applied, "The gradient was not finite.")
+
+    # In PyTorch 2.11 the fake group leaves these two outputs unwritten, and a NaN there would skip AdamW's step.
+    with mock.patch.multiple(dist, reduce_scatter_tensor=_copy_own_part, all_to_all_single=_copy_own_part):
+        seconds = case.seconds(update, seed=0)  # The second update is the first that begins with AdamW's moments.
+    yield {"update_s": seconds, "tflops": flops[-1] / seconds / 1e12}
+    if peak := machine.take_peak_gib():
+        yield {"peak_gib": peak, "peak_over_plan": peak / planned}
+        expect(peak <= MAX_PEAK_OVER_PLAN * planned, f"It took {peak:.1f} GiB, and the plan expects {planned:.1f}.")
+
+
+def _layout(machine: Machine, case: Case, model: str) -> Config:
+    """A CPU gets no layout, so a rehearsal takes the GPU's too."""
+    changes: dict[str, object] = {"model": model, "device": "gpu", "trainer.n_gpus_per_node": RANKS}
+    changes |= {f"{ROLES}.rollout.n": case.workload.n, f"{ROLES}.actor.use_dynamic_bsz": True}
+    config = configure(case, changes | machine.pick({}, {f"{ROLES}.actor.ppo_max_token_len_per_gpu": 256}))
+    config.trainer.device = machine.device.kind
+    return config
+
+
+def _start_first_rank(machine: Machine, config: Config) -> ActorWorker:
+    def read_random(_: ModelSource, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
+        noise = 0.02 * torch.randn(len(range(shape[0])[rows]), *shape[1:], device=machine.device.kind)
+        return noise + 1 if "norm" in name and name.endswith("weight") else noise
+
+    host, spec = Host(rank=0), model_specs(config)["actor"]
+    host.workers[ROLE] = rank = Rank(host, RANKS, spec.device, spec.config.feature_cache_gb)
+    rank._store = FakeStore()  # With a store, the rank takes itself to have joined the others.
+    dist.init_process_group("fake", store=rank._store, rank=0, world_size=RANKS)
+    with mock.patch.object(ModelSource, "read", read_random):
+        return ActorWorker(host, spec, config.actor_rollout_ref.actor.optim, 1.0, {})
+
+
+def _copy_own_part(output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
+    output.view(-1).copy_(input.view(-1)[: output.numel()])

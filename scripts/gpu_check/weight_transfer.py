@@ -1,0 +1,29 @@
+"""Weights sent between two processes. The receiver imports this module, so it must not import Transformers."""
+
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from scripts.gpu_check.machine import Machine, expect
+from scripts.gpu_check.runner import Figures
+from workers.rollout.servers.parcels import Packer, Parcel
+
+
+def to_another_process(machine: Machine, _: str) -> Iterator[Figures]:
+    """Hands weights to another process as a rank does to vLLM or SGLang: on a GPU, by CUDA IPC."""
+    device, packer = machine.device, Packer()
+    device.select(None)
+    matrix = torch.randn(64, 48).to(device.kind, device.compute_dtype)
+    bucket = {"transposed": matrix.T, "row": matrix[1]}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as receiver:
+        received = receiver.submit(_read, packer.pack(bucket)).result()
+    packer.release()
+    expected = {name: (device.kind, tensor.tolist()) for name, tensor in bucket.items()}
+    expect(received == expected, "The other process read other values, or read them on another device.")
+    yield {"bytes": sum(tensor.nbytes for tensor in bucket.values())}
+
+
+def _read(parcel: Parcel) -> dict[str, tuple[str, list[float]]]:
+    return {name: (tensor.device.type, tensor.tolist()) for name, tensor in parcel.open().items()}

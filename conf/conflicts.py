@@ -8,6 +8,7 @@ from conf.schema import MODEL_PARTS, Config
 from conf.thresholds import rejection_rules, weight_band
 
 _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
+_SMALLEST_OBJECT_STORE = 75 * 2**20
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -73,6 +74,9 @@ def _cluster(config: Config) -> Iterator[str]:
         yield "ray_kwargs.ray_init.runtime_env.env_vars holds no names. Write env_vars.NAME=value."
     if config.trainer.executor == "inline" and (others := runtime_env.keys() - {"env_vars"}):
         yield f"Only Ray reads ray_kwargs.ray_init.runtime_env.{min(others)}. Remove it, or set trainer.executor=ray."
+    ray_init = config.ray_kwargs.ray_init
+    if ray_init.object_store_memory and ray_init.object_store_memory < _SMALLEST_OBJECT_STORE:
+        yield "ray_kwargs.ray_init.object_store_memory is in bytes, and Ray needs 75 MiB. For 64 GB, write 64000000000."
 
 
 def _data(config: Config) -> Iterator[str]:

@@ -6,7 +6,10 @@ qwen25vl_3b: &small
   megatron:
     actor_rollout_ref.actor.megatron: {grad_offload: true, optimizer_offload: true}
 
-qwen3vl_4b: *small
+qwen3vl_4b:
+  <<: *small
+  fsdp2:
+    actor_rollout_ref.ref.fsdp_config.param_offload: true # One card has no room for it beside an update.
 
 qwen3vl_8b: &dense_8b
   any:
@@ -45,7 +48,7 @@ qwen25vl_72b:
       {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 4, grad_offload: true, optimizer_offload: true}
     actor_rollout_ref.ref.megatron.param_offload: true
 
-# Under FSDP2 this is verl's example, whose offload is off: the plan warns that it is tight.
+# Under FSDP2 this is verl's example, whose offload is off, so the engine gets less than its limit.
 qwen3vl_30b:
   any:
     trainer: {nnodes: 1, n_gpus_per_node: 8}

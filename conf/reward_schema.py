@@ -44,7 +44,18 @@ class RewardConfig:
     timeout_s: float | None = setting(60.0, "For one call. Null: no limit, and no process of its own.", above=0)
     fallback_score: float = setting(0.0, "Stands in for a reward that hung, crashed, raised or gave no number.")
     num_gpus: float = setting(0.0, "GPUs that each reward worker holds; may be a fraction.", at_least=0)
+    shared_gpu_memory_gb: float = setting(
+        0.0, "Without those, GiB that each may use on one of the actor's devices. 0: it sees none.", at_least=0
+    )
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
     reward_kwargs: RewardShapingConfig = section(RewardShapingConfig)
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     num_workers: int = setting(2, "Reward processes under Ray.", at_least=1)
+
+    @property
+    def shares_devices(self) -> bool:
+        return bool(self.shared_gpu_memory_gb) and not self.num_gpus
+
+    @property
+    def sees_devices(self) -> bool:
+        return bool(self.num_gpus or self.shared_gpu_memory_gb)

@@ -68,7 +68,7 @@ class RolloutConfig(ServedEngineConfig, ScoringConfig):
         None, "A response is cut where it and its prompt reach this. Null: room for the longest of both.", at_least=2
     )
     gpu_memory_utilization: float = setting(
-        0.5, "The engine's share of a device, for its weights and its cache.", above=0, at_most=1
+        0.5, "The most of a device that the engine takes; less if the other roles need it.", above=0, at_most=1
     )
     enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
     use_torch_compile: bool = setting(False, "The native engine compiles a dense model's decoding on CPU.")

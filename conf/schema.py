@@ -192,6 +192,9 @@ class RayInitConfig:
         "${oc.env:RAY_ADDRESS,null}", "A running cluster to join. Null: start one, on loopback."
     )
     num_cpus: int | None = setting(None, "Cores for the cluster that the driver starts. Null: all.", at_least=1)
+    object_store_memory: int | None = setting(
+        None, "Bytes of its object store, which holds the pixels. Null: Ray's choice, within /dev/shm.", at_least=1
+    )
     runtime_env: dict[str, Any] = setting({}, "Ray's runtime environment for the workers, such as `env_vars.NAME`.")
 
     @property

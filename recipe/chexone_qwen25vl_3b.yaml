@@ -36,6 +36,9 @@ data:
   require_answer: false
   dataloader_num_workers: 4
 
+reward:
+  shared_gpu_memory_gb: 4 # For RadCliQ's three BERT models, which the original also runs on the trainer's GPUs.
+
 algorithm:
   std_epsilon: 1.0e-4
 

@@ -16,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, Node, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 import conf
@@ -118,12 +118,13 @@ def _register(typed: set[str]) -> None:
         if file.name not in ConfigStore.instance().repo.get("recipe", {}):
             _store_recipe(file.stem, file)
 
-    def with_train_files(files: str, value: str, *, _root_: DictConfig) -> str | None:
-        """A `data` group's value, as long as the job trains on that group's own files."""
-        return value if str(_root_.data.train_files).partition("#")[0] == files else None
+    def with_train_files(files: str, value: Any, *, _root_: DictConfig, _node_: Node) -> Any:
+        """A `data` group's value as long as the job trains on that group's own files, and else the key's default."""
+        has_own_files = str(_root_.data.train_files).partition("#")[0] == files
+        return value if has_own_files else SCHEMA.data[_node_._key()]
 
-    def with_train_files_or_typed(files: str, value: str, *, _root_: DictConfig) -> str | None:
-        return value if "data" in typed else with_train_files(files, value, _root_=_root_)
+    def with_train_files_or_typed(files: str, value: Any, *, _root_: DictConfig, _node_: Node) -> Any:
+        return value if "data" in typed else with_train_files(files, value, _root_=_root_, _node_=_node_)
 
     for resolver in (with_train_files, with_train_files_or_typed):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)

@@ -1,11 +1,12 @@
 """Which worker generates, how it is set up, and which tensors it is sent."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.engine_checks import engine_length, sleep_level
 from trainer.job import Job
 from trainer.placement import pool_shapes
+from trainer.plan.layout_check import engine_share
 from workers.models.outline import ModelOutline
 from workers.models.stored_weights import adapter_names
 from workers.rollout.engine import Engine, Shapes
@@ -26,9 +27,12 @@ class EnginePlan:
     merged_scales: dict[str, float] = field(default_factory=dict)  # By layer, if adapters are sent merged.
 
 
-def plan_engine(job: Job) -> EnginePlan:
+def plan_engine(job: Job, device_bytes: int | None = None) -> EnginePlan:
+    """`device_bytes` is the size of the engine's smallest device, once the ranks have said it."""
     config, outline = job.config, job.models["actor"]
     rollout, adapters = config.actor_rollout_ref.rollout, outline.source.adapters
+    if config.trainer.device != "cpu":
+        rollout = replace(rollout, gpu_memory_utilization=engine_share(config, job.models, job.prompts, device_bytes))
     declared = (job.encoder.tokenizer.eos_token_id, *job.checkpoint.stop_tokens)
     stop_tokens = [token for token in declared if token is not None]
     shapes, changing = outline.shapes, set(outline.trained)

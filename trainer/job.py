@@ -6,6 +6,7 @@ from typing import Any
 from conf.schema import Config
 from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
+from trainer.plan.layout_check import Prompts
 from trainer.plan.survey import Survey, total_steps
 from trainer.plan.trial import try_rewards
 from workers.models.checkpoint import Checkpoint
@@ -34,6 +35,10 @@ class Job:
     @property
     def longest_prompt(self) -> int:
         return max(self.train_rows.longest_prompt, self.val_rows.longest_prompt)
+
+    @property
+    def prompts(self) -> Prompts:
+        return Prompts.of(self.train_rows, self.val_rows)
 
     @property
     def total_steps(self) -> int:

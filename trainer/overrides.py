@@ -22,7 +22,7 @@ _HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
 
 def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str]) -> str:
     """`key` comes without Hydra's `+`: the schema, not the user, knows whether a key is new."""
-    key = _canonical(key)
+    key = canonical(key)
     if key.split(".")[0].split("/")[0] == "hydra":
         return f"{key}={value}"
     if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
@@ -64,7 +64,8 @@ def _hydra_reads(value: str, sweeping: bool) -> bool:
         return False
 
 
-def _canonical(key: str) -> str:
+def canonical(key: str) -> str:
+    """Gives the key that an alias stands for."""
     for alias, target in ALIASES.items():
         if key == alias or key.startswith(f"{alias}."):
             key = target + key.removeprefix(alias)

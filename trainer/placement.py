@@ -78,15 +78,32 @@ def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> N
             shapes = pool_shapes(config)
             if _fits(shapes, room) and sum(shape.ranks for shape in shapes.values()) <= for_models:
                 break
+    if trainer.device == "npu" and not _fits(pool_shapes(config), room):
+        _use_nodes_of_16(config, room)
     if not _fits(shapes := pool_shapes(config), room):
         wanted = ", ".join(f"{shape.nodes} x {shape.per_node} for the {role}" for role, shape in shapes.items())
         found = "1 node" if len(nodes) == 1 else f"{len(nodes)} nodes"
         if trainer.device != "cpu":
             found += f" with {', '.join(map(str, nodes))} {label}"
         keys = ", ".join(f"{POOL_KEYS[role]}.{name}" for role in shapes for name in ("nnodes", "n_gpus_per_node"))
-        raise Unreachable(
-            f"The job needs, in nodes x {label} ranks, {wanted}. {place} has {found}. "
-            f"Lower one of {keys}, or set ray_kwargs.ray_init.address to a larger cluster."
+        fix = f"Lower one of {keys}, or set ray_kwargs.ray_init.address to a larger cluster."
+        if max(shape.nodes for shape in shapes.values()) > len(nodes):
+            fix += (
+                " To join nodes, run `ray start --head --port=6379` on one and `ray start --address=HEAD_IP:6379` on "
+                "each other, and add ray_kwargs.ray_init.address=HEAD_IP:6379; see docs/multi-node.md."
+            )
+        raise Unreachable(f"The job needs, in nodes x {label} ranks, {wanted}. {place} has {found}. {fix}")
+
+
+def _use_nodes_of_16(config: Config, room: list[float]) -> None:
+    """Layouts count nodes of 8 NPUs. An Atlas A3 node has 16, and holds the ranks of two."""
+    trainer = config.trainer
+    if trainer.n_gpus_per_node != 8 or trainer.nnodes % 2 or len(pool_shapes(config)) > 1:
+        return
+    if _fits({"actor": PoolShape(trainer.nnodes // 2, 16)}, room):
+        trainer.nnodes, trainer.n_gpus_per_node = trainer.nnodes // 2, 16
+        log.warning(
+            "The nodes have 16 NPUs, so the job runs with trainer.nnodes=%d n_gpus_per_node=16.", trainer.nnodes
         )
 
 

@@ -43,7 +43,7 @@ class Roles:
         variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(own.megatron for own in self.specs.values()) else {}
         self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config), variables)
         facts = run_facts(job.config, job.total_steps, job.columns)
-        scorers = executor.reward_pool(reward.num_workers, reward.num_gpus)
+        scorers = executor.reward_pool(reward.num_workers, reward.num_gpus, reward.shares_devices)
         self.reward = WorkerGroup("reward", scorers, RewardWorker, reward, facts)
         actor = self.specs["actor"]
         self.ranks = {
@@ -67,8 +67,10 @@ class Roles:
             on_start(workers.wait_until_started())
             return workers
 
+        if config.reward.shares_devices:  # Or the engine would take the memory that they load for its own.
+            self.reward.wait_until_started()
         # The engine comes first: it sizes its cache by the memory that it finds free.
-        plan = plan_engine(self.job)
+        plan = plan_engine(self.job, min(self.ranks.get("rollout", self.ranks["actor"]).broadcast(Rank.device_bytes)))
         self.rollout = launch("rollout", plan.worker, specs["actor"], *plan.arguments)
         self.replica_size = plan.replica_size
         actors = launch("actor", ActorWorker, specs["actor"], roles.actor.optim, temperature, plan.merged_scales)

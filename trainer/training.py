@@ -43,7 +43,7 @@ class Training:
             knew_ranks = bool(config.trainer.n_gpus_per_node)
             fit_to_cluster(config, executor)
             if not knew_ranks:
-                check_layout(config, self.job.models, self.job.longest_prompt)
+                check_layout(config, self.job.models, self.job.prompts)
             restarts = 0
             while True:
                 try:

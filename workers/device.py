@@ -122,6 +122,11 @@ class Device:
         is_half = self.compute_dtype != torch.float32
         return self.kind == "cuda" and is_half and torch.cuda.get_device_capability()[0] >= 8
 
+    @property
+    def has_grouped_mm(self) -> bool:
+        """Whether PyTorch's `grouped_mm` is the best product for experts. torch_npu has no kernel for it."""
+        return self.kind != "npu"
+
     def recorder(self, has_experts: bool) -> Recorder | None:
         """Grouped expert products read their sizes on the host, except in bf16 on Hopper and Blackwell."""
         if self.kind != "cuda":

@@ -20,7 +20,7 @@ from workers.cluster.group import T
 from workers.cluster.host import Host
 from workers.cluster.link import Link
 from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, choose_interface
-from workers.device import HARDWARE, Device, count_devices, gpu_problem
+from workers.device import HARDWARE, Device, count_devices, device_memory, gpu_problem
 from workers.models.families.base import Grid
 from workers.models.feature_cache import FeatureCache
 from workers.models.source import ModelSource
@@ -180,6 +180,9 @@ class Rank:
 
     def describe_device(self) -> str:
         return self.device.describe()
+
+    def device_bytes(self) -> int:
+        return device_memory(self.device.kind)
 
     def take_memory_peaks(self) -> dict[str, float]:
         return self.device.take_memory_peaks()

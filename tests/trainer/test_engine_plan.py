@@ -62,7 +62,7 @@ def test_smolvlm_in_small_tiles_is_for_the_native_engine(refused, checkpoint, en
 
 
 def test_an_npu_needs_the_ascend_build():
-    with pytest.raises(Refusal, match="pip install vllm-ascend"):
+    with pytest.raises(Refusal, match=r"container image as docs/npu\.md says"):
         KINDS["vllm"].check_installed(None, "npu")
 
 

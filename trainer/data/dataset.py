@@ -29,7 +29,7 @@ class Dataset:
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
         self.prompt_lengths = np.zeros(0, dtype=int)  # By position.
-        self.has_videos = False
+        self.has_videos = self.has_pictures = False
         self._problems: list[str] = []
         self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
         if self._problems:
@@ -82,6 +82,7 @@ class Dataset:
             return False
         self.columns.update(row.columns, row.extra_info, row.media_columns)
         self.has_videos |= bool(row.videos)
+        self.has_pictures |= bool(row.images or row.videos)
         return True
 
     def _fits(self, length: int, part: Part, index: int) -> bool:

@@ -11,23 +11,25 @@ from conf.architectures import architecture_of
 from conf.errors import Refusal
 from conf.schema import Config
 from trainer.arguments import compose_runs
+from trainer.overrides import canonical
 
 
 def main(arguments: list[str]) -> int:
     """Returns the exit status: 2 if any run of a sweep is refused."""
+    notes = []
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
         if runs and _are_meant_for_gpus(runs, arguments):
-            print("There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those.\n")
+            notes = ["There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those."]
             runs = compose_runs([*(word for word in arguments if word != "device=auto"), "device=gpu"], True)
     except Refusal as refusal:
         return _refuse(refusal)
-    statuses = [0]
+    statuses, typed = [0], {canonical(word.lstrip("+").partition("=")[0]) for word in arguments}
     for number, config in enumerate(runs):
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
-            _plan(config)
+            _plan(config, notes, typed)
         except Refusal as refusal:
             statuses.append(_refuse(refusal))
     return max(statuses)
@@ -44,7 +46,7 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
     )
 
 
-def _plan(config: Config) -> None:
+def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
     # Seconds of imports, which a refused command line skips.
     from trainer.plan.report import report
     from trainer.plan.survey import Survey
@@ -54,9 +56,9 @@ def _plan(config: Config) -> None:
         survey = Survey(config, strict=False)
         trials = try_rewards(survey)
     survey.findings.unchecked["The weights and the run folder"] = "A plan opens neither."
-    print(report(survey, trials, [record.getMessage() for record in warnings]), flush=True)
+    print(report(survey, trials, [record.getMessage() for record in warnings], notes, typed), flush=True)
     survey.findings.refuse_if_any()
-    print("\nThe plan holds, as far as it was checked.")
+    print("\nThe plan holds, as far as it was checked.")  # The first line has scrolled away.
 
 
 @contextlib.contextmanager

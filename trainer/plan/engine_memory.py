@@ -21,9 +21,9 @@ def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> flo
 
 
 def engine_footprint(
-    config: Config, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths, device_bytes: float
+    config: Config, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths, budget: float
 ) -> Footprint:
-    """`spec` is the actor's."""
+    """`spec` is the actor's, and `budget` the engine's share of a device."""
     rollout, computed = config.actor_rollout_ref.rollout, spec.device.compute_dtype.itemsize
     is_native = rollout.name == "native"
     size = 1 if is_native else rollout.tensor_model_parallel_size
@@ -36,9 +36,9 @@ def engine_footprint(
         cache = tokens * per_token
         if is_native and config.trainer.device != "cpu":  # One group runs whatever the budget.
             one_group = (lengths.prompt + rollout.n * lengths.response) * per_token
-            cache = min(cache, max(one_group, rollout.gpu_memory_utilization * device_bytes - weights))
+            cache = min(cache, max(one_group, budget - weights))
     else:
-        cache = max(0.0, rollout.gpu_memory_utilization * device_bytes - weights)
+        cache = max(0.0, budget - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):
         weights = 0
     working = Use(engine_weights=weights, kv_cache=cache)

@@ -20,7 +20,8 @@ class Capacity:
     origin: str  # Of the device's size.
 
     @classmethod
-    def of(cls, config: Config) -> "Capacity":
+    def of(cls, config: Config, reported: int | None = None) -> "Capacity":
+        """`reported` is a device's size as the job's ranks found it."""
         trainer = config.trainer
         ranks = trainer.n_gpus_per_node or 1
         # A laptop's one GPU says nothing about a job for nodes of eight.
@@ -30,6 +31,8 @@ class Capacity:
             return cls(trainer.device_memory_gb * GIB, host, "as set")
         if trainer.device == "cpu":
             return cls(host / ranks, host, "a rank's share of this machine's memory")
+        if reported:
+            return cls(reported, host, "as the ranks found")
         if is_like_a_node:
             return cls(device_memory(trainer.device), host, "as found here")
         origin = f"the usual {HARDWARE[trainer.device].label}; trainer.device_memory_gb sets another size"

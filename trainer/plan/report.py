@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sized
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from conf.schema import Config
 from conf.setting import walk
 from trainer.layout import model_specs
 from trainer.placement import pool_shapes
-from trainer.plan.findings import Verdict
+from trainer.plan.findings import Findings, Verdict
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
@@ -24,21 +24,35 @@ _NO_EFFECT = "No effect: "
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "engine weights", "KV cache", "total")
 
 
-def report(survey: Survey, trials: list[Trial], warnings: list[str]) -> str:
+def verdict(findings: Findings, warnings: list[str]) -> str:
+    def counted(items: Sized, noun: str) -> str:
+        return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
+
+    counts = f"{counted(warnings, 'warning')}, {counted(findings.unchecked, 'item')} not checked"
+    if findings.problems:
+        return f"The job is refused: {counted(findings.problems, 'problem')}, {counts}."
+    return f"The plan holds, as far as it was checked: {counts}."
+
+
+def report(survey: Survey, trials: list[Trial], warnings: list[str], notes: list[str], typed: Collection[str]) -> str:
+    """`typed` has the keys of the command line."""
     layout = survey.layout
+    lowered = layout and layout.memory().lowered_share
     sections = {
+        "Warnings": warnings,
+        "Notes": [*notes, lowered] if lowered else notes,
+        "Not checked": (f"{what}: not checked. {why}" for what, why in survey.findings.unchecked.items()),
         "Batches": _batches(survey),
         "Layout": layout and _layout(layout),
         "Rules": layout and (f"{'ok' if own.verdict == Verdict.HOLDS else 'NO'}  {own.text}" for own in layout.rules()),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(survey),
         f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_trial, trials),
-        "Keys that are accepted and need no effect": _idle_keys(survey.config),
-        "Not checked": (f"{what}: not checked. {why}" for what, why in survey.findings.unchecked.items()),
-        "Warnings": warnings,
+        "Keys that are accepted and need no effect": _idle_keys(survey.config, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
-    return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
+    shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
+    return "\n\n".join([verdict(survey.findings, warnings), *shown])
 
 
 def _batches(survey: Survey) -> Iterator[str]:
@@ -99,7 +113,10 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
         for role, use in memory.phases.items():
             cells = zip(_COLUMNS, (*vars(use).values(), use.total), strict=True)
             yield f"{PHASES[role]:16}" + "".join(f"  {size / GIB:{max(7, len(name))}.2f}" for name, size in cells)
-        yield f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB."
+        yield (
+            f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB, "
+            f"of which pixels take up to {memory.pixels / GIB:.1f} GiB."
+        )
 
 
 def _data(survey: Survey) -> Iterator[str]:
@@ -129,9 +146,10 @@ def _trial(trial: Trial) -> str:
     return f"{trial.label}: {'; '.join(rows) or 'applies to none of the rows that were tried'}"
 
 
-def _idle_keys(config: Config) -> Iterator[str]:
+def _idle_keys(config: Config, typed: Collection[str]) -> Iterator[str]:
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for key, _, member in walk(config):
-        if (doc := member.metadata["rule"].doc).startswith(_NO_EFFECT):
+        is_typed = any(own == key or own.startswith(f"{key}.") for own in typed)
+        if is_typed and (doc := member.metadata["rule"].doc).startswith(_NO_EFFECT):
             by_reason[doc.removeprefix(_NO_EFFECT)][member.name if "_" in member.name else key] = None
     return (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

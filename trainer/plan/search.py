@@ -44,7 +44,28 @@ _SURCHARGES = {
 def nearest(
     config: Config, judge: Callable[[], list[Finding]], wanted: Verdict, count: int, at_worst: Verdict
 ) -> list[str]:
-    """Up to `count` lines of overrides. `judge` looks at `config`, which is changed for the moment."""
+    """Up to `count` lines of overrides, first those that take no more hardware.
+
+    `judge` looks at `config`, which is changed for the moment.
+    """
+    found = _search(config, judge, wanted, count, at_worst=None)
+    if len(found) < count:
+        found += [
+            changes
+            for changes in _search(config, judge, wanted, count, None if found else at_worst, True)
+            if changes not in found
+        ]
+    return [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in found[:count]]
+
+
+def _search(
+    config: Config,
+    judge: Callable[[], list[Finding]],
+    wanted: Verdict,
+    count: int,
+    at_worst: Verdict | None,
+    adds_hardware: bool = False,
+) -> list[Changes]:
     order, found = itertools.count(), list[Changes]()
     queue: list[tuple[float, int, Changes, Finding]] = []
     tried: dict[frozenset[tuple[str, Any]], tuple[float, int, Changes, Finding]] = {}
@@ -69,10 +90,16 @@ def nearest(
             found.append(changes)
         elif len(tried) < _MAX_TRIED / (1 + 2 * len(found)):  # Further choices matter less than the first.
             for key, value in _moves(config, [key for key in worst.keys if key not in changes]):
-                if frozenset((more := changes | {key: value}).items()) not in tried:
+                is_new = frozenset((more := changes | {key: value}).items()) not in tried
+                if is_new and (adds_hardware or not _adds_hardware(config, key, value)):
                     consider(more)
-    found = found or [changes for _, _, changes, worst in sorted(tried.values()) if worst.verdict <= at_worst][:1]
-    return [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in found]
+    if found or at_worst is None:
+        return found
+    return [changes for _, _, changes, worst in sorted(tried.values()) if worst.verdict <= at_worst][:1]
+
+
+def _adds_hardware(config: Config, key: str, value: Any) -> bool:
+    return key.endswith(("nnodes", "n_gpus_per_node")) and value > (_get(config, key) or 0)
 
 
 def _moves(config: Config, keys: list[str]) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from trainer.layout import check_megatron_installed, strategy_problems
 from trainer.placement import check_local_hardware
 from trainer.plan.findings import Findings
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
-from trainer.plan.layout_check import LayoutCheck
+from trainer.plan.layout_check import LayoutCheck, Prompts
 from trainer.plan.models import AssumedCheckpoint, outline_models
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.catalog import resolve_rewards
@@ -54,14 +54,14 @@ class Survey:
         if self.rows:
             findings.problems += self._row_problems(*self.rows)
         if self.models:
-            longest_prompt = max(rows.longest_prompt for rows in self.rows) if self.rows else None
+            prompts = Prompts.of(*self.rows) if self.rows else None
             findings.problems += (of_strategy := list(strategy_problems(config, self.models)))
             findings.problems += engine_problems(config, self.models["actor"])
-            findings.problems += length_problems(config, self.models["actor"], longest_prompt)
+            findings.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
             if of_strategy:  # Its layout may be one that the job has to give up.
                 findings.unchecked["The layout and memory"] = "They depend on the strategy's settings."
             elif config.trainer.n_gpus_per_node:
-                self.layout = LayoutCheck(config, self.models, longest_prompt)
+                self.layout = LayoutCheck(config, self.models, *(prompts or ()))
                 self.layout.report_to(findings)
         findings.attempt("Megatron", check_megatron_installed, config)
         findings.attempt("The engine", check_engine_installed, config)
@@ -143,7 +143,9 @@ class Survey:
                 log.warning(
                     "All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key
                 )
-        if config.reference_is_actor and config.actor_rollout_ref.ref.fsdp_config != FSDPConfig():
+        # Some models' layouts offload the reference, which costs nothing where there is none.
+        of_reference = replace(config.actor_rollout_ref.ref.fsdp_config, param_offload=False)
+        if config.reference_is_actor and of_reference != FSDPConfig():
             log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
         bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
         if None not in bounds and actor.clip_ratio not in (0.2, *bounds):

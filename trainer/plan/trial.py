@@ -16,6 +16,7 @@ from workers.batch import Group, Response
 from workers.cluster.host import Host
 from workers.cluster.shared import Local
 from workers.reward.messages import Outcome, Request
+from workers.reward.sandbox import gpu_advice
 from workers.reward.worker import RewardWorker
 
 ROWS_PER_FILE, ROWS_SHOWN = 3, 3
@@ -33,7 +34,7 @@ def try_rewards(survey: Survey) -> list[Trial]:
     findings, what = survey.findings, "The rewards' scores"
     if not (survey.rewards and survey.rows and any(map(len, survey.rows))):
         findings.unchecked[what] = "They need the rewards and some rows."
-    elif survey.config.reward.num_gpus:
+    elif survey.config.reward.sees_devices:
         findings.unchecked[what] = "They are given accelerators."
     else:
         try:
@@ -68,7 +69,7 @@ def _trials(survey: Survey) -> list[Trial]:
             cause = outcomes[0].message.strip().splitlines()[-1]
             problem = (
                 f"The reward {spec.label} failed on all {len(outcomes)} responses that were tried: {cause}. "
-                "It must give a score for any text."
+                f"It must give a score for any text.{gpu_advice(cause)}"
             )
             is_local = outcomes[0].failure == "timeout" or _is_of_this_machine(cause)
             _note(survey, f"The reward {spec.label}", problem, is_local)

@@ -114,8 +114,8 @@ class Crew:
             name: self._watch(name, pool) for name, pool in self.executor.model_pools(kind, shapes, defaults).items()
         }
 
-    def reward_pool(self, count: int, gpus_each: float) -> Pool:
-        return self._watch("reward", self.executor.reward_pool(count, gpus_each))
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
+        return self._watch("reward", self.executor.reward_pool(count, gpus_each, shares_devices))
 
     def share(self, value: T) -> Shared[T]:
         progress.tick()

@@ -71,7 +71,8 @@ class Launcher(Protocol):
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         """Each rank has a device of its own, and those `defaults` in its environment that the user has not set."""
 
-    def reward_pool(self, count: int, gpus_each: float) -> Pool: ...
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
+        """With `shares_devices`, each worker sees the device of one of the actor's ranks, in turn."""
 
     def share(self, value: T) -> Shared[T]: ...
 

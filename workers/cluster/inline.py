@@ -41,7 +41,7 @@ class InlineExecutor:
         self._export(worker_environment(kind, defaults))
         return dict.fromkeys(shapes, self.models)
 
-    def reward_pool(self, count: int, gpus_each: float) -> Pool:
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
         return self.rewards
 
     def share(self, value: T) -> Local[T]:

@@ -30,6 +30,9 @@ class DeviceHost(RayHost):
         self.address = ray.util.get_node_ip_address()
         self.accelerator = next(iter(ray.get_runtime_context().get_accelerator_ids().get(resource, [])), None)
 
+    def place(self) -> tuple[str, str | None]:
+        return self.node_id(), self.accelerator
+
     def share(self, value: T) -> Stored[T]:
         return Stored(ray.put(value))
 

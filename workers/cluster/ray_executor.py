@@ -31,6 +31,7 @@ from workers.cluster.loopback import bootstrap_home, is_own_cluster
 from workers.cluster.process_groups import children_in_own_groups, guard_raylet
 from workers.cluster.ray_actors import DeviceHost, NodeWatcher, RayHost, Stored
 from workers.device import HARDWARE, worker_environment
+from workers.reward.sandbox import NO_DEVICES
 
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
@@ -98,6 +99,8 @@ class RayExecutor:
     def _begin(self) -> None:
         self.watch = secrets.token_hex(8)
         self._gpus_taken = 0
+        self._kind = "cpu"
+        self._actor_ranks: list[Any] = []
         self._pools: list[RayPool] = []
         self._groups: list[PlacementGroup] = []
         self._locations: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Calls that will say where a worker is.
@@ -120,7 +123,7 @@ class RayExecutor:
         # Ray takes GPUs by a keyword of their own, and a rank reserves no core: on CPU, ranks may outnumber them.
         each = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
         actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceHost)
-        pools: dict[str, Pool] = {}
+        pools: dict[str, RayPool] = {}
         for role, shape in sorted(shapes.items(), key=lambda item: -item[1].per_node):
             group = self._reserve(shape, {resource: TOKEN_CORES if kind == "cpu" else shape.per_node})
             places = (PlacementGroupSchedulingStrategy(group, rank // shape.per_node) for rank in range(shape.ranks))
@@ -128,9 +131,10 @@ class RayExecutor:
                 [actor.options(scheduling_strategy=place).remote(rank, resource) for rank, place in enumerate(places)]
             )
             self._gpus_taken += shape.ranks * (kind == "cuda")
-        return pools
+        self._kind, self._actor_ranks = kind, pools["actor"].actors
+        return dict(pools)
 
-    def reward_pool(self, count: int, gpus_each: float) -> Pool:
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
         free = sum(self.devices_by_node("cuda")) - self._gpus_taken
         if count * gpus_each > free:
             raise Refusal(
@@ -139,8 +143,11 @@ class RayExecutor:
             )
         # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
         actor = _actor(num_gpus=gpus_each)(RayHost)
+        if shares_devices and self._kind != "cpu":
+            return self._pool([actor.options(**self._beside_actor(rank)).remote(rank) for rank in range(count)])
         if not gpus_each:
-            return self._pool([actor.remote(rank) for rank in range(count)])
+            blind = actor.options(runtime_env={"env_vars": {} if shares_devices else NO_DEVICES})
+            return self._pool([blind.remote(rank) for rank in range(count)])
         group = self._wait_for(placement_group([{"GPU": gpus_each}] * count), f"{count} x {gpus_each:g} GPUs")
         places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(count))
         return self._pool([actor.options(scheduling_strategy=place).remote(rank) for rank, place in enumerate(places)])
@@ -181,6 +188,13 @@ class RayExecutor:
         for actor in actors:
             self._locations.put(actor.node_id.remote())
         return self._pools[-1]
+
+    def _beside_actor(self, rank: int) -> dict[str, Any]:
+        """Ray's options for a worker that sees one of the actor's devices, without reserving it."""
+        node_id, device = ray.get(self._actor_ranks[rank % len(self._actor_ranks)].place.remote())
+        variables = NO_DEVICES | {HARDWARE[self._kind].visible_variable: device}
+        place = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        return {"scheduling_strategy": place, "runtime_env": {"env_vars": variables}}
 
     def _start_watchers(self) -> None:
         """On the nodes where workers have come up so far."""
@@ -256,9 +270,14 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
                 address="local",
                 include_dashboard=False,
                 num_cpus=config.num_cpus,
+                object_store_memory=config.object_store_memory,
                 runtime_env=_runtime_env(config, HOME=home),
                 logging_level=logging.WARNING,
             )
+    except ValueError as error:
+        if not config.object_store_memory:
+            raise
+        raise Refusal(f"Ray refuses ray_kwargs.ray_init.object_store_memory: {error}") from None
     finally:
         os.environ["HOME"] = home
 
@@ -266,6 +285,11 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
 def _join_cluster(config: RayInitConfig) -> None:
     if config.num_cpus is not None:
         raise Refusal("A running cluster has its own cores. Remove ray_kwargs.ray_init.num_cpus, or the address.")
+    if config.object_store_memory is not None:
+        raise Refusal(
+            "A running cluster has its own object store. Remove ray_kwargs.ray_init.object_store_memory, and give "
+            "`ray start` the option --object-store-memory."
+        )
     try:
         ray.init(address=config.address, runtime_env=_runtime_env(config), logging_level=logging.WARNING)
     except (ConnectionError, ValueError, RayError) as error:

@@ -10,19 +10,29 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import disable_progress_bars, tqdm
 from safetensors import SafetensorError
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from conf.errors import Refusal, Unreachable
 from conf.paths import fingerprint
+from workers import progress
 from workers.models.attention import IMPLEMENTATION
 from workers.models.families import FAMILIES, Family
 from workers.models.stored_weights import StoredWeights
 from workers.models.tiny import create_if_tiny
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class _DownloadProgress(tqdm):
+    """Counts arriving bytes as progress: another node's download may take longer than start-up may be quiet."""
+
+    def update(self, n: float | None = 1) -> Any:
+        if n:
+            progress.tick()
+        return super().update(n)
 
 
 class Checkpoint:
@@ -106,7 +116,11 @@ class Checkpoint:
         if os.path.isabs(self.path) or self.path.count("/") != 1:
             raise Unreachable(f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id.")
         try:
-            return Path(snapshot_download(self.path, allow_patterns=patterns, ignore_patterns="*/*"))
+            return Path(
+                snapshot_download(
+                    self.path, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_DownloadProgress
+                )
+            )
         except Exception as error:  # The hub client raises its own errors and its HTTP library's.
             raise Unreachable(
                 f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "

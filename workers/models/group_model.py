@@ -7,6 +7,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.device import Device
 from workers.models.attention import AttentionLayout
+from workers.models.experts import use_npu_experts
 from workers.models.feature_cache import FeatureCache
 from workers.models.fused import fuse_norms
 from workers.models.images import ImageEmbedder
@@ -28,6 +29,8 @@ class GroupModel(nn.Module):
         self.uses_flash = device.has_flash and self.config.allows_flash
         if self.uses_flash:  # A CPU has no fused norm to gain by.
             fuse_norms(self.family.layers(self.model)[1])
+        if not device.has_grouped_mm:
+            use_npu_experts(self.model)
         self.images = ImageEmbedder(self.model, source, features, device)
         for index, router in self.family.routers(self.model).items():
             follow_layouts(self.family.layers(self.model)[1][index], router, index)

@@ -22,6 +22,14 @@ from workers.reward.conventions import Scorer
 from workers.reward.messages import Outcome, Request, RunFacts
 
 _PR_SET_PDEATHSIG = 1
+# Otherwise a reward's model would load on the first device, beside a rank and unknown to the plan.
+NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
+
+
+def gpu_advice(error: str) -> str:
+    """For an error that may come from a hidden device."""
+    is_about_devices = any(word in error for word in ("CUDA", "GPU", "NPU"))
+    return " Rewards see a device only with reward.num_gpus or reward.shared_gpu_memory_gb." * is_about_devices
 
 
 class Scorers:
@@ -42,7 +50,7 @@ class Scorers:
                 raise kind(
                     f"Cannot construct the reward {spec.label}: {type(error).__name__}: {error} "
                     f"({frame.filename}, line {frame.lineno}). "
-                    f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE."
+                    f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE.{gpu_advice(str(error))}"
                 ) from None
 
     def score(self, reward: int, requests: list[Request]) -> list[Outcome]:
@@ -85,6 +93,7 @@ class Sandbox:
         """`reward.timeout_s` does not limit loading: a model-based reward may have to download its weights."""
         self.connection, theirs = Pipe()
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1", **environment_for_child()}
+        variables |= {} if self.config.sees_devices else NO_DEVICES
         with theirs:
             self.child = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],

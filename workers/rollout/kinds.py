@@ -38,11 +38,14 @@ class EngineKind:
             return
         if device == "npu":
             fix = (
-                f"Run `pip install {self.npu_module.replace('_', '-')}` in an environment of its own, add {self.label} "
-                "as docs/engines.md says, and set actor_rollout_ref.rollout.python to that one's Python"
+                f"{self.label}'s Ascend build does not install from PyPI, nor beside the trainer. Start from its "
+                "container image as docs/npu.md says, and set LOOKONCE_ENGINE_PYTHON to that image's Python"
             )
         else:
-            fix = f"Run `pip install '.[{self.name}]'` in LookOnce's folder, with that Python"
+            fix = (
+                "On a GPU machine, scripts/train.sh installs it. For an environment of your own, run "
+                f"`pip install -e '.[{self.name}]'` in LookOnce's folder, with that Python"
+            )
         raise Unreachable(f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native.")
 
 

@@ -25,7 +25,7 @@ CAP_IN_TOKENS = 12
 KEYS = {
     "gpu_memory_utilization": 0.3,
     "max_num_seqs": 20,
-    "max_num_batched_tokens": 96,  # Less than a prompt, so that chunks cut through images.
+    "max_num_batched_tokens": 96,  # Less than the prompts together, so that chunks cut through images.
     "max_model_len": 400,
     "cudagraph_capture_sizes": [1, 4],
 }
@@ -199,4 +199,6 @@ def test_the_keys_reach_the_engine(rig, engine):
             "page_size": 1,
         },
     }[engine]
+    if engine == "vllm":  # With videos it is raised, so that vLLM's cache of image features holds a whole one.
+        expected["max_num_batched_tokens"] = max(96, *map(len, rig.prompts))
     assert {name: rig.settings[name] for name in expected} == expected

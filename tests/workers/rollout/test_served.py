@@ -182,7 +182,7 @@ def test_a_missing_engine_is_refused_with_the_install_command(refused, monkeypat
     monkeypatch.delenv("PYTHONPATH", raising=False)
     if not subprocess.run([sys.executable, "-c", f"import {engine}"], capture_output=True).returncode:
         pytest.skip("it is installed")
-    assert f"pip install '.[{engine}]'" in refused({"rollout": engine})
+    assert f"pip install -e '.[{engine}]'" in refused({"rollout": engine})
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from workers.models.attention import AttentionLayout
 from workers.models.routing import Routing
+from workers.training.megatron.experts import GroupedExperts
 
 # Without Transformer Engine, Megatron 0.16 reads this name and never defines it.
 vars(moe_utils).setdefault("te_general_gemm", None)
@@ -75,6 +76,7 @@ class Layers:
 
     def __init__(self, config: Any, use_transformer_engine: bool) -> None:
         self.config = config
+        self.use_transformer_engine = use_transformer_engine
         self.parts: Any = LocalSpecProvider()
         self.norm: Any = RMSNorm
         if use_transformer_engine:
@@ -99,7 +101,10 @@ class Layers:
         )
         mlp = ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
         if has_experts:
-            mlp = get_moe_module_spec_for_backend(self.parts, self.config.num_moe_experts, self.config.moe_grouped_gemm)
+            is_grouped, count = self.config.moe_grouped_gemm, self.config.num_moe_experts
+            mlp = get_moe_module_spec_for_backend(self.parts, count, is_grouped and self.use_transformer_engine)
+            if is_grouped and not self.use_transformer_engine:
+                mlp.submodules.experts.module = GroupedExperts
         submodules = TransformerLayerSubmodules(
             input_layernorm=self.norm,
             self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),

@@ -12,7 +12,6 @@ log = logging.getLogger(__name__)
 TRANSFORMER_ENGINE = "transformer_engine"
 # Overrides that only choose a faster kernel, and the package that has it.
 KERNELS = {
-    "moe_grouped_gemm": TRANSFORMER_ENGINE,
     "moe_permute_fusion": TRANSFORMER_ENGINE,
     "gradient_accumulation_fusion": TRANSFORMER_ENGINE,
     "moe_enable_deepep": "deep_ep",
@@ -22,6 +21,7 @@ OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rop
 OPEN = {
     "override_transformer_config": (
         *KERNELS,
+        "moe_grouped_gemm",
         *("recompute_granularity", "recompute_method", "recompute_num_layers", "moe_router_dtype"),
         *("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_deepep_num_sms", "deterministic_mode"),
         *("bias_activation_fusion", "bias_dropout_fusion", "batch_p2p_comm", "batch_p2p_sync"),

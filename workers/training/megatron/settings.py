@@ -70,7 +70,7 @@ def transformer_config(
     if experts:
         fixed |= {"moe_router_topk": text.num_experts_per_tok, "moe_ffn_hidden_size": text.moe_intermediate_size}
         fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
-        defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": has_transformer_engine(spec)}
+        defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}
     if spec.config.enable_gradient_checkpointing:
         defaults |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     typed = _usable(spec)

@@ -49,7 +49,13 @@ def stage_lengths(layers: int, stages: int, deepstack_taps: int, overrides: dict
 
 
 def check_installed(device: str) -> None:
-    if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
-        raise Unreachable("Megatron-Core is not installed. Run `pip install '.[megatron]'`, or use strategy=fsdp2.")
     if device == "npu" and not importlib.util.find_spec("mindspeed"):
-        raise Unreachable("On an NPU, Megatron needs MindSpeed's adaptor. Install MindSpeed, or use strategy=fsdp2.")
+        raise Unreachable(
+            "On an NPU, Megatron needs MindSpeed, which cannot be installed beside LookOnce: its branch for Megatron "
+            "0.16 requires NumPy 1.26 or older, and LookOnce NumPy 2. Use strategy=fsdp2."
+        )
+    if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
+        raise Unreachable(
+            "Megatron-Core is not installed. On a GPU machine, scripts/train.sh installs it; elsewhere, run "
+            "`pip install -e '.[megatron]'` in LookOnce's folder. Or use strategy=fsdp2."
+        )

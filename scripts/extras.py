@@ -1,0 +1,41 @@
+"""`python scripts/extras.py ARGS`: prints the extras of setup.py that the job needs on a GPU machine, one a line."""
+
+import contextlib
+import io
+import sys
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config
+from trainer.arguments import compose_runs
+
+
+def extras_for(config: Config) -> set[str]:
+    if config.trainer.device != "cuda":
+        return set()
+    roles, extras = config.actor_rollout_ref, set(config.trainer.logger) - {"console"}
+    if roles.rollout.name != "native" and not roles.rollout.python:
+        extras.add(roles.rollout.name)
+    used: list[Any] = [roles.actor, *[roles.ref] * config.needs_reference, *[config.critic] * config.needs_critic]
+    if any(role.strategy == "megatron" for role in used):
+        extras.add("megatron")
+    return extras
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # `--help` and `--cfg` print.
+            runs = compose_runs(arguments, defer_conflicts=True)
+    except Refusal as refusal:
+        print(f"Refused: {refusal}", file=sys.stderr)
+        return 2
+    extras = {extra for config in runs for extra in extras_for(config)}
+    if {"vllm", "sglang"} <= extras:
+        print("Refused: vLLM and SGLang cannot be installed together. Run one sweep for each.", file=sys.stderr)
+        return 2
+    print(*sorted(extras), sep="\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

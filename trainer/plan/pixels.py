@@ -1,0 +1,18 @@
+"""The host memory that a step's pixels take."""
+
+from conf.schema import Config
+from trainer.plan.models import ModelSize
+from workers.cluster.group import PoolShape
+
+
+def pixels_on_a_node(config: Config, model: ModelSize, pool: str, pools: dict[str, PoolShape], tokens: float) -> float:
+    """Bytes on each of a pool's nodes, where a prompt has `tokens` tokens of pictures."""
+    data, rollout, shape = config.data, config.actor_rollout_ref.rollout, pools[pool]
+    prompts = max(data.train_batch_size, data.val_batch_size or 0)
+    batch = prompts * tokens * model.checkpoint.family.blank().pixels.nbytes
+    # The actor's ranks decode the next batch while this one trains. Other pools fetch only this one.
+    stored = 2 if pool == "actor" and data.dataloader_num_workers else 1
+    # vLLM and SGLang get one more copy, on every node of a replica.
+    has_engine = pool == ("rollout" if "rollout" in pools else "actor") and rollout.name != "native"
+    sent = max(1, rollout.tensor_model_parallel_size / shape.per_node) if has_engine else 0
+    return batch * (stored + sent) / shape.nodes

@@ -42,35 +42,56 @@ class Row:
         return self.prompts * (self.lengths.prompt + self.responses * self.lengths.response)
 
 
-def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layers: int, stage: int = 0) -> float:
-    """On a stage of so many layers. Before its first backward pass, a stage sends a micro-batch to each later one."""
-    size, tensor = spec.device.compute_dtype.itemsize, spec.megatron.sizes.tensor if spec.megatron else 1
-    recomputes, in_flight = spec.config.enable_gradient_checkpointing, spec.stages - stage
+@dataclass(frozen=True)
+class Activations:
+    """What exists at each point where a pass may peak. A backward pass meets them in this order."""
 
-    def stack(count: int, one: float, inputs: float, redone: int, together: int = 1) -> tuple[float, float]:
+    at_head: float
+    after_head: float
+    in_last_layer: float
+    in_first_layer: float
+    in_tower: float
+
+    @property
+    def peak(self) -> float:
+        return max(vars(self).values())
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A decoder layer or a block of the tower, on one micro-batch."""
+
+    inputs: float
+    saved: float  # For its backward pass, with its inputs.
+    temporary: float  # The widest tensors that exist besides, such as their gradients.
+
+    def stack(self, count: int, trains: bool, redone: int, together: int = 1) -> tuple[float, float]:
         """What stays until the backward pass, and what exists besides while that redoes `together` layers."""
         if not trains:
-            return 0, one / 2
-        return redone / together * inputs + (count - redone) * one, one * (0.25 + min(together, redone))
+            return 0, self.saved / 2 + self.temporary
+        kept = redone / together * self.inputs + (count - redone) * self.saved
+        return kept, self.saved * min(together, redone) + self.temporary
 
-    states = row.tokens * model.text.hidden_size * size / spec.ranks_per_row
-    kept, working = stack(layers, _layer(model, row, size) / spec.ranks_per_row, states, *_recomputed(spec, layers))
-    if stage == 0 and model.tower_trains:
-        # The plan does not tell a prompt's text from its pictures, and takes all of it for pictures.
-        image_tokens = min(row.prompts * row.lengths.prompt, row.tokens / spec.sequence_size)
-        patches = image_tokens * model.checkpoint.family.merge_size**2
-        inputs = patches * model.vision.hidden_size * size
-        tower_kept, tower_working = stack(
-            model.blocks, patches * _block_per_patch(model, size), inputs, model.blocks * recomputes
-        )
-        pixels = patches * 3 * getattr(model.vision, "temporal_patch_size", 1) * model.vision.patch_size**2 * size
-        kept += tower_kept + pixels + 3 * inputs * (1 + model.checkpoint.family.deepstack_taps)
-        working = max(working, tower_working)
+
+def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layers: int, stage: int = 0) -> Activations:
+    """On a stage of so many layers. Before its first backward pass, a stage sends a micro-batch to each later one."""
+    tensor, in_flight = spec.megatron.sizes.tensor if spec.megatron else 1, spec.stages - stage
+    layer = _layer(model, spec, row)
+    kept, in_layer = layer.stack(layers, trains, *_recomputed(spec, layers))
+    kept += 3 * layer.inputs  # The embeddings, and the last norm's input and output.
+    tower_kept, in_tower = _tower(model, spec, row) if stage == 0 else (0, 0)
+    logits = 0.0
     if in_flight == 1 and not model.is_critic:
         chunk = min(spec.config.logits_chunk_size, row.prompts * row.responses * row.lengths.response)
-        copies = _SPLIT_LOGIT_COPIES if spec.megatron else _LOGIT_COPIES
-        working = max(working, copies * chunk * model.text.vocab_size * 4 / tensor)
-    return (kept + 3 * states) * (in_flight if trains else 1) + working
+        logits = (_SPLIT_LOGIT_COPIES if spec.megatron else _LOGIT_COPIES) * chunk * model.text.vocab_size * 4 / tensor
+    whole = (kept + tower_kept) * (in_flight if trains else 1)
+    return Activations(
+        at_head=whole + logits,
+        after_head=whole,
+        in_last_layer=whole + in_layer,
+        in_first_layer=whole - kept + in_layer,
+        in_tower=whole - kept + in_tower,
+    )
 
 
 def _recomputed(spec: ModelSpec, layers: int) -> tuple[int, int]:
@@ -82,23 +103,55 @@ def _recomputed(spec: ModelSpec, layers: int) -> tuple[int, int]:
     return (min(count, layers), 1) if typed.get("recompute_method") == "block" else (layers, count)
 
 
-def _layer(model: ModelSize, row: Row, size: int) -> float:
-    text = model.text
+def _uses_flash(spec: ModelSpec) -> bool:
+    """Megatron's layers cannot be traced without a GPU, so they get the portable path's larger figures."""
+    is_half = spec.device.compute_dtype.itemsize == 2
+    return spec.device.kind == "cuda" and is_half and spec.config.allows_flash and not spec.megatron
+
+
+def _layer(model: ModelSize, spec: ModelSpec, row: Row) -> _Layer:
+    text, size, flash = model.text, spec.device.compute_dtype.itemsize, _uses_flash(spec)
     queries, keys = (heads * model.head_dim for heads in (text.num_attention_heads, text.num_key_value_heads))
-    # A norm keeps its input in fp32, and its output before and after the weight.
-    per_token = 2 * (4 + 2 * size) * text.hidden_size + 3 * size * queries
+    # The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight.
+    norm = size if flash else 4 + size
+    per_token = 2 * (norm + size) * text.hidden_size
     if model.checkpoint.config.model_type.startswith("qwen3"):
-        per_token += (4 + size) * (queries + keys)
+        per_token += norm * (queries + keys)
     if model.experts:
+        # Each of a token's experts gets a copy of it, and gives a result that is weighted and put back in order.
         per_token += size * text.num_experts_per_tok * (4 * text.moe_intermediate_size + 2 * text.hidden_size)
+        temporary = size * text.num_experts_per_tok * 2 * text.hidden_size
     else:
         per_token += size * 4 * text.intermediate_size
-    # Each response attends to its own copy of the prompt's keys and values, through a mask.
-    seen = row.lengths.prompt + row.responses * (row.lengths.prompt + row.lengths.response)
-    mask = row.lengths.response * (row.lengths.prompt + row.lengths.response / 2) * math.ceil(queries / keys)
-    return row.tokens * per_token + row.prompts * size * (2 * seen * keys + mask)
+        temporary = size * 2 * text.intermediate_size
+    if flash:  # Its inputs and its output, which Ulysses holds before and after the exchange.
+        attention = row.tokens * size * (2 * keys + (2 if spec.sequence_size == 1 else 3) * queries)
+    else:  # Each response attends to its own copy of the prompt's keys and values, through a mask.
+        seen = row.lengths.prompt + row.responses * (row.lengths.prompt + row.lengths.response)
+        mask = row.lengths.response * (row.lengths.prompt + row.lengths.response / 2) * math.ceil(queries / keys)
+        attention = size * (row.tokens * 3 * queries + row.prompts * (2 * seen * keys + mask))
+    tokens = row.tokens / spec.ranks_per_row
+    return _Layer(
+        tokens * size * text.hidden_size, tokens * per_token + attention / spec.ranks_per_row, tokens * temporary
+    )
 
 
-def _block_per_patch(model: ModelSize, size: int) -> float:
-    is_gated = model.checkpoint.config.model_type == "qwen2_5_vl"
-    return size * (11 * model.vision.hidden_size + (4 if is_gated else 2) * model.vision.intermediate_size)
+def _tower(model: ModelSize, spec: ModelSpec, row: Row) -> tuple[float, float]:
+    """What the tower and the aligner keep until the backward pass, and what exists besides while a block runs."""
+    vision, family, size = model.vision, model.checkpoint.family, spec.device.compute_dtype.itemsize
+    # The plan does not tell a prompt's text from its pictures, and takes all of it for pictures.
+    # Prompts are spread along the row, so a rank's stretch of it has its share of them.
+    prompts = min(row.prompts, math.ceil(row.prompts / spec.sequence_size))
+    image_tokens = min(prompts * row.lengths.prompt, row.tokens / spec.sequence_size)
+    patches = image_tokens * family.merge_size**2
+    inputs, wide = (patches * size * width for width in (vision.hidden_size, vision.intermediate_size))
+    # Two norms' inputs and outputs, and attention's. SDPA also keeps the projection that its values are a view of.
+    saved = (8 if _uses_flash(spec) else 11) * inputs + 2 * wide
+    if model.checkpoint.config.model_type == "qwen2_5_vl":  # Its MLP is gated, and its norms keep an fp32 copy.
+        saved += 2 * wide + 2 * 4 * inputs / size
+    redone = model.blocks * spec.config.enable_gradient_checkpointing
+    kept, working = _Layer(inputs, saved, 2 * wide).stack(model.blocks, model.tower_trains, redone)
+    if model.tower_trains:
+        pixels = patches * 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2 * size
+        kept += pixels + 3 * inputs * (1 + family.deepstack_taps)  # Each merger keeps three tensors.
+    return kept, working

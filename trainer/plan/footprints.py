@@ -7,7 +7,8 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from trainer.layout import micro_batch_limits, sections
-from trainer.plan.activations import Lengths, Row, activations
+from trainer.plan.activations import Activations, Lengths, Row, activations
+from trainer.plan.fsdp_peaks import scoring_peak, update_peak
 from trainer.plan.models import Count, ModelSize
 from workers.device import dtype_named
 from workers.rank import ModelSpec
@@ -68,18 +69,13 @@ def model_footprint(
     return max(footprints, key=lambda footprint: footprint.working.total)
 
 
-def _fsdp(spec: ModelSpec, model: ModelSize, ranks: int, active: float) -> Footprint:
+def _fsdp(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations) -> Footprint:
     fsdp, shards = spec.fsdp, spec.shard_size(ranks)
     computed, stored = spec.device.compute_dtype.itemsize, dtype_named(fsdp.model_dtype).itemsize
     trained, unsharded = model.whole.trained * stored / shards, model.cached.total * computed
     sharded = trained + (model.whole.frozen * computed - unsharded) / shards
-    if ranks > 1 or (trained and stored != computed) or fsdp.offload_policy:
-        # The root stays gathered. A unit's gradients exist whole, and once more to be summed.
-        layers = 2 if fsdp.reshard_after_forward else model.layers
-        blocks = 0 if fsdp.reshard_after_forward else model.blocks
-        active += computed * (model.outside_layers.total + layers * model.layer.total + blocks * model.block.total)
-        summed = dtype_named(fsdp.mixed_precision.reduce_dtype).itemsize
-        active += (computed + summed) * (model.outside_layers.trained + model.layer.trained)
+    is_wrapped = bool(ranks > 1 or (trained and stored != computed) or fsdp.offload_policy)
+    active = (update_peak if trained else scoring_peak)(spec, model, ranks, held, is_wrapped)
     if fsdp.offload_policy:
         return Footprint(Use(unsharded, activations=active), Use(unsharded), sharded + 3 * trained)
     working = Use(sharded + unsharded, trained, 2 * trained, active)
@@ -109,7 +105,7 @@ def stage_parameters(spec: ModelSpec, model: ModelSize, stage: int) -> tuple[Cou
 
 
 def _megatron(
-    spec: ModelSpec, model: ModelSize, ranks: int, stage: int, optimizer: dict[str, Any], active: float
+    spec: ModelSpec, model: ModelSize, ranks: int, stage: int, optimizer: dict[str, Any], active: Activations
 ) -> Footprint:
     assert spec.megatron
     own, sizes, computed = spec.megatron.config, spec.megatron.sizes, spec.device.compute_dtype.itemsize
@@ -122,7 +118,7 @@ def _megatron(
     offloaded = optimizer.get("optimizer_offload_fraction", 1) if optimizer.get("optimizer_cpu_offload") else 0
     kept_masters = masters * (1 - offloaded) if optimizer.get("use_precision_aware_optimizer") else masters
     summed = 4 if own.override_ddp_config.get("grad_reduce_in_fp32", True) else computed
-    working = Use(held.total * computed, held.trained * summed, kept_masters + moments * (1 - offloaded), active)
+    working = Use(held.total * computed, held.trained * summed, kept_masters + moments * (1 - offloaded), active.peak)
     resting = Use(
         0 if own.param_offload else working.weights,
         0 if own.grad_offload else working.gradients,

@@ -1,0 +1,145 @@
+"""A training step of the real workers on the traced GPU, as the first of any number of ranks sees it."""
+
+import dataclasses
+import gc
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from conf.schema import Config
+from tests.support.traced_gpu.counts import Counts
+from tests.support.traced_gpu.gpu import TracedGpu
+from tests.support.traced_gpu.runtime import join_fake_ranks
+from tests.support.traced_gpu.workload import Workload
+from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.objective import PolicyObjective
+from trainer.engine_plan import EnginePlan
+from trainer.experience import Experience
+from trainer.layout import micro_batch_limits, model_specs
+from trainer.model_group import ModelGroup
+from trainer.weight_sync import WeightSync
+from workers.actor import ActorWorker
+from workers.batch import Group, Prompt, Response
+from workers.cluster.group import Pending, WorkerGroup
+from workers.cluster.host import Host
+from workers.models.outline import ModelOutline
+from workers.models.source import ModelSource
+from workers.rank import ROLE, Rank
+from workers.ref import BaseOfActor, RefWorker
+from workers.rollout.engine import Sampling
+from workers.rollout.native import NativeEngine
+
+PHASES = ("offload", "weight sync", "prefill", "decoding", "old log-probs", "reference", "update", "optimizer")
+
+
+def trace_step(gpu: TracedGpu, workload: Workload) -> dict[str, Counts]:
+    """The counts of one step, by phase."""
+    return trace_steps(gpu, workload)[0]
+
+
+def trace_steps(gpu: TracedGpu, *workloads: Workload) -> list[dict[str, Counts]]:
+    """One step of each workload, on the first one's models. The others may differ from it in their prompts.
+
+    A short step comes before them. It makes AdamW's state, and runs the checks of first use.
+    """
+
+    def read_zeros(source: ModelSource, name: str, shape: torch.Size, rows: slice = slice(None)) -> torch.Tensor:
+        return torch.zeros(()).expand(shape)[rows]
+
+    gc.disable()  # Or a peak would depend on when the collector happens to run.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSource, "read", read_zeros):
+        config = workloads[0].config(Path(folder))
+        roles = _Roles(gpu, workloads[0], config)
+        roles.run_step(1, dataclasses.replace(workloads[0], groups=1, mini_batches=1), response_length=4)
+        length = config.data.max_response_length
+        return [roles.run_step(step, workload, length) for step, workload in enumerate(workloads, 2)]
+
+
+class _FirstRank:
+    """A pool in which only rank 0 exists. All ranks' work has the same shapes, so its results stand for theirs."""
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks, self.host = ranks, Host(0)
+        self.share = self.host.share
+
+    def __len__(self) -> int:
+        return self.ranks
+
+    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+        result = getattr(self.host, action)(role, *arguments[0])
+        return lambda: [result] * self.ranks
+
+
+class _Roles:
+    def __init__(self, gpu: TracedGpu, workload: Workload, config: Config) -> None:
+        self.gpu, self.config = gpu, config
+        self.pool: Any = _FirstRank(workload.ranks)
+        specs, limits = model_specs(config), micro_batch_limits(config)
+        spec, rollout, workers = specs["actor"], config.actor_rollout_ref.rollout, self.pool.host.workers
+        outline = ModelOutline(spec.source())
+        self.family = outline.source.checkpoint.family
+
+        WorkerGroup(ROLE, self.pool, Rank, workload.ranks, spec.device, spec.config.feature_cache_gb)
+        self.rank = workers[ROLE]
+        self.rank._store = join_fake_ranks(workload.ranks)
+        self._count_as("offload", self.rank, "take_turn")
+
+        engines = None
+        if workload.generates:
+            stop_tokens = [1]  # Every sampled token is 0.
+            engines = WorkerGroup("rollout", self.pool, NativeEngine, spec, rollout, stop_tokens, False)
+            self._count_as("prefill", workers["rollout"], "_begin")
+        optim = config.actor_rollout_ref.actor.optim
+        actors = WorkerGroup("actor", self.pool, ActorWorker, spec, optim, rollout.temperature, {})
+        self.actor: ModelGroup[Any] = ModelGroup(actors, spec, self.pool, limits["old"], limits["actor"])
+        self._count_as("optimizer", workers["actor"].backend.optimizer, "clip_gradients", "step")
+        if engines:
+            bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+            plan = EnginePlan(NativeEngine, (), outline.shapes, set(outline.trained), bucket_bytes)
+            self.sync_weights = WeightSync(plan, self.actor, engines)
+        if config.needs_reference:
+            worker = (BaseOfActor,) if config.reference_is_actor else (RefWorker, specs["ref"], rollout.temperature)
+            references = WorkerGroup("ref", self.pool, *worker)
+            self.ref: ModelGroup[Any] = ModelGroup(references, specs["ref"], self.pool, limits["ref"], limits["ref"])
+
+    def _count_as(self, phase: str, owner: Any, *methods: str) -> None:
+        for name in methods:
+            setattr(owner, name, self.gpu.phase(phase)(getattr(owner, name)))
+
+    def run_step(self, step: int, workload: Workload, response_length: int) -> dict[str, Counts]:
+        """The workers' part of `Loop.run_step`, with no pass skipped."""
+        gpu, data, actor = self.gpu, self.config.data, self.config.actor_rollout_ref.actor
+        gpu.phases.clear()
+        self.rank.enter_step(step)
+        prompts = workload.prompts(self.family, data.max_prompt_length, step)
+        if workload.generates:
+            responses = self._generate(prompts[:: workload.ranks], step, response_length)  # Rank 0 trains on these.
+        else:
+            response = Response.sampled([0] * response_length, [0.0] * response_length, ())
+            responses = (response,) * self.config.actor_rollout_ref.rollout.n
+        batch = Experience.of([Group(prompt, responses) for prompt in prompts])
+        with gpu.phase("old log-probs"):
+            batch.observe(range(len(prompts)), self.actor.score(batch.groups).outputs)
+        if self.config.needs_reference:
+            with gpu.phase("reference"):
+                batch.ref_log_probs = batch.join(own.log_probs for own in self.ref.score(batch.groups).outputs)
+        for mini in map(batch.select, batch.mini_batches(workload.groups * workload.ranks)):
+            totals = Totals.of(mini.mask, mini.kept, data.max_response_length)
+            known = (mini.kept, mini.advantages, mini.trainer_log_probs, mini.ref_log_probs)
+            with gpu.phase("update"):
+                result = self.actor.update(mini.groups, PolicyObjective(actor, totals, *known), actor.optim.lr)
+            assert result.applied
+        return {name: gpu.phases[name] for name in PHASES if name in gpu.phases}
+
+    def _generate(self, prompts: list[Prompt], step: int, length: int) -> tuple[Response, ...]:
+        """One group's responses. All groups' are alike."""
+        rollout = self.config.actor_rollout_ref.rollout
+        with self.gpu.phase("weight sync"):
+            self.sync_weights()
+        sampling = Sampling(rollout.n, length, 0, step, 0, rollout.temperature, rollout.top_k, rollout.top_p)
+        with self.gpu.phase("decoding"):
+            return self.pool.host.workers["rollout"].generate(prompts, sampling)[0].responses

@@ -1,5 +1,6 @@
 """Hands weights or pixels to other processes on this machine, as one block that all map."""
 
+import ctypes
 import math
 import os
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from workers.allocator import fixed_segments
 
+_MFD_CLOEXEC = 1
 _DEVICE_ARGUMENT = 6  # Of `rebuild_cuda_tensor`.
 
 
@@ -73,5 +75,9 @@ class Packer:
 
     def _open_file(self) -> str:
         """Unlike a file in /dev/shm, this one has no size limit, and cannot outlive the process."""
-        self._descriptor = os.memfd_create("lookonce-parcel")
+        # Through the C library, since conda's Python is built without `os.memfd_create`.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lookonce-parcel", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._descriptor = descriptor
         return f"/proc/{os.getpid()}/fd/{self._descriptor}"

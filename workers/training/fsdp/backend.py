@@ -59,7 +59,8 @@ class FSDPBackend(TrainingBackend[Output]):
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
         device, gathered = self.spec.device, {}
         for name in names:
-            own = self.weights[name].detach().to(device.kind, device.compute_dtype)
+            # An offloaded shard is cast after its upload. Before it, the host would do that into pageable memory.
+            own = self.weights[name].detach().to(device.kind, non_blocking=True).to(device.compute_dtype)
             if isinstance(own, DTensor):
                 own = own.full_tensor() if own.device_mesh.size(-1) > 1 else own.to_local()
             gathered[name] = own

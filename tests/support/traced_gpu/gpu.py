@@ -180,7 +180,7 @@ class TracedGpu(TorchDispatchMode):
 
         result = _map(build, operator(*stand_ins, **kwargs))
         self.counts.collectives += 1
-        self.counts.collective_bytes += max(own.nbytes for own in [*inputs, *_tensors([result], {})])
+        self.counts.collective_bytes += max(sum(own.nbytes for own in _tensors([part], {})) for part in (*args, result))
         return result
 
     def _is_pinned(self, operator: OpOverload, /, tensor: Tensor, device: Any = None) -> bool:

@@ -1,0 +1,85 @@
+"""What a step does on a GPU, counted on the traced one."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.runs import FSDP, MODEL, ROLLOUT
+from tests.support.traced_gpu.child import run_traced
+from tests.support.traced_gpu.step import trace_step, trace_steps
+from tests.support.traced_gpu.workload import Workload
+
+pytestmark = pytest.mark.slow
+
+# Qwen3-VL-2B's, as published.
+LAYERS, BLOCKS, PARAMETERS = 28, 24, 2_127_532_032
+PER_LAYER, PER_BLOCK = 50_336_000, 12_596_224
+IMAGE_TOKENS, BYTES_PER_IMAGE_TOKEN = 256, 32 * 32 * 3 * 2  # Each patch holds two frames.
+PROMPT = f"data.max_prompt_length={IMAGE_TOKENS + Workload.text_tokens}"
+SHALLOW = Workload(layers=3, blocks=4, groups=2, overrides=(PROMPT, "data.max_response_length=8"))
+FLASH = "_flash_attention_forward"
+
+
+def with_overrides(workload, *overrides):
+    return replace(workload, overrides=(*workload.overrides, *overrides))
+
+
+def test_a_whole_qwen3_vl_2b_step():
+    tokens = 100
+    phases = run_traced(trace_step, Workload(groups=2, overrides=(PROMPT, f"data.max_response_length={tokens}")))
+    assert phases["weight sync"].collective_bytes == 2 * PARAMETERS
+
+    # Attention takes one call a block. A layer takes one for prompts alone, and two with responses.
+    forward = BLOCKS + 2 * LAYERS
+    passes = {"prefill": BLOCKS + LAYERS, "old log-probs": forward, "reference": forward, "update": 2 * forward}
+    for name, calls in passes.items():
+        assert phases[name].kernels[FLASH] == calls, name
+        pixels = [copy.size for copy in phases[name].copies if copy.dtype == "uint8"]
+        assert pixels == [2 * IMAGE_TOKENS * BYTES_PER_IMAGE_TOKEN], name
+        assert phases[name].totals()["upload_bytes"] < 1.1 * sum(pixels), name
+    assert phases["update"].kernels["_flash_attention_backward"] == forward
+
+    # The update gathers each weight in bf16 once or twice, and sums each gradient in fp32.
+    assert (2 + 4) * PARAMETERS < phases["update"].collective_bytes < (2 + 2 + 4) * PARAMETERS
+    assert phases["optimizer"].kernels["_fused_adamw_"] == 1 == phases["optimizer"].syncs.total()
+
+    # A sync inside a graph would have raised. Each 64 tokens take one pass without a graph, and then one capture.
+    decoding = phases["decoding"]
+    assert (decoding.graph_captures, decoding.graph_replays) == (2, tokens - 1 - 2)
+    assert decoding.syncs.total() <= 2 * tokens + 10
+
+
+def test_decoding_with_experts_and_top_p_has_no_sync_inside_its_graph():
+    workload = with_overrides(SHALLOW, f"{ROLLOUT}.top_p=0.9")
+    decoding = run_traced(trace_step, replace(workload, model="qwen3vl_30b"))["decoding"]
+    assert (decoding.graph_captures, decoding.graph_replays) == (1, 6)
+    assert decoding.kernels["_grouped_mm"] == 2 * SHALLOW.layers * 7
+
+
+@pytest.mark.parametrize("frozen", ["[]", "[vision,aligner]"])
+@pytest.mark.parametrize("model", ["qwen3vl_2b", "qwen25vl_3b"])
+def test_syncs_and_kernels_do_not_grow_with_the_pictures(model, frozen):
+    workload = replace(with_overrides(SHALLOW, f"{MODEL}.freeze={frozen}"), model=model, generates=False)
+    few, many = run_traced(trace_steps, workload, replace(workload, pictures=8))
+    for name in ("old log-probs", "reference", "update"):
+        assert many[name].syncs == few[name].syncs, name
+        assert many[name].kernels == few[name].kernels, name
+    # The first pass is the one that runs a frozen tower.
+    assert many["old log-probs"].kernels[FLASH] == workload.blocks + 2 * workload.layers
+
+
+@pytest.mark.parametrize("ranks", [1, 64])
+def test_offload_goes_through_pinned_memory_and_does_not_block(ranks):
+    keys = (f"{FSDP}.param_offload", f"{FSDP}.optimizer_offload", "actor_rollout_ref.ref.fsdp_config.param_offload")
+    phases = run_traced(trace_step, replace(with_overrides(SHALLOW, *(f"{key}=true" for key in keys)), ranks=ranks))
+    moved = {name: [copy for copy in counts.copies if copy.is_pinned] for name, counts in phases.items()}
+    assert not any(copy.is_blocking for copies in moved.values() for copy in copies)
+    assert moved["offload"] == phases["offload"].copies
+    assert phases["offload"].syncs.total() <= 5  # One for each role's weights or moments that leave.
+
+    shard = (PARAMETERS - (LAYERS - SHALLOW.layers) * PER_LAYER - (BLOCKS - SHALLOW.blocks) * PER_BLOCK) / ranks
+    # In bytes for each of the rank's weights: 4 for a master, 8 for its moments, 2 for the reference's.
+    # The actor leaves for the engine with its moments, and for the reference without.
+    expected = {"offload": 4 + 8 + 4 + 2, "weight sync": 4, "old log-probs": 4, "reference": 2, "update": 4}
+    for name, size in {**expected, "optimizer": 8}.items():
+        assert sum(copy.size for copy in moved[name]) == pytest.approx(size * shard, rel=0.01), name

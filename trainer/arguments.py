@@ -167,6 +167,9 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
                 overrides[key] = "recipe=" + ",".join(map(_recipe_name, value.split(",")))
         elif key in _GROUPS and not value.startswith("{"):
             _check_choices(key, value)
+            if sweeping and "," in value:  # Hydra first composes without the swept values, and some groups have none.
+                overrides[f"{key},"] = f"{key}={value.partition(',')[0]}"
+            overrides.pop(key, None)
             overrides[key] = f"{key}={value}"
             # Once more after the recipe, because what the user typed outranks it.
             overrides[f"{key}@"] = f"+{key}@_global_=${{{key}}}"

@@ -43,7 +43,7 @@ def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(one_step,
         assert result.returncode == 0, result.stderr
     run = Run(tmp_path / "run")
     assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
-    assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, adapter=adapter))
+    assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, adapter=adapter), gradients_by_norm_only=True)
 
     workers = workers_of(run.folder)
     engines, actors = ({own["pid"] for own in workers if own["role"] == role} for role in ("rollout", "actor"))

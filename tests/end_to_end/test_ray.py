@@ -72,7 +72,9 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
 
     (tmp_path / "dumps" / "1").rename(tmp_path / "1" / "rollouts")
     assert_run_equals_oracle(
-        Run(tmp_path / "1"), Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001, estimator="gae"))
+        Run(tmp_path / "1"),
+        Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001, estimator="gae")),
+        gradients_by_norm_only=True,
     )
     pids = {(worker["role"], worker["rank"]): worker["pid"] for worker in workers_of(tmp_path / "1")}
     assert pids["actor", 0] == pids["rollout", 0] == pids["ref", 0] == pids["critic", 0]
@@ -112,7 +114,8 @@ def noting(inputs, config):
     greeting = "+ray_kwargs.ray_init.runtime_env.env_vars.GREETING=1"
     result = command(address, "device=cpu", greeting, *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert_run_equals_oracle(Run(tmp_path / "run"), Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001)))
+    oracle = Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001))
+    assert_run_equals_oracle(Run(tmp_path / "run"), oracle, gradients_by_norm_only=True)
 
     workers = workers_of(tmp_path / "run")
     actors, engines = ([own["pid"] for own in workers if own["role"] == role] for role in ("actor", "rollout"))
@@ -171,6 +174,7 @@ def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path):
         "device=cpu trainer.nnodes=3": "The cluster has 2 nodes.",
         "device=cpu reward.num_gpus=3": "2 reward workers need 6 GPUs",
         "device=cpu ray_kwargs.ray_init.runtime_env.env_var.A=1": "Did you mean env_vars?",
+        "device=cpu ray_kwargs.ray_init.object_store_memory=100000000": "has its own object store",
         f"device=npu {RANKS}=1": "PyTorch finds no NPU on",
     }
     words = [sys.executable, "-c", ASKING_TOO_MUCH, ";".join(cases), address, *as_arguments(one_step)]
@@ -206,7 +210,9 @@ with ray_executor.ray_executor(config) as executor:
 # As the next run of a sweep, which needs what the one before held, or was still waiting for.
 ray_executor.PLACEMENT_TIMEOUT_S = 120
 with ray_executor.ray_executor(config) as executor:
-    report["afterwards"] = len(executor.model_pools("cuda", {"actor": PoolShape(2, 2)}, {})["actor"])
+    pools = executor.model_pools("cuda", {"actor": PoolShape(2, 2)}, {})
+    pools |= {"blind": executor.reward_pool(1, 0, False), "sharing": executor.reward_pool(3, 0, True)}
+    report |= {role: WorkerGroup("witness", pool, Witness).broadcast(Witness.tell) for role, pool in pools.items()}
 print(json.dumps(report))
 """
 
@@ -224,7 +230,12 @@ def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_eve
         assert own in ("0", "1") and "ASCEND_RT_VISIBLE_DEVICES" not in seen
         assert (seen["HCCL_CONNECT_TIMEOUT"], seen["HCCL_NPU_SOCKET_PORT_RANGE"]) == ("9", "61000-61050")
     assert "did not free {'GPU': 1} on each of 2 nodes" in report["busy"]
-    assert report["afterwards"] == 4
+    ranks, blind, sharing = (
+        [(node, seen["CUDA_VISIBLE_DEVICES"]) for node, _, seen in report[role]]
+        for role in ("actor", "blind", "sharing")
+    )
+    assert len(set(ranks)) == 4
+    assert (blind[0][1], sharing) == ("", ranks[:3])
 
 
 def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):

@@ -59,6 +59,32 @@ def flash_on_cpu(forward=_forward, backward=_backward):
         yield
 
 
+@contextlib.contextmanager
+def wide_products_on_cpu():
+    """The products of 16-bit tensors that give fp32, which only CUDA has."""
+
+    def addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+        assert left.dtype == right.dtype != total.dtype == out.dtype == out_dtype
+        return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype), "CPU")
+        library.impl("addmm.dtype_out", addmm, "CPU")
+        yield
+
+
+class TensorCores(TorchDispatchMode):
+    """Multiplies bf16 matrices as a GPU does, summing in fp32. A CPU without AVX-512 takes a hundred times as long."""
+
+    PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.linear.default, aten.matmul.default)
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if operation in self.PRODUCTS and arguments[0].dtype == torch.bfloat16:
+            wide = (None if own is None else own.float() for own in arguments)
+            return operation(*wide, **(keywords or {})).bfloat16()
+        return operation(*arguments, **(keywords or {}))
+
+
 class ListRecorder(TorchDispatchMode):
     """As in a CUDA graph, a replay runs no Python of the model's and uses the recorded memory and numbers."""
 
@@ -86,3 +112,9 @@ class ListRecorder(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **keywords)), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+
+def write_nvidia_smi(folder, answer="NVIDIA H100 80GB HBM3, 580.95.05", status=0):
+    """With `folder` on PATH, the machine looks as if it had a GPU."""
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\nexit {status}\n")
+    (folder / "nvidia-smi").chmod(0o755)

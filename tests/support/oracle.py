@@ -88,12 +88,13 @@ class Learner:
 
 
 class Oracle:
-    def __init__(self, checkpoint, records, settings=None, reward=None, adapter=None):
+    def __init__(self, checkpoint, records, settings=None, reward=None, adapter=None, dtype=torch.float32):
+        """With another `dtype` it is no oracle, and shows how far that type's rounding alone leads from it."""
         self.records = records
         self.reward = reward  # Of a text; for ReMax's baseline.
         self.settings = settings = settings or Settings()
         self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=torch.float32)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=dtype)
         self.reference = copy.deepcopy(self.model)
         self.adapted = None
         if adapter:
@@ -134,7 +135,7 @@ class Oracle:
 
     def score(self, line, model=None):
         """Log-probs and entropy of one line of a rollout dump."""
-        logits = self.logits(line["row"], line["response_ids"], model) / self.settings.temperature
+        logits = self.logits(line["row"], line["response_ids"], model).float() / self.settings.temperature
         distribution = torch.distributions.Categorical(logits=logits)
         return distribution.log_prob(torch.tensor(line["response_ids"])), distribution.entropy()
 

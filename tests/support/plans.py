@@ -26,6 +26,11 @@ class Plan:
         lines = re.findall(r"^ +((?:\S+=\S+ ?)+)$", proposed, re.MULTILINE)
         return [dict(word.split("=") for word in line.split()) for line in lines]
 
+    @property
+    def fullest(self):
+        """GiB in the phase that takes most."""
+        return max(map(float, re.findall(r" (\d+\.\d\d)$", self.section("Memory"), re.MULTILINE)))
+
     def memory(self, phase):
         """GiB by column."""
         numbers = re.search(rf"^  {phase}(.*)", self.section("Memory"), re.MULTILINE)[1].split()

@@ -1,6 +1,7 @@
 """Checkpoints and rows for tests."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 FAMILIES = (*NAMES, "tiny_smolvlm")
 # For tests whose quick run needs only one family.
 EACH_FAMILY = [FAMILIES[0], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[1:])]
+GEOMETRY = Path(__file__).parents[3] / "shared/data/geometry3k"
+needs_geometry = pytest.mark.skipif(not GEOMETRY.is_dir(), reason="the Geometry3K sample is not beside the checkout")
 
 
 def write_checkpoint(folder, name):

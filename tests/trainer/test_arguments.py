@@ -56,6 +56,8 @@ def test_geo3k_is_the_default_and_gives_way_to_ones_own_files():
     assert data.prompt_template.endswith("tags, then give the final answer in \\boxed{}.")
     own = compose("data.train_files=mine.json").data
     assert (own.val_files, own.prompt_template) == ([], None)
+    limits = [(one.max_prompt_length, one.max_response_length, one.filter_overlong_prompts) for one in (data, own)]
+    assert limits == [(1024, 2048, True), (512, 512, False)]
     typed = compose("data=geo3k", "data.train_files=copy.parquet").data
     assert (typed.val_files, typed.prompt_template) == ([], data.prompt_template)
     assert compose("data.prompt_template={prompt}, in \\boxed{}").data.prompt_template == "{prompt}, in \\boxed{}"
@@ -212,3 +214,8 @@ def test_recipe_files_leave_nothing_behind_for_later_jobs(tmp_path):
     with pytest.raises(Refusal, match="total_epochs"):
         compose(f"recipe={bad}")
     assert ConfigStore.instance().list("recipe") == packaged
+
+
+def test_a_sweep_over_a_group_that_has_no_default():
+    runs = compose_runs(["-m", "rollout=native,sglang", "recipe=smoke"])
+    assert [config.actor_rollout_ref.rollout.name for config in runs] == ["native", "sglang"]

@@ -1,5 +1,7 @@
 """What is decided about the engine before it starts."""
 
+import math
+
 import pytest
 
 from conf.errors import Refusal
@@ -93,6 +95,23 @@ def test_lora_is_merged_where_the_engine_cannot_apply_it(
     assert {".lora_" in name for name in plan.changing} == {not merges}
     assert ("model.language_model.layers.0.self_attn.k_proj.weight" in plan.changing) == merges
     assert "model.language_model.embed_tokens.weight" in plan.shapes.keys() - plan.changing
+
+
+@pytest.mark.parametrize("engine", ["vllm", "native"])
+def test_the_engine_gets_what_the_other_roles_leave_of_the_device_that_the_ranks_find(one_step, caplog, engine):
+    settings = {**one_step, **ELSEWHERE, "device": "gpu", RANKS: 1, "rollout": engine}
+    job = checked_job({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.8})
+    kept = 12 * sum(map(math.prod, job.models["actor"].shapes.values()))  # A master weight and two moments, in fp32.
+
+    def share(device_bytes):
+        return plan_engine(job, device_bytes).arguments[0].gpu_memory_utilization
+
+    assert share(100 * kept) == 0.8 and "lowered" not in caplog.text
+    assert share(round(kept / 0.305)) == 0.62
+    assert f"lowered from {ROLLOUT}.gpu_memory_utilization=0.8 to 0.62" in caplog.text
+    assert job.config.actor_rollout_ref.rollout.gpu_memory_utilization == 0.8
+    with pytest.raises(Refusal, match="as the ranks found"):
+        share(kept)
 
 
 def test_engine_kwargs_win_over_defaults_and_not_over_what_must_hold():

@@ -37,6 +37,14 @@ def test_pools_that_could_never_be_placed():
         placed([8, 8], "trainer.nnodes=2", "trainer.n_gpus_per_node=8", OWN_ENGINE)
 
 
+def test_the_30b_model_takes_one_node_of_16_npus_or_says_how_to_join_two():
+    headline = ("model=qwen3vl_30b", "device=npu")
+    assert placed([16], *headline) == {"actor": (1, 16)}
+    assert placed([8, 8], *headline) == {"actor": (2, 8)}
+    with pytest.raises(Refusal, match=r"ray start --head.*ray start --address=.*ray_kwargs\.ray_init\.address="):
+        placed([8], *headline)
+
+
 def test_verls_spellings_and_what_follows_the_actor():
     arguments = ["device=npu", "strategy=fsdp", "algorithm=ppo", f"{ACTOR}.use_kl_loss=true", f"{FSDP}.dtype=float16"]
     arguments += [f"{ACTOR}.ulysses_sequence_parallel_size=4", "critic.model.fsdp_config.dtype=bf16"]

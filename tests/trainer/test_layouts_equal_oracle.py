@@ -127,5 +127,4 @@ def test_skipped_groups_leave_ranks_with_nothing(train, checkpoint, tmp_path, so
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     run = train({**changes, RANKS: 2, "reward.custom_reward_function.name": "score_unless_tied"})
     assert run.metrics[0]["perf/saved_tokens/zero_advantage"] > 0
-    run.gradients = run.gradients if source == "one_tied" else []
     assert_run_equals_oracle(run, Oracle(checkpoint(), records))

@@ -72,6 +72,8 @@ def test_the_other_backends_keys_are_named(one_step, caplog, changes, expected):
 
 
 def test_a_missing_megatron_or_mindspeed_is_refused():
-    expected = "MindSpeed" if importlib.util.find_spec("megatron") else r"pip install '\.\[megatron\]'"
-    with pytest.raises(Refusal, match=expected):
+    with pytest.raises(Refusal, match=r"MindSpeed, which cannot be installed beside LookOnce.*strategy=fsdp2"):
         check_installed("npu")
+    if not importlib.util.find_spec("megatron"):
+        with pytest.raises(Refusal, match=r"pip install -e '\.\[megatron\]'"):
+            check_installed("cuda")

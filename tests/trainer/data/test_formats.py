@@ -9,10 +9,8 @@ import pytest
 from conf.errors import Refusal
 from tests.support.reading import group, prompts_of, rows_of, write_json_lines
 from tests.support.runs import MODEL, code_blocks, run_inline
-from tests.support.samples import noise, record, write_records
+from tests.support.samples import GEOMETRY, needs_geometry, noise, record, write_records
 
-GEOMETRY = Path(__file__).parents[4] / "shared/data/geometry3k"
-needs_geometry = pytest.mark.skipif(not GEOMETRY.is_dir(), reason="the Geometry3K sample is not beside the checkout")
 INSTRUCTION = " Answer in \\boxed{}."
 
 
@@ -72,27 +70,6 @@ def test_real_answers_in_their_usual_spellings(pool):
         right, wrong = spellings[answer]
         scores = started.scores(group([f"\\boxed{{{text}}}" for text in right + wrong], answer))
         assert dict(zip(right + wrong, scores, strict=True)) == {**dict.fromkeys(right, 1), **dict.fromkeys(wrong, 0)}
-
-
-@needs_geometry
-@pytest.mark.slow
-def test_smolvlm_takes_a_step_on_real_problems(tmp_path):
-    files = ",".join(f"{file}#1" for file in in_four_formats(tmp_path))
-    settings = {
-        "model": "smolvlm_256m",
-        "data.train_files": f"[{files}]",
-        "data.train_batch_size": 4,
-        "data.max_pixels": 65536,
-    }
-    settings |= {
-        "data.max_response_length": 12,
-        "actor_rollout_ref.actor.entropy_coeff": 0.01,
-        f"{MODEL}.freeze": "vision",
-    }
-    run = run_inline(tmp_path / "run", {**settings, "actor_rollout_ref.rollout.n": 2, "trainer.total_epochs": 1})
-    assert run.status == 0
-    assert run.metrics[0]["actor/grad_norm"] > 0
-    assert "rewards/geo3k/mean" in run.metrics[0]
 
 
 CLEAN = [

@@ -19,7 +19,7 @@ MUST_DIFFER = {
     # The recipe reads the hub's copy of the data, and names no server of anyone's.
     "geo3k_qwen3vl_2b.slime": {"data.train_files", "data.val_files", "trainer.wandb.host"},
     # The recipes have rewards of their own in place of the user's plugin.
-    "chexone_qwen25vl_3b.swift": {"reward.plugins", "reward.functions"},
+    "chexone_qwen25vl_3b.swift": {"reward.plugins", "reward.functions", "reward.shared_gpu_memory_gb"},
     "ui_qwen25vl_72b_lora.swift": {"reward.plugins", "reward.functions"},
 }
 

@@ -70,21 +70,36 @@ def test_every_layout_that_a_refusal_proposes_passes(plan, settings, expected, n
 
 
 @slow
-def test_verls_30b_layout_is_tight_and_each_fix_ends_the_warning(plan):
+def test_verls_30b_layout_runs_as_it_is_with_a_lower_share(plan):
     settings = {**ON_GPU, "model": "qwen3vl_30b", f"{ACTOR}.use_kl_loss": True}
     result = plan(settings)
-    assert result.status == 0 and "gives the engine 48.0 GiB while the other roles keep 43.4" in result.out
+    assert result.status == 0 and not result.section("Warnings")
+    assert "gpu_memory_utilization=0.6 to 0.38, since the other roles hold 43.4 of its 80.0" in result.section("Notes")
     share = 31.07e9 / 8 / 2**30
     update, scoring, generation = map(result.memory, ("actor's update", "reference pass", "generation"))
     assert [update[name] for name in ("weights", "gradients", "optimizer")] == pytest.approx(
         [4 * share, 4 * share, 8 * share], abs=0.1
     )
     assert (scoring["weights"], scoring["gradients"]) == pytest.approx((6 * share, 0), abs=0.1)
-    assert (generation["engine"], generation["cache"]) == pytest.approx((4 * share, 48 - 4 * share), abs=0.1)
-    assert result.fixes
-    for fix in result.fixes:
-        fixed = plan({**settings, **fix})
-        assert fixed.status == 0 and not fixed.section("Warnings"), fix
+    assert (generation["engine"], generation["cache"]) == pytest.approx((4 * share, 30.4 - 4 * share), abs=0.1)
+    assert not plan({**settings, f"{FSDP}.optimizer_offload": True}).section("Notes")
+
+
+@slow
+def test_an_engine_without_room_is_refused_and_the_advice_takes_no_more_hardware(plan):
+    settings = {**ON_GPU, "model": "qwen3vl_30b", ENGINE: 2, "trainer.device_memory_gb": 78}
+    refused = plan(settings)
+    assert refused.status == 2 and "its 28.9 GiB of weights and a useful cache, but the other roles hold" in refused.err
+    assert len(refused.fixes) == 3 and not any("trainer.n" in key for fix in refused.fixes for key in fix)
+    assert plan({**settings, **refused.fixes[0]}).status == 0
+
+
+@slow
+def test_an_engine_that_stays_awake_leaves_room_for_the_update_and_for_rewards(plan):
+    settings = {**ON_GPU, "model": "qwen3vl_8b", f"{ROLLOUT}.free_cache_engine": False}
+    alone, shared = plan(settings), plan({**settings, "reward.shared_gpu_memory_gb": 8})
+    assert 0.89 * 80 < alone.memory("actor's update")["total"] == alone.fullest <= 0.9 * 80
+    assert shared.memory("generation")["cache"] == pytest.approx(alone.memory("generation")["cache"] - 8, abs=0.02)
 
 
 @slow
@@ -92,7 +107,8 @@ def test_lora_and_offload_leave_the_device_to_the_engine(plan):
     settings = {**ON_GPU, "model": "qwen25vl_72b", "trainer.nnodes": 1, f"{MODEL}.lora_rank": 8}
     settings |= {f"{MODEL}.freeze": "[vision,aligner]", f"{FSDP}.param_offload": True}
     result = plan({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.2})
-    assert result.status == 0 and "leaves no cache for one response beside the engine's 17.1 GiB" in result.out
+    assert result.status == 2 and "17.1 GiB of weights and a useful cache" in result.err
+    assert {f"{ROLLOUT}.gpu_memory_utilization": "0.3"} in result.fixes
     assert result.memory("generation")["weights"] == 0 < result.memory("actor's update")["optimizer"] < 0.2
     assert "105.27M train" in result.out
 

@@ -9,7 +9,8 @@ import transformers
 
 from conf.architectures import ARCHITECTURES, architecture_of
 from tests.support.plans import NO_DATA
-from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, as_arguments
+from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, as_arguments
+from tests.support.workloads import WORKLOADS
 from trainer.arguments import compose_runs
 from trainer.main_ppo import main
 from workers.device import Device
@@ -20,6 +21,7 @@ PUBLISHED = {
     **{"qwen3vl_2b": 2.13, "qwen3vl_4b": 4.44, "qwen3vl_8b": 8.77, "qwen3vl_32b": 33.4, "qwen3vl_30b": 31.1},
     **{"qwen3vl_235b": 235.7, "qwen25vl_3b": 3.75, "qwen25vl_7b": 8.29, "qwen25vl_32b": 33.5, "qwen25vl_72b": 73.4},
 }
+GEO3K_LENGTHS = {"data.max_prompt_length": 1024, "data.max_response_length": 2048}
 VARIANTS = list(itertools.product(("gpu", "npu"), ("vllm", "sglang"), ("fsdp2", "megatron")))
 IN_CI = {("gpu", "vllm", "megatron"), ("npu", "sglang", "fsdp2")}
 
@@ -34,15 +36,32 @@ IN_CI = {("gpu", "vllm", "megatron"), ("npu", "sglang", "fsdp2")}
 )
 def test_each_model_passes_the_plan_with_the_meta_models_parameters(plan, model, device, engine, strategy):
     settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
-    result = plan({**NO_DATA, **settings, f"{ACTOR}.use_kl_loss": True})
+    result = plan({**NO_DATA, **GEO3K_LENGTHS, **settings, f"{ACTOR}.use_kl_loss": True})
     assert result.status == 0, result.err
-    # Only verl's own layout for the 30B model is tight.
-    assert bool(result.section("Warnings")) == ((model, strategy) == ("qwen3vl_30b", "fsdp2"))
+    assert not result.section("Warnings")
+    assert result.fullest <= 0.95 * {"gpu": 80, "npu": 64}[device]
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**ARCHITECTURES[model].config_json())
         count = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
     assert f"{count / 1e9:.2f}B parameters" in result.section("Layout")
     assert round(count / 1e9, len(str(PUBLISHED[model]).partition(".")[2])) == PUBLISHED[model]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3vl_2b", "qwen25vl_3b", "qwen3vl_4b"])
+def test_a_small_model_fits_one_card_with_a_reference(plan, model):
+    result = plan({**NO_DATA, **GEO3K_LENGTHS, "model": model, "device": "gpu", RANKS: 1, f"{ACTOR}.use_kl_loss": True})
+    assert result.status == 0
+    assert result.fullest <= 0.95 * 80
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "size"), [("gpu", 80), ("npu", 64)])
+@pytest.mark.parametrize("recipe", sorted(file.name.partition(".")[0] for file in WORKLOADS.glob("*.args")))
+def test_each_recipe_fits(plan, recipe, device, size):
+    result = plan({**NO_DATA, "recipe": recipe, "device": device})
+    assert result.status == 0, result.err
+    assert result.fullest <= 0.95 * size
 
 
 def layout_of(settings):

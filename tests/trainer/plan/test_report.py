@@ -71,14 +71,31 @@ def test_what_is_out_of_reach_is_listed_and_nothing_is_written(plan, on_cpu, tmp
     assert result.status == 0 and not (tmp_path / "run").exists()
     for what in ("hardware", "rewards", "data", "engine"):
         assert f"The {what}: not checked." in result.section("Not checked")
-    assert result.out.count("use_remove_padding") == 1
+    count = result.section("Not checked").count(": not checked.")
+    assert result.out.startswith(f"The plan holds, as far as it was checked: 0 warnings, {count} items not checked.\n")
+    assert "need no effect" not in result.out
+
+
+def test_only_the_idle_keys_that_were_typed_are_listed(plan, on_cpu):
+    result = plan({**on_cpu, **NO_DATA, f"+{MODEL}.use_remove_padding": True, "reward_model.reward_manager": "naive"})
+    names = [line.partition(":")[0].strip() for line in result.section("Keys that are accepted").splitlines()]
+    assert sorted(names) == ["reward.reward_manager.name", "use_remove_padding"]
+
+
+def test_host_memory_counts_the_pixels(plan):
+    settings = {**NO_DATA, "device": "gpu", "data.max_prompt_length": 1024}
+    # 1024 prompts of 1024 tokens, each of 2 frames x 32 x 32 x 3 bytes: two batches in Ray's store, one in vLLM.
+    assert "18.0 GiB, of which pixels take up to 18.0 GiB" in plan(settings).section("Memory")
+    assert "GiB of it for pixels" in plan({**settings, "data.train_batch_size": 2**17}).section("Warnings")
 
 
 def test_a_short_engine_length_warns_and_a_bad_file_is_refused(plan, on_cpu, tmp_path):
     result = plan({**on_cpu, f"{ROLLOUT}.max_model_len": 512, "reward.timeout_s": None})
     assert result.status == 0 and f"set {ROLLOUT}.max_model_len=520" in result.section("Warnings")
+    assert ": 1 warning, " in result.out.partition("\n")[0]
     (tmp_path / "rows.parquet").write_text("not parquet")
-    assert plan({**on_cpu, "data.train_files": tmp_path / "rows.parquet"}).status == 2
+    refused = plan({**on_cpu, "data.train_files": tmp_path / "rows.parquet"})
+    assert refused.status == 2 and refused.out.startswith("The job is refused: 1 problem, 0 warnings, ")
 
 
 @slow

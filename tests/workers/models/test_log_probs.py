@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.gpu_stand_ins import wide_products_on_cpu
 from tests.support.runs import MODEL
 from workers.models.log_probs import chunked_log_probs
 
@@ -59,3 +60,20 @@ def test_a_whole_step_makes_logits_only_for_response_chunks(train):
     assert max(rows) == 7
     # Once forward, and once more in the backward pass.
     assert sum(rows) == 2 * sum(len(line["response_ids"]) for line in run.rollouts())
+
+
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+def test_in_bf16_the_heads_gradient_is_summed_in_fp32_and_a_gpus_logits_are_not_rounded(monkeypatch, on_a_gpu):
+    monkeypatch.setattr("workers.models.log_probs.widens_products", lambda tensor: on_a_gpu)
+    torch.manual_seed(0)
+    head = torch.nn.Linear(32, 100, bias=False, dtype=torch.bfloat16)
+    # Alike, so that each chunk adds the same to the gradient. A sum in bf16 would stop growing after 256 of them.
+    hidden, labels = (10 * torch.randn(32)).bfloat16().expand(1024, -1), torch.zeros(1024, dtype=torch.long)
+    with wide_products_on_cpu():
+        log_probs, _ = chunked_log_probs(head, hidden, labels, temperature=1.0, chunk_size=1)
+        (gradient,) = torch.autograd.grad(log_probs.sum(), head.weight)
+    weight = head.weight.detach().double().requires_grad_()
+    expected = (hidden.double() @ weight.T).log_softmax(dim=1)[:, 0]
+    (exact,) = torch.autograd.grad(expected.sum(), weight)
+    assert (gradient - exact).norm() < 0.05 * exact.norm()
+    assert ((log_probs - expected).abs().max() < 1e-5) == on_a_gpu

@@ -297,3 +297,10 @@ def test_a_failure_zeroes_only_its_own_rewards_numbers(pool, reward_file):
 
 def test_a_route_by_a_column_that_no_row_has(refused):
     assert "no row has the column" in refused({"reward.routes.compute_score.task": "x"})
+
+
+@pytest.mark.parametrize(("changes", "expected"), [({}, 0), ({"reward.shared_gpu_memory_gb": 2}, 3)], ids=str)
+def test_rewards_see_a_device_only_on_purpose(pool, reward_file, monkeypatch, changes, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    source = "import os\ndef compute_score(**row): return len(os.environ['CUDA_VISIBLE_DEVICES'])"
+    assert pool({**reward_file(source), **changes}).scores(group(["a"])) == [expected]

@@ -1,5 +1,7 @@
 """What every engine must do. Each engine and family starts once, and the tests leave its weights as they were."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -12,6 +14,7 @@ from tests.support.runs import MODEL, ROLLOUT
 from tests.support.samples import noise, record, video, write_records
 from workers.cluster.host import WorkerError
 from workers.rollout.engine import Engine
+from workers.rollout.process import EngineProcess
 
 IN_CI = {("vllm", "tiny_qwen25vl"), ("vllm", "tiny_qwen3vl_moe"), ("sglang", "tiny_qwen3vl")}
 CASES = [
@@ -182,6 +185,19 @@ def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
     assert patches == 4 * prompt.image_slots.sum()
     # vLLM shares whole blocks only, and SGLang all but two tokens.
     assert len(prompt) <= tokens <= len(prompt) + 8 * (len(prompt) % 32 if engine == "vllm" else 2)
+
+
+def test_pixels_reach_the_engine_as_bytes_outside_its_pipe(rig, oracle, engine, monkeypatch):
+    """Without the video, whose normalization differs in the tiny Qwen3-VL, the engine normalises on its device."""
+    if engine == "native":
+        pytest.skip("it shares the rank's process")
+    sent, call = [], EngineProcess.call
+    monkeypatch.setattr(EngineProcess, "call", lambda *all_of: sent.append(all_of[1:]) or call(*all_of))
+    assert_engine_agrees(rig.generate(rig.prompts[:3]), oracle)
+    (message,) = (own for own in sent if own[0] == "generate")
+    pixels = {image.key: image.pixels.get() for prompt in rig.prompts[:3] for image in prompt.images}
+    assert (message[-1].dtype, message[-1].shapes) == (torch.uint8, {key: own.shape for key, own in pixels.items()})
+    assert len(pickle.dumps(message)) < min(own.nbytes for own in pixels.values())
 
 
 def test_the_keys_reach_the_engine(rig, engine):

@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from workers.device import count_devices
+from workers.device import count_devices, product_in_fp32
+from workers.rollout.servers.parcels import Packer
 
 SENDER = """
 import pickle, subprocess, sys, torch
@@ -36,3 +38,12 @@ def test_another_process_sees_the_tensors(kind, expandable):
     result = subprocess.run([sys.executable, "-c", SENDER, kind], env=environment, stdout=subprocess.PIPE, check=True)
     place = "cuda" if kind == "cuda" else "cpu"
     assert pickle.loads(result.stdout) == {"turned": (place, [[0, 3], [1, 4], [2, 5]]), "row": (place, [3, 4, 5])}
+
+
+def test_an_npu_that_poses_as_cuda_sends_through_host_memory(monkeypatch):
+    """MindSpeed makes `is_cuda` true of an NPU's tensors."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    packer, matrix = Packer(), torch.eye(2, dtype=torch.bfloat16)
+    assert packer.pack({"matrix": matrix}).open()["matrix"].equal(matrix)
+    assert product_in_fp32(matrix[None], matrix[None]).equal(torch.eye(2)[None])
+    packer.release()

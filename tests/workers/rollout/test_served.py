@@ -17,6 +17,7 @@ from tests.support.oracle import Oracle, part_of
 from tests.support.processes import assert_all_ended, workers_of
 from tests.support.runs import FSDP, MODEL, RANKS, ROLLOUT, as_arguments, read_lines
 from tests.support.samples import RECORDS, write_adapter
+from workers.allocator import set_cuda_defaults
 from workers.rollout.kinds import KINDS
 from workers.rollout.process import EngineProcess, engine_environment
 
@@ -74,8 +75,9 @@ def test_an_adapter_survives_deep_sleep_small_buckets_and_resuming(train, checkp
     adapter = write_adapter(tmp_path / "adapter", checkpoint(), parts)
     changes = {"rollout": engine, f"{MODEL}.lora_adapter_path": adapter, f"{ROLLOUT}.sleep_level": 2, BUCKET: 0.001}
     run = train({**changes, "trainer.save_freq": 1, "trainer.total_training_steps": 2})
-    train({**changes, "trainer.save_freq": 1, "trainer.total_training_steps": 3}, into=run)
-    run.gradients = run.update_log_probs = []
+    resumed = train({**changes, "trainer.save_freq": 1, "trainer.total_training_steps": 3}, into=run)
+    run.gradients += resumed.gradients
+    run.update_log_probs += resumed.update_log_probs
     assert len(run.metrics) == 3
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS, adapter=adapter))
 
@@ -195,3 +197,19 @@ def test_an_engine_that_sleeps_gets_no_expandable_segments(monkeypatch, sleeps, 
             engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps)[name]
             == f"max_split_size_mb:64,{expected}"
         )
+
+
+def test_an_engine_inherits_none_of_the_trainers_tuning(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    set_cuda_defaults()
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"].startswith("expandable_segments:True")
+    environment = engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
+    assert not environment.keys() & os.environ.keys()
+
+
+def test_an_engine_finds_the_programs_of_its_own_environment(tmp_path):
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "$PATH" >{tmp_path}/path')
+    python.chmod(0o755)
+    with pytest.raises(RuntimeError, match="ended in start"):
+        EngineProcess(KINDS["sglang"], str(python), {"PATH": "/usr/bin"}).call("start")
+    assert (tmp_path / "path").read_text() == f"{tmp_path}:/usr/bin\n"

@@ -49,7 +49,7 @@ def prepare_environment(on_gpu: bool, scratch: Path) -> None:
         sys.path.append(str(bundle.PACKAGES))  # Last, so that the machine's own packages win.
     if not on_gpu:
         sys.path.insert(0, str(bundle.ROOT / "tests/cpu_shims"))  # With these, Megatron and the engines run on a CPU.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty list to mean that GPUs will come later.
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
         PYTHONPATH=os.pathsep.join(sys.path),

@@ -17,7 +17,7 @@ import torch
 from scripts.gpu_check.bundle import commit
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.stages import PRELOADED
-from tests.support.gpu_stand_ins import ListRecorder, flash_on_cpu
+from tests.support.gpu_stand_ins import ListRecorder, flash_on_cpu, wide_products_on_cpu
 from workers.device import Device, Recorder, Tensors, count_devices, device_memory, gpu_problem
 
 T = TypeVar("T")
@@ -59,9 +59,11 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def use_stand_ins() -> None:
-    """For the rest of this process, the CPU takes the GPU's paths for attention and for replayed decoding."""
+    """For the rest of this process, the CPU takes the GPU's paths for attention, logits and replayed decoding."""
     _STAND_INS.enter_context(flash_on_cpu())
     _STAND_INS.enter_context(mock.patch.object(Device, "has_flash", True))
+    _STAND_INS.enter_context(wide_products_on_cpu())
+    _STAND_INS.enter_context(mock.patch("workers.models.log_probs.widens_products", lambda tensor: True))
     _STAND_INS.enter_context(mock.patch.object(Device, "recorder", lambda *_: ListRecorder().record))
 
 
@@ -92,6 +94,7 @@ def versions(machine: Machine, _: str) -> Iterator[Figures]:
     """Fails, with the cause, if there is no usable GPU or a package that the other stages need does not import."""
     yield {"commit": commit(), "python": platform.python_version(), "torch": torch.__version__}
     yield {name: version for name in _PACKAGES if (version := _version(name))}
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # With it, a GPU counts even if its driver is too old.
     if not machine.gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         absent = "PyTorch finds no NVIDIA GPU" + ("." if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}.")

@@ -145,7 +145,10 @@ def _run_stage(stage: Stage, log: Path, messages: Path) -> None:
         send(verdict=("skipped", str(skip)))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        send(verdict=("failed", f"{type(error).__name__}: {error}"))
+        first, *rest = f"{type(error).__name__}: {error}".strip().splitlines()
+        # A worker's error quotes its traceback, whose last unindented lines have the cause.
+        cause = [line for line in rest if not line.startswith(" ")][-2:] if "Traceback" in str(error) else rest
+        send(verdict=("failed", " ".join(filter(None, map(str.strip, (first, *cause))))))
     sys.stdout.flush()
     os._exit(0)  # A normal exit waits for threads and process groups, which a failure may have left stuck.
 

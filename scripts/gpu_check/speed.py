@@ -111,7 +111,7 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
         for seed, (rows, mode) in enumerate([(few, "graph"), (many, "graph"), (few, "eager")]):
             side.start_engine(stop_tokens, enforce_eager=mode == "eager")
             prompts = side.inputs.prompts(next(replace(case, prompts=rows // sampling.n).batches(seed)))
-            _generate(side, prompts, replace(sampling, max_tokens=4))  # It warms up, and fills the feature cache.
+            _generate(side, prompts, replace(sampling, max_tokens=4))  # A warm-up.
             prefill_s = _generate(side, prompts, replace(sampling, max_tokens=1))[0]
             recordings.clear()
             seconds, generated = _generate(side, prompts, sampling)

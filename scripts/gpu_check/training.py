@@ -12,6 +12,7 @@ from torch import Tensor
 
 import trainer.launch
 from scripts.gpu_check.machine import Machine, expect, use_stand_ins
+from scripts.gpu_check.routing import Routes, collecting_routes, following_routes
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.tiny_job import DENSE, LOG_PROB_BOUND, MOE, engine_error, tiny_job
 from tests.support import megatron_runs as megatron
@@ -74,14 +75,15 @@ def against_oracle(machine: Machine, name: str) -> Iterator[Figures]:
     variant, folder = variants(machine.gpus)[name], machine.scratch / name
     if machine.gpus < variant.gpus:
         raise Skip(f"It needs {variant.gpus} GPUs, and this machine has {machine.gpus}.")
-    with tiny_job(machine, folder, variant.family) as settings:
+    with tiny_job(machine, folder, variant.family) as settings, collecting_routes() as routes:
         adapter = write_adapter(folder / "adapter", folder / "model", "all") if variant.lora else None
         settings |= {f"{MODEL}.lora_adapter_path": adapter, f"{MODEL}.freeze": f"[{','.join(variant.freeze)}]"}
         settings |= {f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.kl_loss_coef": KL_COEFFICIENT, "trainer.save_freq": 1}
+        settings |= {f"{ACTOR}.router_replay.mode": "R3"} if variant.family == MOE else {}
         for steps in range(1 if variant.resumes else STEPS, STEPS + 1):
             run = _train(machine, variant, folder / "run", settings | {"trainer.total_training_steps": steps})
     oracle = Oracle(folder / "model", RECORDS, Settings(freeze=variant.freeze, kl_coef=KL_COEFFICIENT), adapter=adapter)
-    errors = _errors(megatron.with_gradients(run), oracle)
+    errors = _errors(megatron.with_gradients(run), oracle, routes)
     yield errors
     bounds = {"engine_log_prob_error": LOG_PROB_BOUND, "grad_norm_error": GRAD_NORM_BOUND, "adamw_error": BOUND}
     over = [
@@ -124,7 +126,7 @@ def raising_failures() -> Iterator[None]:
         raise errors[0]
 
 
-def _errors(run: Any, oracle: Any) -> dict[str, float]:
+def _errors(run: Any, oracle: Any, routes: list[Routes]) -> dict[str, float]:
     """Each kind of error, at the step where it is largest.
 
     The oracle starts each step from the run's own weights, so that rounding does not add up. A plain AdamW that is
@@ -137,7 +139,8 @@ def _errors(run: Any, oracle: Any) -> dict[str, float]:
     for step, (record, gradients) in enumerate(zip(run.metrics, run.gradients, strict=True), 1):
         lines, saved = run.rollouts(step), megatron.stored(run.folder / f"global_step_{step}/actor", WEIGHTS)
         errors = {"engine_log_prob_error": engine_error(lines, oracle)}
-        (update,) = oracle.step(lines)
+        with following_routes(oracle, routes[step - 1]):
+            (update,) = oracle.step(lines)
         by_part = gradient_errors_by_part(gradients, update.gradients)
         errors |= {f"{part}_gradient_error": error for part, error in by_part.items()}
         errors["grad_norm_error"] = abs(record["actor/grad_norm"] / update.grad_norm - 1)

@@ -1,0 +1,62 @@
+"""Makes the oracle's routers choose the experts that a run's did.
+
+In bf16 a router breaks some near ties the other way than in fp32. A few such tokens move a tiny model's gradient
+several times further than rounding does, so a comparison with free routers would fail now and then.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from trainer.model_group import ModelGroup
+from workers.batch import Group
+
+# By row and response: [tokens of both but the last, layers, experts a token]
+Routes = dict[tuple[int, tuple[int, ...]], Tensor]
+
+
+@contextlib.contextmanager
+def collecting_routes() -> Iterator[list[Routes]]:
+    """Collects, for each update, the experts that it is told to replay. Without routing replay there are none."""
+    by_update: list[Routes] = []
+    update = ModelGroup.update
+
+    def note_and_update(role: ModelGroup[Any], groups: list[Group], *arguments: Any) -> Any:
+        by_update.append({})
+        for prompt, response in ((group.prompt, response) for group in groups for response in group.responses):
+            if prompt.experts is not None and response.experts is not None:
+                by_update[-1][prompt.row, tuple(response.token_ids)] = torch.cat([prompt.experts, response.experts])
+        return update(role, groups, *arguments)
+
+    with mock.patch.object(ModelGroup, "update", note_and_update):
+        yield by_update
+
+
+@contextlib.contextmanager
+def following_routes(oracle: Any, routes: Routes) -> Iterator[None]:
+    """The oracle's policy follows the routes. Its reference chooses freely, as the run's does."""
+    left: dict[int, Tensor] = {}  # By layer, of the tokens that are still to come. A sample may take two calls.
+    plain_logits = oracle.logits
+
+    def logits(row: int, response_ids: list[int], model: nn.Module | None = None) -> Tensor:
+        left.update(enumerate(routes[row, tuple(response_ids)].long().unbind(dim=1)))
+        return plain_logits(row, response_ids, model)
+
+    def reroute(layer: int, _: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        router_logits, _weights, chosen = output
+        given, left[layer] = left[layer][: len(chosen)], left[layer][len(chosen) :]
+        experts = torch.cat([given, chosen[len(given) :]])  # A response's last token predicts nothing.
+        shares = router_logits.softmax(dim=-1).gather(1, experts)
+        return router_logits, shares / shares.sum(dim=1, keepdim=True), experts
+
+    with contextlib.ExitStack() as stack:
+        if routes:
+            stack.enter_context(mock.patch.object(oracle, "logits", logits))
+            for number, layer in enumerate(oracle.model.model.language_model.layers):
+                stack.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(reroute, number)))
+        yield

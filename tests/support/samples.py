@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 
 FAMILIES = (*NAMES, "tiny_smolvlm")
+# The MoE with every expert chosen. In 16 bits, a near tie would now and then send a token elsewhere than the oracle.
+ALL_EXPERTS = "tiny_qwen3vl_moe+all"
 # For tests whose quick run needs only one family.
 EACH_FAMILY = [FAMILIES[0], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[1:])]
 GEOMETRY = Path(__file__).parents[3] / "shared/data/geometry3k"
@@ -24,7 +26,7 @@ def write_checkpoint(folder, name):
     if name == "tiny_smolvlm":
         write_smolvlm(folder)
     else:
-        write_random_checkpoint(folder, name, Shape())
+        write_random_checkpoint(folder, name.removesuffix("+all"), Shape())
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     noise = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -34,6 +36,8 @@ def write_checkpoint(folder, name):
     # One token in six ends a response, so that lengths differ.
     model.generation_config.eos_token_id = list(range(0, 320, 6))
     model.config.text_config.attention_dropout = 0.5  # Every pass must leave it off.
+    if name == ALL_EXPERTS:
+        model.config.text_config.num_experts_per_tok = model.config.text_config.num_experts
     model.save_pretrained(folder)
 
 

@@ -9,7 +9,7 @@ from tests.support.comparison import assert_near_by_part
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
-from tests.support.samples import FAMILIES, RECORDS
+from tests.support.samples import ALL_EXPERTS, FAMILIES, RECORDS
 from trainer.arguments import compose_runs
 from workers.device import worker_environment
 from workers.training import loss_scale
@@ -43,9 +43,9 @@ def test_npu_workers_get_their_environment_unless_the_user_set_it(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "dtype", "changes"),
     [
-        *((family, "bf16", {}) for family in FAMILIES),
+        *((ALL_EXPERTS if "moe" in family else family, "bf16", {}) for family in FAMILIES),
         (FAMILIES[0], "fp16", {}),
-        (FAMILIES[1], "bf16", {RANKS: 2, SEQUENCE: 2, f"{FSDP}.mixed_precision.reduce_dtype": "bf16"}),
+        (ALL_EXPERTS, "bf16", {RANKS: 2, SEQUENCE: 2, f"{FSDP}.mixed_precision.reduce_dtype": "bf16"}),
     ],
     ids=str,
 )

@@ -115,7 +115,7 @@ def test_lora_and_offload_leave_the_device_to_the_engine(plan):
 
 @slow
 def test_long_responses_are_split_and_recomputation_is_counted(plan):
-    long = plan({**ON_GPU, "model": "qwen3vl_8b", "data.max_response_length": 65536})
+    long = plan({**ON_GPU, "model": "qwen3vl_8b", "data.max_response_length": 196608})
     assert long.status == 0 and "may not fit" in long.out and SEQUENCE in long.fixes[0]
 
     def activations(**overrides):

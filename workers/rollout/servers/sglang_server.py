@@ -273,7 +273,7 @@ def _normalize_on_device(scheduler: Any, normalization: Normalization | None) ->
     """The tower gets the bytes in its own type, which holds every whole number to 256 exactly."""
 
     def normalized(tower: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return normalization and (normalization.apply(inputs[0], tower.dtype), *inputs[1:])
+        return (normalization.apply(inputs[0], tower.dtype), *inputs[1:]) if normalization else None
 
     if hook := getattr(scheduler, "normalization_hook", None):
         hook.remove()

@@ -14,7 +14,7 @@ from tests.support.formulas import Settings
 from tests.support.megatron_runs import MEGATRON, OPTIMIZER, TRANSFORMER, layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, load_weights
-from tests.support.samples import RECORDS, write_records
+from tests.support.samples import ALL_EXPERTS, RECORDS, write_records
 
 pytestmark = needs_megatron
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -128,13 +128,13 @@ def test_skipped_groups_leave_ranks_with_nothing(train, checkpoint, tmp_path, so
     ],
 )
 def test_half_precision_keeps_fp32_masters_and_resumes(train, checkpoint, dtype, changes):
-    changes = {**changes, **layout(4, tp=2, ep=2), f"{MEGATRON}.dtype": dtype, f"{MODEL}.path": checkpoint(MOE)}
+    changes = {**changes, **layout(4, tp=2, ep=2), f"{MEGATRON}.dtype": dtype, f"{MODEL}.path": checkpoint(ALL_EXPERTS)}
     changes |= {"trainer.save_freq": 1, f"{ACTOR}.optim.lr": 1e-6}
     run = with_gradients(train(changes))
-    (update,) = Oracle(checkpoint(MOE), RECORDS).step(run.rollouts())
+    (update,) = Oracle(checkpoint(ALL_EXPERTS), RECORDS).step(run.rollouts())
     assert_near_by_part(run.gradients[0], update.gradients)
     assert run.metrics[0]["actor/grad_norm"] == pytest.approx(update.grad_norm, rel=0.1)
-    original = load_weights(checkpoint(MOE))
+    original = load_weights(checkpoint(ALL_EXPERTS))
     assert 5e-7 < (flat(run.weights(), original) - flat(original, original)).abs().max() < 2e-6
     assert_same_run(train({**changes, STEPS: 2}, into=run), train({**changes, STEPS: 2}))
 

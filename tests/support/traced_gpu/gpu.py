@@ -1,4 +1,4 @@
-"""The dispatch mode that takes the place of CUDA's kernels. It works out each result's shape, and counts."""
+"""The dispatch mode that takes the place of CUDA's kernels. It treats each operator as CUDA would, and counts."""
 
 import contextlib
 import functools
@@ -16,6 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.traced_gpu.counts import Copy, Counts
 from tests.support.traced_gpu.memory import Layout, Memory, is_pinned, on_meta, pin, values_of
+from tests.support.traced_gpu.results import (
+    compute_integers,
+    infer_result,
+    map_nested,
+    name_of,
+    signature_of,
+    tensors_in,
+)
 
 Handler = Callable[..., Any]  # Takes the operator, and then its arguments.
 
@@ -25,7 +33,6 @@ _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # Views 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "record_stream"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _INNER_SYNC = {"masked_scatter_backward"}  # It calls `masked_select` where no dispatch mode sees it.
-_NO_HOST_KERNEL = {"histc"}  # For integers. It counts each expert's tokens, which no shape depends on.
 _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # Longer downloads of floats are weights or features, which the host never reads. Their pages stay untouched.
 _MAX_FLOATS_WRITTEN = 2**18
@@ -70,7 +77,7 @@ class TracedGpu(TorchDispatchMode):
             return NotImplemented  # A DTensor comes back as its local tensors.
         handler, on_host = _handlers(operator)
         device = kwargs.get("device")
-        if on_host or (device and device.type == "cuda") or any(own.is_cuda for own in _tensors(args, kwargs)):
+        if on_host or (device and device.type == "cuda") or any(own.is_cuda for own in tensors_in(args, kwargs)):
             return handler(self, operator, *args, **kwargs)
         return _run_on_host(operator, *args, **kwargs)
 
@@ -88,42 +95,42 @@ class TracedGpu(TorchDispatchMode):
         return operator(*args, **kwargs)
 
     def _kernel(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-        name, inputs = _name(operator), _tensors(args, kwargs)
+        name, inputs = name_of(operator), tensors_in(args, kwargs)
         if (device := kwargs.get("device")) and device.type != "cuda":  # Such as `empty_like(..., device="cpu")`.
-            return _run_on_host(operator, *_map(on_meta, args), **kwargs)
+            return _run_on_host(operator, *map_nested(on_meta, args), **kwargs)
         if name not in _INDEXING and not device and any(own.dim() and not own.is_cuda for own in inputs):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got cuda and cpu.")
         result = self._allocate_result(operator, args, kwargs)
         if name not in _NO_KERNEL:
             self.counts.kernels[name] += 1
-            _compute_integers(operator, args, kwargs, result)
+            compute_integers(operator, args, kwargs, result)
         if name in _INNER_SYNC:
             self.sync(name)
         return result
 
     def _allocate_result(self, operator: OpOverload, args: Any, kwargs: Any) -> Any:
-        key = (operator, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())))
+        key = (operator, signature_of(args), tuple(kwargs), signature_of(tuple(kwargs.values())))
         if key not in self._results:
-            self._results[key] = _infer_result(operator, args, kwargs)
-        inputs = _tensors(args, kwargs)
+            self._results[key] = infer_result(operator, args, kwargs)
+        inputs = tensors_in(args, kwargs)
 
         def build(part: Any) -> Any:
             return self.memory.allocate(part) if isinstance(part, Layout) else inputs[part.start]
 
-        return _map(build, self._results[key], (Layout, slice))
+        return map_nested(build, self._results[key], (Layout, slice))
 
     def _read_values(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         """The result is a Python number, or its shape depends on the values."""
         if kwargs.get("output_size") is None:
-            self.sync(_name(operator))
+            self.sync(name_of(operator))
 
         def to_device(values: Tensor) -> Tensor:
-            self.counts.kernels[_name(operator)] += 1
+            self.counts.kernels[name_of(operator)] += 1
             tensor = self.memory.allocate(Layout.of(values))
             values_of(tensor).copy_(values)
             return tensor
 
-        return _map(to_device, operator(*_map(values_of, args), **kwargs))
+        return map_nested(to_device, operator(*map_nested(values_of, args), **kwargs))
 
     def _index(self, operator: OpOverload, /, tensor: Tensor, indices: Any, *rest: Any, **kwargs: Any) -> Any:
         """As CUDA does, it uploads indices that are on the host, and turns a mask into indices."""
@@ -139,7 +146,7 @@ class TracedGpu(TorchDispatchMode):
             parts = (
                 index.nonzero().unbind(1) if mask else [index] for index, mask in zip(indices, is_mask, strict=True)
             )
-            indices, rest = _map(Tensor.cuda, ([index for part in parts for index in part], rest))
+            indices, rest = map_nested(Tensor.cuda, ([index for part in parts for index in part], rest))
         return self._kernel(operator, tensor, indices, *rest, **kwargs)
 
     def _to_copy(self, operator: OpOverload, /, source: Tensor, non_blocking: bool = False, **kwargs: Any) -> Tensor:
@@ -170,17 +177,19 @@ class TracedGpu(TorchDispatchMode):
 
     def _collective(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         """Nothing arrives from the other ranks."""
-        inputs, stand_ins = _tensors(args, kwargs), _map(on_meta, args)
-        if _name(operator) in ("wait_tensor", "_wrap_tensor_autograd"):
+        inputs, stand_ins = tensors_in(args, kwargs), map_nested(on_meta, args)
+        if name_of(operator) in ("wait_tensor", "_wrap_tensor_autograd"):
             return inputs[0]
-        originals = dict(zip(map(id, _tensors(stand_ins, {})), inputs, strict=True))
+        originals = dict(zip(map(id, tensors_in(stand_ins, {})), inputs, strict=True))
 
         def build(own: Tensor) -> Tensor:
             return originals[id(own)] if id(own) in originals else self.memory.allocate(Layout.of(own))
 
-        result = _map(build, operator(*stand_ins, **kwargs))
+        result = map_nested(build, operator(*stand_ins, **kwargs))
         self.counts.collectives += 1
-        self.counts.collective_bytes += max(sum(own.nbytes for own in _tensors([part], {})) for part in (*args, result))
+        self.counts.collective_bytes += max(
+            sum(own.nbytes for own in tensors_in([part], {})) for part in (*args, result)
+        )
         return result
 
     def _is_pinned(self, operator: OpOverload, /, tensor: Tensor, device: Any = None) -> bool:
@@ -193,7 +202,7 @@ class TracedGpu(TorchDispatchMode):
 @functools.cache
 def _handlers(operator: OpOverload) -> tuple[Handler, bool]:
     """The method that runs an operator, and whether it does so for host tensors too."""
-    name, has_kernel = _name(operator), operator.has_kernel_for_dispatch_key
+    name, has_kernel = name_of(operator), operator.has_kernel_for_dispatch_key
     if name in ("is_pinned", "_pin_memory"):
         return getattr(TracedGpu, f"_{name.lstrip('_')}"), True
     if "c10d" in operator.namespace:
@@ -208,77 +217,14 @@ def _handlers(operator: OpOverload) -> tuple[Handler, bool]:
         return TracedGpu._index, False
     if _READS_VALUES & set(operator.tags):
         return TracedGpu._read_values, False
-    return {"_to_copy": TracedGpu._to_copy, "copy_": TracedGpu._copy}.get(name, TracedGpu._kernel), False
+    copies: dict[str, Handler] = {"_to_copy": TracedGpu._to_copy, "copy_": TracedGpu._copy}
+    return copies.get(name, TracedGpu._kernel), False
 
 
 def _run_on_host(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("pin_memory"):
         return pin(operator(*args, **{**kwargs, "pin_memory": False}))
     return operator(*args, **kwargs)
-
-
-def _infer_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
-    """The result, with a `Layout` for each new tensor, and for each input in it a slice that starts at its number."""
-    args, kwargs = _map(on_meta, args), _on(torch.device("meta"), on_meta, kwargs)
-    inputs = _tensors(args, kwargs)
-
-    def describe(output: Tensor) -> Layout | slice:
-        for number, own in enumerate(inputs):
-            if output is own:
-                return slice(number, None)
-            if output.untyped_storage() is own.untyped_storage():
-                raise NotImplementedError(f"{operator} returns a view that it does not declare. Add it to _ALIASES.")
-        return Layout.of(output)
-
-    return _map(describe, operator(*args, **kwargs))
-
-
-def _compute_integers(operator: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-    """Integers that come from more than one float, such as sampled tokens and chosen experts, stay zero."""
-    outputs = _tensors([args[0] if result is None else result], {})
-    if all(own.is_floating_point() for own in outputs) or _name(operator) in _NO_HOST_KERNEL:
-        return
-    reads_only_shapes = _name(operator).endswith("_like") or _name(operator).startswith("new_")
-    if not reads_only_shapes and any(own.is_floating_point() and own.numel() > 1 for own in _tensors(args, kwargs)):
-        return
-    computed = operator(*_map(values_of, args), **_on(torch.device("cpu"), values_of, kwargs))
-    if not operator._schema.is_mutable:
-        for output, values in zip(outputs, _tensors([computed], {}), strict=True):
-            values_of(output).copy_(values)
-
-
-def _on(device: torch.device, convert: Callable[[Tensor], Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: device if key == "device" else _map(convert, value) for key, value in kwargs.items()}
-
-
-def _name(operator: OpOverload) -> str:
-    return operator.overloadpacket.__name__
-
-
-# PyTorch's pytree functions would do, and would double the time of a trace.
-def _map(function: Callable[[Any], Any], value: Any, leaves: Any = Tensor) -> Any:
-    if isinstance(value, (list, tuple)):
-        return type(value)(_map(function, part, leaves) for part in value)
-    return function(value) if isinstance(value, leaves) else value
-
-
-def _tensors(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors(value, {})
-    return found
-
-
-def _signature(value: Any) -> Any:
-    """All about an argument that a result's shape and type can depend on."""
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_signature, value))
-    return type(value), value
 
 
 def _product_line() -> str:

@@ -129,7 +129,8 @@ def _replace_storage_resizing(gpu: TracedGpu) -> None:
     def resize(storage: UntypedStorage, size: int) -> None:
         gpu.memory.resize(allocation_of(storage), size) if storage.is_cuda else real_resize(storage, size)
 
-    UntypedStorage.size, UntypedStorage.resize_ = size, resize
+    for name, method in {"size": size, "resize_": resize}.items():
+        setattr(UntypedStorage, name, method)
 
 
 def _replace_attention_choice() -> None:

@@ -5,7 +5,7 @@ import gc
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -77,13 +77,14 @@ class _FirstRank:
 class _Roles:
     def __init__(self, gpu: TracedGpu, workload: Workload, config: Config) -> None:
         self.gpu, self.config = gpu, config
-        self.pool: Any = _FirstRank(workload.ranks)
+        pool = cast(Any, _FirstRank(workload.ranks))  # It has only what a step asks of a pool and an executor.
+        self.workers = workers = pool.host.workers
         specs, limits = model_specs(config), micro_batch_limits(config)
-        spec, rollout, workers = specs["actor"], config.actor_rollout_ref.rollout, self.pool.host.workers
+        spec, rollout = specs["actor"], config.actor_rollout_ref.rollout
         outline = ModelOutline(spec.source())
         self.family = outline.source.checkpoint.family
 
-        WorkerGroup(ROLE, self.pool, Rank, workload.ranks, spec.device, spec.config.feature_cache_gb)
+        WorkerGroup(ROLE, pool, Rank, workload.ranks, spec.device, spec.config.feature_cache_gb)
         self.rank = workers[ROLE]
         self.rank._store = join_fake_ranks(workload.ranks)
         self._count_as("offload", self.rank, "take_turn")
@@ -91,11 +92,11 @@ class _Roles:
         engines = None
         if workload.generates:
             stop_tokens = [1]  # Every sampled token is 0.
-            engines = WorkerGroup("rollout", self.pool, NativeEngine, spec, rollout, stop_tokens, False)
+            engines = WorkerGroup("rollout", pool, NativeEngine, spec, rollout, stop_tokens, False)
             self._count_as("prefill", workers["rollout"], "_begin")
         optim = config.actor_rollout_ref.actor.optim
-        actors = WorkerGroup("actor", self.pool, ActorWorker, spec, optim, rollout.temperature, {})
-        self.actor: ModelGroup[Any] = ModelGroup(actors, spec, self.pool, limits["old"], limits["actor"])
+        actors = WorkerGroup("actor", pool, ActorWorker, spec, optim, rollout.temperature, {})
+        self.actor: ModelGroup[Any] = ModelGroup(actors, spec, pool, limits["old"], limits["actor"])
         self._count_as("optimizer", workers["actor"].backend.optimizer, "clip_gradients", "step")
         if engines:
             bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
@@ -103,8 +104,8 @@ class _Roles:
             self.sync_weights = WeightSync(plan, self.actor, engines)
         if config.needs_reference:
             worker = (BaseOfActor,) if config.reference_is_actor else (RefWorker, specs["ref"], rollout.temperature)
-            references = WorkerGroup("ref", self.pool, *worker)
-            self.ref: ModelGroup[Any] = ModelGroup(references, specs["ref"], self.pool, limits["ref"], limits["ref"])
+            references = WorkerGroup("ref", pool, *worker)
+            self.ref: ModelGroup[Any] = ModelGroup(references, specs["ref"], pool, limits["ref"], limits["ref"])
 
     def _count_as(self, phase: str, owner: Any, *methods: str) -> None:
         for name in methods:
@@ -142,4 +143,4 @@ class _Roles:
             self.sync_weights()
         sampling = Sampling(rollout.n, length, 0, step, 0, rollout.temperature, rollout.top_k, rollout.top_p)
         with self.gpu.phase("decoding"):
-            return self.pool.host.workers["rollout"].generate(prompts, sampling)[0].responses
+            return self.workers["rollout"].generate(prompts, sampling)[0].responses

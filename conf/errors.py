@@ -12,6 +12,10 @@ class Unreachable(Refusal):
     """What is missing here may exist where the job will run. A plan lists it as not checked, and goes on."""
 
 
+class Unusable(Unreachable):
+    """What the job needs is out of reach in a way that no install script mends, so a plan warns of it."""
+
+
 class RunFailure(Exception):
     """A started job cannot go on. The message says all that is known. Exit status 1."""
 

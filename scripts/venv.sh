@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Sets ROOT, and defines `use_venv REQUIREMENTS` and `use_venv_for_job ARGS`.
+# Sourced by the other scripts. Sets ROOT, and defines the functions that install.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # Usage: install_into VENV ITEM..., where an item is a requirements file or an extra. Puts VENV first on PATH.
@@ -34,10 +34,15 @@ use_venv() {
   install_into "$ROOT/.venv" "$1"
 }
 
-# Where there is an NVIDIA GPU, it adds the engine and the trackers that the job names, and Megatron if it uses that.
 use_venv_for_job() {
   use_venv requirements.txt
-  nvidia-smi -L >/dev/null 2>&1 || [ -e /dev/nvidiactl ] || return 0
+  if nvidia-smi -L >/dev/null 2>&1 || [ -e /dev/nvidiactl ]; then
+    add_extras "$@"
+  fi
+}
+
+# For a job on GPUs, adds the engine and the trackers that it names, and Megatron if it uses that.
+add_extras() {
   local extras
   extras=$(python -P "$ROOT/scripts/extras.py" "$@")
   case $extras in

@@ -23,6 +23,7 @@ from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402
 from workers.cluster.loopback import prepare_environment  # noqa: E402
+from workers.device import gpu_problem  # noqa: E402
 from workers.training.fsdp.backend import FSDPBackend  # noqa: E402
 
 
@@ -33,6 +34,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not config.getoption("gpu") and gpu_problem():  # Or each job with device=auto would be refused.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if config.getoption("gpu"):
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would otherwise round fp32 to 10 bits.
     if config.getoption("ray"):

@@ -1,8 +1,10 @@
 """Which worker generates, how it is set up, and which tensors it is sent."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from conf.rollout_schema import RolloutConfig
 from trainer.engine_checks import engine_length, sleep_level
 from trainer.job import Job
 from trainer.placement import pool_shapes
@@ -32,7 +34,7 @@ def plan_engine(job: Job, device_bytes: int | None = None) -> EnginePlan:
     config, outline = job.config, job.models["actor"]
     rollout, adapters = config.actor_rollout_ref.rollout, outline.source.adapters
     if config.trainer.device != "cpu":
-        rollout = replace(rollout, gpu_memory_utilization=engine_share(config, job.models, job.prompts, device_bytes))
+        rollout = _with_share(rollout, engine_share(config, job.models, job.prompts, device_bytes))
     declared = (job.encoder.tokenizer.eos_token_id, *job.checkpoint.stop_tokens)
     stop_tokens = [token for token in declared if token is not None]
     shapes, changing = outline.shapes, set(outline.trained)
@@ -69,6 +71,16 @@ def plan_engine(job: Job, device_bytes: int | None = None) -> EnginePlan:
     )
     size = rollout.tensor_model_parallel_size
     return EnginePlan(ServedEngine, (rollout, served), shapes, changing, bucket_bytes, size, scales if merges else {})
+
+
+def _with_share(rollout: RolloutConfig, share: float) -> RolloutConfig:
+    """A copy. The engine's own argument for its share has been taken as the limit, and must not win again."""
+    own = copy.deepcopy(replace(rollout, gpu_memory_utilization=share))
+    if kind := KINDS.get(own.name):
+        options = getattr(own.engine_kwargs, kind.name)
+        if isinstance(options.get(kind.share_option), int | float):
+            del options[kind.share_option]
+    return own
 
 
 def _adapter_for(kind: EngineKind, outline: ModelOutline, scales: dict[str, float]) -> Adapter | None:

@@ -3,7 +3,7 @@
 import logging
 import math
 
-from conf.errors import Unreachable
+from conf.errors import Unreachable, Unusable
 from conf.layout_schema import PoolConfig
 from conf.schema import Config
 from workers.cluster.group import Launcher, PoolShape
@@ -48,7 +48,7 @@ def check_local_hardware(config: Config) -> None:
         trainer.n_gpus_per_node = trainer.n_gpus_per_node or 1
     if trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address):
         if trainer.device == "cuda" and (problem := gpu_problem()):
-            raise Unreachable(f"{problem} To train on the CPU all the same, set device=cpu.")
+            raise Unusable(f"{problem} To train on the CPU all the same, set device=cpu.")
         fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
 
 
@@ -89,8 +89,9 @@ def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> N
         fix = f"Lower one of {keys}, or set ray_kwargs.ray_init.address to a larger cluster."
         if max(shape.nodes for shape in shapes.values()) > len(nodes):
             fix += (
-                " To join nodes, run `ray start --head --port=6379` on one and `ray start --address=HEAD_IP:6379` on "
-                "each other, and add ray_kwargs.ray_init.address=HEAD_IP:6379; see docs/multi-node.md."
+                " To join nodes, give them one token and RAY_AUTH_MODE=token as docs/multi-node.md says; run "
+                "`ray start --head --port=6379 --disable-usage-stats` on one and `ray start --address=HEAD_IP:6379` on "
+                "each other; and add ray_kwargs.ray_init.address=HEAD_IP:6379."
             )
         raise Unreachable(f"The job needs, in nodes x {label} ranks, {wanted}. {place} has {found}. {fix}")
 

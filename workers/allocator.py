@@ -9,22 +9,28 @@ import torch
 
 _CUDA_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _VARIABLES = (*_CUDA_VARIABLES, "PYTORCH_NPU_ALLOC_CONF")
-# Rows never have the same length twice, which fragments fixed segments. The second setting keeps pinned blocks from
-# being rounded up to a power of two; an older PyTorch may reject it.
-_FOR_RANKS = "expandable_segments:True" + ",pinned_max_round_threshold_mb:1" * (torch.__version__ >= "2.14")
+# Rows never have the same length twice, which fragments fixed segments.
+_EXPANDABLE = "expandable_segments:True"
+# Otherwise pinned blocks are rounded up to a power of two. An older PyTorch, as an engine may have, rejects it.
+_EXACT_PINNED_SIZES = ",pinned_max_round_threshold_mb:1" * (torch.__version__ >= "2.14")
 
 
 def set_cuda_defaults() -> None:
-    """Sets up a rank's allocator, unless the user has."""
-    if not any(map(os.environ.get, _CUDA_VARIABLES)):
-        os.environ[_CUDA_VARIABLES[0]] = _FOR_RANKS
-        torch._C._accelerator_setAllocatorSettings(_FOR_RANKS)  # PyTorch may have read the variable by now.
+    """Sets up a rank's allocator. Settings of the user's own take the place of expandable segments."""
+    variable = next(filter(os.environ.get, _CUDA_VARIABLES), _CUDA_VARIABLES[0])
+    settings = os.environ.get(variable) or _EXPANDABLE
+    os.environ[variable] = settings if "pinned_max" in settings else settings + _EXACT_PINNED_SIZES
+    torch._C._accelerator_setAllocatorSettings(os.environ[variable])  # PyTorch may have read the variable by now.
 
 
 def for_engine(environment: dict[str, str], sleeps: bool) -> dict[str, str]:
     """Takes a rank's defaults out of an environment. An engine that sleeps cannot have expandable segments at all."""
-    own = {name: value for name, value in environment.items() if (name, value) != (_CUDA_VARIABLES[0], _FOR_RANKS)}
-    return own | {name: _without_expandable_segments(own[name]) for name in _VARIABLES if sleeps and name in own}
+    own = dict(environment)
+    for name in own.keys() & _VARIABLES:
+        settings = own.pop(name).removesuffix(_EXACT_PINNED_SIZES)
+        if (name, settings) != (_CUDA_VARIABLES[0], _EXPANDABLE):
+            own[name] = _without_expandable_segments(settings) if sleeps else settings
+    return own
 
 
 @contextlib.contextmanager

@@ -16,6 +16,10 @@ PRELOADED = (
 )
 
 
+# Where scripts/train.sh puts SGLang, which cannot share an environment with vLLM.
+SGLANG_PYTHON = Path(__file__).parents[2] / ".venv/sglang/bin/python"
+
+
 def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
     def stage(name: str, function: str, limit_s: int, packages: str = "", alone: bool = True) -> Stage:
         work = functools.partial(_work, function, name, on_gpu, scratch)
@@ -48,7 +52,7 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
         *trainings("ray all_gpus", 300, "ray", alone=True),
         *trainings("vllm", 600, "vllm", alone=True),
         *trainings("vllm_tp2", 600, "vllm ray", alone=True),
-        *trainings("sglang", 600, "sglang", alone=True),
+        *trainings("sglang", 600, "" if SGLANG_PYTHON.exists() else "sglang", alone=True),
     ]
 
 

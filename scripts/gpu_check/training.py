@@ -14,6 +14,7 @@ import trainer.launch
 from scripts.gpu_check.machine import Machine, expect, use_stand_ins
 from scripts.gpu_check.routing import Routes, collecting_routes, following_routes
 from scripts.gpu_check.runner import Figures, Skip
+from scripts.gpu_check.stages import SGLANG_PYTHON
 from scripts.gpu_check.tiny_job import DENSE, LOG_PROB_BOUND, MOE, engine_error, tiny_job
 from tests.support import megatron_runs as megatron
 from tests.support.comparison import BOUND, HALF_PRECISION_BOUND, gradient_errors_by_part
@@ -50,6 +51,7 @@ def variants(gpus: int) -> dict[str, Variant]:
         on_host[f"{megatron.OPTIMIZER}.{name}"] = True
     on_host[f"{megatron.OPTIMIZER}.optimizer_offload_fraction"] = 1
     small_engine = {f"{ROLLOUT}.gpu_memory_utilization": 0.3, f"{ROLLOUT}.max_num_seqs": 16}
+    sglang = {"rollout": "sglang"} | ({f"{ROLLOUT}.python": str(SGLANG_PYTHON)} if SGLANG_PYTHON.exists() else {})
     vllm_tp2 = {"rollout": "vllm", RANKS: 2, f"{ROLLOUT}.tensor_model_parallel_size": 2}
     return {
         **{family: Variant(family) for family in (DENSE, MOE, "tiny_qwen25vl", "tiny_smolvlm")},
@@ -67,7 +69,7 @@ def variants(gpus: int) -> dict[str, Variant]:
         "all_gpus": Variant(DENSE, {RANKS: gpus}, "ray", gpus=2),
         "vllm": Variant(DENSE, {"rollout": "vllm"} | small_engine),
         "vllm_tp2": Variant(DENSE, vllm_tp2 | small_engine, "ray", gpus=2),
-        "sglang": Variant(DENSE, {"rollout": "sglang"} | small_engine),
+        "sglang": Variant(DENSE, sglang | small_engine),
     }
 
 

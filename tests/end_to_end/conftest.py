@@ -28,6 +28,7 @@ def cluster():
     """Two nodes on loopback: the argument and environment with which to join them, and the process that keeps them."""
     environment = {**os.environ, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold its count of GPUs against it.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         bootstrap_home() as home,

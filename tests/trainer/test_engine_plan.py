@@ -114,6 +114,13 @@ def test_the_engine_gets_what_the_other_roles_leave_of_the_device_that_the_ranks
         share(kept)
 
 
+def test_the_engines_own_argument_for_its_share_is_a_limit_too(one_step):
+    settings = {**one_step, **ELSEWHERE, "device": "gpu", RANKS: 1}
+    job = checked_job({**settings, f"+{ROLLOUT}.engine_kwargs.vllm.gpu_memory_utilization": 0.99})
+    rollout = plan_engine(job, 2**30).arguments[0]
+    assert (rollout.gpu_memory_utilization, rollout.engine_kwargs.vllm) == (0.91, {})
+
+
 def test_engine_kwargs_win_over_defaults_and_not_over_what_must_hold():
     def options(**typed):
         return with_user_options("vllm", {"dtype": "half"}, {"a": 1, "b": {"x": 1}}, typed, ["dtype", "a", "b", "c"])

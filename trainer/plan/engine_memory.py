@@ -10,6 +10,7 @@ from trainer.plan.footprints import Footprint, Use
 from trainer.plan.models import ModelSize
 from workers.device import dtype_named
 from workers.rank import ModelSpec
+from workers.rollout.kinds import KINDS
 from workers.rollout.native import MAX_COHORTS, prepacks
 
 
@@ -20,10 +21,27 @@ def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> flo
     return 2 * model.layers * max(heads, 1) * model.head_dim * spec.device.compute_dtype.itemsize
 
 
+def share_limit(config: Config) -> tuple[str, float]:
+    """The key that limits the engine's share of a device, and its value. The engine's own argument wins."""
+    rollout, prefix = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"
+    if kind := KINDS.get(rollout.name):
+        typed = getattr(rollout.engine_kwargs, kind.name).get(kind.share_option)
+        if isinstance(typed, int | float):
+            return f"{prefix}.engine_kwargs.{kind.name}.{kind.share_option}", typed
+    return f"{prefix}.gpu_memory_utilization", rollout.gpu_memory_utilization
+
+
+def beyond_share(config: Config) -> float:
+    """The share of a device that the engine takes on top of its own."""
+    kind = KINDS.get(config.actor_rollout_ref.rollout.name)
+    return kind.beyond_share if kind and config.trainer.device != "cpu" else 0
+
+
 def engine_footprint(
-    config: Config, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths, budget: float
+    config: Config, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths, share: float, device_bytes: float
 ) -> Footprint:
-    """`spec` is the actor's, and `budget` the engine's share of a device."""
+    """`spec` is the actor's, and `share` the engine's share of a device."""
+    budget = share * device_bytes
     rollout, computed = config.actor_rollout_ref.rollout, spec.device.compute_dtype.itemsize
     is_native = rollout.name == "native"
     size = 1 if is_native else rollout.tensor_model_parallel_size
@@ -41,7 +59,7 @@ def engine_footprint(
         cache = max(0.0, budget - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):
         weights = 0
-    working = Use(engine_weights=weights, kv_cache=cache)
+    working = Use(activations=beyond_share(config) * device_bytes, engine_weights=weights, kv_cache=cache)
     if is_native:
         packed = computed * (model.layers * model.layer_split.total + model.embedding.total) if prepacks(spec) else 0
         resting = Use() if rollout.free_cache_engine else Use(engine_weights=weights)

@@ -1,11 +1,14 @@
 """What the checks find. They go on past a problem, so that one refusal names all of them."""
 
 import enum
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from conf.errors import Refusal, Unreachable
+from conf.errors import Refusal, Unreachable, Unusable
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -45,7 +48,9 @@ class Findings:
             return None
 
     def note(self, what: str, refusal: Refusal) -> None:
-        if isinstance(refusal, Unreachable) and not self.strict:
+        if isinstance(refusal, Unusable) and not self.strict:
+            log.warning("On this machine the job would be refused. %s", refusal)
+        elif isinstance(refusal, Unreachable) and not self.strict:
             self.unchecked[what] = str(refusal)
         elif str(refusal) not in self.problems:
             self.problems.append(str(refusal))

@@ -8,7 +8,7 @@ from conf.schema import Config
 from trainer.engine_checks import sleep_level
 from trainer.layout import FSDP_KEYS, ROLE_KEYS
 from trainer.plan.activations import Lengths
-from trainer.plan.engine_memory import engine_footprint, kv_bytes_per_token
+from trainer.plan.engine_memory import beyond_share, engine_footprint, kv_bytes_per_token, share_limit
 from trainer.plan.findings import Finding, Verdict
 from trainer.plan.footprints import Footprint, Use, model_footprint
 from trainer.plan.hardware import GIB, Capacity
@@ -25,7 +25,6 @@ _TIGHT, _TIGHT_WITH_ENGINE = 0.9, 0.95
 _FILLED_BY_ENGINE = 0.93
 _ENGINE_ACTIVATIONS = 0.025  # Of a device. vLLM takes them out of its share before it sizes its cache.
 _ROLLOUT = "actor_rollout_ref.rollout"
-_SHARE = f"{_ROLLOUT}.gpu_memory_utilization"
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class Memory:
     ) -> None:
         """`picture_tokens` is a prompt's mean."""
         self.config, self.specs, self.capacity = config, specs, capacity
+        self.share_key, self.share_limit = share_limit(config)
         spec, model = specs["actor"], models["actor"]
         one_sequence = (lengths.prompt + lengths.response) * kv_bytes_per_token(config, spec, model)
         self.useful_cache = one_sequence + _ENGINE_ACTIVATIONS * capacity.device
@@ -62,8 +62,7 @@ class Memory:
 
         pool = "rollout" if "rollout" in pools else "actor"
         self.engine_share, self.others = self._share_beside(by_pool[pool], of_rewards.get(pool, Use()))
-        budget = self.engine_share * capacity.device
-        engine = engine_footprint(config, spec, model, pools[pool].ranks, lengths, budget)
+        engine = engine_footprint(config, spec, model, pools[pool].ranks, lengths, self.engine_share, capacity.device)
         by_pool[pool] = {"rollout": engine, **by_pool[pool]}
 
         self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
@@ -80,12 +79,12 @@ class Memory:
     @property
     def lowered_share(self) -> str | None:
         """Says so, if the engine gets less than the config allows."""
-        limit = self.config.actor_rollout_ref.rollout.gpu_memory_utilization
-        if self.engine_share == limit:
+        if self.engine_share == self.share_limit:
             return None
+        when = "" if self.config.trainer.val_only else " once AdamW's state exists"
         return (
-            f"The engine's share of a device is lowered from {_SHARE}={limit} to {self.engine_share}, since the other "
-            f"roles hold {self.others / GIB:.1f} of its {self.capacity.device / GIB:.1f} GiB once AdamW's state exists."
+            f"The engine's share of a device is lowered from {self.share_key}={self.share_limit} to {self.engine_share}, "
+            f"since the other roles hold {self.others / GIB:.1f} of its {self.capacity.device / GIB:.1f} GiB{when}."
         )
 
     def findings(self) -> Iterator[Finding]:
@@ -104,13 +103,13 @@ class Memory:
         """The engine's share of its device, and the bytes that the other roles there hold while it is awake."""
         config, rollout = self.config, self.config.actor_rollout_ref.rollout
         if config.trainer.device == "cpu" or not neighbours:
-            return rollout.gpu_memory_utilization, 0
+            return self.share_limit, 0
         held, limit = _while_working("rollout", neighbours).total, _FILLED_BY_ENGINE
         if rollout.name != "native" and not sleep_level(config):
             held, limit = max(_while_working(role, neighbours).total for role in neighbours), _TIGHT
         held += of_rewards.total
-        left = math.floor(100 * (limit - held / self.capacity.device)) / 100
-        return max(0.0, min(rollout.gpu_memory_utilization, left)), held
+        left = math.floor(100 * (limit - beyond_share(config) - held / self.capacity.device)) / 100
+        return max(0.0, min(self.share_limit, left)), held
 
     def _of_phase(self, pool: str, role: str, use: Use) -> Iterator[Finding]:
         size, rollout = self.capacity.device, self.config.actor_rollout_ref.rollout
@@ -126,7 +125,7 @@ class Memory:
             yield Finding(Verdict.REFUSES, text, self._state_keys(pool, role), use.state / size - 1)
         elif has_share and rollout.name != "native" and use.kv_cache < self.useful_cache:
             needed, given = use.engine_weights + self.useful_cache, self.engine_share * size
-            cause, keys = f"{_SHARE}={self.engine_share} gives it", (_SHARE, ENGINE_SIZE)
+            cause, keys = f"{self.share_key}={self.engine_share} gives it", (self.share_key, ENGINE_SIZE)
             if self.lowered_share:
                 cause = f"the other roles hold {self.others / GIB:.1f} GiB, which leaves it"
             text = (
@@ -164,7 +163,7 @@ class Memory:
 
     def _batch_keys(self, role: str) -> tuple[str, ...]:
         if role == "rollout":
-            return (f"{_ROLLOUT}.max_num_seqs", _SHARE)
+            return (f"{_ROLLOUT}.max_num_seqs", self.share_key)
         prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role == 'ref' else 'ppo'}"
         keys = (f"{prefix}_micro_batch_size_per_gpu", f"{prefix}_max_token_len_per_gpu")
         splitting = () if self.specs[role].megatron else (f"{FSDP_KEYS[role]}.ulysses_sequence_parallel_size",)

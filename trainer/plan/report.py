@@ -37,7 +37,7 @@ def verdict(findings: Findings, warnings: list[str]) -> str:
 def report(survey: Survey, trials: list[Trial], warnings: list[str], notes: list[str], typed: Collection[str]) -> str:
     """`typed` has the keys of the command line."""
     layout = survey.layout
-    lowered = layout and layout.memory().lowered_share
+    lowered = layout and not survey.findings.fixes and layout.memory().lowered_share
     sections = {
         "Warnings": warnings,
         "Notes": [*notes, lowered] if lowered else notes,

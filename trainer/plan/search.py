@@ -21,7 +21,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "nnodes": _SIZES,
     "n_gpus_per_node": (1, 2, 4, 8),
     "fsdp_size": (-1, 2, 4, 8, 16, 32),
-    "gpu_memory_utilization": (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+    **dict.fromkeys((kind.share_option for kind in KINDS.values()), (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)),
     "executor": ("ray",),
     "name": ("vllm",),
     "max_num_seqs": (8, 32, 128),

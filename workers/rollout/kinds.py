@@ -19,6 +19,8 @@ class EngineKind:
     default_environment: dict[str, str]  # The user's own values win.
     npu_module: str
     whole_tower_option: tuple[str, object]  # Its own argument under which each rank has the vision tower whole.
+    share_option: str  # Its own argument for its share of a device.
+    beyond_share: float = 0  # Of a device, for activations and graphs that its share does not cover.
     rounds_tower_width: dict[str, int] = field(default_factory=dict)  # Up to a multiple of this, by model type.
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
@@ -58,6 +60,7 @@ KINDS = {
         default_environment={"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
         npu_module="vllm_ascend",
         whole_tower_option=("mm_encoder_tp_mode", "data"),
+        share_option="gpu_memory_utilization",
         max_lora_rank=512,
         max_temperature=2,
     ),
@@ -70,6 +73,8 @@ KINDS = {
         default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
         npu_module="sgl_kernel_npu",
         whole_tower_option=("mm_enable_dp_encoder", True),
+        share_option="mem_fraction_static",
+        beyond_share=0.1,
         rounds_tower_width={"qwen2_5_vl": 8},
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         lacks_models=("idefics3",),

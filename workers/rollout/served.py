@@ -54,6 +54,8 @@ class ServedEngine(Engine):
         self.family = checkpoint.family
         self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
         self._takes_calls = kind.one_process_per_rank or self.replica.is_first
+        # vllm-ascend draws for each seeded response with a kernel of its own, at every token.
+        self.shares_one_stream = self.device.kind == "npu"
         self._packer = Packer()
         self._asleep: set[str] = set()  # Of `weights` and `cache`.
         self._is_loading = False
@@ -90,7 +92,14 @@ class ServedEngine(Engine):
         if not (prompts and self._takes_calls):
             return []
         stops = [] if sampling.ignore_eos else self.job.stop_tokens
-        decoding = Decoding(sampling.temperature, sampling.top_k, sampling.top_p, sampling.repetition_penalty, stops)
+        decoding = Decoding(
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.repetition_penalty,
+            stops,
+            self.shares_one_stream,
+        )
         requests = [request_for(prompt, sampling, self.family) for prompt in prompts]
         answers = self._call("generate", requests, decoding, pixels)
         self._packer.release()  # The seats run in step, so by now each has mapped the pixels.

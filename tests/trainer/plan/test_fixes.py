@@ -83,6 +83,7 @@ def test_verls_30b_layout_runs_as_it_is_with_a_lower_share(plan):
     assert (scoring["weights"], scoring["gradients"]) == pytest.approx((6 * share, 0), abs=0.1)
     assert (generation["engine"], generation["cache"]) == pytest.approx((4 * share, 30.4 - 4 * share), abs=0.1)
     assert not plan({**settings, f"{FSDP}.optimizer_offload": True}).section("Notes")
+    assert "=0.6 to 0.28," in plan({**settings, "rollout": "sglang"}).section("Notes")  # Its activations come on top.
 
 
 @slow

@@ -38,7 +38,8 @@ def test_each_model_passes_the_plan_with_the_meta_models_parameters(plan, model,
     settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
     result = plan({**NO_DATA, **GEO3K_LENGTHS, **settings, f"{ACTOR}.use_kl_loss": True})
     assert result.status == 0, result.err
-    assert not result.section("Warnings")
+    warnings = result.section("Warnings").splitlines()
+    assert ["MindSpeed" in line for line in warnings] == [True] * ((device, strategy) == ("npu", "megatron"))
     assert result.fullest <= 0.95 * {"gpu": 80, "npu": 64}[device]
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**ARCHITECTURES[model].config_json())
@@ -62,6 +63,11 @@ def test_each_recipe_fits(plan, recipe, device, size):
     result = plan({**NO_DATA, "recipe": recipe, "device": device})
     assert result.status == 0, result.err
     assert result.fullest <= 0.95 * size
+
+
+def test_megatron_on_an_npu_draws_a_warning(plan):
+    result = plan({**NO_DATA, "device": "npu", "strategy": "megatron"})
+    assert result.status == 0 and "would be refused. On an NPU, Megatron needs" in result.section("Warnings")
 
 
 def layout_of(settings):

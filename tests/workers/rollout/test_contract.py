@@ -132,6 +132,19 @@ def test_draws_follow_the_seed_and_the_step(rig, oracle, engine):
         assert draws(rig.prompts)[:3] == first
 
 
+def test_one_stream_as_on_an_npu_still_follows_the_step(rig, oracle, engine, monkeypatch):
+    if engine != "vllm":
+        pytest.skip("only vllm-ascend needs it")
+
+    def draws(**changes):
+        return [tuple(line["response_ids"]) for line in rig.generate(rig.prompts[:1], ignore_eos=True, **changes)]
+
+    with_own_streams = draws()
+    monkeypatch.setattr(rig.engine, "shares_one_stream", True)
+    first = draws()
+    assert len(set(first)) == 3 and first == draws() and first not in (with_own_streams, draws(step=2))
+
+
 def test_a_sampled_placeholder_is_an_ordinary_token(rig, oracle):
     oracle.settings = Settings(temperature=2.0)
     lines = rig.generate(rig.prompts[:1], n=20, max_tokens=120, temperature=2.0, ignore_eos=True)
@@ -193,7 +206,9 @@ def test_pixels_reach_the_engine_as_bytes_outside_its_pipe(rig, oracle, engine, 
         pytest.skip("it shares the rank's process")
     sent, call = [], EngineProcess.call
     monkeypatch.setattr(EngineProcess, "call", lambda *all_of: sent.append(all_of[1:]) or call(*all_of))
-    assert_engine_agrees(rig.generate(rig.prompts[:3]), oracle)
+    lines = rig.generate(rig.prompts[:3], n=16, max_tokens=2)  # More than SGLang is given at a time.
+    assert [line["row"] for line in lines] == [row for row in range(3) for _ in range(16)]
+    assert_engine_agrees(lines[::16], oracle)
     (message,) = (own for own in sent if own[0] == "generate")
     pixels = {image.key: image.pixels.get() for prompt in rig.prompts[:3] for image in prompt.images}
     assert (message[-1].dtype, message[-1].shapes) == (torch.uint8, {key: own.shape for key, own in pixels.items()})

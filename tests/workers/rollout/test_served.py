@@ -16,7 +16,7 @@ from tests.support.engines import case, running
 from tests.support.oracle import Oracle, part_of
 from tests.support.processes import assert_all_ended, workers_of
 from tests.support.runs import FSDP, MODEL, RANKS, ROLLOUT, as_arguments, read_lines
-from tests.support.samples import RECORDS, write_adapter
+from tests.support.samples import RECORDS, record, video, write_adapter, write_records
 from workers.allocator import set_cuda_defaults
 from workers.rollout.kinds import KINDS
 from workers.rollout.process import EngineProcess, engine_environment
@@ -122,6 +122,15 @@ def test_smolvlm(train, checkpoint, engine):
     assert_run_equals_oracle(run, Oracle(folder, RECORDS))
 
 
+@pytest.mark.parametrize("engine", [case("vllm")])
+def test_a_clip_with_more_tokens_than_a_prefill_takes(train, checkpoint, tmp_path, engine):
+    folder, rows = checkpoint("tiny_qwen25vl"), [{**record("<video>?"), "videos": [video(64, 2.0, (56, 56))]}]
+    changes = {"rollout": engine, f"{MODEL}.path": folder, "data.max_pixels": 56 * 56, "data.train_batch_size": 1}
+    changes |= {f"{ROLLOUT}.max_num_batched_tokens": 64, f"{ROLLOUT}.max_num_seqs": 8}
+    run = train({**changes, "data.train_files": write_records(tmp_path / "rows.parquet", rows)})
+    assert len(run.rollouts()[0]["prompt_ids"]) > 128 and run.metrics[0]["rollout_corr/k3_kl"] < 1e-6
+
+
 @pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
 def test_bf16_passes_the_agreement_check(train, engine):
     (record,) = train({"rollout": engine, f"{FSDP}.mixed_precision.param_dtype": "bf16"}).metrics
@@ -205,6 +214,11 @@ def test_an_engine_inherits_none_of_the_trainers_tuning(monkeypatch):
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"].startswith("expandable_segments:True")
     environment = engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
     assert not environment.keys() & os.environ.keys()
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "max_split_size_mb:64"
+    set_cuda_defaults()
+    assert ("pinned_max_round_threshold_mb" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]) == (torch.__version__ >= "2.14")
+    environment = engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
+    assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
 
 
 def test_an_engine_finds_the_programs_of_its_own_environment(tmp_path):

@@ -93,6 +93,7 @@ class Decoding:
     top_p: float
     repetition_penalty: float
     stop_tokens: list[int]
+    shares_one_stream: bool = False  # vLLM then ignores each response's seed, as SGLang always does.
 
 
 @dataclass(frozen=True)

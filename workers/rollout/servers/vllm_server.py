@@ -103,10 +103,9 @@ class Server:
         has_graph = getattr(self.engine.vllm_config.compilation_config, "cudagraph_mm_encoder", False)
         pictures = Pictures(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
         self._normalization = pictures.left_to_device
-        # vllm-ascend draws for each seeded response with a kernel of its own, at every token. One stream is cheaper.
-        has_own_streams = self.setup.device != "npu"
-        if not has_own_streams:
+        if decoding.shares_one_stream:
             torch.manual_seed(requests[0].seeds[0])
+            np.random.seed(requests[0].seeds[0] % 2**32)  # vLLM's newer model runner draws from this one.
         for number, request in enumerate(requests):
             prompt = self._prompt(request, pictures)
             progress.tick()
@@ -116,7 +115,7 @@ class Server:
                     top_k=max(decoding.top_k, 0),
                     top_p=decoding.top_p,
                     repetition_penalty=decoding.repetition_penalty,
-                    seed=seed if has_own_streams else None,
+                    seed=None if decoding.shares_one_stream else seed,
                     max_tokens=request.max_tokens,
                     ignore_eos=True,
                     stop_token_ids=decoding.stop_tokens,

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import Refusal, Unreachable
+from conf.errors import Refusal, Unreachable, Unusable
 from conf.megatron_schema import MegatronConfig
 
 
@@ -50,7 +50,7 @@ def stage_lengths(layers: int, stages: int, deepstack_taps: int, overrides: dict
 
 def check_installed(device: str) -> None:
     if device == "npu" and not importlib.util.find_spec("mindspeed"):
-        raise Unreachable(
+        raise Unusable(
             "On an NPU, Megatron needs MindSpeed, which cannot be installed beside LookOnce: its branch for Megatron "
             "0.16 requires NumPy 1.26 or older, and LookOnce NumPy 2. Use strategy=fsdp2."
         )

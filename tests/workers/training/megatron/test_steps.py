@@ -1,5 +1,8 @@
 """Whole steps with the real Megatron-Core."""
 
+import gzip
+import json
+
 import pytest
 import torch
 
@@ -202,3 +205,11 @@ def test_three_steps_with_a_real_engine(train, checkpoint, engine, family, chang
     run = train({**changes, f"{MODEL}.path": checkpoint(family), STEPS: 3, "trainer.save_freq": 1})
     assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
     assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(family), RECORDS))
+
+
+@slow
+def test_experts_are_grouped_without_transformer_engine(train, checkpoint):
+    changes = {f"{MODEL}.path": checkpoint(MOE), "global_profiler.steps": "[1]", "data.max_response_length": 2}
+    trace = gzip.decompress((train(layout(1) | changes).folder / "profile/1/actor_rank0.json.gz").read_bytes())
+    names = [event["name"] for event in json.loads(trace)["traceEvents"]]
+    assert names.count("GroupedMmBackward0") == 2 * 3  # Two products in each layer.

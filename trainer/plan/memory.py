@@ -83,8 +83,8 @@ class Memory:
             return None
         when = "" if self.config.trainer.val_only else " once AdamW's state exists"
         return (
-            f"The engine's share of a device is lowered from {self.share_key}={self.share_limit} to {self.engine_share}, "
-            f"since the other roles hold {self.others / GIB:.1f} of its {self.capacity.device / GIB:.1f} GiB{when}."
+            f"The engine's share is lowered from {self.share_key}={self.share_limit} to {self.engine_share}, since the "
+            f"other roles hold {self.others / GIB:.1f} of a device's {self.capacity.device / GIB:.1f} GiB{when}."
         )
 
     def findings(self) -> Iterator[Finding]:

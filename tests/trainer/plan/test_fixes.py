@@ -74,7 +74,7 @@ def test_verls_30b_layout_runs_as_it_is_with_a_lower_share(plan):
     settings = {**ON_GPU, "model": "qwen3vl_30b", f"{ACTOR}.use_kl_loss": True}
     result = plan(settings)
     assert result.status == 0 and not result.section("Warnings")
-    assert "gpu_memory_utilization=0.6 to 0.38, since the other roles hold 43.4 of its 80.0" in result.section("Notes")
+    assert "gpu_memory_utilization=0.6 to 0.38, since the other roles hold 43.4 of a device" in result.section("Notes")
     share = 31.07e9 / 8 / 2**30
     update, scoring, generation = map(result.memory, ("actor's update", "reference pass", "generation"))
     assert [update[name] for name in ("weights", "gradients", "optimizer")] == pytest.approx(

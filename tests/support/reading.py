@@ -43,7 +43,7 @@ class Pool:
     """A reward worker, and the driver's adding up."""
 
     def __init__(self, settings):
-        (config,) = compose_runs(as_arguments({"device": "cpu", **settings}))
+        (config,) = compose_runs(as_arguments({"device": "cpu", "data.train_files": "/unread.parquet", **settings}))
         self.worker = RewardWorker(None, config.reward, run_facts(config, 9, frozenset({"rare"})))
         self.tally = Tally(resolve_rewards(config.reward), config.reward.fallback_score)
 

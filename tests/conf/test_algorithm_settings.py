@@ -117,7 +117,7 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
         (f"{ACTOR}.kl_loss_type=full", "one of kl, k1"),
         ("algorithm.adv_estimator=grop", "or file.py:function"),
         ("trainer.critic_warmup=5", "algorithm=ppo"),
-        ("reward.reward_kwargs.overlong_buffer_cfg.enable=true", "from 1 to 512"),
+        ("reward.reward_kwargs.overlong_buffer_cfg.enable=true", "from 1 to 2048"),
     ],
 )
 def test_refusals(arguments, expected):

@@ -1,0 +1,1 @@
+"""The typed config schema, Hydra's config groups and the checks between keys."""

@@ -7,7 +7,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from conf.conflicts import conflicts, leaves_job_unreadable
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.file_spec import FileSpec
 from conf.schema import Config
 from conf.setting import MODULE_PREFIX, split_import_path, walk
@@ -24,7 +24,7 @@ def build_config(composed: DictConfig, defer_conflicts: bool = False) -> Config:
     if not problems and (not defer_conflicts or leaves_job_unreadable(config)):
         problems = list(conflicts(config))
     if problems:
-        raise Refusal("\n".join(problems))
+        raise ConfigError("\n".join(problems))
     return config
 
 

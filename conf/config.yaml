@@ -1,4 +1,4 @@
-# Keys and defaults are in schema.py. Later entries win; trainer/arguments.py
+# Keys and defaults are in schema.py. Later entries win; trainer/cli/compose.py
 # applies each group that the user typed once more, after the recipe. So each
 # choice of a group sets every key that tells its choices apart.
 defaults:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import MODEL_PARTS, Config
 from conf.thresholds import rejection_rules, weight_band
 
@@ -132,7 +132,7 @@ def _correction(config: Config) -> Iterator[str]:
         rejection_rules(correction)
         if correction.rollout_is:
             weight_band(correction)
-    except Refusal as refusal:
+    except ConfigError as refusal:
         yield str(refusal)
     if (correction.corrects or correction.bypass_mode) and not config.actor_rollout_ref.rollout.calculate_log_probs:
         yield "Rollout correction needs the engine's log-probs. Set actor_rollout_ref.rollout.calculate_log_probs=true."
@@ -143,7 +143,7 @@ def _correction(config: Config) -> Iterator[str]:
 
 
 def _ahead(config: Config) -> Iterator[str]:
-    if not config.generates_ahead:
+    if not config.is_async:
         return
     mode, correction = "trainer.v1.trainer_mode=separate_async", config.algorithm.rollout_correction
     if config.actor_rollout_ref.hybrid_engine:

@@ -49,7 +49,7 @@ class PoolConfig:
 
 
 @dataclass
-class ScoringConfig(PoolConfig):
+class LogProbConfig(PoolConfig):
     """Of the reference pass under `ref`, and of the old-policy pass under `rollout`."""
 
     log_prob_micro_batch_size_per_gpu: int | None = setting(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.layout_schema import ScoringConfig
+from conf.layout_schema import LogProbConfig
 from conf.setting import section, setting
 
 
@@ -50,7 +50,7 @@ class ServedEngineConfig:
 
 
 @dataclass
-class RolloutConfig(ServedEngineConfig, ScoringConfig):
+class RolloutConfig(ServedEngineConfig, LogProbConfig):
     name: str = setting(
         "${default_engine:${trainer.device}}",
         "Set by the `rollout` group; without it, `native` on CPU and else `vllm`.",

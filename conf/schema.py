@@ -6,7 +6,7 @@ from typing import Any
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.architectures import ARCHITECTURES
 from conf.data_schema import NO_REMOTE_CODE, DataConfig
-from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, PoolConfig, ScoringConfig
+from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, LogProbConfig, PoolConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import RewardConfig
 from conf.rollout_schema import RolloutConfig
@@ -145,7 +145,7 @@ class ActorConfig:
 
 
 @dataclass
-class RefConfig(ScoringConfig):
+class RefConfig(LogProbConfig):
     strategy: str | None = setting(None, "Null: the actor's.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
@@ -225,7 +225,7 @@ class Config:
         return self.trainer.seed if own is None else own
 
     @property
-    def generates_ahead(self) -> bool:
+    def is_async(self) -> bool:
         return self.trainer.v1.trainer_mode == "separate_async"
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from conf.algorithm_schema import RolloutCorrectionConfig
-from conf.errors import Refusal, suggest
+from conf.errors import ConfigError, suggest
 
 _PREFIX = "algorithm.rollout_correction"
 REJECTION_MODES = (
@@ -56,7 +56,7 @@ def refuse_misread_file(file: Path) -> None:
 
 def _refuse_misread(text: str, where: str) -> None:
     if match := _MISREAD.search(text):
-        raise Refusal(
+        raise ConfigError(
             f"In {where}, the threshold {match[0]} would be read as one number. Put it in quotes: '{match[0]}'."
         )
 
@@ -70,10 +70,10 @@ def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
         return []
     modes = [mode.strip() for mode in config.rollout_rs.split(",")]
     if config.rollout_rs_threshold is None:
-        raise Refusal(f"{_PREFIX}.rollout_rs needs bounds. Set {_PREFIX}.rollout_rs_threshold, such as 0.6_1.6.")
+        raise ConfigError(f"{_PREFIX}.rollout_rs needs bounds. Set {_PREFIX}.rollout_rs_threshold, such as 0.6_1.6.")
     bounds = str(config.rollout_rs_threshold).split(",")
     if len(bounds) not in (1, len(modes)):
-        raise Refusal(
+        raise ConfigError(
             f"{_PREFIX}.rollout_rs has {len(modes)} modes and {len(bounds)} thresholds. Give one, or one each."
         )
     return [_rule(mode, text) for mode, text in zip(modes, bounds * len(modes), strict=False)]
@@ -81,7 +81,7 @@ def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
 
 def _rule(mode: str, text: str) -> RejectionRule:
     if mode not in REJECTION_MODES:
-        raise Refusal(
+        raise ConfigError(
             f"{_PREFIX}.rollout_rs has no mode {mode}.{suggest(mode, REJECTION_MODES)} "
             f"Choose among {', '.join(REJECTION_MODES)}."
         )
@@ -90,7 +90,7 @@ def _rule(mode: str, text: str) -> RejectionRule:
         return RejectionRule(mode, math.log(band.low), math.log(band.high))
     bounds = _positive_numbers(text)
     if len(bounds) != 1:
-        raise Refusal(f"{_PREFIX}.rollout_rs_threshold={text} does not suit {mode}. Give one positive number.")
+        raise ConfigError(f"{_PREFIX}.rollout_rs_threshold={text} does not suit {mode}. Give one positive number.")
     return RejectionRule(mode, -math.inf, bounds[0])
 
 
@@ -100,7 +100,9 @@ def _band(text: str, key: str) -> Band:
         return Band(1 / bounds[0], bounds[0], two_sided=False)
     if len(bounds) == 2 and bounds[0] <= bounds[1]:
         return Band(bounds[0], bounds[1], two_sided=True)
-    raise Refusal(f"{_PREFIX}.{key}={text} is not allowed. Give one number of at least 1, or lo_hi with 0 < lo <= hi.")
+    raise ConfigError(
+        f"{_PREFIX}.{key}={text} is not allowed. Give one number of at least 1, or lo_hi with 0 < lo <= hi."
+    )
 
 
 def _positive_numbers(text: str) -> list[float]:

@@ -68,10 +68,10 @@ WORKLOADS = {
 IDLE = Workload(image_side=64, n=2, response_length=1, frozen_tower=True)
 ROOT = Path(__file__).parents[1]
 OTHERS = {
-    "stock": ("benchmark_stock", "run beside stock Transformers: at n=1, or with --gpu on published architectures"),
-    "scale": ("benchmark_scale", "measure the driver's share of a step, and ten times the prompts"),
-    "sharding": ("benchmark_sharding", "measure memory per rank on 1 and 4 ranks"),
-    "plan": ("benchmark_plan", "hold the plan's memory estimate against four runs"),
+    "stock": ("benchmarks.stock", "run beside stock Transformers: at n=1, or with --gpu on published architectures"),
+    "scale": ("benchmarks.scale", "measure the driver's share of a step, and ten times the prompts"),
+    "sharding": ("benchmarks.sharding", "measure memory per rank on 1 and 4 ranks"),
+    "plan": ("benchmarks.plan", "hold the plan's memory estimate against four runs"),
 }
 
 Record = dict[str, float]
@@ -177,8 +177,8 @@ def measure_data_check(rows: int) -> None:
     """In a process of its own, with empty caches."""
     with tempfile.TemporaryDirectory() as scratch:
         caches = {"LOOKONCE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
-        command = [sys.executable, str(Path(__file__).with_name("benchmark_data.py")), scratch, str(rows)]
-        subprocess.run(command, env={**os.environ, **caches}, check=True)
+        command = [sys.executable, "-m", "scripts.benchmarks.data", scratch, str(rows)]
+        subprocess.run(command, env={**os.environ, **caches}, cwd=ROOT, check=True)
 
 
 def main() -> None:
@@ -210,12 +210,12 @@ def main() -> None:
         parser.error("TRL is not installed. Run `pip install -r requirements-dev.txt`.")
     sides: dict[str, Side] = {
         "LookOnce": lookonce_command,
-        "TRL": partial(peer_command, "benchmark_trl", sys.executable),
+        "TRL": partial(peer_command, "benchmarks.trl_run", sys.executable),
     }
     if arguments.compile:
         sides["compiled"] = compiled_command
     if arguments.swift:
-        sides["ms-swift"] = partial(peer_command, "benchmark_swift", os.path.abspath(arguments.swift))
+        sides["ms-swift"] = partial(peer_command, "benchmarks.swift_run", os.path.abspath(arguments.swift))
     with tempfile.TemporaryDirectory() as folder:
         write_random_checkpoint(Path(folder), "tiny_qwen3vl", GPU_MODEL if arguments.gpu else MODEL)
         print(f"On {Device.of_kind('cuda' if arguments.gpu else 'cpu', None).describe()}")

@@ -5,9 +5,9 @@ import io
 import sys
 from typing import Any
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import Config
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 
 
 def extras_for(config: Config) -> set[str]:
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # `--help` and `--cfg` print.
             runs = compose_runs(arguments, defer_conflicts=True)
-    except Refusal as refusal:
+    except ConfigError as refusal:
         print(f"Refused: {refusal}", file=sys.stderr)
         return 2
     extras = {extra for config in runs for extra in extras_for(config)}

@@ -5,4 +5,4 @@ set -euo pipefail
 source "$(dirname "$0")/venv.sh"
 use_venv requirements-dev.txt
 cd "$ROOT"
-OMP_NUM_THREADS=1 exec pytest -v tests/trainer/watch/test_matrix.py "$@"
+OMP_NUM_THREADS=1 exec pytest -v tests/trainer/watchdog/test_matrix.py "$@"

@@ -1,0 +1,1 @@
+"""The driver: it checks a job, starts the workers and runs the training loop."""

@@ -1,7 +1,7 @@
 """What a step knows about its responses: first as they were generated, then as tensors to learn from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 from torch import Tensor
@@ -9,8 +9,15 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data.rows import Row
-from trainer.rewards import Reward
-from workers.batch import Group, TokenScores
+from workers.batch import Group, TokenLogProbs
+
+
+@dataclass(frozen=True)
+class Reward:
+    score: float
+    parts: dict[str, float] = field(default_factory=dict)  # Unweighted, of each reward that applied.
+    details: dict[str, float] = field(default_factory=dict)  # The other numbers that they returned.
+    failed: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Experience:
         """Pieces of [some responses, any width] -> one tensor as wide as the others here."""
         return torch.cat([pad(piece, (0, self.mask.shape[1] - piece.shape[1])) for piece in pieces])
 
-    def observe(self, groups: Sequence[int], outputs: list[TokenScores]) -> None:
+    def observe(self, groups: Sequence[int], outputs: list[TokenLogProbs]) -> None:
         """Keep what a pass of the actor over these groups gave."""
         if groups:
             rows = self.rows_of(groups)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.layout_schema import DTYPES
 
 
@@ -17,19 +17,21 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
 
     from trainer.checkpoints.huggingface import export  # Seconds of imports, which `--help` skips.
-    from trainer.checkpoints.store import SavedStep
+    from trainer.checkpoints.store import Checkpoint
 
     out = options.out.expanduser().resolve()
     try:
         if out.exists() and (out.is_file() or any(out.iterdir())):
-            raise Refusal(f"{out} exists and is not empty. Name a new folder.")
+            raise ConfigError(f"{out} exists and is not empty. Name a new folder.")
         if out.is_mount():
-            raise Refusal(f"{out} is a mount point, which a finished export cannot replace. Name a folder inside it.")
-        saved = SavedStep.open(options.checkpoint.expanduser().resolve())
+            raise ConfigError(
+                f"{out} is a mount point, which a finished export cannot replace. Name a folder inside it."
+            )
+        saved = Checkpoint.open(options.checkpoint.expanduser().resolve())
         export(saved, out, options.dtype, options.base)
-    except (Refusal, OSError) as error:
-        print(f"{'Refused' if isinstance(error, Refusal) else 'Failed'}: {error}", file=sys.stderr)
-        return 2 if isinstance(error, Refusal) else 1
+    except (ConfigError, OSError) as error:
+        print(f"{'Refused' if isinstance(error, ConfigError) else 'Failed'}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
     print(f"The model of step {saved.step} is in {out}")
     return 0
 

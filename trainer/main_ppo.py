@@ -6,11 +6,11 @@ import sys
 import threading
 import traceback
 
-from conf.errors import Refusal, RunFailure
+from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
-from trainer.arguments import compose_runs
-from trainer.sweep import Outcome, expect_outcomes, sweep_table
-from trainer.watch.stopping import Stopped
+from trainer.cli.compose import compose_runs
+from trainer.cli.sweep import RunResult, expect_outcomes, sweep_table
+from trainer.watchdog.signals import Stopped
 from workers.output import outlive_readers
 
 EXIT_WITHIN_S = 10
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     """Returns the exit status. A sweep goes on past a bad run and reports the first bad status; a signal ends it."""
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
-    except Refusal as refusal:
+    except ConfigError as refusal:
         return _report(refusal)
     outcomes = expect_outcomes(runs)
     try:
@@ -35,13 +35,13 @@ def main(arguments: list[str]) -> int:
     return next(filter(None, statuses), 0)
 
 
-def _run(config: Config, outcome: Outcome, in_sweep: bool) -> int:
-    from trainer.launch import launch  # Seconds of imports, which a refused command line skips.
+def _run(config: Config, outcome: RunResult, in_sweep: bool) -> int:
+    from trainer.run.launch import launch  # Seconds of imports, which a refused command line skips.
 
     outcome.status, status = "interrupted", 0
     try:
         launch(config, in_sweep, outcome.note_folder)
-    except (Refusal, RunFailure) as error:
+    except (ConfigError, RunFailure) as error:
         status = _report(error)
     except Exception:
         traceback.print_exc()
@@ -50,8 +50,8 @@ def _run(config: Config, outcome: Outcome, in_sweep: bool) -> int:
     return status
 
 
-def _report(error: Refusal | RunFailure) -> int:
-    refused = isinstance(error, Refusal)
+def _report(error: ConfigError | RunFailure) -> int:
+    refused = isinstance(error, ConfigError)
     print(f"{'Refused' if refused else 'Failed'}: {error}", file=sys.stderr)
     return 2 if refused else 1
 

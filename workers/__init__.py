@@ -1,0 +1,1 @@
+"""The code that runs in worker processes: models, training backends, rollout engines and rewards."""

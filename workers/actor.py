@@ -3,20 +3,26 @@
 from torch import Tensor
 
 from conf.schema import OptimConfig
-from workers.batch import TokenScores
-from workers.cluster.host import Host
+from workers.batch import TokenLogProbs
+from workers.cluster.worker_process import WorkerProcess
 from workers.model_worker import ModelWorker
-from workers.models.stored_weights import adapter_names, merge_adapter
-from workers.rank import ModelSpec, Rank
-from workers.training.backends import open_backend
+from workers.models.loading.safetensors_reader import adapter_names, merge_adapter
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
+from workers.training.factory import open_backend
 
 
-class ActorWorker(ModelWorker[TokenScores]):
+class ActorWorker(ModelWorker[TokenLogProbs]):
     def __init__(
-        self, host: Host, spec: ModelSpec, optim: OptimConfig, temperature: float, merged_scales: dict[str, float]
+        self,
+        worker_process: WorkerProcess,
+        spec: ModelSpec,
+        optim: OptimConfig,
+        temperature: float,
+        merged_scales: dict[str, float],
     ) -> None:
         """`merged_scales` has the layers whose adapters the engine wants merged."""
-        self.rank = Rank.of(host)
+        self.rank = RankContext.of(worker_process)
         self.backend = open_backend(spec, self.rank, optim, temperature)
         self._merged = merged_scales
 
@@ -33,4 +39,4 @@ class ActorWorker(ModelWorker[TokenScores]):
         """To an engine in another pool. All ranks gather, and the first sends."""
         bucket = self.weights_for_engine(names)
         if self.rank.index == 0:
-            self.rank.link.send(bucket.values())
+            self.rank.weight_update_group.send(bucket.values())

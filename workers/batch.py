@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from torch import Tensor
 
-from workers.cluster.shared import Shared
+from workers.object_ref import ObjectRef
 from workers.pixels import Normalization
 
 
@@ -17,7 +17,7 @@ class VisionInput:
 
     key: str  # A hash of the pixels, their normalization and the grid.
     grid: tuple[int, int, int]  # Patches in time, height and width.
-    pixels: Shared[np.ndarray]  # uint8, resized and laid out by the family's processor.
+    pixels: ObjectRef[np.ndarray]  # uint8, resized and laid out by the family's processor.
     time_step: float = 1.0  # Positions from one frame of the grid to the next.
     normalization: Normalization = field(default_factory=Normalization)
 
@@ -26,7 +26,7 @@ class VisionInput:
 class Prompt:
     row: int  # Its position in the loaded files, before filtering.
     token_ids: Tensor  # [tokens], placeholders expanded
-    image_slots: Tensor  # [tokens] bool: where image features replace the embedding
+    image_mask: Tensor  # [tokens] bool: where image features replace the embedding
     positions: Tensor  # [axes, tokens]: three axes under M-RoPE, else one
     images: tuple[VisionInput, ...]  # In the order of their slots.
     repeat: int = 0  # How often the row came earlier in its batch; each time gets its own draws.
@@ -65,14 +65,14 @@ class Group:
     responses: tuple[Response, ...]
 
 
-class Generated(NamedTuple):
+class GenerationOutput(NamedTuple):
     """An engine's answer to one prompt."""
 
     responses: tuple[Response, ...]
     prompt_experts: Tensor | None = None
 
 
-class TokenScores(NamedTuple):
+class TokenLogProbs(NamedTuple):
     """A policy's view of whole responses, zero past each one's end."""
 
     log_probs: Tensor  # [responses, longest]
@@ -85,7 +85,7 @@ class TokenValues(NamedTuple):
     values: Tensor  # [responses, longest]
 
 
-Output = TypeVar("Output", TokenScores, TokenValues)
+Output = TypeVar("Output", TokenLogProbs, TokenValues)
 Output_contra = TypeVar("Output_contra", contravariant=True)
 
 

@@ -2,12 +2,13 @@
 
 from conf.schema import OptimConfig
 from workers.batch import TokenValues
-from workers.cluster.host import Host
+from workers.cluster.worker_process import WorkerProcess
 from workers.model_worker import ModelWorker
-from workers.rank import ModelSpec, Rank
-from workers.training.backends import open_backend
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
+from workers.training.factory import open_backend
 
 
 class CriticWorker(ModelWorker[TokenValues]):
-    def __init__(self, host: Host, spec: ModelSpec, optim: OptimConfig) -> None:
-        self.backend = open_backend(spec, Rank.of(host), optim, temperature=1.0)
+    def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, optim: OptimConfig) -> None:
+        self.backend = open_backend(spec, RankContext.of(worker_process), optim, temperature=1.0)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Generic
 
 from workers.batch import Objective, Output
-from workers.cluster.shared import Shared
 from workers.models.routing import Routes
+from workers.object_ref import ObjectRef
 from workers.training.backend import RankUpdate, TrainingBackend
 from workers.training.balance import MicroBatch
 
@@ -14,17 +14,17 @@ from workers.training.balance import MicroBatch
 class ModelWorker(Generic[Output]):
     backend: TrainingBackend[Output]
 
-    def score(self, batches: Shared[Sequence[MicroBatch]]) -> list[Output]:
-        return self.backend.score(batches.get())
+    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[Output]:
+        return self.backend.infer(batches.get())
 
-    def score_and_route(self, batches: Shared[Sequence[MicroBatch]]) -> tuple[list[Output], list[Routes]]:
+    def infer_and_record_routes(self, batches: ObjectRef[Sequence[MicroBatch]]) -> tuple[list[Output], list[Routes]]:
         routes: list[Routes] = []
-        return self.backend.score(batches.get(), routes), routes
+        return self.backend.infer(batches.get(), routes), routes
 
     def update(
-        self, batches: Shared[Sequence[MicroBatch]], objective: Shared[Objective[Output]], rate: float
+        self, batches: ObjectRef[Sequence[MicroBatch]], objective: ObjectRef[Objective[Output]], lr: float
     ) -> RankUpdate[Output]:
-        return self.backend.update(batches.get(), objective.get(), rate)
+        return self.backend.update(batches.get(), objective.get(), lr)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         self.backend.save(folder, with_optimizer)

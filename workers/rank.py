@@ -3,7 +3,6 @@
 import contextlib
 import socket
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,59 +11,26 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.profiler import profile, record_function
 
-from conf.errors import Refusal
-from conf.layout_schema import FSDPConfig
-from conf.schema import ModelConfig
+from conf.errors import ConfigError
 from workers.batch import Group
 from workers.cluster.group import T
-from workers.cluster.host import Host
-from workers.cluster.link import Link
-from workers.cluster.meeting import COLLECTIVE_TIMEOUT, MeetingPoint, Meetings, choose_interface
+from workers.cluster.rendezvous import COLLECTIVE_TIMEOUT, Rendezvous, StoreAddress, choose_interface
+from workers.cluster.weight_update_group import WeightUpdateGroup
+from workers.cluster.worker_process import WorkerProcess
 from workers.device import HARDWARE, Device, count_devices, device_memory, gpu_problem
 from workers.models.families.base import Grid
 from workers.models.feature_cache import FeatureCache
-from workers.models.source import ModelSource
-from workers.training.megatron.spec import MegatronSpec
 
 ROLE = "device"
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Private in torch 2.11.
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    """All that a role needs to build its model."""
-
-    config: ModelConfig
-    fsdp: FSDPConfig
-    device: Device
-    sequence_size: int
-    seed: int
-    is_critic: bool = False
-    megatron: MegatronSpec | None = None  # If set, `fsdp` is not read, and the sequence size is its context size.
-
-    @property
-    def ranks_per_row(self) -> int:
-        """Neighbours that get the same micro-batches."""
-        return self.sequence_size * (self.megatron.sizes.tensor if self.megatron else 1)
-
-    @property
-    def stages(self) -> int:
-        return self.megatron.sizes.pipeline if self.megatron else 1
-
-    def source(self) -> ModelSource:
-        return ModelSource(self.config, self.seed, self.is_critic)
-
-    def shard_size(self, ranks: int) -> int:
-        """As in verl, a size beyond the ranks means all of them."""
-        return self.fsdp.fsdp_size if 0 < self.fsdp.fsdp_size < ranks else ranks
-
-
-class Tenant(Protocol):
-    def rest(self) -> None:
+class ColocatedRole(Protocol):
+    def release_device(self) -> None:
         """Another role takes the device: free what the config says to."""
 
 
-class WatchedCache(FeatureCache):
+class MissRecordingCache(FeatureCache):
     """Only the rank knows which images a frozen tower had to compute, and the FLOP count needs them."""
 
     def __init__(self, capacity_bytes: int) -> None:
@@ -88,44 +54,44 @@ class WatchedCache(FeatureCache):
         return [grid for key in self.missed for own, grid in grids.items() if key.endswith(own)]
 
 
-class Rank:
+class RankContext:
     """The first worker of every model process."""
 
-    link: Link  # From the actor to an engine in another pool.
+    weight_update_group: WeightUpdateGroup  # From the actor to an engine in another pool.
 
-    def __init__(self, host: Host, size: int, device: Device, feature_cache_gb: float) -> None:
-        self.host = host
-        self.index = host.rank
+    def __init__(self, worker_process: WorkerProcess, size: int, device: Device, feature_cache_gb: float) -> None:
+        self.worker_process = worker_process
+        self.index = worker_process.rank
         self.size = size
         self.device = device
         if not count_devices(device.kind):
             usual = "Check the driver there, and that PyTorch (with torch_npu for an NPU) was built for it."
-            raise Refusal(
+            raise ConfigError(
                 f"PyTorch finds no {HARDWARE[device.kind].label} on {socket.gethostname()}, though Ray counts some. "
                 f"{(device.kind == 'cuda' and gpu_problem()) or usual}"
             )
-        device.select(host.accelerator)
-        choose_interface(host.address)
-        self.meetings = Meetings(host.address)
+        device.select(worker_process.accelerator)
+        choose_interface(worker_process.address)
+        self.rendezvous = Rendezvous(worker_process.address)
         self.on_close = contextlib.ExitStack()
-        self.features = WatchedCache(int(feature_cache_gb * 2**30))
-        self._tenant: Tenant | None = None
+        self.features = MissRecordingCache(int(feature_cache_gb * 2**30))
+        self._device_holder: ColocatedRole | None = None
         self._profiler: profile | None = None
         self._store: dist.Store | None = None
         self._meshes: dict[tuple[str, int], DeviceMesh] = {}
 
     @staticmethod
-    def of(host: Host) -> "Rank":
-        return host.workers[ROLE]
+    def of(worker_process: WorkerProcess) -> "RankContext":
+        return worker_process.workers[ROLE]
 
     def address(self) -> str:
-        return self.host.address
+        return self.worker_process.address
 
-    def open_meeting_point(self, addresses: list[str]) -> MeetingPoint | None:
+    def open_store(self, addresses: list[str]) -> StoreAddress | None:
         """The first rank opens it."""
-        return None if self.index else self.meetings.open(addresses)
+        return None if self.index else self.rendezvous.open(addresses)
 
-    def join(self, point: MeetingPoint | None) -> None:
+    def join(self, point: StoreAddress | None) -> None:
         """All ranks call it together. One that is alone needs no `point`."""
         self._store = point.connect(self.size) if point else dist.HashStore()
         backend = HARDWARE[self.device.kind].collectives
@@ -137,9 +103,9 @@ class Rank:
         if self._store is None:
             self.join(None)
 
-    def join_link(self, member: int | None, point: MeetingPoint, members: int) -> None:
+    def join_weight_update_group(self, member: int | None, point: StoreAddress, members: int) -> None:
         if member is not None:
-            self.link = Link(point, member, members, self.device.kind)
+            self.weight_update_group = WeightUpdateGroup(point, member, members, self.device.kind)
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, once all have called."""
@@ -159,17 +125,17 @@ class Rank:
             self._meshes[name, inner] = mesh
         return self._meshes[name, inner]
 
-    def take_turn(self, tenant: Tenant) -> None:
+    def acquire_device(self, role: ColocatedRole) -> None:
         """Roles move off the device only when another needs it, so a role's passes in a row move nothing."""
-        if self._tenant is not None and self._tenant is not tenant:
-            self._tenant.rest()
-        self._tenant = tenant
+        if self._device_holder is not None and self._device_holder is not role:
+            self._device_holder.release_device()
+        self._device_holder = role
 
     def enter_step(self, step: int) -> None:
         self.features.enter_step(step)
 
     def start_trace(self) -> None:
-        self._profiler, self.host.label = self.device.profiler(), record_function
+        self._profiler, self.worker_process.label = self.device.profiler(), record_function
         self._profiler.start()
 
     def finish_trace(self, folder: Path, pool: str) -> None:
@@ -196,10 +162,10 @@ class Rank:
         if self._store is not None:
             dist.destroy_process_group()
             self._store = None
-        self.meetings.close()
+        self.rendezvous.close()
 
     def _stop_trace(self) -> profile | None:
-        profiler, self._profiler, self.host.label = self._profiler, None, contextlib.nullcontext
+        profiler, self._profiler, self.worker_process.label = self._profiler, None, contextlib.nullcontext
         if profiler:
             profiler.stop()
         return profiler

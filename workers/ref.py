@@ -2,29 +2,33 @@
 
 from collections.abc import Sequence
 
-from workers.batch import TokenScores
-from workers.cluster.host import Host
-from workers.cluster.shared import Shared
+from workers.batch import TokenLogProbs
+from workers.cluster.worker_process import WorkerProcess
 from workers.model_worker import ModelWorker
-from workers.rank import ModelSpec, Rank
-from workers.training.backends import open_backend
+from workers.object_ref import ObjectRef
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
 from workers.training.balance import MicroBatch
+from workers.training.factory import open_backend
 
 
-class RefWorker(ModelWorker[TokenScores]):
-    def __init__(self, host: Host, spec: ModelSpec, temperature: float) -> None:
+class RefWorker(ModelWorker[TokenLogProbs]):
+    def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, temperature: float) -> None:
         # What the actor keeps frozen is the same here, so a colocated one's cached features are ours too.
-        self.backend = open_backend(spec, Rank.of(host), None, temperature)
+        self.backend = open_backend(spec, RankContext.of(worker_process), None, temperature)
 
 
-class BaseOfActor(ModelWorker[TokenScores]):
+class LoraRefWorker(ModelWorker[TokenLogProbs]):
     """Under LoRA: the colocated actor's own model, with its adapters off."""
 
-    def __init__(self, host: Host) -> None:
-        self.backend, self.policy = host.workers["actor"].backend, host.workers["actor"].backend.root
+    def __init__(self, worker_process: WorkerProcess) -> None:
+        self.backend, self.policy = (
+            worker_process.workers["actor"].backend,
+            worker_process.workers["actor"].backend.root,
+        )
 
-    def score(self, batches: Shared[Sequence[MicroBatch]]) -> list[TokenScores]:
-        from workers.models.lora import adapters_off  # PEFT takes seconds to import.
+    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[TokenLogProbs]:
+        from workers.models.loading.lora import adapters_off  # PEFT takes seconds to import.
 
         with adapters_off(self.policy):
-            return super().score(batches)
+            return super().infer(batches)

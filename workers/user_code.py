@@ -12,27 +12,27 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conf.errors import Refusal, Unreachable, suggest
+from conf.errors import ConfigError, ResourceUnavailable, suggest
 from conf.setting import MODULE_PREFIX, split_import_path
 
 
 def load_import_path(text: str, key: str) -> Callable[..., Any]:
     located = split_import_path(text)
     if located is None:
-        raise Refusal(f"{key}={text} does not name a function. Write file.py:function or module.function.")
+        raise ConfigError(f"{key}={text} does not name a function. Write file.py:function or module.function.")
     return load_function(*located, key)
 
 
 def load_module(path: str, key: str) -> ModuleType:
     """`path` is a file or `pkg://module`. `key` is the config key to blame."""
     if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
-        raise Unreachable(f"There is no file {path}. Point {key} at a Python file.")
+        raise ResourceUnavailable(f"There is no file {path}. Point {key} at a Python file.")
     try:
         return _import(path)
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"{path}, line {lines[-1]}" if lines else path
-        kind = Unreachable if isinstance(error, ModuleNotFoundError | OSError) else Refusal
+        kind = ResourceUnavailable if isinstance(error, ModuleNotFoundError | OSError) else ConfigError
         raise kind(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
 
 
@@ -41,7 +41,7 @@ def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
     function = getattr(module, name, None)
     if not callable(function):
         defined = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
-        raise Refusal(f"{path} has no function {name}.{suggest(name, defined)} Define it, or change {key}.")
+        raise ConfigError(f"{path} has no function {name}.{suggest(name, defined)} Define it, or change {key}.")
     return function
 
 

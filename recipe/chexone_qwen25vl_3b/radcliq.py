@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from conf.errors import Unreachable
+from conf.errors import ResourceUnavailable
 from workers.reward.builtin.bertscore import BertScore
 
 
@@ -44,7 +44,7 @@ class RadCliQ:
 
             self.radgraph, self.chexbert = RadGraph(model_type="radgraph"), F1CheXbert()
         except Exception as error:  # Both packages raise plain Exception for a failed download.
-            raise Unreachable(
+            raise ResourceUnavailable(
                 f"Cannot load RadCliQ's models ({type(error).__name__}: {error}). Install LookOnce's extra [radcliq] "
                 "and allow its downloads, or ask for the stand-in with reward.kwargs.Report.metric=bertscore."
             ) from None

@@ -1,0 +1,1 @@
+"""A job that teaches SmolVLM a picture task on a CPU."""

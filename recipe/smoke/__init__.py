@@ -1,0 +1,1 @@
+"""A short job on a tiny model that shows that an installation works."""

@@ -1,0 +1,1 @@
+"""Checks and measures LookOnce on a GPU, stage by stage."""

@@ -15,20 +15,20 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from conf.schema import Config
 from scripts.benchmark import Workload
-from scripts.benchmark_stock import RATE, ROLES, Batch, Case, Inputs, Work, configure, write_config
+from scripts.benchmarks.stock import RATE, ROLES, Batch, Case, Inputs, Work, configure, write_config
 from scripts.gpu_check.machine import GIB, Machine, expect
 from scripts.gpu_check.published import architecture
 from scripts.gpu_check.runner import Figures
-from trainer.flops import FlopCount
-from trainer.layout import micro_batch_limits, model_specs
+from trainer.layout.specs import micro_batch_limits, model_specs
+from trainer.metrics.flops import FlopCount
 from trainer.plan.layout_check import LayoutCheck
 from workers.actor import ActorWorker
-from workers.cluster.host import Host
-from workers.cluster.shared import Local
-from workers.models.outline import ModelOutline
-from workers.models.source import ModelSource
-from workers.rank import ROLE, Rank
-from workers.training.balance import deal
+from workers.cluster.worker_process import WorkerProcess
+from workers.models.loading.builder import ModelBuilder
+from workers.models.loading.meta_model import MetaModel
+from workers.object_ref import LocalRef
+from workers.rank import ROLE, RankContext
+from workers.training.balance import dispatch
 
 RANKS = 8
 GROUPS_AT_ONCE, MICRO_BATCHES = 2, 2  # The second micro-batch is the first that begins with whole gradients.
@@ -43,25 +43,25 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     case = Case(folder, workload, GROUPS_AT_ONCE * MICRO_BATCHES, repeats=1, dtype="bf16")
     config = _layout(machine, case, model)
     spec, limit = model_specs(config)["actor"], micro_batch_limits(config)["actor"]
-    outline = ModelOutline(spec.source())
-    inputs = Inputs(config, outline.source.checkpoint)
+    meta_model = MetaModel(spec.builder())
+    inputs = Inputs(config, meta_model.builder.pretrained)
 
     # The plan expects a full micro-batch, so the responses are made as long as that allows.
     limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
     prompt = len(inputs.prompts(next(case.batches(seed=0)))[0])
     config.data.max_response_length = length = (limit.tokens // GROUPS_AT_ONCE - prompt) // workload.n
     case = replace(case, workload=replace(workload, response_length=length))
-    planned = LayoutCheck(config, {"actor": outline}, prompt).memory().pools["actor"].phases["actor"].total / GIB
+    planned = LayoutCheck(config, {"actor": meta_model}, prompt).memory().pools["actor"].phases["actor"].total / GIB
     yield {"planned_gib": planned}
     machine.require_memory(planned)
 
     actor, flops = _start_first_rank(machine, config), []
 
     def update(batch: Batch) -> Work:
-        (batches,) = deal(inputs.groups(batch), 1, limit, spec.config.share_prefix)
-        flops.append(FlopCount(outline).of_update([one.groups for one in batches], []) / spec.sequence_size)
-        objective = Local(inputs.objective(batch))
-        return lambda: expect(actor.update(Local(batches), objective, RATE).applied, "The gradient was not finite.")
+        (batches,) = dispatch(inputs.groups(batch), 1, limit, spec.config.share_prefix)
+        flops.append(FlopCount(meta_model).of_update([one.groups for one in batches], []) / spec.sequence_size)
+        objective = LocalRef(inputs.objective(batch))
+        return lambda: expect(actor.update(LocalRef(batches), objective, RATE).applied, "The gradient was not finite.")
 
     # In PyTorch 2.11 the fake group leaves these two outputs unwritten, and a NaN there would skip AdamW's step.
     with mock.patch.multiple(dist, reduce_scatter_tensor=_copy_own_part, all_to_all_single=_copy_own_part):
@@ -82,15 +82,15 @@ def _layout(machine: Machine, case: Case, model: str) -> Config:
 
 
 def _start_first_rank(machine: Machine, config: Config) -> ActorWorker:
-    def read_random(_: ModelSource, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
+    def read_random(_: ModelBuilder, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
         noise = 0.02 * torch.randn(len(range(shape[0])[rows]), *shape[1:], device=machine.device.kind)
         return noise + 1 if "norm" in name and name.endswith("weight") else noise
 
-    host, spec = Host(rank=0), model_specs(config)["actor"]
-    host.workers[ROLE] = rank = Rank(host, RANKS, spec.device, spec.config.feature_cache_gb)
+    host, spec = WorkerProcess(rank=0), model_specs(config)["actor"]
+    host.workers[ROLE] = rank = RankContext(host, RANKS, spec.device, spec.config.feature_cache_gb)
     rank._store = FakeStore()  # With a store, the rank takes itself to have joined the others.
     dist.init_process_group("fake", store=rank._store, rank=0, world_size=RANKS)
-    with mock.patch.object(ModelSource, "read", read_random):
+    with mock.patch.object(ModelBuilder, "read", read_random):
         return ActorWorker(host, spec, config.actor_rollout_ref.actor.optim, 1.0, {})
 
 

@@ -6,7 +6,7 @@ from statistics import mean, median
 import torch
 
 from conf.architectures import ARCHITECTURES
-from scripts.benchmark_stock import Work, timed
+from scripts.benchmarks.stock import Work, timed
 from scripts.gpu_check.machine import Machine, expect, timing_recordings
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.tiny_job import DENSE, LOG_PROB_BOUND, MOE, engine_error, tiny_job
@@ -15,7 +15,7 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ROLLOUT
 from tests.support.samples import RECORDS
 from workers.device import Device
-from workers.models.flash import check_against_portable
+from workers.models.attention.flash import check_against_portable
 
 # Query heads, key heads and their width, in SmolVLM-256M's decoder and tower.
 _SMOLVLM_HEADS = {(9, 3, 64), (12, 12, 64)}

@@ -8,7 +8,7 @@ import torch
 
 from conf.architectures import ARCHITECTURES, Architecture
 from conf.paths import create_once
-from scripts.benchmark_stock import write_architecture
+from scripts.benchmarks.stock import write_architecture
 from scripts.gpu_check.machine import Machine
 
 

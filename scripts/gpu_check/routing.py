@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from trainer.model_group import ModelGroup
+from trainer.roles.model_group import ModelWorkerGroup
 from workers.batch import Group
 
 # By row and response: [tokens of both but the last, layers, experts a token]
@@ -24,16 +24,16 @@ Routes = dict[tuple[int, tuple[int, ...]], Tensor]
 def collecting_routes() -> Iterator[list[Routes]]:
     """Collects, for each update, the experts that it is told to replay. Without routing replay there are none."""
     by_update: list[Routes] = []
-    update = ModelGroup.update
+    update = ModelWorkerGroup.update
 
-    def note_and_update(role: ModelGroup[Any], groups: list[Group], *arguments: Any) -> Any:
+    def note_and_update(role: ModelWorkerGroup[Any], groups: list[Group], *arguments: Any) -> Any:
         by_update.append({})
         for prompt, response in ((group.prompt, response) for group in groups for response in group.responses):
             if prompt.experts is not None and response.experts is not None:
                 by_update[-1][prompt.row, tuple(response.token_ids)] = torch.cat([prompt.experts, response.experts])
         return update(role, groups, *arguments)
 
-    with mock.patch.object(ModelGroup, "update", note_and_update):
+    with mock.patch.object(ModelWorkerGroup, "update", note_and_update):
         yield by_update
 
 

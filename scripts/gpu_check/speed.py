@@ -9,16 +9,16 @@ from statistics import mean
 import torch
 
 from scripts.benchmark import Workload
-from scripts.benchmark_stock import Case, LookOnceSide, StockSide, timed
+from scripts.benchmarks.stock import Case, LookOnceSide, StockSide, timed
 from scripts.gpu_check.kernels import copy_bandwidth
 from scripts.gpu_check.machine import Machine, expect, timing_recordings
 from scripts.gpu_check.published import architecture, checkpoint_2b
 from scripts.gpu_check.runner import Figures
 from scripts.gpu_check.training import GRAD_NORM_BOUND
-from trainer.tracking.speed import known_peak
-from workers.batch import Generated, Prompt
-from workers.rollout.engine import Sampling
-from workers.rollout.native import NativeEngine
+from trainer.metrics.throughput import known_peak
+from workers.batch import GenerationOutput, Prompt
+from workers.rollout.engine import SamplingParams
+from workers.rollout.native.engine import NativeEngine
 
 # Sides and lengths are upper limits, at which stock Transformers' activations should still fit in 80 GiB.
 IMAGE_HEAVY = Workload(image_side=1024, n=8, response_length=256, frozen_tower=True, on_gpu=True)
@@ -105,7 +105,7 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
     case = uneven_case(machine, replace(LONG_ANSWER, response_length=512), DECODING_GIB)
     bandwidth, longest = copy_bandwidth(machine), case.workload.response_length
     stop_tokens = list(range(0, architecture(machine, "qwen3vl_2b").vocabulary, longest // 2))
-    sampling = Sampling(n=4, max_tokens=longest, seed=0, step=1)
+    sampling = SamplingParams(n=4, max_tokens=longest, seed=0, step=1)
     few, many = machine.pick((40, 256), (8, 16))
     with contextlib.closing(LookOnceSide(case)) as side, timing_recordings() as recordings:
         for seed, (rows, mode) in enumerate([(few, "graph"), (many, "graph"), (few, "eager")]):
@@ -127,8 +127,10 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
             yield {f"{mode}_{rows}_{name}": value for name, value in figures.items()}
 
 
-def _generate(side: LookOnceSide, prompts: list[Prompt], sampling: Sampling) -> tuple[float, list[Generated]]:
-    by_rank: list[list[Generated]] = []
+def _generate(
+    side: LookOnceSide, prompts: list[Prompt], sampling: SamplingParams
+) -> tuple[float, list[GenerationOutput]]:
+    by_rank: list[list[GenerationOutput]] = []
     device = side.case.device
     seconds = timed(lambda: by_rank.extend(side.engine.broadcast(NativeEngine.generate, prompts, sampling)), device)
     return seconds, by_rank[0]
@@ -136,8 +138,8 @@ def _generate(side: LookOnceSide, prompts: list[Prompt], sampling: Sampling) -> 
 
 def _bytes_read(side: LookOnceSide, prompts: list[Prompt], lengths: list[list[int]]) -> int:
     """The least that decoding must read: in each pass the weights, and the cache of what is still running."""
-    model, text = side.outline.model, side.outline.model.config.text_config
-    layers = side.outline.source.checkpoint.family.layers(model)[1]
+    model, text = side.meta_model.model, side.meta_model.model.config.text_config
+    layers = side.meta_model.builder.pretrained.family.layers(model)[1]
     weights = sum(weight.numel() for weight in (*layers.parameters(), model.get_output_embeddings().weight))
     cached_tokens = sum(
         len(prompt) * (max(of_group) - 1) + sum(length * (length - 1) // 2 for length in of_group)

@@ -11,7 +11,7 @@ from scripts.gpu_check.runner import Figures, Stage
 PRELOADED = (
     *(f"scripts.gpu_check.{name}" for name in ("kernels", "training", "speed", "fake_rank")),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")),
-    "trainer.launch",
+    "trainer.run.launch",
     "peft",
 )
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-import trainer.launch
+import trainer.run.launch
 from scripts.gpu_check.machine import Machine, expect, use_stand_ins
 from scripts.gpu_check.routing import Routes, collecting_routes, following_routes
 from scripts.gpu_check.runner import Figures, Skip
@@ -23,7 +23,7 @@ from tests.support.oracle import Oracle
 from tests.support.ranks import run_on_forked_ranks
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE, run_in_process
 from tests.support.samples import RECORDS, write_adapter
-from workers.training.shard_files import WEIGHTS
+from workers.training.dcp import WEIGHTS
 
 STEPS, KL_COEFFICIENT = 2, 0.001
 # Of the gradient's norm before clipping, relative. Clipping hides a wrong scale from the comparison by part.
@@ -114,7 +114,7 @@ def _train(machine: Machine, variant: Variant, folder: Path, settings: dict[str,
 def raising_failures() -> Iterator[None]:
     """Raises what made a training run fail. The trainer's `main` only prints that, and returns a status."""
     errors: list[Exception] = []
-    launch = trainer.launch.launch
+    launch = trainer.run.launch.launch
 
     def launch_and_note(*arguments: Any) -> None:
         try:
@@ -122,7 +122,7 @@ def raising_failures() -> Iterator[None]:
         except Exception as error:
             errors.append(error)
 
-    with mock.patch.object(trainer.launch, "launch", launch_and_note):
+    with mock.patch.object(trainer.run.launch, "launch", launch_and_note):
         yield
     if errors:
         raise errors[0]

@@ -8,12 +8,12 @@ import torch
 
 from scripts.gpu_check.machine import Machine, expect
 from scripts.gpu_check.runner import Figures
-from workers.rollout.servers.parcels import Packer, Parcel
+from workers.rollout.servers.ipc_bucket import BucketWriter, IpcBucket
 
 
 def to_another_process(machine: Machine, _: str) -> Iterator[Figures]:
     """Hands weights to another process as a rank does to vLLM or SGLang: on a GPU, by CUDA IPC."""
-    device, packer = machine.device, Packer()
+    device, packer = machine.device, BucketWriter()
     device.select(None)
     matrix = torch.randn(64, 48).to(device.kind, device.compute_dtype)
     bucket = {"transposed": matrix.T, "row": matrix[1]}
@@ -25,5 +25,5 @@ def to_another_process(machine: Machine, _: str) -> Iterator[Figures]:
     yield {"bytes": sum(tensor.nbytes for tensor in bucket.values())}
 
 
-def _read(parcel: Parcel) -> dict[str, tuple[str, list[float]]]:
+def _read(parcel: IpcBucket) -> dict[str, tuple[str, list[float]]]:
     return {name: (tensor.device.type, tensor.tolist()) for name, tensor in parcel.open().items()}

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import mean
 
 from recipe.writing import write_problems
-from scripts import benchmark_trl
 from scripts.benchmark import PROMPTS_PER_STEP, QUESTION, Workload, lookonce_command, peer_command
+from scripts.benchmarks import trl_run
 from scripts.gpu_check.machine import Machine, expect
 from scripts.gpu_check.published import architecture
 from scripts.gpu_check.runner import Figures
@@ -42,8 +42,8 @@ def beside_trl(machine: Machine, name: str) -> Iterator[Figures]:
     yield (ours := _means(folder / "ours"))
     machine.device.release_memory()
     machine.take_peak_gib()
-    settings = json.loads(peer_command("benchmark_trl", "", model, data, folder / "trl", workload, steps)[-1])
-    benchmark_trl.main(settings | {"uneven": True})
+    settings = json.loads(peer_command("benchmarks.trl_run", "", model, data, folder / "trl", workload, steps)[-1])
+    trl_run.main(settings | {"uneven": True})
     theirs = _means(folder / "trl")
     yield {f"trl_{figure}": value for figure, value in theirs.items()}
     yield {"speed_up": theirs["step_s"] / ours["step_s"]}

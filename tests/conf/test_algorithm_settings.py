@@ -4,10 +4,10 @@ from dataclasses import asdict
 import pytest
 from omegaconf import OmegaConf
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.thresholds import rejection_rules, weight_band
 from tests.support.runs import ACTOR, ROLLOUT
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 
 CORRECTION = "algorithm.rollout_correction"
 
@@ -93,7 +93,7 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
         ["-m", f"{CORRECTION}.rollout_is_threshold=choice(3,{value})"],
         ["-m", f"{CORRECTION}.rollout_is_threshold='2_3',{value}"],
     ):
-        with pytest.raises(Refusal, match=f"Put it in quotes: '{value}'"):
+        with pytest.raises(ConfigError, match=f"Put it in quotes: '{value}'"):
             compose_runs(arguments)
     file.write_text(text.format(f"'{value}'"))
     for arguments in ways:
@@ -121,7 +121,7 @@ def test_a_threshold_that_yaml_or_hydra_would_misread_is_refused(value, tmp_path
     ],
 )
 def test_refusals(arguments, expected):
-    with pytest.raises(Refusal, match=expected):
+    with pytest.raises(ConfigError, match=expected):
         compose_runs(arguments.split())
 
 

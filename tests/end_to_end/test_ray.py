@@ -186,7 +186,7 @@ def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path):
 
 PLACING = """
 import json, os, sys, ray
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import RayInitConfig
 from workers.cluster import ray_executor
 from workers.cluster.group import PoolShape, WorkerGroup
@@ -205,7 +205,7 @@ with ray_executor.ray_executor(config) as executor:
     ray_executor.PLACEMENT_TIMEOUT_S = 1
     try:
         executor.model_pools("cuda", {"critic": PoolShape(2, 1)}, {})
-    except Refusal as refusal:
+    except ConfigError as refusal:
         report["busy"] = str(refusal)
 # As the next run of a sweep, which needs what the one before held, or was still waiting for.
 ray_executor.PLACEMENT_TIMEOUT_S = 120

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.processes import assert_all_ended, workers_of
 from tests.support.runs import as_arguments
-from trainer.checkpoints.store import SavedStep
+from trainer.checkpoints.store import Checkpoint
 
 PATIENCE_S = 300
 
@@ -75,7 +75,7 @@ def test_a_signal_to_the_whole_process_group_saves(start, number, executor):
     driver = start(f"trainer.executor={executor}")
     os.killpg(driver.process.pid, number)
     driver.assert_ends(128 + number, PATIENCE_S)
-    saved = SavedStep.open(driver.folder)
+    saved = Checkpoint.open(driver.folder)
     assert f"Step {saved.step} is saved in {saved.folder}" in driver.output
     assert saved.description["resumable"] and "Traceback" not in driver.output and "crash" not in driver.output
 

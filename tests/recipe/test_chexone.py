@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from recipe.chexone_qwen25vl_3b import radcliq, rewards
 from tests.support.reading import group
 
@@ -59,7 +59,7 @@ def test_the_radcliq_formula():
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("radgraph")), reason="the extra is installed")
 def test_radcliq_is_never_replaced_in_silence(pool):
-    with pytest.raises(Refusal, match="Cannot load RadCliQ's models"):
+    with pytest.raises(ConfigError, match="Cannot load RadCliQ's models"):
         pool({"reward": "chexone"})
 
 

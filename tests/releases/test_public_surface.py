@@ -11,13 +11,13 @@ import pytest
 
 from conf.schema import Config
 from conf.setting import walk
-from trainer.overrides import canonical
+from trainer.cli.overrides import canonical
 
 ROOT = Path(__file__).parents[2]
 RECORDED_CONFIGS = sorted(Path(__file__).parent.glob("*/config.json"))
 NAMES = {
     "conf.algorithm_schema": "AlgorithmConfig",
-    "conf.errors": "Unreachable",
+    "conf.errors": "Refusal Unreachable",
     "conf.paths": "cache_dir create_once",
     "conf.schema": "ActorConfig ALIASES",
     "recipe.chexone_qwen25vl_3b.rewards": "reasoned_box choice grounding Report",
@@ -47,7 +47,7 @@ NAMES = {
 ATTRIBUTES = {
     "trainer.algorithms.advantages:AdvantageInput": "rewards mask group_size values baselines totals spread",
     "trainer.algorithms.losses:LossInput": "log_probs old_log_probs advantages mask ratio",
-    "workers.reward.stand_ins:Sample": "prompt response label metadata tokens response_length status",
+    "workers.reward.compat:Sample": "prompt response label metadata tokens response_length status",
 }
 REWARDS = "geo3k math accuracy boxed_format think_answer_format format multiple_choice box_iou ui_action bertscore"
 EXTRAS = "vllm sglang npu megatron wandb swanlab tensorboard video bertscore radcliq"
@@ -85,7 +85,7 @@ def test_groups_keys_and_their_choices(file):
 
 
 def test_rewards_extras_scripts_and_pytest_options(pytestconfig):
-    assert set(REWARDS.split()) <= pkgutil.resolve_name("workers.reward.catalog:BUILT_IN").keys()
+    assert set(REWARDS.split()) <= pkgutil.resolve_name("workers.reward.registry:BUILT_IN").keys()
     keywords = (node for node in ast.walk(ast.parse((ROOT / "setup.py").read_text())) if isinstance(node, ast.keyword))
     extras = ast.literal_eval(next(node.value for node in keywords if node.arg == "extras_require"))
     assert set(EXTRAS.split()) <= extras.keys()

@@ -8,9 +8,9 @@ import torch
 
 from tests.support.reading import checked_job, prompts_of
 from tests.support.runs import read_lines
-from trainer.roles import Roles
+from trainer.roles.worker_groups import Roles
 from workers.cluster.inline import InlineExecutor
-from workers.rollout.engine import Sampling
+from workers.rollout.engine import SamplingParams
 
 
 def case(engine, *values, in_ci=False, id=None):
@@ -28,7 +28,7 @@ class Rig:
 
     def generate(self, prompts=None, **changes):
         """As lines of a rollout dump."""
-        sampling = dataclasses.replace(Sampling(n=3, max_tokens=8, seed=0, step=1), **changes)
+        sampling = dataclasses.replace(SamplingParams(n=3, max_tokens=8, seed=0, step=1), **changes)
         return [
             {
                 "row": group.prompt.row,

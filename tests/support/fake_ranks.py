@@ -40,6 +40,6 @@ def describe(spec, source, rank, ranks):
 
 if __name__ == "__main__":
     spec, ranks, file = pickle.load(sys.stdin.buffer)
-    source = spec.source()
+    source = spec.builder()
     source.empty_model = functools.cache(source.empty_model)  # Most of the time would go there.
     file.write_bytes(pickle.dumps([describe(spec, source, rank, ranks) for rank in range(ranks)]))

@@ -7,8 +7,8 @@ import signal
 import time
 from pathlib import Path
 
-from workers import progress
-from workers.cluster.host import Host
+from workers.cluster.worker_process import WorkerProcess
+from workers.liveness import progress
 
 # The calls with which each role takes its part in a phase.
 CALLS = {
@@ -44,7 +44,7 @@ def struck_pids(folder):
 
 def arm():
     """Runs first in each worker process."""
-    plan, make = Path(os.environ["FAULT"]), Host.__init__
+    plan, make = Path(os.environ["FAULT"]), WorkerProcess.__init__
     folder, role, accident, phase, times = json.loads((plan / "plan.json").read_text())
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ def arm():
         make(host, rank)
         host.label = lambda call: before(host, call)
 
-    Host.__init__ = make_and_arm
+    WorkerProcess.__init__ = make_and_arm
 
 
 def _strike(folder, role, accident, notes, is_self):

@@ -12,13 +12,18 @@ from unittest import mock
 
 from conf.schema import RayInitConfig
 from tests.support.runs import run_in_process, watching_gradients
-from workers.cluster.host import CallFailure, Host
 from workers.cluster.inline import InlineExecutor
+from workers.cluster.worker_process import CallFailure, WorkerProcess
 
 FORKS = multiprocessing.get_context("forkserver")
 _FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")
 FORKS.set_forkserver_preload(
-    [__name__, "trainer.roles", "peft", "workers.training.megatron.backend"]  # The last only where it is installed.
+    [
+        __name__,
+        "trainer.roles.worker_groups",
+        "peft",
+        "workers.training.megatron.backend",
+    ]  # The last only where it is installed.
     + [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 )
 HANG_S = 300
@@ -31,7 +36,7 @@ def _serve(rank, driver, ray_init):
     # NCCL refuses two ranks on one GPU of a host, so each poses as a host of its own.
     os.environ["NCCL_HOSTID"] = str(os.getpid())
     gc.freeze()
-    host = Host(rank)
+    host = WorkerProcess(rank)
     with watching_gradients() as gradients:
         while True:
             action, *arguments = pickle.loads(driver.recv_bytes())
@@ -113,8 +118,8 @@ def run_on_forked_ranks(folder, settings):
     gradients = []
     with (
         mock.patch(
-            "trainer.training.open_executor", lambda _, init: contextlib.closing(ForkedExecutor(gradients, init))
+            "trainer.run.restarts.open_executor", lambda _, init: contextlib.closing(ForkedExecutor(gradients, init))
         ),
-        mock.patch("trainer.placement.count_devices", lambda kind: 8),
+        mock.patch("trainer.layout.placement.count_devices", lambda kind: 8),
     ):
         return run_in_process(folder, settings, gradients)

@@ -3,12 +3,12 @@
 import json
 
 from tests.support.runs import as_arguments
-from trainer.arguments import compose_runs
-from trainer.job import check_job
-from trainer.rewards import Tally, run_facts
-from workers.cluster.shared import Local
-from workers.reward.catalog import resolve_rewards
-from workers.reward.messages import Problem, Request
+from trainer.cli.compose import compose_runs
+from trainer.plan.check import check_job
+from trainer.rewards.aggregate import RewardAggregator, run_settings
+from workers.object_ref import LocalRef
+from workers.reward.messages import Problem, RewardRequest
+from workers.reward.registry import resolve_rewards
 from workers.reward.worker import RewardWorker
 
 
@@ -27,16 +27,16 @@ def rows_of(dataset):
 
 
 def lengths_of(job):
-    return job.encoder.lengths(list(map(job.encoder.outline, rows_of(job.train_rows))))
+    return job.encoder.lengths(list(map(job.encoder.meta_model, rows_of(job.train_rows))))
 
 
 def prompts_of(job):
-    return [job.encoder.encode(row, Local) for row in rows_of(job.train_rows)]
+    return [job.encoder.encode(row, LocalRef) for row in rows_of(job.train_rows)]
 
 
 def group(responses, answer="7", source="tests", **columns):
     problem = Problem("here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3)
-    return [Request(problem, text, f"{text}<eos>", [5] * len(text), truncated=False) for text in responses]
+    return [RewardRequest(problem, text, f"{text}<eos>", [5] * len(text), truncated=False) for text in responses]
 
 
 class Pool:
@@ -44,8 +44,8 @@ class Pool:
 
     def __init__(self, settings):
         (config,) = compose_runs(as_arguments({"device": "cpu", "data.train_files": "/unread.parquet", **settings}))
-        self.worker = RewardWorker(None, config.reward, run_facts(config, 9, frozenset({"rare"})))
-        self.tally = Tally(resolve_rewards(config.reward), config.reward.fallback_score)
+        self.worker = RewardWorker(None, config.reward, run_settings(config, 9, frozenset({"rare"})))
+        self.tally = RewardAggregator(resolve_rewards(config.reward), config.reward.fallback_score)
 
     def rewards(self, *groups):
         return [reward for of_group in self.tally.combine(groups, self.worker.score(groups)) for reward in of_group]

@@ -17,9 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.support.oracle import plain_name
 from trainer.main_ppo import main
-from trainer.model_group import ModelGroup
-from workers.batch import TokenScores
-from workers.models.group_model import GroupModel
+from trainer.roles.model_group import ModelWorkerGroup
+from workers.batch import TokenLogProbs
+from workers.models.packed_model import PackedModel
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
 FSDP = f"{ACTOR}.fsdp_config"
@@ -77,7 +77,7 @@ def watching_gradients():
     names, steps = {}, []
 
     def before_forward(module, _):
-        if isinstance(module, GroupModel):
+        if isinstance(module, PackedModel):
             for name, weight in module.named_parameters():
                 names[id(weight)] = plain_name(name.removeprefix("model.").replace("value_head", "lm_head"))
 
@@ -99,15 +99,15 @@ def watching_gradients():
 
 def run_in_process(folder, settings, gradients):
     """`gradients` is filled while the driver runs here."""
-    run, update = Run(folder), ModelGroup.update
+    run, update = Run(folder), ModelWorkerGroup.update
 
     def watched(group, *arguments):
         result = update(group, *arguments)
-        run.update_log_probs += [output.log_probs[0] for output in result.outputs if isinstance(output, TokenScores)]
+        run.update_log_probs += [output.log_probs[0] for output in result.outputs if isinstance(output, TokenLogProbs)]
         return result
 
     folders = {"trainer.default_local_dir": folder, "trainer.rollout_data_dir": folder / "rollouts"}
-    with mock.patch.object(ModelGroup, "update", watched):
+    with mock.patch.object(ModelWorkerGroup, "update", watched):
         run.status = main(as_arguments({"device": "cpu", **folders, **settings}))
     for step in gradients:
         (run.critic_gradients if "lm_head.bias" in step else run.gradients).append(step)

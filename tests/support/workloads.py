@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from conf.setting import walk
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
 

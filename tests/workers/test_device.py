@@ -10,7 +10,7 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
 from tests.support.samples import ALL_EXPERTS, FAMILIES, RECORDS
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 from workers.device import worker_environment
 from workers.training import loss_scale
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.gpu_stand_ins import write_nvidia_smi
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 from workers.device import gpu_problem
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU that works")

@@ -6,26 +6,26 @@ import pytest
 # Two ranks that believe they are on two machines, which makes them meet over TCP.
 TWO_MACHINES = """
 import fcntl, os, socket, struct, subprocess, sys, torch, torch.distributed as dist
-from workers.cluster.host import Host
-from workers.cluster.meeting import MeetingPoint
+from workers.cluster.worker_process import WorkerProcess
+from workers.cluster.rendezvous import StoreAddress
 from workers.device import Device
-from workers.rank import Rank
-from workers.rollout.kinds import KINDS
-from workers.rollout.process import engine_environment
+from workers.rank import RankContext
+from workers.rollout.capabilities import KINDS
+from workers.rollout.client.process import engine_environment
 
 SIOCSIFFLAGS, UP = 0x8914, 0x41
 fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", UP))
 receive, send = os.pipe()
 child = os.fork()
-rank = Rank(Host(0 if child else 1), 2, Device.of_kind("cpu", None), 0)
-point = rank.open_meeting_point(["127.0.0.1", "other"])
+rank = RankContext(WorkerProcess(0 if child else 1), 2, Device.of_kind("cpu", None), 0)
+point = rank.open_store(["127.0.0.1", "other"])
 if child:
     os.write(send, repr(point).encode())
 rank.join(point or eval(os.read(receive, 100)))
 total = torch.tensor(rank.index + 1)
 dist.all_reduce(total)
 if child:  # An engine's process joins a store that its rank keeps, by the URL alone.
-    url = rank.meetings.open(["127.0.0.1", "other"]).url
+    url = rank.rendezvous.open(["127.0.0.1", "other"]).url
     joining = f"import torch.distributed as dist; dist.init_process_group('gloo', {url!r}, rank=0, world_size=1)"
     environment = engine_environment(KINDS["vllm"], "127.0.0.1", url, sleeps=False)
     subprocess.run([sys.executable, "-c", joining], env=environment, check=True)

@@ -1,0 +1,1 @@
+"""The RL formulas on tensors: advantages, losses, KL terms and rollout correction."""

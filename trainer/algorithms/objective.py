@@ -15,7 +15,7 @@ from trainer.algorithms import correction
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.kl import estimate_kl
 from trainer.algorithms.losses import LossInput, TokenLosses, clipped_value_loss, find_policy_loss, reinforce
-from workers.batch import TokenScores, TokenValues
+from workers.batch import TokenLogProbs, TokenValues
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class PolicyObjective:
     bypass: RolloutCorrectionConfig | None = None
     bypass_normaliser: float = 1.0
 
-    def __call__(self, responses: Sequence[int], scores: TokenScores) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, responses: Sequence[int], scores: TokenLogProbs) -> tuple[Tensor, dict[str, Tensor]]:
         config, totals, log_probs = self.config, self.totals, scores.log_probs
 
         def own(whole: Tensor) -> Tensor:

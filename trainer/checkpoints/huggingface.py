@@ -12,14 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from conf.errors import Refusal
-from trainer.checkpoints.store import SavedStep, rename_durably, unfinished_path
-from workers import progress
+from conf.errors import ConfigError
+from trainer.checkpoints.store import Checkpoint, rename_durably, staging_path
 from workers.buckets import buckets
 from workers.device import dtype_named
-from workers.models.checkpoint import Checkpoint
-from workers.models.stored_weights import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
-from workers.training import shard_files
+from workers.liveness import progress
+from workers.models.loading.pretrained import PretrainedCheckpoint
+from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
+from workers.training import dcp
 
 SMALL_FILES = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
 FILE_BYTES = 2**30
@@ -27,17 +27,17 @@ FILE_BYTES = 2**30
 Reader = Callable[[Sequence[str]], dict[str, Tensor]]
 
 
-def export(saved: SavedStep, out: Path, dtype_name: str, base: str | None = None) -> None:
+def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = None) -> None:
     """`out` appears only once it is whole. `base` says where a LoRA run's starting model is now."""
     dtype, actor = dtype_named(dtype_name), saved.description["models"]["actor"]
-    shapes = shard_files.weight_shapes(saved.folder / "actor")
+    shapes = dcp.weight_shapes(saved.folder / "actor")
 
     def read_saved(names: Sequence[str], dtype: torch.dtype = dtype) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
-        shard_files.load({shard_files.WEIGHTS + name: own for name, own in tensors.items()}, saved.folder / "actor")
+        dcp.load({dcp.WEIGHTS + name: own for name, own in tensors.items()}, saved.folder / "actor")
         return tensors
 
-    draft = unfinished_path(out.parent)
+    draft = staging_path(out.parent)
     try:
         shutil.copytree(saved.folder / SMALL_FILES, draft)
         _declare_dtype(draft / "config.json", dtype)
@@ -55,14 +55,16 @@ def export(saved: SavedStep, out: Path, dtype_name: str, base: str | None = None
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _open_base(actor: dict[str, Any], path: str | None) -> Checkpoint:
-    base = Checkpoint(path or actor["path"], key="--base")
+def _open_base(actor: dict[str, Any], path: str | None) -> PretrainedCheckpoint:
+    base = PretrainedCheckpoint(path or actor["path"], key="--base")
     if not base.has_files(actor["fingerprints"]):
-        raise Refusal(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
+        raise ConfigError(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
     return base
 
 
-def _merging(base: Checkpoint, adapter: dict[str, Tensor], scales: dict[str, float], dtype: torch.dtype) -> Reader:
+def _merging(
+    base: PretrainedCheckpoint, adapter: dict[str, Tensor], scales: dict[str, float], dtype: torch.dtype
+) -> Reader:
     def merged(name: str) -> Tensor:
         layer, weight = name.removesuffix(".weight"), base.weights.read(name)
         if layer in scales:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from conf.errors import Refusal
-from trainer.checkpoints.saving import identity
-from trainer.checkpoints.store import SavedStep, saved_steps
+from conf.errors import ConfigError
+from conf.saved import flat, saved_config
+from trainer.checkpoints.store import Checkpoint, list_checkpoints
 from trainer.job import Job
-from trainer.tracking.saved_config import flat, saved_config
+from workers.models.loading.meta_model import MetaModel
 
 log = logging.getLogger(__name__)
 
@@ -19,22 +19,22 @@ _OF_RUNNING = ("trainer.", "ray_kwargs.", "global_profiler.")
 _OF_TRAINING = ("trainer.seed", "trainer.v1.trainer_mode")
 
 
-def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
+def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
     trainer = job.config.trainer
-    if trainer.resume_mode == "auto" and saved_steps(Path(trainer.default_local_dir)):
-        saved = SavedStep.open(Path(trainer.default_local_dir))
+    if trainer.resume_mode == "auto" and list_checkpoints(Path(trainer.default_local_dir)):
+        saved = Checkpoint.open(Path(trainer.default_local_dir))
     elif trainer.resume_from_path:
-        saved = SavedStep.open(Path(trainer.resume_from_path))
+        saved = Checkpoint.open(Path(trainer.resume_from_path))
     else:
         return None
     for problem in _misfits(job, saved):
-        raise Refusal(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
+        raise ConfigError(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
     if changed := _changed_settings(job, saved):
         # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
         is_used_up = saved.step == job.total_steps and not trainer.val_only
         of_training = list(filter(_is_of_training, changed))
         if of_training and (in_sweep or is_used_up) and saved.folder.parent == Path(trainer.default_local_dir):
-            raise Refusal(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
+            raise ConfigError(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
         log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))
     if not trainer.val_only and saved.description["training_rows"] != len(job.train_rows):
         before, now = saved.description["training_rows"], len(job.train_rows)
@@ -42,14 +42,14 @@ def find_start(job: Job, in_sweep: bool) -> SavedStep | None:
     return saved
 
 
-def earlier_settings(job: Job, saved: SavedStep) -> dict[str, Any]:
+def earlier_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
     """What the checkpoint was trained with, where this job's config says otherwise."""
     changed = _changed_settings(job, saved).items()
     own = {f"{key} up to step {saved.step}": value for key, value in changed if _is_of_training(key)}
     return saved.description.get("earlier_settings", {}) | own
 
 
-def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
+def _misfits(job: Job, saved: Checkpoint) -> Iterator[str]:
     if not saved.description["resumable"]:
         yield "it holds only weights. Export it, and set actor_rollout_ref.model.path to the result."
     if saved.step > job.total_steps and not job.config.trainer.val_only:
@@ -58,7 +58,7 @@ def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
         before, now = saved.description["models"].get(role), identity(model)
         if before is None:
             yield f"it has no {role}."
-        elif not model.source.checkpoint.has_files(before["fingerprints"]):
+        elif not model.builder.pretrained.has_files(before["fingerprints"]):
             yield (
                 f"its {role} is a different model. It started from {before['path']}, "
                 f"whose files were not those now at {now['path']}."
@@ -67,7 +67,7 @@ def _misfits(job: Job, saved: SavedStep) -> Iterator[str]:
             yield f"its {role} trained other weights. Set `freeze` and the LoRA keys as they were."
 
 
-def _changed_settings(job: Job, saved: SavedStep) -> dict[str, Any]:
+def _changed_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
     """With their old values. A key that only one side has is not counted."""
     before, now = dict(flat(saved.description["config"])), dict(flat(saved_config(job.config)))
     return {key: before[key] for key in now if key in before and before[key] != now[key]}
@@ -75,3 +75,14 @@ def _changed_settings(job: Job, saved: SavedStep) -> dict[str, Any]:
 
 def _is_of_training(key: str) -> bool:
     return key in _OF_TRAINING or not key.startswith(_OF_RUNNING)
+
+
+def identity(model: MetaModel) -> dict[str, Any]:
+    """A checkpoint fits only a model that agrees in all of this but the path."""
+    builder = model.builder
+    return {
+        "path": builder.config.path,
+        "fingerprints": builder.pretrained.fingerprints,
+        "trained": {name: list(model.shapes[name]) for name in model.trained},
+        "lora_scales": builder.adapters.scales(model.model) if builder.adapters else {},
+    }

@@ -1,0 +1,1 @@
+"""Reads dataset files, and turns their rows into tokenized prompts with images."""

@@ -4,17 +4,18 @@ import bisect
 import itertools
 import logging
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from conf.data_schema import DataConfig
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.data.errors import BadRow
 from trainer.data.lengths import LengthCache
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row, RowReader, where
-from trainer.data.selection import Part
+from trainer.data.selection import FileSelection
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +24,13 @@ CHUNK = 256  # Rows tokenised at once.
 
 
 class Dataset:
-    def __init__(self, parts: list[Part], config: DataConfig, encoder: PromptEncoder) -> None:
+    def __init__(self, parts: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
         self.config = config
         self.reader = RowReader(config, encoder.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
         self.prompt_lengths = np.zeros(0, dtype=int)  # By position.
-        self.has_videos = self.has_pictures = False
+        self.has_videos = self.has_images = False
         self._problems: list[str] = []
         self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
         if self._problems:
@@ -50,14 +51,14 @@ class Dataset:
         part, index = self._locate(position)
         return where(part.source, index)
 
-    def _locate(self, position: int) -> tuple[Part, int]:
+    def _locate(self, position: int) -> tuple[FileSelection, int]:
         number = bisect.bisect_right(self._starts, position) - 1
         return self.parts[number], int(self.parts[number].indices[position - self._starts[number]])
 
-    def _read(self, part: Part, index: int) -> Row:
+    def _read(self, part: FileSelection, index: int) -> Row:
         return self.reader.read(part.source, index, part.first_number + index, part.name, part.source_name)
 
-    def _usable(self, part: Part, lengths: LengthCache) -> Part:
+    def _usable(self, part: FileSelection, lengths: LengthCache) -> FileSelection:
         usable_lengths, distinct = np.zeros(len(part.source), dtype=int), np.unique(part.indices)
         starts = tqdm(range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None)
         try:
@@ -72,7 +73,7 @@ class Dataset:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, usable_lengths[kept]])
         return replace(part, indices=kept)
 
-    def _request_length(self, part: Part, index: int, lengths: LengthCache) -> bool:
+    def _request_length(self, part: FileSelection, index: int, lengths: LengthCache) -> bool:
         """False for a bad row."""
         try:
             row = self._read(part, index)
@@ -82,10 +83,10 @@ class Dataset:
             return False
         self.columns.update(row.columns, row.extra_info, row.media_columns)
         self.has_videos |= bool(row.videos)
-        self.has_pictures |= bool(row.images or row.videos)
+        self.has_images |= bool(row.images or row.videos)
         return True
 
-    def _fits(self, length: int, part: Part, index: int) -> bool:
+    def _fits(self, length: int, part: FileSelection, index: int) -> bool:
         limit = self.config.max_prompt_length
         if length > limit:
             self.dropped["overlong"] += 1
@@ -111,7 +112,19 @@ class Dataset:
             self._problems.append("(the check stopped here; there may be more)")
             raise self._refusal()
 
-    def _refusal(self) -> Refusal:
+    def _refusal(self) -> ConfigError:
         can_skip = self.dropped["bad"] and not self.config.skip_bad_rows
         fix = "Fix or remove them" + (", or set data.skip_bad_rows=true" if can_skip else "")
-        return Refusal("\n  ".join([f"Some rows cannot be used. {fix}. Rows count from 0.", *self._problems]))
+        return ConfigError("\n  ".join([f"Some rows cannot be used. {fix}. Rows count from 0.", *self._problems]))
+
+
+class PromptStats(NamedTuple):
+    """The prompt lengths that the memory estimate needs, in tokens."""
+
+    longest: int
+    image_tokens: float  # The mean in a set that has pictures, which bounds their tokens; else 0.
+
+    @classmethod
+    def of(cls, *sets: Dataset) -> Self:
+        means = (rows.prompt_lengths.mean() if rows.has_images and len(rows) else 0 for rows in sets)
+        return cls(max(rows.longest_prompt for rows in sets), float(max(means)))

@@ -30,7 +30,7 @@ class LengthCache:
         """Raises BadRow if the row cannot be measured."""
         stamp = _stamp(row)
         if self.entries[index, 1] != stamp:
-            self._waiting[index] = self.encoder.outline(row), stamp
+            self._waiting[index] = self.encoder.meta_model(row), stamp
 
     def lengths(self, indices: list[int]) -> list[int]:
         """Of rows that were requested."""

@@ -23,8 +23,8 @@ from trainer.data.images import decode_image, image_size
 from trainer.data.rows import Row
 from trainer.data.videos import Clip, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
-from workers.cluster.shared import Shared
 from workers.models.families import Family
+from workers.object_ref import ObjectRef
 from workers.pixels import Normalization
 
 # Unicode keeps these code points out of all text.
@@ -73,7 +73,7 @@ class PromptEncoder:
         encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [len(encoding) + image_tokens for encoding, (_, image_tokens) in zip(encodings, outlines, strict=True)]
 
-    def outline(self, row: Row) -> Outline:
+    def meta_model(self, row: Row) -> Outline:
         """What a row's length follows from, found without decoding an image."""
         if row.videos and not self.family.reads_video:
             raise BadRow("this model family reads no video")
@@ -88,7 +88,7 @@ class PromptEncoder:
         return text, image_tokens
 
     def encode(
-        self, row: Row, share: Callable[[np.ndarray], Shared[np.ndarray]], pictures_of: Row | None = None
+        self, row: Row, share: Callable[[np.ndarray], ObjectRef[np.ndarray]], pictures_of: Row | None = None
     ) -> Prompt:
         """Another row's pictures are scaled to this one's, so that nothing changes but the pixels."""
         clips = [plan_clip(video, self.config) for video in row.videos]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conf.data_schema import DataConfig
-from conf.errors import Refusal, Unreachable
+from conf.errors import ConfigError, ResourceUnavailable
 from trainer.data import formats, objects
 from trainer.data.errors import BadRow
 from trainer.data.formats import Message
@@ -139,7 +139,7 @@ def _text_or_file(text: str | None) -> str | None:
     try:
         return Path(text).expanduser().read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
-        kind = Unreachable if isinstance(error, FileNotFoundError) else Refusal
+        kind = ResourceUnavailable if isinstance(error, FileNotFoundError) else ConfigError
         raise kind(f"Cannot read data.system_prompt={text}: {error}. Name a UTF-8 file, or give the text.") from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from conf.data_schema import DataConfig
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.file_spec import FileSpec
 from trainer.data.sources import Source, open_source
 
@@ -17,7 +17,7 @@ _SEED = 0
 
 
 @dataclass(frozen=True)
-class Part:
+class FileSelection:
     source: Source
     indices: np.ndarray  # Into the source; may repeat.
     first_number: int  # The source's row 0 among all loaded files.
@@ -25,10 +25,10 @@ class Part:
     source_name: str  # The `data_source` of rows that have none.
 
 
-def open_parts(config: DataConfig, with_training: bool) -> tuple[list[Part], list[Part]]:
+def open_selections(config: DataConfig, with_training: bool) -> tuple[list[FileSelection], list[FileSelection]]:
     """Training and validation parts. Held-out rows are numbered after the validation files'."""
-    train: list[Part] = []
-    val: list[Part] = []
+    train: list[FileSelection] = []
+    val: list[FileSelection] = []
     for text in config.val_files:
         spec = FileSpec.parse(text)
         val.append(_take(_whole(spec, "data.val_files", config, val), spec))
@@ -45,7 +45,7 @@ def open_parts(config: DataConfig, with_training: bool) -> tuple[list[Part], lis
     return train, _told_apart(val)
 
 
-def _told_apart(parts: list[Part]) -> list[Part]:
+def _told_apart(parts: list[FileSelection]) -> list[FileSelection]:
     """`a/test.json` and `b/test.json` are two validation sets, named by their last folder too."""
     stems = Counter(stem for stem, _ in {(part.source_name, part.source.label) for part in parts})
     return [
@@ -54,18 +54,18 @@ def _told_apart(parts: list[Part]) -> list[Part]:
     ]
 
 
-def _whole(spec: FileSpec, key: str, config: DataConfig, earlier: list[Part]) -> Part:
+def _whole(spec: FileSpec, key: str, config: DataConfig, earlier: list[FileSelection]) -> FileSelection:
     if spec.count is not None and not 0 < spec.count <= MAX_COUNT:
-        raise Refusal(f"{spec} in {key} asks for {spec.count} rows. Ask for 1 to {MAX_COUNT:,}.")
+        raise ConfigError(f"{spec} in {key} asks for {spec.count} rows. Ask for 1 to {MAX_COUNT:,}.")
     source = open_source(spec, key, config.answer_key)
-    return Part(source, np.arange(len(source)), _next_number(earlier), spec.name, Path(spec.location).stem)
+    return FileSelection(source, np.arange(len(source)), _next_number(earlier), spec.name, Path(spec.location).stem)
 
 
-def _next_number(parts: list[Part]) -> int:
+def _next_number(parts: list[FileSelection]) -> int:
     return sum(len(part.source) for part in parts)
 
 
-def _take(part: Part, spec: FileSpec) -> Part:
+def _take(part: FileSelection, spec: FileSpec) -> FileSelection:
     """Exactly `count` rows: whole copies, then distinct random rows."""
     if spec.count is None or not len(part.indices):
         return part

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import Refusal, Unreachable
+from conf.errors import ConfigError, ResourceUnavailable
 from conf.file_spec import DATA_SUFFIXES, FileSpec
 from trainer.data.errors import BadRow
 from trainer.data.formats import answer_place
@@ -60,16 +60,18 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
         return _open_data_set(spec, key)
     path = spec.location
     if not os.path.isfile(path):
-        raise Unreachable(
+        raise ResourceUnavailable(
             f"There is no file {path}. Point {key} at a parquet, JSON or JSON Lines file, or at a hub id."
         )
     if spec.split or not path.lower().endswith(DATA_SUFFIXES):
-        raise Refusal(f"Cannot read {spec}. In {key}, a file ends in {', '.join(DATA_SUFFIXES)}, and has no @split.")
+        raise ConfigError(
+            f"Cannot read {spec}. In {key}, a file ends in {', '.join(DATA_SUFFIXES)}, and has no @split."
+        )
     status, is_json = os.stat(path), not path.lower().endswith(".parquet")
     version = f"{path} {status.st_size} {status.st_mtime_ns}"
     try:
         if (next(json_rows(path), None) is None) if is_json else (pq.read_metadata(path).num_rows == 0):
-            raise Refusal(f"{path} has no rows. Remove it from {key}.")
+            raise ConfigError(f"{path} has no rows. Remove it from {key}.")
         # Not `load_dataset`, which reports each load to a server.
         table = (
             _json_table(path, version, answer_key) if is_json else datasets.Dataset.from_parquet(glob.escape(path)).data
@@ -77,7 +79,7 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
     except (OSError, ValueError, RecursionError, pa.ArrowException, datasets.exceptions.DatasetsError) as error:
         cause = error.__cause__ or error
         fix = "Save it as UTF-8." if isinstance(cause, UnicodeError) else f"Fix it, or change {key}."
-        raise Refusal(f"Cannot read {path}: {cause}. {fix}") from None
+        raise ConfigError(f"Cannot read {path}: {cause}. {fix}") from None
     has_text_answers = is_json and pc.any(table.column("has_text_answer")).as_py()
     return Source(path, os.path.dirname(path), version, table, is_json, has_text_answers)
 
@@ -89,7 +91,7 @@ def _open_data_set(spec: FileSpec, key: str) -> Source:
     try:
         rows = datasets.load_dataset(spec.location, split=split).flatten_indices()
     except Exception as error:  # The hub client raises its own errors and its HTTP library's.
-        kind = Unreachable if spec.is_hub_id and not isinstance(error, ValueError) else Refusal
+        kind = ResourceUnavailable if spec.is_hub_id and not isinstance(error, ValueError) else ConfigError
         raise kind(
             f"Cannot load the split {split} of {spec.location} ({type(error).__name__}: {error}). "
             f"Correct {key}, or download the data and name its file."

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from conf.data_schema import DataConfig
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.data.errors import BadRow
 from trainer.data.images import MAX_PIXELS, decode_image, image_size
 from trainer.data.media import Locator, Media, describe, open_media
@@ -81,7 +81,9 @@ def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
     try:
         import av
     except ImportError:
-        raise Refusal("Video files need PyAV. Run `pip install av`, or give each video as a list of frames.") from None
+        raise ConfigError(
+            "Video files need PyAV. Run `pip install av`, or give each video as a list of frames."
+        ) from None
     try:
         # No protocols: a playlist in a data set must not make FFmpeg open other files or addresses.
         with open_media(media) as file, av.open(file, mode="r", options={"protocol_whitelist": "none"}) as container:

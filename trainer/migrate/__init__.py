@@ -1,0 +1,1 @@
+"""Translates slime and ms-swift commands into LookOnce overrides."""

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.migrate import slime, swift
 from trainer.migrate.migration import Migration
 from trainer.migrate.script import read_script
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
         job = Migration(read_script(_read(options.file), re.compile(program)))
         convert(job)
         lines = job.finish()
-    except Refusal as refusal:
+    except ConfigError as refusal:
         print(f"Refused: {refusal}", file=sys.stderr)
         return 2
     for note in dict.fromkeys(job.notes):
@@ -39,9 +39,9 @@ def _read(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise Refusal(f"Cannot read {file}: {error.strerror}. Name a file of flags, or a launch script.") from None
+        raise ConfigError(f"Cannot read {file}: {error.strerror}. Name a file of flags, or a launch script.") from None
     except UnicodeDecodeError:
-        raise Refusal(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 if __name__ == "__main__":

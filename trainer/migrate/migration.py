@@ -10,12 +10,12 @@ import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
 import conf
-from conf.errors import Refusal, suggest
+from conf.errors import ConfigError, suggest
+from conf.saved import URL_LOGIN
 from conf.schema import Config
 from conf.setting import walk
 from trainer.migrate.script import Flag, Script
 from trainer.migrate.shell import COMPUTED, LOOKUP, UNSET
-from trainer.tracking.saved_config import URL_LOGIN
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout"))
 OPTIM, FSDP, VALIDATION = f"{ACTOR}.optim", f"{ACTOR}.fsdp_config", f"{ROLLOUT}.val_kwargs"
@@ -42,11 +42,11 @@ class Migration:
         if not (flag := self._take(name)):
             return []
         if not flag.values:
-            raise Refusal(f"{flag} has no value. Give it one.")
+            raise ConfigError(f"{flag} has no value. Give it one.")
         if any(COMPUTED in value for value in flag.values):
-            raise Refusal(f"{flag} has a value that only a running shell could give. Write the value out.")
+            raise ConfigError(f"{flag} has a value that only a running shell could give. Write the value out.")
         if any("\n" in value for value in flag.values):
-            raise Refusal(f"{flag} has a line break, which an override cannot hold. Put a prompt in a .txt file.")
+            raise ConfigError(f"{flag} has a line break, which an override cannot hold. Put a prompt in a .txt file.")
         values = [_URL_QUERY.sub(r"\1", URL_LOGIN.sub("", value)) for value in flag.values]
         if values != flag.values:
             self.notes.append(f"{flag} loses the login or query of its URL, which may be a credential.")
@@ -57,7 +57,7 @@ class Migration:
         if len(values) > 1 and all(map(UNSET.fullmatch, values[1:])):
             self.note(name, "is followed by a variable that the file does not set, so any flags in that are missing")
         elif len(values) > 1:
-            raise Refusal(
+            raise ConfigError(
                 f"{self.script.flags[name]} takes one value, and has {len(values)}. Quote it, or remove some."
             )
         return values[0] if values else None
@@ -72,7 +72,7 @@ class Migration:
     def choice(self, name: str, meanings: Mapping[str, T], default: str) -> T:
         typed = (self._known(name) or default).lower()
         if typed not in meanings:
-            raise Refusal(f"{self.script.flags[name]} can be carried over only as one of: {', '.join(meanings)}.")
+            raise ConfigError(f"{self.script.flags[name]} can be carried over only as one of: {', '.join(meanings)}.")
         return meanings[typed]
 
     def number(self, name: str, default: float) -> float:
@@ -83,7 +83,7 @@ class Migration:
         """A positive whole number, or the default."""
         text = self._known(name)
         if text is not None and self.parse_number(name, text, int) < 1:
-            raise Refusal(f"{self.script.flags[name]} must be at least 1. Correct it.")
+            raise ConfigError(f"{self.script.flags[name]} must be at least 1. Correct it.")
         return default if text is None else self.parse_number(name, text, int)
 
     def parse_number(self, name: str, text: str, kind: type) -> Any:
@@ -92,7 +92,7 @@ class Migration:
         except ValueError:
             number = math.nan
         if not math.isfinite(number) or kind(number) != number:
-            raise Refusal(f"{self.script.flags[name]} must be a {'whole ' * (kind is int)}number. Correct it.")
+            raise ConfigError(f"{self.script.flags[name]} must be a {'whole ' * (kind is int)}number. Correct it.")
         return kind(number)
 
     def copy(self, table: Mapping[str, tuple[str, Any]]) -> None:
@@ -136,7 +136,7 @@ class Migration:
         """The overrides, as arguments."""
         flags = self.script.flags
         if not any(flags[name].name.startswith("--") for name in self._asked & flags.keys()):
-            raise Refusal("None of the file's flags is this tool's. Name the tool that it was written for.")
+            raise ConfigError("None of the file's flags is this tool's. Name the tool that it was written for.")
         for name, flag in flags.items():
             if name in self._asked or name in self.script.expanded:
                 continue
@@ -160,7 +160,7 @@ class Migration:
         """A value that others are worked out from, so it cannot wait for the environment."""
         text = self.text(name)
         if text and (unset := UNSET.search(text)):
-            raise Refusal(f"{self.script.flags[name]} needs ${unset[1]}. Give it a plain value in the file.")
+            raise ConfigError(f"{self.script.flags[name]} needs ${unset[1]}. Give it a plain value in the file.")
         return text
 
 
@@ -170,7 +170,7 @@ def _as_text(value: Any) -> str:
 
 def _checked(key: str, value: Any) -> Any:
     if key in _FIELDS and not UNSET.search(_as_text(value)) and (rule := _FIELDS[key].metadata["rule"].unmet_by(value)):
-        raise Refusal(f"The file's value for {key} is not allowed. Make it {rule}.")
+        raise ConfigError(f"The file's value for {key} is not allowed. Make it {rule}.")
     return value
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.migrate.shell import ASSIGNMENT, Variables, Word, commands
 
 _FLAG = re.compile(r"(?P<name>--[A-Za-z][\w.-]*)(?:[=\s](?P<value>.*))?", re.DOTALL)
@@ -51,7 +51,7 @@ def read_script(text: str, program: re.Pattern[str]) -> Script:
             skipped.append(str(words[0].line))
     if len(launchers) > 1:
         lines = " and ".join(str(words[0].line) for words in launchers)
-        raise Refusal(f"Lines {lines} each start a job. Keep one of them.")
+        raise ConfigError(f"Lines {lines} each start a job. Keep one of them.")
     for name, items in variables.values.items():
         if not launchers and name not in variables.read and _starts_flags(items):  # Pasted without their command.
             variables.read.add(name)
@@ -59,7 +59,9 @@ def read_script(text: str, program: re.Pattern[str]) -> Script:
 
     script = Script(_flags(arguments), {f"${name}" for name in variables.read}, [])
     if not script.flags:
-        raise Refusal("The file has no flag of this tool's training command. Give `--flag value` lines, or the script.")
+        raise ConfigError(
+            "The file has no flag of this tool's training command. Give `--flag value` lines, or the script."
+        )
     for name, value in variables.values.items():
         if value:
             script.flags[f"${name}"] = Flag(f"${name}", value[0].line, [word.text for word in value])

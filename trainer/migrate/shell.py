@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from conf.errors import Refusal
-from trainer.tracking.saved_config import SECRET_NAME
+from conf.errors import ConfigError
+from conf.saved import SECRET_NAME
 
 COMPUTED = "\0"  # Stands for text that only a running shell could give.
 LOOKUP = "\ue000{}\ue001"  # What Hydra is to look up. Not `${...}`, which the user's own text may hold.
@@ -51,7 +51,7 @@ def commands(text: str) -> Iterator[list[Word]]:
     line = 1
     for token in _TOKEN.finditer(text + "\n"):
         if token["stray"]:
-            raise Refusal(f"Line {line} opens a quote or a brace that is never closed. Close it.")
+            raise ConfigError(f"Line {line} opens a quote or a brace that is never closed. Close it.")
         if token["word"]:
             (words if array is None else array).append(Word(token[0], line))
         elif array is not None:
@@ -63,7 +63,7 @@ def commands(text: str) -> Iterator[list[Word]]:
             words = []
         line += token[0].count("\n")
     if array is not None:
-        raise Refusal(f"Line {words[-1].line} opens an array that is never closed. Add its `)`.")
+        raise ConfigError(f"Line {words[-1].line} opens an array that is never closed. Add its `)`.")
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 import math
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
 
 PROGRAM = r"(.*/)?train\w*\.py"
@@ -76,10 +76,10 @@ def _data(job: Migration) -> None:
         columns = None
     if columns != {}:
         flag = job.script.flags["multimodal-keys"]
-        raise Refusal(f"""{flag} must be JSON that names image and video columns, as in '{{"image": "images"}}'.""")
+        raise ConfigError(f"""{flag} must be JSON that names image and video columns, as in '{{"image": "images"}}'.""")
     if sets := job.texts("eval-prompt-data"):
         if len(sets) > 1 and len(sets) % 2:
-            raise Refusal(f"{job.script.flags['eval-prompt-data']} takes pairs. Give each file a name before it.")
+            raise ConfigError(f"{job.script.flags['eval-prompt-data']} takes pairs. Give each file a name before it.")
         job.overrides["data.val_files"] = list(map("=".join, zip(sets[::2], sets[1::2], strict=False))) or sets
 
 
@@ -89,7 +89,7 @@ def _batches(job: Migration) -> int:
     updates = job.count("num-steps-per-rollout", 1)
     per_update = job.count("global-batch-size", 0) or prompts * n / updates
     if per_update % n or (prompts and prompts * n % per_update):
-        raise Refusal(
+        raise ConfigError(
             f"An update of {per_update:g} responses must hold whole groups of {n}, and divide a step's {prompts * n}. "
             "Change --global-batch-size."
         )
@@ -222,7 +222,9 @@ def _placement(job: Migration) -> bool:
     elif devices := job.count("rollout-num-gpus", 0):
         per_node = min(devices, job.count("num-gpus-per-node", 8))
         if devices % per_node:
-            raise Refusal(f"The engine's {devices} GPUs do not fill nodes of {per_node}. Change --rollout-num-gpus.")
+            raise ConfigError(
+                f"The engine's {devices} GPUs do not fill nodes of {per_node}. Change --rollout-num-gpus."
+            )
         job.overrides |= {f"{ROLLOUT}.nnodes": devices // per_node, f"{ROLLOUT}.n_gpus_per_node": per_node}
     return colocated
 

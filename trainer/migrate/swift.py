@@ -3,7 +3,7 @@
 import math
 from pathlib import PurePath
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
 from trainer.migrate.shell import LOOKUP
 
@@ -35,7 +35,7 @@ def convert(job: Migration) -> None:
     job.choice("rlhf-type", {"grpo": None}, "grpo")
     for name in ("global-batch-size", "micro-batch-size"):
         if "rlhf-type" in job.script.flags and (flag := job.script.flags.get(name)):
-            raise Refusal(
+            raise ConfigError(
                 f"{flag} belongs to `megatron rlhf`, whose units and defaults differ. Give a `swift rlhf` job."
             )
     job.set_model("model")
@@ -99,7 +99,7 @@ def _data(job: Migration) -> None:
     else:
         job.copy({"split-dataset-ratio": ("data.val_ratio", 0.0)})
     if r"\n" in job.overrides.get("data.system_prompt", ""):  # ms-swift reads it as a line break.
-        raise Refusal(
+        raise ConfigError(
             f"{job.script.flags['system']} has a line break, which an override cannot hold. Name a .txt file."
         )
     if not job.has("max-length"):
@@ -126,7 +126,7 @@ def _batches(job: Migration) -> int:
     generated = job.count("generation-batch-size", per_pass * job.count("steps-per-generation", accumulation))
     per_step, epochs = max(generated, per_update), job.count("num-iterations", 1)
     if per_update % n or per_step % per_update:
-        raise Refusal(
+        raise ConfigError(
             f"An update has {per_device} x {accumulation} responses on each of {nodes * per_node} devices. That must "
             f"be whole groups of {n}, and divide a step's {per_step}. Set NPROC_PER_NODE in the file, or change "
             "--gradient_accumulation_steps."
@@ -232,7 +232,9 @@ def _intervals(job: Migration, updates: int) -> None:
     def steps(name: str, default: float) -> int:
         given = job.number(name, default)
         if 0 < given < 1:
-            raise Refusal(f"{job.script.flags[name]} is a share of the run, whose length the rows decide. Give steps.")
+            raise ConfigError(
+                f"{job.script.flags[name]} is a share of the run, whose length the rows decide. Give steps."
+            )
         return math.ceil(given / updates) if given > 0 else -1
 
     job.copy(

@@ -1,0 +1,1 @@
+"""Checks a job's config, data, rewards and memory before it takes an accelerator."""

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import Config
-from trainer.arguments import compose_runs
-from trainer.overrides import canonical
+from trainer.cli.compose import compose_runs
+from trainer.cli.overrides import canonical
 
 
 def main(arguments: list[str]) -> int:
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         if runs and _are_meant_for_gpus(runs, arguments):
             notes = ["There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those."]
             runs = compose_runs([*(word for word in arguments if word != "device=auto"), "device=gpu"], True)
-    except Refusal as refusal:
+    except ConfigError as refusal:
         return _refuse(refusal)
     statuses, typed = [0], {canonical(word.lstrip("+").partition("=")[0]) for word in arguments}
     for number, config in enumerate(runs):
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
             print(f"\n==== Run {number} ====\n")
         try:
             _plan(config, notes, typed)
-        except Refusal as refusal:
+        except ConfigError as refusal:
             statuses.append(_refuse(refusal))
     return max(statuses)
 
@@ -48,16 +48,16 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
 
 def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
     # Seconds of imports, which a refused command line skips.
+    from trainer.plan.preflight import Preflight
     from trainer.plan.report import report
-    from trainer.plan.survey import Survey
-    from trainer.plan.trial import try_rewards
+    from trainer.plan.reward_check import check_rewards
 
     with _collected_warnings() as warnings:
-        survey = Survey(config, strict=False)
-        trials = try_rewards(survey)
-    survey.findings.unchecked["The weights and the run folder"] = "A plan opens neither."
-    print(report(survey, trials, [record.getMessage() for record in warnings], notes, typed), flush=True)
-    survey.findings.refuse_if_any()
+        preflight = Preflight(config, strict=False)
+        trials = check_rewards(preflight)
+    preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
+    print(report(preflight, trials, [record.getMessage() for record in warnings], notes, typed), flush=True)
+    preflight.checks.refuse_if_any()
     print("\nThe plan holds, as far as it was checked.")  # The first line has scrolled away.
 
 
@@ -71,7 +71,7 @@ def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
         log.removeHandler(handler)
 
 
-def _refuse(refusal: Refusal) -> int:
+def _refuse(refusal: ConfigError) -> int:
     print(f"Refused: {refusal}", file=sys.stderr)
     return 2
 

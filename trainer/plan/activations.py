@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from trainer.plan.models import ModelSize
-from workers.rank import ModelSpec
+from workers.specs.model import ModelSpec
 from workers.training.micro_batches import MicroBatchLimit
 
 # Tensors of [chunk, vocabulary] in fp32 that exist at once. Megatron's are autograd's, and are not reused.
@@ -20,7 +20,7 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedShape:
     """The largest packed row: so many prompts, each with so many responses."""
 
     prompts: float
@@ -28,7 +28,7 @@ class Row:
     lengths: Lengths
 
     @classmethod
-    def largest(cls, spec: ModelSpec, limit: MicroBatchLimit, lengths: Lengths, groups: int, n: int) -> "Row":
+    def largest(cls, spec: ModelSpec, limit: MicroBatchLimit, lengths: Lengths, groups: int, n: int) -> "PackedShape":
         """Of a rank that gets `groups` groups of `n` responses."""
         budget = limit.tokens * spec.sequence_size
         fitting = limit.responses or (budget - lengths.prompt) // lengths.response
@@ -73,7 +73,9 @@ class _Layer:
         return kept, self.saved * min(together, redone) + self.temporary
 
 
-def activations(model: ModelSize, spec: ModelSpec, row: Row, trains: bool, layers: int, stage: int = 0) -> Activations:
+def activations(
+    model: ModelSize, spec: ModelSpec, row: PackedShape, trains: bool, layers: int, stage: int = 0
+) -> Activations:
     """On a stage of so many layers. Before its first backward pass, a stage sends a micro-batch to each later one."""
     tensor, in_flight = spec.megatron.sizes.tensor if spec.megatron else 1, spec.stages - stage
     layer = _layer(model, spec, row)
@@ -109,7 +111,7 @@ def _uses_flash(spec: ModelSpec) -> bool:
     return spec.device.kind == "cuda" and is_half and spec.config.allows_flash and not spec.megatron
 
 
-def _layer(model: ModelSize, spec: ModelSpec, row: Row) -> _Layer:
+def _layer(model: ModelSize, spec: ModelSpec, row: PackedShape) -> _Layer:
     text, size, flash = model.text, spec.device.compute_dtype.itemsize, _uses_flash(spec)
     queries, keys = (heads * model.head_dim for heads in (text.num_attention_heads, text.num_key_value_heads))
     # The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight.
@@ -130,13 +132,15 @@ def _layer(model: ModelSize, spec: ModelSpec, row: Row) -> _Layer:
         seen = row.lengths.prompt + row.responses * (row.lengths.prompt + row.lengths.response)
         mask = row.lengths.response * (row.lengths.prompt + row.lengths.response / 2) * math.ceil(queries / keys)
         attention = size * (row.tokens * 3 * queries + row.prompts * (2 * seen * keys + mask))
-    tokens = row.tokens / spec.ranks_per_row
+    tokens = row.tokens / spec.ranks_per_micro_batch
     return _Layer(
-        tokens * size * text.hidden_size, tokens * per_token + attention / spec.ranks_per_row, tokens * temporary
+        tokens * size * text.hidden_size,
+        tokens * per_token + attention / spec.ranks_per_micro_batch,
+        tokens * temporary,
     )
 
 
-def _tower(model: ModelSize, spec: ModelSpec, row: Row) -> tuple[float, float]:
+def _tower(model: ModelSize, spec: ModelSpec, row: PackedShape) -> tuple[float, float]:
     """What the tower and the aligner keep until the backward pass, and what exists besides while a block runs."""
     vision, family, size = model.vision, model.checkpoint.family, spec.device.compute_dtype.itemsize
     # The plan does not tell a prompt's text from its pictures, and takes all of it for pictures.

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from conf.schema import Config
-from trainer.engine_checks import sleep_level
+from trainer.layout.engine import sleep_level
 from trainer.plan.activations import Lengths
 from trainer.plan.footprints import Footprint, Use
 from trainer.plan.models import ModelSize
 from workers.device import dtype_named
-from workers.rank import ModelSpec
-from workers.rollout.kinds import KINDS
-from workers.rollout.native import MAX_COHORTS, prepacks
+from workers.rollout.capabilities import KINDS
+from workers.rollout.native.engine import MAX_COHORTS, prepacks
+from workers.specs.model import ModelSpec
 
 
 def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> float:

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import Config
-from trainer.layout import micro_batch_limits, sections
-from trainer.plan.activations import Activations, Lengths, Row, activations
+from trainer.layout.specs import micro_batch_limits, sections
+from trainer.plan.activations import Activations, Lengths, PackedShape, activations
 from trainer.plan.fsdp_peaks import scoring_peak, update_peak
 from trainer.plan.models import Count, ModelSize
 from workers.device import dtype_named
-from workers.rank import ModelSpec
-from workers.training.megatron.spec import stage_lengths
+from workers.specs.megatron import stage_lengths
+from workers.specs.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ def model_footprint(
     prompts = config.data.train_batch_size
     if trains:
         prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)
-    groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_row // spec.stages))
-    row = Row.largest(spec, micro_batch_limits(config)[role], lengths, groups, config.actor_rollout_ref.rollout.n)
+    groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_micro_batch // spec.stages))
+    row = PackedShape.largest(
+        spec, micro_batch_limits(config)[role], lengths, groups, config.actor_rollout_ref.rollout.n
+    )
     if not spec.megatron:
         footprint = _fsdp(spec, model, ranks, activations(model, spec, row, trains, model.layers))
         if config.trainer.val_only:  # Moments come with the first update.
@@ -87,7 +89,7 @@ def _stages(spec: ModelSpec, model: ModelSize) -> list[int]:
     assert spec.megatron
     try:
         return stage_lengths(model.layers, spec.stages, model.checkpoint.family.deepstack_taps, spec.megatron.overrides)
-    except Refusal:  # The rules report it.
+    except ConfigError:  # The rules report it.
         return [math.ceil(model.layers / spec.stages)] * spec.stages
 
 

@@ -7,7 +7,7 @@ These peak at different times, so each function takes the largest of several sum
 from trainer.plan.activations import Activations
 from trainer.plan.models import Count, ModelSize
 from workers.device import dtype_named
-from workers.rank import ModelSpec
+from workers.specs.model import ModelSpec
 
 
 def scoring_peak(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations, is_wrapped: bool) -> float:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from conf.schema import Config
-from trainer.engine_checks import sleep_level
-from trainer.layout import FSDP_KEYS, ROLE_KEYS
+from trainer.layout.engine import sleep_level
+from trainer.layout.specs import FSDP_KEYS, ROLE_KEYS
 from trainer.plan.activations import Lengths
 from trainer.plan.engine_memory import beyond_share, engine_footprint, kv_bytes_per_token, share_limit
-from trainer.plan.findings import Finding, Verdict
 from trainer.plan.footprints import Footprint, Use, model_footprint
 from trainer.plan.hardware import GIB, Capacity
 from trainer.plan.models import ModelSize
 from trainer.plan.pixels import pixels_on_a_node
+from trainer.plan.results import CheckResult, CheckStatus
 from trainer.plan.rules import ENGINE_SIZE, megatron_keys, rank_keys
 from workers.cluster.group import PoolShape
-from workers.rank import ModelSpec
+from workers.specs.model import ModelSpec
 
 PHASES = {"rollout": "generation", "ref": "reference pass", "critic": "critic's update", "actor": "actor's update"}
 # The allocator's fragments and the libraries' buffers need the rest. An engine counts its own in its share.
@@ -43,9 +43,9 @@ class Memory:
         models: dict[str, ModelSize],
         lengths: Lengths,
         capacity: Capacity,
-        picture_tokens: float,
+        image_tokens: float,
     ) -> None:
-        """`picture_tokens` is a prompt's mean."""
+        """`image_tokens` is a prompt's mean."""
         self.config, self.specs, self.capacity = config, specs, capacity
         self.share_key, self.share_limit = share_limit(config)
         spec, model = specs["actor"], models["actor"]
@@ -70,7 +70,7 @@ class Memory:
         self.pools = {}
         for pool, footprints in by_pool.items():
             phases = {role: _while_working(role, footprints) + of_rewards.get(pool, Use()) for role in footprints}
-            pixels = pixels_on_a_node(config, model, pool, pools, picture_tokens)
+            pixels = pixels_on_a_node(config, model, pool, pools, image_tokens)
             of_a_rank = features + sum(own.host for own in footprints.values())
             self.pools[pool] = PoolMemory(phases, pools[pool].per_node * of_a_rank + pixels, pixels)
         if config.trainer.val_only and "rollout" not in pools:
@@ -87,7 +87,7 @@ class Memory:
             f"other roles hold {self.others / GIB:.1f} of a device's {self.capacity.device / GIB:.1f} GiB{when}."
         )
 
-    def findings(self) -> Iterator[Finding]:
+    def checks(self) -> Iterator[CheckResult]:
         for pool, memory in self.pools.items():
             for role, use in memory.phases.items():
                 yield from self._of_phase(pool, role, use)
@@ -97,7 +97,9 @@ class Memory:
                     f"caches, {memory.pixels / GIB:.0f} GiB of it for pixels. The plan expects "
                     f"{self.capacity.host / GIB:.0f} GiB there."
                 )
-                yield Finding(Verdict.OVERFLOWS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1)
+                yield CheckResult(
+                    CheckStatus.OVERFLOWS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1
+                )
 
     def _share_beside(self, neighbours: dict[str, Footprint], of_rewards: Use) -> tuple[float, float]:
         """The engine's share of its device, and the bytes that the other roles there hold while it is awake."""
@@ -111,7 +113,7 @@ class Memory:
         left = math.floor(100 * (limit - beyond_share(config) - held / self.capacity.device)) / 100
         return max(0.0, min(self.share_limit, left)), held
 
-    def _of_phase(self, pool: str, role: str, use: Use) -> Iterator[Finding]:
+    def _of_phase(self, pool: str, role: str, use: Use) -> Iterator[CheckResult]:
         size, rollout = self.capacity.device, self.config.actor_rollout_ref.rollout
         on_cpu = self.config.trainer.device == "cpu"
         limit = f"a device has {size / GIB:.1f} GiB ({self.capacity.origin})"
@@ -122,7 +124,7 @@ class Memory:
                 f"In the {PHASES[role]}, weights, gradients and optimizer alone take {use.state / GIB:.1f} GiB, "
                 f"and {limit}." + " Use device=gpu or device=npu, LoRA, or a smaller model." * on_cpu
             )
-            yield Finding(Verdict.REFUSES, text, self._state_keys(pool, role), use.state / size - 1)
+            yield CheckResult(CheckStatus.REFUSES, text, self._state_keys(pool, role), use.state / size - 1)
         elif has_share and rollout.name != "native" and use.kv_cache < self.useful_cache:
             needed, given = use.engine_weights + self.useful_cache, self.engine_share * size
             cause, keys = f"{self.share_key}={self.engine_share} gives it", (self.share_key, ENGINE_SIZE)
@@ -133,12 +135,12 @@ class Memory:
                 f"useful cache, but {cause} {given / GIB:.1f} GiB: {limit}."
             )
             cures = self._state_keys(pool, role) if self.lowered_share else keys
-            yield Finding(Verdict.REFUSES, text, cures, (needed - given) / size)
+            yield CheckResult(CheckStatus.REFUSES, text, cures, (needed - given) / size)
         elif use.total > tight * size:
             fit = "may not fit" if use.total > size else "is a tight fit"
             text = f"The {PHASES[role]} {fit}: it may take {use.total / GIB:.1f} GiB, and {limit}."
-            verdict = Verdict.OVERFLOWS if use.total > size else Verdict.TIGHT
-            yield Finding(
+            verdict = CheckStatus.OVERFLOWS if use.total > size else CheckStatus.TIGHT
+            yield CheckResult(
                 verdict, text, (*self._state_keys(pool, role), *self._batch_keys(role)), use.total / size - tight
             )
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import transformers
 
 from conf.architectures import Architecture, architecture_of
-from conf.errors import Refusal, Unreachable
+from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
-from trainer.plan.findings import Findings
-from workers.models.checkpoint import Checkpoint
+from trainer.plan.results import CheckResults
 from workers.models.families import FAMILIES
 from workers.models.families.base import head_dim
 from workers.models.images import cached_parts
-from workers.models.outline import ModelOutline
-from workers.models.source import ModelSource
+from workers.models.loading.builder import ModelBuilder
+from workers.models.loading.meta_model import MetaModel
+from workers.models.loading.pretrained import PretrainedCheckpoint
 
 
-class AssumedCheckpoint(Checkpoint):
+class AssumedCheckpoint(PretrainedCheckpoint):
     """Has a published architecture's config, and no file."""
 
     def __init__(self, path: str, architecture: Architecture) -> None:
@@ -26,18 +26,18 @@ class AssumedCheckpoint(Checkpoint):
         self.family = FAMILIES[self.config.model_type](self.config)
 
 
-def outline_models(config: Config, findings: Findings) -> dict[str, ModelOutline]:
+def meta_models(config: Config, checks: CheckResults) -> dict[str, MetaModel]:
     """Of the actor, and of the critic if there is one."""
 
-    def source(model: ModelConfig, key: str, chosen: str | None) -> ModelSource:
+    def source(model: ModelConfig, key: str, chosen: str | None) -> ModelBuilder:
         try:
-            checkpoint = Checkpoint(model.path, key)
-        except Unreachable as error:
+            checkpoint = PretrainedCheckpoint(model.path, key)
+        except ResourceUnavailable as error:
             if not (architecture := architecture_of(model.path, chosen)):
-                raise Unreachable(f"{error} To plan without it, name its size with model=.") from None
-            findings.note(f"{model.path}, taken for {architecture.name}", error)
+                raise ResourceUnavailable(f"{error} To plan without it, name its size with model=.") from None
+            checks.note(f"{model.path}, taken for {architecture.name}", error)
             checkpoint = AssumedCheckpoint(model.path, architecture)
-        return ModelSource(model, config.trainer.seed, key.startswith("critic"), checkpoint)
+        return ModelBuilder(model, config.trainer.seed, key.startswith("critic"), checkpoint)
 
     actor = config.actor_rollout_ref.model
     sources = {"actor": source(actor, "actor_rollout_ref.model.path", actor.architecture)}
@@ -46,12 +46,12 @@ def outline_models(config: Config, findings: Findings) -> dict[str, ModelOutline
         sources["critic"] = source(
             critic, "critic.model.path", None if critic.path != actor.path else actor.architecture
         )
-        if not sources["critic"].checkpoint.family.reads_prompts_of(sources["actor"].checkpoint.family):
-            raise Refusal(
+        if not sources["critic"].pretrained.family.reads_prompts_of(sources["actor"].pretrained.family):
+            raise ConfigError(
                 f"The critic {critic.path} cannot read the prompts of {actor.path}. "
                 "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
             )
-    return {role: ModelOutline(source) for role, source in sources.items()}
+    return {role: MetaModel(source) for role, source in sources.items()}
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class Count:
 
 
 class ModelSize:
-    def __init__(self, outline: ModelOutline, only_scores: bool = False) -> None:
+    def __init__(self, meta_model: MetaModel, only_scores: bool = False) -> None:
         """A model that `only_scores` is the reference: nothing trains, and there are no adapters."""
-        model, family = outline.model, outline.source.checkpoint.family
-        self.checkpoint = outline.source.checkpoint
+        model, family = meta_model.model, meta_model.builder.pretrained.family
+        self.checkpoint = meta_model.builder.pretrained
         self.text, self.vision = self.checkpoint.config.text_config, self.checkpoint.config.vision_config
         self.head_dim = head_dim(self.text)
         self.experts = getattr(self.text, "num_experts", 0)
-        self.is_critic = outline.source.is_critic
+        self.is_critic = meta_model.builder.is_critic
         blocks, layers = family.layers(model)
         self.blocks, self.layers = len(blocks), len(layers)
         parts, cached = family.parts(model), cached_parts(model, family)
@@ -117,6 +117,6 @@ def _kind_in_layer(name: str) -> str:
     return "experts" if ".experts." in name else "whole" if "norm" in name or ".mlp.gate." in name else "split"
 
 
-def model_sizes(models: dict[str, ModelOutline]) -> dict[str, ModelSize]:
-    sizes = {role: ModelSize(outline) for role, outline in models.items()}
+def model_sizes(models: dict[str, MetaModel]) -> dict[str, ModelSize]:
+    sizes = {role: ModelSize(meta_model) for role, meta_model in models.items()}
     return sizes | {"ref": ModelSize(models["actor"], only_scores=True)}

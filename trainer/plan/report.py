@@ -9,64 +9,68 @@ import numpy as np
 
 from conf.schema import Config
 from conf.setting import walk
-from trainer.layout import model_specs
-from trainer.placement import pool_shapes
-from trainer.plan.findings import Findings, Verdict
+from trainer.job import total_steps
+from trainer.layout.placement import pool_shapes
+from trainer.layout.specs import model_specs
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
-from trainer.plan.survey import Survey, total_steps
-from trainer.plan.trial import NO_ANSWER, ROWS_SHOWN, Trial
+from trainer.plan.preflight import Preflight
+from trainer.plan.results import CheckResults, CheckStatus
+from trainer.plan.reward_check import NO_ANSWER, ROWS_SHOWN, RewardCheck
 from workers.device import HARDWARE
-from workers.rank import ModelSpec
+from workers.specs.model import ModelSpec
 
 _NO_EFFECT = "No effect: "
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "engine weights", "KV cache", "total")
 
 
-def verdict(findings: Findings, warnings: list[str]) -> str:
+def verdict(checks: CheckResults, warnings: list[str]) -> str:
     def counted(items: Sized, noun: str) -> str:
         return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
 
-    counts = f"{counted(warnings, 'warning')}, {counted(findings.unchecked, 'item')} not checked"
-    if findings.problems:
-        return f"The job is refused: {counted(findings.problems, 'problem')}, {counts}."
+    counts = f"{counted(warnings, 'warning')}, {counted(checks.unchecked, 'item')} not checked"
+    if checks.problems:
+        return f"The job is refused: {counted(checks.problems, 'problem')}, {counts}."
     return f"The plan holds, as far as it was checked: {counts}."
 
 
-def report(survey: Survey, trials: list[Trial], warnings: list[str], notes: list[str], typed: Collection[str]) -> str:
+def report(
+    preflight: Preflight, trials: list[RewardCheck], warnings: list[str], notes: list[str], typed: Collection[str]
+) -> str:
     """`typed` has the keys of the command line."""
-    layout = survey.layout
-    lowered = layout and not survey.findings.fixes and layout.memory().lowered_share
+    layout = preflight.layout
+    lowered = layout and not preflight.checks.fixes and layout.memory().lowered_share
     sections = {
         "Warnings": warnings,
         "Notes": [*notes, lowered] if lowered else notes,
-        "Not checked": (f"{what}: not checked. {why}" for what, why in survey.findings.unchecked.items()),
-        "Batches": _batches(survey),
+        "Not checked": (f"{what}: not checked. {why}" for what, why in preflight.checks.unchecked.items()),
+        "Batches": _batches(preflight),
         "Layout": layout and _layout(layout),
-        "Rules": layout and (f"{'ok' if own.verdict == Verdict.HOLDS else 'NO'}  {own.text}" for own in layout.rules()),
+        "Rules": layout
+        and (f"{'ok' if own.verdict == CheckStatus.HOLDS else 'NO'}  {own.text}" for own in layout.rules()),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
-        "Data": _data(survey),
+        "Data": _data(preflight),
         f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_trial, trials),
-        "Keys that are accepted and need no effect": _idle_keys(survey.config, typed),
+        "Keys that are accepted and need no effect": _idle_keys(preflight.config, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
-    return "\n\n".join([verdict(survey.findings, warnings), *shown])
+    return "\n\n".join([verdict(preflight.checks, warnings), *shown])
 
 
-def _batches(survey: Survey) -> Iterator[str]:
-    config, actor = survey.config, survey.config.actor_rollout_ref.actor
+def _batches(preflight: Preflight) -> Iterator[str]:
+    config, actor = preflight.config, preflight.config.actor_rollout_ref.actor
     prompts, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     mini_batch = min(actor.ppo_mini_batch_size, prompts)
     updates = math.ceil(prompts / mini_batch) * actor.ppo_epochs
     yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
     yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
-    rows = len(survey.rows[0]) if survey.rows else sum(len(part.indices) for part in (survey.parts or [[]])[0])
-    if not (steps := total_steps(config, rows)) and not survey.parts:
+    rows = len(preflight.rows[0]) if preflight.rows else sum(len(part.indices) for part in (preflight.parts or [[]])[0])
+    if not (steps := total_steps(config, rows)) and not preflight.parts:
         yield f"In all: {config.trainer.total_epochs} epochs of one step for each {prompts} rows."
         return
-    bound = "" if survey.rows or config.trainer.total_training_steps else ", if no row is dropped"
+    bound = "" if preflight.rows or config.trainer.total_training_steps else ", if no row is dropped"
     yield f"In all: {steps} steps, {steps * updates} updates, {steps * prompts * n} responses{bound}."
     if rows:
         yield f"An epoch: {rows // prompts} steps, which leave {rows % prompts} of the {rows} rows out."
@@ -100,7 +104,8 @@ def _spread(spec: ModelSpec, ranks: int, has_experts: bool) -> str:
         shards = spec.shard_size(ranks)
         return f"FSDP2, {ranks / shards:g} x {shards} (copies x shards), Ulysses {spec.sequence_size}"
     own, per_stage = spec.megatron.sizes, ranks / spec.stages
-    text = f"Megatron, TP {own.tensor} x CP {own.context} x DP {per_stage / spec.ranks_per_row:g} x PP {own.pipeline}"
+    data = per_stage / spec.ranks_per_micro_batch
+    text = f"Megatron, TP {own.tensor} x CP {own.context} x DP {data:g} x PP {own.pipeline}"
     copies = per_stage / own.expert / own.expert_tensor
     return text + f"; experts ETP {own.expert_tensor} x EP {own.expert} x DP {copies:g}" * has_experts
 
@@ -119,10 +124,10 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
         )
 
 
-def _data(survey: Survey) -> Iterator[str]:
-    data, roles = survey.config.data, survey.config.actor_rollout_ref
+def _data(preflight: Preflight) -> Iterator[str]:
+    data, roles = preflight.config.data, preflight.config.actor_rollout_ref
     mean = float(data.max_prompt_length)
-    for name, rows in zip(("Training", "Validation"), survey.rows or (), strict=False):
+    for name, rows in zip(("Training", "Validation"), preflight.rows or (), strict=False):
         if len(rows):
             percentiles = np.percentile(rows.prompt_lengths, [50, 90, 99, 100], method="higher")
             yield "{}: {} rows; dropped {overlong} overlong and {bad} bad.".format(name, len(rows), **rows.dropped)
@@ -138,7 +143,7 @@ def _data(survey: Survey) -> Iterator[str]:
         yield f"  with prompts of {mean:.0f} tokens: {', '.join(shares)}."
 
 
-def _trial(trial: Trial) -> str:
+def _trial(trial: RewardCheck) -> str:
     rows = (
         " and ".join(own.failure or ("none" if own.value is None else f"{own.value:.3g}") for own in row)
         for row in trial.outcomes[:ROWS_SHOWN]

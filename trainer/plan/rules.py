@@ -3,23 +3,23 @@
 import math
 from collections.abc import Iterator
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import Config
-from trainer.layout import FSDP_KEYS, ROLE_KEYS, SIZE_KEYS, sections
-from trainer.placement import POOL_KEYS
-from trainer.plan.findings import Finding, Verdict
+from trainer.layout.placement import POOL_KEYS
+from trainer.layout.specs import FSDP_KEYS, ROLE_KEYS, SIZE_KEYS, sections
 from trainer.plan.models import ModelSize
+from trainer.plan.results import CheckResult, CheckStatus
 from workers.cluster.group import PoolShape
-from workers.rank import ModelSpec
-from workers.rollout.kinds import KINDS
-from workers.training.megatron.spec import FIRST, LAST, MegatronSpec, stage_lengths
+from workers.rollout.capabilities import KINDS
+from workers.specs.megatron import FIRST, LAST, MegatronSpec, stage_lengths
+from workers.specs.model import ModelSpec
 
 ENGINE_SIZE = "actor_rollout_ref.rollout.tensor_model_parallel_size"
 
 
 def rules(
     config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape], models: dict[str, ModelSize]
-) -> list[Finding]:
+) -> list[CheckResult]:
     """Each once, whether it holds or not. A role that follows the actor repeats the actor's."""
     found = list(_shared_processes(config, specs, pools))
     for role, spec in specs.items():
@@ -48,7 +48,7 @@ def megatron_keys(config: Config, role: str) -> dict[str, str]:
     }
 
 
-def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> Finding:
+def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> CheckResult:
     """The product of `sizes`, which are by key. `others` are the keys that change `number`."""
     product = math.prod(sizes.values())
     holds = number % product == 0 or (or_multiple and product % number == 0)
@@ -59,25 +59,27 @@ def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_mul
     verbs = ("neither divides nor is a multiple of", "divides or is a multiple of")
     verb = (verbs if or_multiple else ("does not divide", "divides"))[holds]
     text = f"{subject} is {factors}{product}, which {verb} the {what}, {number}."
-    return Finding(Verdict.HOLDS if holds else Verdict.REFUSES, text, (*sizes, *others))
+    return CheckResult(CheckStatus.HOLDS if holds else CheckStatus.REFUSES, text, (*sizes, *others))
 
 
-def _shared_processes(config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape]) -> Iterator[Finding]:
+def _shared_processes(
+    config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape]
+) -> Iterator[CheckResult]:
     if config.trainer.executor == "inline" and (ranks := sum(pool.ranks for pool in pools.values())) > 1:
         text = f"trainer.executor=inline has one rank, and the job needs {ranks}. Set trainer.executor=ray."
-        yield Finding(Verdict.REFUSES, text, ("trainer.executor",))
+        yield CheckResult(CheckStatus.REFUSES, text, ("trainer.executor",))
     own_pools = pools.keys() - {"actor"}
     colocated = {role: spec.megatron.sizes for role, spec in specs.items() if spec.megatron and role not in own_pools}
     if len(set(colocated.values())) > 1:
-        yield Finding(
-            Verdict.REFUSES,
+        yield CheckResult(
+            CheckStatus.REFUSES,
             f"Roles in the same processes share Megatron's groups, and the {' and the '.join(colocated)} differ in "
             "their sizes. Make them the same, or give one a pool of its own with its `nnodes`.",
             tuple(key for role in colocated for key in megatron_keys(config, role).values()),
         )
 
 
-def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: str, ranks: int) -> Iterator[Finding]:
+def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: str, ranks: int) -> Iterator[CheckResult]:
     """Each rank runs the tower on whole images, so the vision heads set no rule."""
     what, key = f"{pool}'s ranks", FSDP_KEYS[role]
     if role == "actor" or spec.fsdp.fsdp_size > 0:
@@ -90,7 +92,7 @@ def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: st
 
 def _megatron(
     config: Config, role: str, spec: MegatronSpec, model: ModelSize, pool: str, ranks: int
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     """Dense layers and experts are laid out over the same ranks independently. The tower is never split."""
     keys, text = megatron_keys(config, role), model.text
 
@@ -109,18 +111,20 @@ def _megatron(
         yield _divides(sizes("tensor"), text.intermediate_size, "MLP width")
         if spec.sizes.expert > 1:
             problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.checkpoint.path} has no experts."
-            yield Finding(Verdict.REFUSES, problem, (keys["expert"],))
+            yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
     try:
         lengths = stage_lengths(
             model.layers, spec.sizes.pipeline, model.checkpoint.family.deepstack_taps, spec.overrides
         )
-        yield Finding(Verdict.HOLDS, f"The {model.layers} layers make stages of {', '.join(map(str, lengths))}.")
-    except Refusal as refusal:
+        yield CheckResult(
+            CheckStatus.HOLDS, f"The {model.layers} layers make stages of {', '.join(map(str, lengths))}."
+        )
+    except ConfigError as refusal:
         typed = (f"{ROLE_KEYS['actor']}.megatron.override_transformer_config.{name}" for name in (FIRST, LAST))
-        yield Finding(Verdict.REFUSES, f"{keys['pipeline']}: {refusal}", (keys["pipeline"], *typed))
+        yield CheckResult(CheckStatus.REFUSES, f"{keys['pipeline']}: {refusal}", (keys["pipeline"], *typed))
 
 
-def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[Finding]:
+def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
     rollout, text, vision = config.actor_rollout_ref.rollout, model.text, model.vision
     size, kind = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
     yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))

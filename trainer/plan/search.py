@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from conf.schema import Config
-from trainer.plan.findings import Finding, Verdict
-from workers.rollout.kinds import KINDS
+from trainer.plan.results import CheckResult, CheckStatus
+from workers.rollout.capabilities import KINDS
 
 Changes = dict[str, Any]
 
@@ -42,7 +42,7 @@ _SURCHARGES = {
 
 
 def nearest(
-    config: Config, judge: Callable[[], list[Finding]], wanted: Verdict, count: int, at_worst: Verdict
+    config: Config, judge: Callable[[], list[CheckResult]], wanted: CheckStatus, count: int, at_worst: CheckStatus
 ) -> list[str]:
     """Up to `count` lines of overrides, first those that take no more hardware.
 
@@ -60,24 +60,24 @@ def nearest(
 
 def _search(
     config: Config,
-    judge: Callable[[], list[Finding]],
-    wanted: Verdict,
+    judge: Callable[[], list[CheckResult]],
+    wanted: CheckStatus,
     count: int,
-    at_worst: Verdict | None,
+    at_worst: CheckStatus | None,
     adds_hardware: bool = False,
 ) -> list[Changes]:
     order, found = itertools.count(), list[Changes]()
-    queue: list[tuple[float, int, Changes, Finding]] = []
-    tried: dict[frozenset[tuple[str, Any]], tuple[float, int, Changes, Finding]] = {}
+    queue: list[tuple[float, int, Changes, CheckResult]] = []
+    tried: dict[frozenset[tuple[str, Any]], tuple[float, int, Changes, CheckResult]] = {}
 
     def consider(changes: Changes) -> None:
         with _applied(config, changes):
-            findings = judge()
+            checks = judge()
         # Among layouts that are equally near, one that draws no warning comes first.
         distance = sum(_cost(key, _get(config, key), value) for key, value in changes.items())
-        unmet = (finding for finding in findings if finding.verdict > Verdict.HOLDS)
+        unmet = (finding for finding in checks if finding.verdict > CheckStatus.HOLDS)
         distance += sum((1 + (own.verdict > wanted)) * (0.75 + math.log2(1 + own.excess)) for own in unmet)
-        entry = distance, next(order), changes, max(findings, key=lambda finding: finding.verdict)
+        entry = distance, next(order), changes, max(checks, key=lambda finding: finding.verdict)
         tried[frozenset(changes.items())] = entry
         heapq.heappush(queue, entry)
 

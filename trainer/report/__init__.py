@@ -1,0 +1,1 @@
+"""Writes the HTML report of a run, or the comparison of several."""

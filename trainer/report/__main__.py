@@ -5,7 +5,7 @@ import io
 import sys
 from pathlib import Path
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from trainer.report.comparison import Comparison
 from trainer.report.folder import SavedRun, is_own_report, run_folders
 from trainer.report.page import write_comparison, write_report
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     try:
         folders = [folder for path in options.runs for folder in run_folders(path.expanduser())]
         page = _write(folders, options.out and options.out.expanduser())
-    except (Refusal, OSError) as error:
+    except (ConfigError, OSError) as error:
         print(visible(f"Refused: {error}"), file=sys.stderr)
         return 2
     print(visible(f"The {'report' if len(folders) == 1 else 'comparison'} is in {page.absolute()}"))
@@ -31,9 +31,9 @@ def main(arguments: list[str]) -> int:
 
 def _write(folders: list[Path], out: Path | None) -> Path:
     if out and out.suffix.lower() not in (".html", ".htm"):
-        raise Refusal(f"--out names {out}. Name a file that ends in .html.")
+        raise ConfigError(f"--out names {out}. Name a file that ends in .html.")
     if out and is_own_report(out) and [out.parent.resolve()] != [folder.resolve() for folder in folders]:
-        raise Refusal(f"{out} is that run's own report. Give --out another name.")
+        raise ConfigError(f"{out} is that run's own report. Give --out another name.")
     try:
         if len(folders) == 1:
             return write_report(folders[0], out)
@@ -42,7 +42,9 @@ def _write(folders: list[Path], out: Path | None) -> Path:
         return write_comparison(comparison, out or Path("comparison.html"))
     except OSError as error:
         place = out or (folders[0] if len(folders) == 1 else "this folder")
-        raise Refusal(f"Cannot write the page to {place}: {error.strerror}. Name another file with --out.") from None
+        raise ConfigError(
+            f"Cannot write the page to {place}: {error.strerror}. Name another file with --out."
+        ) from None
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import yaml
 
-from conf.errors import Refusal
-from trainer.tracking.manifest import FORMAT_VERSION
+from conf.errors import ConfigError
+from conf.saved import flat
+from trainer.outputs.manifest import FORMAT_VERSION
 from trainer.tracking.messages import STEP
-from trainer.tracking.saved_config import flat
 
 T = TypeVar("T")
 Curve = dict[int, float]  # By step, in order. NaN where the run's number was not finite.
@@ -71,13 +71,17 @@ class SavedRun:
         if (version := manifest.get("format_version")) != FORMAT_VERSION:
             is_newer = isinstance(version, int) and version > FORMAT_VERSION
             fix = "Upgrade LookOnce." if is_newer else "Name a run's trainer.default_local_dir."
-            raise Refusal(f"{folder} has format version {version!r}, and this LookOnce reads {FORMAT_VERSION}. {fix}")
+            raise ConfigError(
+                f"{folder} has format version {version!r}, and this LookOnce reads {FORMAT_VERSION}. {fix}"
+            )
         config = dict(flat(_mapping(folder / "config.yaml", yaml.safe_load)))
         try:
             data = {label: str(source["fingerprint"]) for label, source in manifest["data"].items()}
             model = sorted(map(str, manifest["model"]["fingerprints"].values()))
         except _MALFORMED:
-            raise Refusal(f"{folder / _MANIFEST} lacks the data's or the model's fingerprints. Restore it.") from None
+            raise ConfigError(
+                f"{folder / _MANIFEST} lacks the data's or the model's fingerprints. Restore it."
+            ) from None
         run = cls(folder, config, dict(flat(manifest)), data, model)
         run._read_metrics()
         return run
@@ -134,7 +138,7 @@ class SavedRun:
         except FileNotFoundError:
             return
         except OSError as error:
-            raise Refusal(f"Cannot read {self.folder / name}: {error.strerror}. Make it a readable file.") from None
+            raise ConfigError(f"Cannot read {self.folder / name}: {error.strerror}. Make it a readable file.") from None
         if damaged:
             more = f", and {len(damaged) - 1} more" if len(damaged) > 1 else ""
             note = f"Left out of {name}, as cut short or damaged: line {damaged[0]}{more}."
@@ -149,7 +153,7 @@ def run_folders(path: Path) -> list[Path]:
     if numbered:
         return sorted(numbered, key=lambda folder: int(folder.name))
     cause = f"{path} has no {_MANIFEST}" if path.is_dir() else f"There is no folder {path}"
-    raise Refusal(f"{cause}. Name a run's trainer.default_local_dir, or a sweep's.")
+    raise ConfigError(f"{cause}. Name a run's trainer.default_local_dir, or a sweep's.")
 
 
 def is_own_report(file: Path) -> bool:
@@ -160,9 +164,9 @@ def _mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
         values = parse(file.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read {file}: {error}. Restore it, or name another run.") from None
+        raise ConfigError(f"Cannot read {file}: {error}. Restore it, or name another run.") from None
     if not isinstance(values, dict):
-        raise Refusal(f"{file} holds no keys. Restore it, or name another run.")
+        raise ConfigError(f"{file} holds no keys. Restore it, or name another run.")
     return values
 
 

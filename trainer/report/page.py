@@ -14,7 +14,7 @@ from trainer.report.folder import SavedRun
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
-    """Raises `Refusal` for a folder that it cannot read, and `OSError` if it cannot write."""
+    """Raises `ConfigError` for a folder that it cannot read, and `OSError` if it cannot write."""
     run = SavedRun.read(folder)
     alone, scores = [sides.Side(0, [run])], summary.set_scores(run)
     return _write(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
+from conf.saved import OUTPUT_FOLDERS, differing_keys
 from trainer.report.folder import SavedRun
 from trainer.report.text import counted, value_text
-from trainer.tracking.saved_config import OUTPUT_FOLDERS, differing_keys
 
 COLOURS = 8
 SEEDS = ("trainer.seed", "actor_rollout_ref.rollout.seed")

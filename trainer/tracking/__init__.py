@@ -1,0 +1,1 @@
+"""Sends metrics and samples to W&B, SwanLab and TensorBoard."""

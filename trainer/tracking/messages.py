@@ -8,7 +8,7 @@ STEP = "training/global_step"
 
 
 @dataclass(frozen=True)
-class Setup:
+class TrackerSetup:
     folder: Path  # Each library keeps its files in the subfolder of its name.
     run_id: str
     project: str
@@ -20,7 +20,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Sample:
+class TrackedSample:
     row: int
     prompt: str
     response: str
@@ -41,7 +41,7 @@ class Sample:
 class Entry:
     step: int
     metrics: dict[str, float]
-    samples: dict[str, list[Sample]] = field(default_factory=dict)  # Under `train` and `val`.
+    samples: dict[str, list[TrackedSample]] = field(default_factory=dict)  # Under `train` and `val`.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class End:
 
 
 class Client(Protocol):
-    """A module of `clients` has one, made from a `Setup`. Any call may fail, or never return."""
+    """A module of `clients` has one, made from a `TrackerSetup`. Any call may fail, or never return."""
 
     place: str  # Where the user finds the run.
 

@@ -14,9 +14,9 @@ from typing import IO, cast
 
 import psutil
 
+from conf.saved import without_secrets_of
 from trainer.tracking import tracker_process
-from trainer.tracking.messages import End, Entry, Setup
-from trainer.tracking.saved_config import without_secrets_of
+from trainer.tracking.messages import End, Entry, TrackerSetup
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ MAX_BACKLOG = 100  # Entries. Past it they lose their samples, whose images woul
 
 
 class Relay:
-    def __init__(self, name: str, setup: Setup, environment: dict[str, str], say: Callable[[str], None]) -> None:
+    def __init__(self, name: str, setup: TrackerSetup, environment: dict[str, str], say: Callable[[str], None]) -> None:
         self.name = name
         self.environment = environment
         self.say = say
@@ -59,7 +59,7 @@ class Relay:
                 self._process.kill()
         self._thread.join(1)
 
-    def _work(self, setup: Setup) -> None:
+    def _work(self, setup: TrackerSetup) -> None:
         problem = self._attempt(setup)
         if problem and not setup.offline and not self._abandoned:
             self._warn(f"goes on offline: {problem}")
@@ -67,7 +67,7 @@ class Relay:
         if problem and not self._abandoned:
             self._warn(f"is off for the rest of this run: {problem}")
 
-    def _attempt(self, setup: Setup) -> str | None:
+    def _attempt(self, setup: TrackerSetup) -> str | None:
         """Feeds one process until the run ends, or says why it could not."""
         timeout = 0 if setup.offline else START_TIMEOUT_S
         words = [sys.executable, "-m", tracker_process.__name__, self.name, str(timeout)]
@@ -123,6 +123,6 @@ class Relay:
         return without_secrets_of(self.environment, text)
 
 
-def _write(inbox: IO[bytes], message: Setup | Entry | End) -> None:
+def _write(inbox: IO[bytes], message: TrackerSetup | Entry | End) -> None:
     pickle.dump(message, inbox)
     inbox.flush()

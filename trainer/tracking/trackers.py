@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from conf.saved import shown_config
 from conf.schema import Config
-from trainer.tracking.messages import End, Entry, Setup
+from trainer.tracking.messages import End, Entry, TrackerSetup
 from trainer.tracking.relay import Relay
-from trainer.tracking.saved_config import shown_config
 
 FINISH_TIMEOUT_S = 60.0
 # Each library's own rule, which it would apply only once the run has started.
@@ -81,7 +81,9 @@ class Trackers:
         self._finish(failed=True)
         trainer, config = self.config.trainer, shown_config(self.config)
         folder = run_folder / "trackers"
-        setup = Setup(folder, run_id, trainer.project_name, self.run_name, trainer.wandb.group, config, first_step)
+        setup = TrackerSetup(
+            folder, run_id, trainer.project_name, self.run_name, trainer.wandb.group, config, first_step
+        )
         for name in tracker_names(self.config):
             own = replace(setup, offline=name == "tensorboard")
             self.relays.append(Relay(name, own, _environment(self.config), say))

@@ -1,0 +1,1 @@
+"""Starts worker processes and calls them, through Ray or inline."""

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import RayInitConfig
 from workers.cluster.group import Executor
 from workers.cluster.inline import InlineExecutor
@@ -14,5 +14,5 @@ def open_executor(name: str, ray_init: RayInitConfig) -> contextlib.AbstractCont
     try:
         from workers.cluster.ray_executor import ray_executor
     except ModuleNotFoundError as error:
-        raise Refusal(f"{error}. Run `pip install ray`, or set trainer.executor=inline.") from None
+        raise ConfigError(f"{error}. Run `pip install ray`, or set trainer.executor=inline.") from None
     return ray_executor(ray_init)

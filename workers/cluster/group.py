@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
 
 from workers.buckets import even_slices
-from workers.cluster.host import WorkerInfo
-from workers.cluster.shared import Shared
+from workers.cluster.worker_process import WorkerInfo
+from workers.object_ref import ObjectRef
 
 T = TypeVar("T")
 Worker = TypeVar("Worker")
@@ -49,12 +49,12 @@ class PoolShape:
 
 
 class Pool(Protocol):
-    """The driver's handle on some `Host`s, one for each rank. Neighbouring ranks share a node."""
+    """The driver's handle on some `WorkerProcess`s, one for each rank. Neighbouring ranks share a node."""
 
     def __len__(self) -> int: ...
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        """Start the `Host` method `action` for a role, on each rank with its own arguments.
+        """Start the `WorkerProcess` method `action` for a role, on each rank with its own arguments.
 
         The wait ends when any rank fails, since the others may be waiting for that one.
         """
@@ -74,7 +74,7 @@ class Launcher(Protocol):
     def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
         """With `shares_devices`, each worker sees the device of one of the actor's ranks, in turn."""
 
-    def share(self, value: T) -> Shared[T]: ...
+    def share(self, value: T) -> ObjectRef[T]: ...
 
 
 class Executor(Launcher, Protocol):

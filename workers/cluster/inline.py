@@ -5,16 +5,16 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from workers.cluster import node
 from workers.cluster.group import Pending, Pool, PoolShape, T
-from workers.cluster.host import Host
-from workers.cluster.shared import Local
+from workers.cluster.worker_process import WorkerProcess
 from workers.device import count_devices, worker_environment
+from workers.liveness import node_probe
+from workers.object_ref import LocalRef
 
 
 class InlinePool:
     def __init__(self) -> None:
-        self.host = Host(rank=0)
+        self.host = WorkerProcess(rank=0)
 
     def __len__(self) -> int:
         return 1
@@ -44,14 +44,14 @@ class InlineExecutor:
     def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
         return self.rewards
 
-    def share(self, value: T) -> Local[T]:
-        return Local(value)
+    def share(self, value: T) -> LocalRef[T]:
+        return LocalRef(value)
 
     def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
         return [function(self.watch, *arguments)]
 
     def end_workers(self) -> None:
-        node.end(self.watch)
+        node_probe.end(self.watch)
 
     def release(self) -> None:
         """Under Ray, all that a worker holds ends with its process; here the process outlives the run."""

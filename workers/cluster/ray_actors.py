@@ -6,25 +6,25 @@ from typing import Any, Generic
 
 import ray
 
-from workers.cluster import node
 from workers.cluster.group import T
-from workers.cluster.host import Host
+from workers.cluster.worker_process import WorkerProcess
+from workers.liveness import node_probe
 
 
 @dataclass(frozen=True)
-class Stored(Generic[T]):
+class RayObjectRef(Generic[T]):
     reference: "ray.ObjectRef[T]"
 
     def get(self) -> T:
         return ray.get(self.reference)
 
 
-class RayHost(Host):
+class RayWorkerProcess(WorkerProcess):
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
 
-class DeviceHost(RayHost):
+class DeviceWorkerProcess(RayWorkerProcess):
     def __init__(self, rank: int, resource: str) -> None:
         super().__init__(rank)
         self.address = ray.util.get_node_ip_address()
@@ -33,8 +33,8 @@ class DeviceHost(RayHost):
     def place(self) -> tuple[str, str | None]:
         return self.node_id(), self.accelerator
 
-    def share(self, value: T) -> Stored[T]:
-        return Stored(ray.put(value))
+    def share(self, value: T) -> RayObjectRef[T]:
+        return RayObjectRef(ray.put(value))
 
 
 class NodeWatcher:
@@ -42,7 +42,7 @@ class NodeWatcher:
 
     def __init__(self, watch: str) -> None:
         self.watch = watch
-        self.guard = node.start_guard(watch)
+        self.guard = node_probe.start_guard(watch)
 
     def call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         return function(self.watch, *arguments)

@@ -22,16 +22,16 @@ from ray.runtime_env import RuntimeEnv
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from conf.errors import Refusal, RunFailure, suggest
+from conf.errors import ConfigError, RunFailure, suggest
 from conf.schema import RayInitConfig
-from workers.cluster import node
 from workers.cluster.group import Pending, Pool, PoolShape, T
-from workers.cluster.host import CallFailure
 from workers.cluster.loopback import bootstrap_home, is_own_cluster
-from workers.cluster.process_groups import children_in_own_groups, guard_raylet
-from workers.cluster.ray_actors import DeviceHost, NodeWatcher, RayHost, Stored
+from workers.cluster.ray_actors import DeviceWorkerProcess, NodeWatcher, RayObjectRef, RayWorkerProcess
+from workers.cluster.ray_lifetime import children_in_own_groups, guard_raylet
+from workers.cluster.worker_process import CallFailure
 from workers.device import HARDWARE, worker_environment
-from workers.reward.sandbox import NO_DEVICES
+from workers.liveness import node_probe
+from workers.visible_devices import NO_DEVICES
 
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
@@ -88,7 +88,7 @@ def _ray_says(error: RayError) -> str:
 def _failure(rank: int, error: RayError) -> Exception:
     if not isinstance(error, RayTaskError):
         return CallFailure(rank, _ray_says(error), is_death=True)
-    return error.cause if isinstance(error.cause, Refusal | CallFailure) else CallFailure(rank, str(error))
+    return error.cause if isinstance(error.cause, ConfigError | CallFailure) else CallFailure(rank, str(error))
 
 
 class RayExecutor:
@@ -122,7 +122,7 @@ class RayExecutor:
         }
         # Ray takes GPUs by a keyword of their own, and a rank reserves no core: on CPU, ranks may outnumber them.
         each = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
-        actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceHost)
+        actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceWorkerProcess)
         pools: dict[str, RayPool] = {}
         for role, shape in sorted(shapes.items(), key=lambda item: -item[1].per_node):
             group = self._reserve(shape, {resource: TOKEN_CORES if kind == "cpu" else shape.per_node})
@@ -137,12 +137,12 @@ class RayExecutor:
     def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
         free = sum(self.devices_by_node("cuda")) - self._gpus_taken
         if count * gpus_each > free:
-            raise Refusal(
+            raise ConfigError(
                 f"{count} reward workers need {count * gpus_each:g} GPUs, and the model leaves {free:g}. "
                 "Lower reward.num_gpus or reward.num_workers."
             )
         # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
-        actor = _actor(num_gpus=gpus_each)(RayHost)
+        actor = _actor(num_gpus=gpus_each)(RayWorkerProcess)
         if shares_devices and self._kind != "cpu":
             return self._pool([actor.options(**self._beside_actor(rank)).remote(rank) for rank in range(count)])
         if not gpus_each:
@@ -152,8 +152,8 @@ class RayExecutor:
         places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(count))
         return self._pool([actor.options(scheduling_strategy=place).remote(rank) for rank, place in enumerate(places)])
 
-    def share(self, value: T) -> Stored[T]:
-        return Stored(ray.put(value))
+    def share(self, value: T) -> RayObjectRef[T]:
+        return RayObjectRef(ray.put(value))
 
     def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
         self._start_watchers()
@@ -172,7 +172,7 @@ class RayExecutor:
             pool.has_ended = True
             for actor in pool.actors:
                 ray.kill(actor)
-        self.on_nodes(node.end, END_TIMEOUT_S, KILL_GRACE_S)
+        self.on_nodes(node_probe.end, END_TIMEOUT_S, KILL_GRACE_S)
 
     def release(self) -> None:
         for watcher in self._watchers.values():
@@ -217,7 +217,7 @@ class RayExecutor:
         self._groups.append(group)
         if not group.wait(PLACEMENT_TIMEOUT_S):
             free = {name: ray.available_resources().get(name, 0) for name in group.bundle_specs[0]}
-            raise Refusal(
+            raise ConfigError(
                 f"The Ray cluster did not free {wanted} within {PLACEMENT_TIMEOUT_S} s; it has {free} free in all. "
                 "Wait for its other jobs, or join another cluster."
             )
@@ -230,10 +230,12 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
     try:
         RuntimeEnv(**_runtime_env(config))
     except (TypeError, ValueError) as error:
-        raise Refusal(f"Ray refuses ray_kwargs.ray_init.runtime_env: {error} Correct or remove that part.") from None
+        raise ConfigError(
+            f"Ray refuses ray_kwargs.ray_init.runtime_env: {error} Correct or remove that part."
+        ) from None
     if unknown := config.runtime_env.keys() - RuntimeEnv.known_fields:  # Ray would take it for a plugin's, and go on.
         name = min(unknown)
-        raise Refusal(f"Ray's runtime_env has no field {name}.{suggest(name, RuntimeEnv.known_fields)}")
+        raise ConfigError(f"Ray's runtime_env has no field {name}.{suggest(name, RuntimeEnv.known_fields)}")
     with contextlib.ExitStack() as stack:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         if is_own_cluster(config.address):
@@ -256,7 +258,7 @@ def _runtime_env(config: RayInitConfig, **variables: str) -> dict[str, Any]:
 
 def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
     if ray_constants.ENABLE_RAY_CLUSTER:
-        raise Refusal(
+        raise ConfigError(
             "Ray was imported before LookOnce could confine it to loopback. "
             "Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 in the environment, or import Ray later."
         )
@@ -277,23 +279,23 @@ def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:
     except ValueError as error:
         if not config.object_store_memory:
             raise
-        raise Refusal(f"Ray refuses ray_kwargs.ray_init.object_store_memory: {error}") from None
+        raise ConfigError(f"Ray refuses ray_kwargs.ray_init.object_store_memory: {error}") from None
     finally:
         os.environ["HOME"] = home
 
 
 def _join_cluster(config: RayInitConfig) -> None:
     if config.num_cpus is not None:
-        raise Refusal("A running cluster has its own cores. Remove ray_kwargs.ray_init.num_cpus, or the address.")
+        raise ConfigError("A running cluster has its own cores. Remove ray_kwargs.ray_init.num_cpus, or the address.")
     if config.object_store_memory is not None:
-        raise Refusal(
+        raise ConfigError(
             "A running cluster has its own object store. Remove ray_kwargs.ray_init.object_store_memory, and give "
             "`ray start` the option --object-store-memory."
         )
     try:
         ray.init(address=config.address, runtime_env=_runtime_env(config), logging_level=logging.WARNING)
     except (ConnectionError, ValueError, RayError) as error:
-        raise Refusal(
+        raise ConfigError(
             f"Cannot join the Ray cluster at {config.address}: {error} "
             "Correct ray_kwargs.ray_init.address, or set it to null to start a cluster here."
         ) from None

@@ -1,0 +1,1 @@
+"""Runs a vision-language model on packed groups, and computes log-probs or values."""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from workers.batch import VisionInput
 from workers.device import Device
+from workers.models.attention.vision import use_flash_attention
 from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
+from workers.models.loading.builder import ModelBuilder
 from workers.models.packing import DecoderInput
-from workers.models.source import ModelSource
-from workers.models.tower_attention import use_flash_attention
 
 
 def cached_parts(model: Any, family: Family) -> list[str]:
@@ -26,15 +26,15 @@ def cached_parts(model: Any, family: Family) -> list[str]:
 
 
 class ImageEmbedder:
-    def __init__(self, model: Any, source: ModelSource, features: FeatureCache, device: Device) -> None:
+    def __init__(self, model: Any, builder: ModelBuilder, features: FeatureCache, device: Device) -> None:
         """It uses the model's tower and aligner, and owns neither."""
         self.model = model
-        self.path = source.config.path
-        self.family = source.checkpoint.family
+        self.path = builder.config.path
+        self.family = builder.pretrained.family
         self.features = features
         self.device = device
         self.cached_parts = cached_parts(model, self.family)
-        self.uses_flash = device.has_flash and source.config.allows_flash
+        self.uses_flash = device.has_flash and builder.config.allows_flash
         if self.uses_flash:
             use_flash_attention(self.family.tower(model))
 

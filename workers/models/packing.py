@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workers.batch import Group, VisionInput
-from workers.models.attention import AttentionLayout, PackedLayout
+from workers.models.attention.flash import FlashLayout
+from workers.models.attention.packed import AttentionLayout, PackedLayout
 from workers.models.families import Family
-from workers.models.flash import FlashLayout
 from workers.models.routing import FREE
 
 
@@ -18,7 +18,7 @@ from workers.models.routing import FREE
 class DecoderInput:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [axes, tokens]
-    image_slots: Tensor  # [tokens] bool
+    image_mask: Tensor  # [tokens] bool
     images: tuple[VisionInput, ...]  # In the order of their slots.
     # Those of the images' tokens that fill the slots: fewer than all where a rank has only part of a row.
     image_tokens: range | None = None
@@ -33,7 +33,7 @@ class DecoderInput:
             return pad(part, (0, length - part.shape[-1]), value=padding)
 
         before = self.image_tokens.start if self.image_tokens else 0
-        first, last = (before + int(self.image_slots[:bound].sum()) for bound in (start, start + length))
+        first, last = (before + int(self.image_mask[:bound].sum()) for bound in (start, start + length))
         images, skipped, seen = [], 0, 0
         for image in self.images:
             size = family.tokens_in(image.grid)
@@ -45,7 +45,7 @@ class DecoderInput:
         return DecoderInput(
             token_ids=own(self.token_ids),
             positions=own(self.positions),
-            image_slots=own(self.image_slots),
+            image_mask=own(self.image_mask),
             images=tuple(images),
             image_tokens=range(first - skipped, last - skipped),
             experts=None if self.experts is None else own(self.experts.movedim(0, -1), FREE).movedim(-1, 0),
@@ -54,7 +54,7 @@ class DecoderInput:
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedBatch:
     inputs: DecoderInput
     layout: AttentionLayout
     labels: Tensor  # [response tokens]
@@ -71,8 +71,8 @@ def packed_length(group: Group) -> int:
     return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
 
 
-def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedRow:
-    token_ids, positions, image_slots = [], [], []
+def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBatch:
+    token_ids, positions, image_mask = [], [], []
     experts: list[Tensor] = []
     labels: list[int] = []
     predictors: list[int] = []
@@ -81,7 +81,7 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedRow
         prompt = group.prompt
         token_ids.append(prompt.token_ids)
         positions.append(prompt.positions)
-        image_slots.append(prompt.image_slots)
+        image_mask.append(prompt.image_mask)
         routed = [prompt.experts, *(response.experts for response in group.responses)]
         experts += [own for own in routed if own is not None]
         filled += len(prompt)
@@ -91,7 +91,7 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedRow
             token_ids.append(torch.tensor(response.token_ids[:fed], dtype=torch.long))
             positions.append(torch.arange(start, start + fed).expand(len(prompt.positions), -1))
             # A sampled placeholder is an ordinary token.
-            image_slots.append(torch.zeros(fed, dtype=torch.bool))
+            image_mask.append(torch.zeros(fed, dtype=torch.bool))
             labels += response.token_ids
             predictors += [prompt_end, *range(filled, filled + fed)]
             filled += fed
@@ -101,11 +101,11 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedRow
     inputs = DecoderInput(
         token_ids=torch.cat(token_ids).to(device),
         positions=torch.cat(positions, dim=1).to(device),
-        image_slots=torch.cat(image_slots).to(device),
+        image_mask=torch.cat(image_mask).to(device),
         images=tuple(image for group in groups for image in group.prompt.images),
         experts=torch.cat(experts).to(device) if experts else None,
     )
-    return PackedRow(
+    return PackedBatch(
         inputs=inputs,
         layout=FlashLayout.of(runs, device) if flash else PackedLayout.of(runs, device),
         labels=torch.tensor(labels, dtype=torch.long, device=device),

@@ -1,20 +1,20 @@
 """The policy: per-token log-probs and entropy."""
 
-from workers.batch import TokenScores
+from workers.batch import TokenLogProbs
 from workers.device import Device
 from workers.models.feature_cache import FeatureCache
-from workers.models.group_model import GroupModel
+from workers.models.loading.builder import ModelBuilder
 from workers.models.log_probs import chunked_log_probs
-from workers.models.packing import PackedRow
-from workers.models.source import ModelSource
+from workers.models.packed_model import PackedModel
+from workers.models.packing import PackedBatch
 
 
-class Policy(GroupModel):
-    def __init__(self, source: ModelSource, features: FeatureCache, device: Device, temperature: float) -> None:
-        super().__init__(source, features, device)
+class Policy(PackedModel):
+    def __init__(self, builder: ModelBuilder, features: FeatureCache, device: Device, temperature: float) -> None:
+        super().__init__(builder, features, device)
         self.temperature = temperature
 
-    def forward(self, row: PackedRow) -> TokenScores:
+    def forward(self, row: PackedBatch) -> TokenLogProbs:
         head, hidden = self.model.get_output_embeddings(), self.predicting_states(row)
         scores = chunked_log_probs(head, hidden, row.labels, self.temperature, self.config.logits_chunk_size)
-        return TokenScores(*map(row.by_response, scores))
+        return TokenLogProbs(*map(row.by_response, scores))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.models.attention import AttentionLayout
+from workers.models.attention.packed import AttentionLayout
 
 # Choices are kept as uint8 [tokens, layers, experts a token]. This value leaves the choice to the router.
 FREE = 255

@@ -1,0 +1,1 @@
+"""Loads reward functions, and runs them in reward workers."""

@@ -23,7 +23,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Request:
+class RewardRequest:
     problem: Problem
     response: str
     raw_response: str  # With its special tokens.
@@ -32,7 +32,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RewardResult:
     """One reward's verdict on one response. With neither value nor failure, the reward does not apply."""
 
     value: float | None = None
@@ -43,7 +43,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class RunFacts:
+class RunSettings:
     """The few settings that slime's and ms-swift's rewards read from their trainer."""
 
     max_response_length: int

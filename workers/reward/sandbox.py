@@ -13,17 +13,16 @@ import sys
 import traceback
 from multiprocessing.connection import Connection, Pipe
 
-from conf.errors import Refusal, Unreachable
+from conf.errors import ConfigError, ResourceUnavailable
 from conf.reward_schema import RewardConfig
-from workers.cluster.pulse import beat_for_parent, environment_for_child, forget_child
+from workers.liveness.heartbeat import environment_for_child, forget_child, start_child_heartbeat
 from workers.output import outlive_readers
-from workers.reward.catalog import resolve_rewards
-from workers.reward.conventions import Scorer
-from workers.reward.messages import Outcome, Request, RunFacts
+from workers.reward.adapters import Scorer
+from workers.reward.messages import RewardRequest, RewardResult, RunSettings
+from workers.reward.registry import resolve_rewards
+from workers.visible_devices import NO_DEVICES
 
 _PR_SET_PDEATHSIG = 1
-# Otherwise a reward's model would load on the first device, beside a rank and unknown to the plan.
-NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
 
 
 def gpu_advice(error: str) -> str:
@@ -35,25 +34,25 @@ def gpu_advice(error: str) -> str:
 class Scorers:
     """The rewards, in this process."""
 
-    def __init__(self, config: RewardConfig, facts: RunFacts) -> None:
+    def __init__(self, config: RewardConfig, facts: RunSettings) -> None:
         # One loop for the whole run: an async reward may keep a client that is bound to it.
         self.loop = asyncio.new_event_loop()
         self.scorers = []
         for spec in resolve_rewards(config):
             try:
                 self.scorers.append(Scorer(spec, facts, self.loop))
-            except Refusal:
+            except ConfigError:
                 raise
             except Exception as error:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
-                kind = Unreachable if isinstance(error, ImportError | OSError) else Refusal
+                kind = ResourceUnavailable if isinstance(error, ImportError | OSError) else ConfigError
                 raise kind(
                     f"Cannot construct the reward {spec.label}: {type(error).__name__}: {error} "
                     f"({frame.filename}, line {frame.lineno}). "
                     f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE.{gpu_advice(str(error))}"
                 ) from None
 
-    def score(self, reward: int, requests: list[Request]) -> list[Outcome]:
+    def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
         return self.scorers[reward].score(requests)
 
     def close(self) -> None:
@@ -63,11 +62,11 @@ class Scorers:
 class Sandbox:
     """The rewards, in a child that is replaced when it hangs or dies."""
 
-    def __init__(self, config: RewardConfig, facts: RunFacts) -> None:
+    def __init__(self, config: RewardConfig, facts: RunSettings) -> None:
         self.config, self.facts = config, facts
         self._start()
 
-    def score(self, reward: int, requests: list[Request]) -> list[Outcome]:
+    def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
         if self.connection.closed:
             self._start()
         try:
@@ -78,7 +77,7 @@ class Sandbox:
             self.close()
         except (EOFError, OSError):
             kind, message = "crash", f"Its process ended with status {self.close()}."
-        return [Outcome(failure=kind, message=message)] * len(requests)
+        return [RewardResult(failure=kind, message=message)] * len(requests)
 
     def close(self) -> int:
         self.connection.close()
@@ -93,6 +92,7 @@ class Sandbox:
         """`reward.timeout_s` does not limit loading: a model-based reward may have to download its weights."""
         self.connection, theirs = Pipe()
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1", **environment_for_child()}
+        # A reward's model would otherwise load on the first device, beside a rank and unknown to the plan.
         variables |= {} if self.config.sees_devices else NO_DEVICES
         with theirs:
             self.child = subprocess.Popen(
@@ -106,7 +106,9 @@ class Sandbox:
             self.connection.send((self.config, self.facts))
             refusal = self.connection.recv()
         except (EOFError, OSError):
-            refusal = Refusal(f"Loading the rewards ended their process with status {self.close()}. See its output.")
+            refusal = ConfigError(
+                f"Loading the rewards ended their process with status {self.close()}. See its output."
+            )
         if refusal:
             self.close()
             raise refusal
@@ -114,13 +116,13 @@ class Sandbox:
 
 def _serve(connection: Connection) -> None:
     outlive_readers()
-    beat_for_parent("sandbox")
+    start_child_heartbeat("sandbox")
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(connection.fileno(), False)
     try:
         scorers = Scorers(*connection.recv())
-    except Refusal as refusal:
+    except ConfigError as refusal:
         connection.send(refusal)
         return
     connection.send(None)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from conf.errors import RunFailure
 from conf.reward_schema import RewardConfig
-from workers import progress
-from workers.cluster.host import Host
-from workers.reward.catalog import RewardSpec, resolve_rewards
-from workers.reward.messages import Outcome, Request, RunFacts
+from workers.cluster.worker_process import WorkerProcess
+from workers.liveness import progress
+from workers.reward.messages import RewardRequest, RewardResult, RunSettings
+from workers.reward.registry import RewardSpec, resolve_rewards
 from workers.reward.sandbox import Sandbox, Scorers
 
 # Responses in one call of a batched or async reward, rounded up to whole groups.
@@ -21,13 +21,13 @@ Place = tuple[int, int]  # Group and response.
 
 
 class RewardWorker:
-    def __init__(self, host: Host, config: RewardConfig, facts: RunFacts) -> None:
+    def __init__(self, worker_process: WorkerProcess, config: RewardConfig, facts: RunSettings) -> None:
         self.specs = resolve_rewards(config)
         self.scorers = Scorers(config, facts) if config.timeout_s is None else Sandbox(config, facts)
 
-    def score(self, groups: list[list[Request]]) -> list[list[list[Outcome]]]:
+    def score(self, groups: list[list[RewardRequest]]) -> list[list[list[RewardResult]]]:
         """By group, response and reward."""
-        outcomes = [[[Outcome()] * len(self.specs) for _ in group] for group in groups]
+        outcomes = [[[RewardResult()] * len(self.specs) for _ in group] for group in groups]
         for reward, spec in enumerate(self.specs):
             # Only ms-swift's rewards read the pictures, and every call copies what it is sent.
             sent = groups if spec.convention == "swift" else list(map(_without_media, groups))
@@ -54,7 +54,7 @@ class RewardWorker:
         self.scorers.close()
 
 
-def _calls(spec: RewardSpec, groups: list[list[Request]]) -> list[list[Place]]:
+def _calls(spec: RewardSpec, groups: list[list[RewardRequest]]) -> list[list[Place]]:
     routed = [
         [(number, response) for response in range(len(group))]
         for number, group in enumerate(groups)
@@ -72,6 +72,6 @@ def _calls(spec: RewardSpec, groups: list[list[Request]]) -> list[list[Place]]:
     return calls
 
 
-def _without_media(group: list[Request]) -> list[Request]:
+def _without_media(group: list[RewardRequest]) -> list[RewardRequest]:
     problem = replace(group[0].problem, media={})
     return [replace(request, problem=problem) for request in group]

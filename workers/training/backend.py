@@ -9,11 +9,12 @@ from typing import Generic
 
 from torch import Tensor
 
-from workers import progress
 from workers.batch import Objective, Output
+from workers.liveness import progress
 from workers.models.families.base import Grid
 from workers.models.routing import Routes
-from workers.rank import ModelSpec, Rank
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
 from workers.training.balance import MicroBatch
 from workers.training.loss_scale import LossScale
 
@@ -26,7 +27,7 @@ class RankUpdate(Generic[Output]):
     shares: dict[str, float]  # Of the objective's metrics and of `loss`, summed over this rank's micro-batches.
     grad_norm: float  # Of the whole gradient, before clipping.
     applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
-    encoded: list[Grid]  # Of the images that a frozen tower computed, for want of cached features.
+    cache_misses: list[Grid]  # Of the images that a frozen tower computed, for want of cached features.
 
 
 class Losses(Generic[Output]):
@@ -53,17 +54,17 @@ class Losses(Generic[Output]):
 
 class TrainingBackend(ABC, Generic[Output]):
     spec: ModelSpec
-    rank: Rank
+    rank: RankContext
     loss_scale: LossScale
 
     @abstractmethod
-    def score(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
         """One output for each micro-batch that has responses; on the host and without gradient.
 
         To `routes` it adds, for every micro-batch, the experts that this rank's tokens went to.
         """
 
-    def update(self, batches: Sequence[MicroBatch], objective: Objective[Output], rate: float) -> RankUpdate[Output]:
+    def update(self, batches: Sequence[MicroBatch], objective: Objective[Output], lr: float) -> RankUpdate[Output]:
         """One optimizer step on one mini-batch, even if it has no micro-batch."""
         self.rank.features.missed.clear()
         while True:
@@ -72,14 +73,14 @@ class TrainingBackend(ABC, Generic[Output]):
             progress.tick()
             has_finite_loss = all(self.rank.exchange(math.isfinite(losses.shares["loss"])))
             applied = has_finite_loss and math.isfinite(grad_norm)
-            self._finish_update(rate if applied else None)
+            self._finish_update(lr if applied else None)
             self.spec.device.synchronize()  # Or the next phase would be charged with this one's time.
             if applied:
                 self.loss_scale.count_update()
             # An overflow in fp16 costs a second pass, not the update.
             if applied or not has_finite_loss or not self.loss_scale.lower():
-                encoded = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
-                return RankUpdate(losses.outputs, losses.shares, grad_norm, applied, encoded)
+                cache_misses = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
+                return RankUpdate(losses.outputs, losses.shares, grad_norm, applied, cache_misses)
 
     @abstractmethod
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
@@ -97,7 +98,7 @@ class TrainingBackend(ABC, Generic[Output]):
         """Leaves the whole gradient, clipped and without the loss scale. Returns its norm before clipping."""
 
     @abstractmethod
-    def _finish_update(self, rate: float | None) -> None:
+    def _finish_update(self, lr: float | None) -> None:
         """Steps, if there is a rate, and drops the gradient."""
 
 

@@ -25,14 +25,14 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Part:
+class GroupSlice:
     """Some responses of a group, with its prompt."""
 
     group: Group
     first: int  # Where its first response stands among the pass's.
 
 
-def filler(family: Family) -> Group:
+def dummy_group(family: Family) -> Group:
     """What a rank computes when it has run out."""
     token_ids = torch.zeros(1, dtype=torch.long)
     no_slots = token_ids.bool()
@@ -47,7 +47,7 @@ def cost(group: Group) -> float:
     return packed_length(group) + pairs / PAIRS_PER_TOKEN
 
 
-def deal(groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_prefix: bool) -> list[list[MicroBatch]]:
+def dispatch(groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_prefix: bool) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. All have equally many."""
     parts = split_for(groups, ranks)
     shares = [[parts[index] for index in share] for share in balance([cost(part.group) for part in parts], ranks)]
@@ -55,12 +55,12 @@ def deal(groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_pref
     places = [
         iter([part.first + offset for part in share for offset in range(len(part.group.responses))]) for share in shares
     ]
-    dealt: list[list[MicroBatch]] = [[] for _ in range(ranks)]
+    dispatched: list[list[MicroBatch]] = [[] for _ in range(ranks)]
     for together in itertools.zip_longest(*cut, fillvalue=[]):
         has_images = any(group.prompt.images for batch in together for group in batch)
-        for own, batch, remaining in zip(dealt, together, places, strict=True):
+        for own, batch, remaining in zip(dispatched, together, places, strict=True):
             own.append(MicroBatch(batch, [next(remaining) for group in batch for _ in group.responses], has_images))
-    return dealt
+    return dispatched
 
 
 def balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
@@ -74,7 +74,7 @@ def balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
     return list(map(sorted, shares))
 
 
-def split_for(groups: Sequence[Group], ranks: int) -> list[Part]:
+def split_for(groups: Sequence[Group], ranks: int) -> list[GroupSlice]:
     """Groups stay whole unless a rank would go without: each further part computes the prompt again."""
     pieces = [1] * len(groups)
     for _ in range(ranks - len(groups)):
@@ -83,6 +83,6 @@ def split_for(groups: Sequence[Group], ranks: int) -> list[Part]:
     parts, first = [], 0
     for group, count in zip(groups, pieces, strict=True):
         for own in even_slices(len(group.responses), count):
-            parts.append(Part(Group(group.prompt, group.responses[own]), first + own.start))
+            parts.append(GroupSlice(Group(group.prompt, group.responses[own]), first + own.start))
         first += len(group.responses)
     return parts

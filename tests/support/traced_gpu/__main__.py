@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 
 from conf.architectures import ARCHITECTURES
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from tests.support.traced_gpu.child import Untraceable, run_traced
 from tests.support.traced_gpu.counts import Counts
 from tests.support.traced_gpu.step import trace_step
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
     try:
         planned = workload.planned_peaks()
         phases = run_traced(trace_step, workload, processes=multiprocessing.get_context("fork"))
-    except (Refusal, Untraceable) as error:
+    except (ConfigError, Untraceable) as error:
         print(f"Refused: {error}", file=sys.stderr)
         return 2
     if as_json:

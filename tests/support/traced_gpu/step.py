@@ -17,21 +17,21 @@ from tests.support.traced_gpu.runtime import join_fake_ranks
 from tests.support.traced_gpu.workload import Workload
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.objective import PolicyObjective
-from trainer.engine_plan import EnginePlan
 from trainer.experience import Experience
-from trainer.layout import micro_batch_limits, model_specs
-from trainer.model_group import ModelGroup
-from trainer.weight_sync import WeightSync
+from trainer.layout.specs import micro_batch_limits, model_specs
+from trainer.roles.engine_setup import EngineSetup
+from trainer.roles.model_group import ModelWorkerGroup
+from trainer.roles.weight_sync import WeightSync
 from workers.actor import ActorWorker
 from workers.batch import Group, Prompt, Response
 from workers.cluster.group import Pending, WorkerGroup
-from workers.cluster.host import Host
-from workers.models.outline import ModelOutline
-from workers.models.source import ModelSource
-from workers.rank import ROLE, Rank
-from workers.ref import BaseOfActor, RefWorker
-from workers.rollout.engine import Sampling
-from workers.rollout.native import NativeEngine
+from workers.cluster.worker_process import WorkerProcess
+from workers.models.loading.builder import ModelBuilder
+from workers.models.loading.meta_model import MetaModel
+from workers.rank import ROLE, RankContext
+from workers.ref import LoraRefWorker, RefWorker
+from workers.rollout.engine import SamplingParams
+from workers.rollout.native.engine import NativeEngine
 
 PHASES = ("offload", "weight sync", "prefill", "decoding", "old log-probs", "reference", "update", "optimizer")
 
@@ -47,11 +47,11 @@ def trace_steps(gpu: TracedGpu, *workloads: Workload) -> list[dict[str, Counts]]
     A short step comes before them. It makes AdamW's state, and runs the checks of first use.
     """
 
-    def read_zeros(source: ModelSource, name: str, shape: torch.Size, rows: slice = slice(None)) -> torch.Tensor:
+    def read_zeros(source: ModelBuilder, name: str, shape: torch.Size, rows: slice = slice(None)) -> torch.Tensor:
         return torch.zeros(()).expand(shape)[rows]
 
     gc.disable()  # Or a peak would depend on when the collector happens to run.
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSource, "read", read_zeros):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelBuilder, "read", read_zeros):
         config = workloads[0].config(Path(folder))
         roles = _Roles(gpu, workloads[0], config)
         roles.run_step(1, dataclasses.replace(workloads[0], groups=1, mini_batches=1), response_length=4)
@@ -63,7 +63,7 @@ class _FirstRank:
     """A pool in which only rank 0 exists. All ranks' work has the same shapes, so its results stand for theirs."""
 
     def __init__(self, ranks: int) -> None:
-        self.ranks, self.host = ranks, Host(0)
+        self.ranks, self.host = ranks, WorkerProcess(0)
         self.share = self.host.share
 
     def __len__(self) -> int:
@@ -81,13 +81,13 @@ class _Roles:
         self.workers = workers = pool.host.workers
         specs, limits = model_specs(config), micro_batch_limits(config)
         spec, rollout = specs["actor"], config.actor_rollout_ref.rollout
-        outline = ModelOutline(spec.source())
-        self.family = outline.source.checkpoint.family
+        meta_model = MetaModel(spec.builder())
+        self.family = meta_model.builder.pretrained.family
 
-        WorkerGroup(ROLE, pool, Rank, workload.ranks, spec.device, spec.config.feature_cache_gb)
+        WorkerGroup(ROLE, pool, RankContext, workload.ranks, spec.device, spec.config.feature_cache_gb)
         self.rank = workers[ROLE]
         self.rank._store = join_fake_ranks(workload.ranks)
-        self._count_as("offload", self.rank, "take_turn")
+        self._count_as("offload", self.rank, "acquire_device")
 
         engines = None
         if workload.generates:
@@ -96,16 +96,18 @@ class _Roles:
             self._count_as("prefill", workers["rollout"], "_begin")
         optim = config.actor_rollout_ref.actor.optim
         actors = WorkerGroup("actor", pool, ActorWorker, spec, optim, rollout.temperature, {})
-        self.actor: ModelGroup[Any] = ModelGroup(actors, spec, pool, limits["old"], limits["actor"])
+        self.actor: ModelWorkerGroup[Any] = ModelWorkerGroup(actors, spec, pool, limits["old"], limits["actor"])
         self._count_as("optimizer", workers["actor"].backend.optimizer, "clip_gradients", "step")
         if engines:
             bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-            plan = EnginePlan(NativeEngine, (), outline.shapes, set(outline.trained), bucket_bytes)
+            plan = EngineSetup(NativeEngine, (), meta_model.shapes, set(meta_model.trained), bucket_bytes)
             self.sync_weights = WeightSync(plan, self.actor, engines)
         if config.needs_reference:
-            worker = (BaseOfActor,) if config.reference_is_actor else (RefWorker, specs["ref"], rollout.temperature)
+            worker = (LoraRefWorker,) if config.reference_is_actor else (RefWorker, specs["ref"], rollout.temperature)
             references = WorkerGroup("ref", pool, *worker)
-            self.ref: ModelGroup[Any] = ModelGroup(references, specs["ref"], pool, limits["ref"], limits["ref"])
+            self.ref: ModelWorkerGroup[Any] = ModelWorkerGroup(
+                references, specs["ref"], pool, limits["ref"], limits["ref"]
+            )
 
     def _count_as(self, phase: str, owner: Any, *methods: str) -> None:
         for name in methods:
@@ -124,10 +126,10 @@ class _Roles:
             responses = (response,) * self.config.actor_rollout_ref.rollout.n
         batch = Experience.of([Group(prompt, responses) for prompt in prompts])
         with gpu.phase("old log-probs"):
-            batch.observe(range(len(prompts)), self.actor.score(batch.groups).outputs)
+            batch.observe(range(len(prompts)), self.actor.infer(batch.groups).outputs)
         if self.config.needs_reference:
             with gpu.phase("reference"):
-                batch.ref_log_probs = batch.join(own.log_probs for own in self.ref.score(batch.groups).outputs)
+                batch.ref_log_probs = batch.join(own.log_probs for own in self.ref.infer(batch.groups).outputs)
         for mini in map(batch.select, batch.mini_batches(workload.groups * workload.ranks)):
             totals = Totals.of(mini.mask, mini.kept, data.max_response_length)
             known = (mini.kept, mini.advantages, mini.trainer_log_probs, mini.ref_log_probs)
@@ -141,6 +143,6 @@ class _Roles:
         rollout = self.config.actor_rollout_ref.rollout
         with self.gpu.phase("weight sync"):
             self.sync_weights()
-        sampling = Sampling(rollout.n, length, 0, step, 0, rollout.temperature, rollout.top_k, rollout.top_p)
+        sampling = SamplingParams(rollout.n, length, 0, step, 0, rollout.temperature, rollout.top_k, rollout.top_p)
         with self.gpu.phase("decoding"):
             return self.workers["rollout"].generate(prompts, sampling)[0].responses

@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 
 from conf.architectures import ARCHITECTURES
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from conf.schema import Config
-from trainer.arguments import compose_runs
-from trainer.layout import model_specs
-from trainer.placement import pool_shapes
+from trainer.cli.compose import compose_runs
+from trainer.layout.placement import pool_shapes
+from trainer.layout.specs import model_specs
 from trainer.plan.layout_check import LayoutCheck
 from workers.batch import Prompt, VisionInput
-from workers.cluster.shared import Local
 from workers.models.families import Family
 from workers.models.families.base import Piece
-from workers.models.outline import ModelOutline
+from workers.models.loading.meta_model import MetaModel
+from workers.object_ref import LocalRef
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,21 +64,23 @@ class Workload:
         untyped = [f"{key}={value}" for key, value in settings.items() if key not in typed]
         (config,) = compose_runs([*untyped, *self.overrides])
         if config.needs_critic or any(spec.megatron for spec in model_specs(config).values()):
-            raise Refusal("A trace covers FSDP2 without a critic. Remove the override that asks for more.")
+            raise ConfigError("A trace covers FSDP2 without a critic. Remove the override that asks for more.")
         if {role: shape.ranks for role, shape in pool_shapes(config).items()} != {"actor": self.ranks}:
-            raise Refusal(f"A trace needs all roles on the same {self.ranks} ranks. Remove the overrides of pools.")
+            raise ConfigError(f"A trace needs all roles on the same {self.ranks} ranks. Remove the overrides of pools.")
         return config
 
     def prompts(self, family: Family, length: int, step: int) -> list[Prompt]:
         """A step's prompts for all ranks. They have one shape, and no two pictures have the same key."""
         most = max(0, min(self.text_tokens - 1, length - self.text_tokens))  # Text comes before and after each.
         if not 0 <= self.pictures <= most:
-            raise Refusal(f"A prompt of {length} tokens, {self.text_tokens} of them text, takes 0 to {most} pictures.")
+            raise ConfigError(
+                f"A prompt of {length} tokens, {self.text_tokens} of them text, takes 0 to {most} pictures."
+            )
         tokens = (length - self.text_tokens) // self.pictures if self.pictures else 1  # Of each picture.
         height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
         grid = (1, height * family.merge_size, tokens // height * family.merge_size)
         one_token = family.blank().pixels  # It has the type and the width of the family's pixels.
-        pixels = Local(one_token.repeat(tokens, 1).numpy())
+        pixels = LocalRef(one_token.repeat(tokens, 1).numpy())
         slots = torch.tensor([False, *[True] * tokens] * self.pictures, dtype=torch.bool)
         slots = torch.nn.functional.pad(slots, (0, length - len(slots)))
         positions = family.positions(slots, [Piece(one_token, grid)] * self.pictures)
@@ -93,6 +95,6 @@ class Workload:
         """The bytes that `python -m trainer.plan` expects on a device, by the role that works."""
         with tempfile.TemporaryDirectory() as folder:
             config = self.config(Path(folder))
-            models = {"actor": ModelOutline(model_specs(config)["actor"].source())}
+            models = {"actor": MetaModel(model_specs(config)["actor"].builder())}
             phases = LayoutCheck(config, models, None).memory().pools["actor"].phases
         return {role: use.total for role, use in phases.items()}

@@ -12,7 +12,7 @@ from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.kl import KLPenalty, estimate_kl
 from trainer.algorithms.losses import LossInput, find_policy_loss
 from trainer.algorithms.objective import PolicyObjective, ValueObjective
-from workers.batch import TokenScores, TokenValues
+from workers.batch import TokenLogProbs, TokenValues
 
 LOSSES = ("vanilla", "gspo", "cispo", "sapo")
 
@@ -58,7 +58,7 @@ def evaluate(objective, samples, kind, names, split=None):
 
 
 def assert_equals_formula(objective, samples, settings):
-    loss, _, gradients = evaluate(objective, samples, TokenScores, ("log_probs", "entropy"))
+    loss, _, gradients = evaluate(objective, samples, TokenLogProbs, ("log_probs", "entropy"))
     tokens, expected = sum(len(sample["mask"]) for sample in samples), 0
     for sample in samples:
         both = torch.tensor([sample["log_probs"], sample["entropy"]], dtype=torch.float64, requires_grad=True)
@@ -71,7 +71,7 @@ def assert_equals_formula(objective, samples, settings):
 
 def test_without_a_dual_clip_the_loss_has_no_ceiling():
     samples, config, settings = random_samples(seed=3, groups=8), actor_config(), plain_settings()
-    _, metrics, _ = evaluate(policy_objective(samples, config), samples, TokenScores, ("log_probs", "entropy"))
+    _, metrics, _ = evaluate(policy_objective(samples, config), samples, TokenLogProbs, ("log_probs", "entropy"))
     assert metrics["pg_clipfrac_lower"] > 0
     config.clip_ratio_c, settings.clip_c = None, math.inf
     assert_equals_formula(policy_objective(samples, config), samples, settings)
@@ -137,7 +137,7 @@ def test_nothing_depends_on_the_split_or_on_the_order_of_groups(loss, mode):
     def result(samples, split=None):
         if loss != "value":
             objective = policy_objective(samples, actor_config(loss, mode))
-            return evaluate(objective, samples, TokenScores, ("log_probs", "entropy"), split)
+            return evaluate(objective, samples, TokenLogProbs, ("log_probs", "entropy"), split)
         tensors = [padded(samples, name) for name in ("mask", "values", "returns")]
         return evaluate(ValueObjective(0.4, mode, totals_of(samples), *tensors), samples, TokenValues, ["gaps"], split)
 
@@ -159,7 +159,7 @@ def test_the_token_mean_is_over_the_whole_mini_batch(split):
     objective = PolicyObjective(
         ActorConfig(), totals_of(samples), *(padded(samples, name) for name in ("mask", "advantages", "old"))
     )
-    loss, _, gradients = evaluate(objective, samples, lambda own: TokenScores(own, own), ["old"], split)
+    loss, _, gradients = evaluate(objective, samples, lambda own: TokenLogProbs(own, own), ["old"], split)
     assert loss == 0.5
     assert list(gradients.values()) == [[-0.25], [0.25] * 3]
 
@@ -171,7 +171,7 @@ def test_clip_metrics_count_kept_tokens():
 
     def metrics(loss):
         return evaluate(
-            policy_objective([sample], actor_config(loss)), [sample], TokenScores, ("log_probs", "entropy")
+            policy_objective([sample], actor_config(loss)), [sample], TokenLogProbs, ("log_probs", "entropy")
         )[1]
 
     assert (metrics("vanilla")["pg_clipfrac"], metrics("vanilla")["pg_clipfrac_lower"]) == pytest.approx((2 / 5, 1 / 5))

@@ -86,7 +86,7 @@ def test_the_command(train, checkpoint, tmp_path, capsys):
 
 def test_a_failed_export_keeps_the_weights(train, checkpoint, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as broken:
-        broken.setattr(huggingface, "unfinished_path", lambda folder: checkpoint() / "config.json" / "no_folder")
+        broken.setattr(huggingface, "staging_path", lambda folder: checkpoint() / "config.json" / "no_folder")
         run = train({"algorithm": "ppo"}, status=1)
     assert f"The weights are safe in {run.folder}/final.unexported" in capsys.readouterr().err
     exported(run.folder / "final.unexported", run.folder / "final")

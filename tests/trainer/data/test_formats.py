@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from tests.support.reading import group, prompts_of, rows_of, write_json_lines
 from tests.support.runs import MODEL, code_blocks, run_inline
 from tests.support.samples import GEOMETRY, needs_geometry, noise, record, write_records
@@ -124,7 +124,7 @@ def test_json_as_people_save_it(check, tmp_path, name):
 )
 def test_files_that_cannot_be_read_name_the_cause(check, tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(Refusal, match=expected):
+    with pytest.raises(ConfigError, match=expected):
         check(tmp_path / name)
 
 
@@ -141,7 +141,7 @@ def test_a_data_set_with_splits(check, tmp_path):
         write_records(tmp_path / f"set/data/{split}-00000-of-00001.parquet", [{"problem": split, "answer": "1"}] * rows)
     job = check(tmp_path / "set", {"data.val_files": f"{tmp_path}/set@test"})
     assert (len(job.train_rows), len(job.val_rows), job.val_rows[0].set_name) == (3, 2, "set")
-    with pytest.raises(Refusal, match="Cannot load the split dev"):
+    with pytest.raises(ConfigError, match="Cannot load the split dev"):
         check(f"{tmp_path}/set@dev")
 
 
@@ -214,7 +214,7 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
 
 def test_a_row_over_the_size_limit(check, tmp_path):
     huge = record("<image>", [{"bytes": bytes(65 * 2**20), "path": None}])
-    with pytest.raises(Refusal, match="row 1: it is over the limit of 64 MiB"):
+    with pytest.raises(ConfigError, match="row 1: it is over the limit of 64 MiB"):
         check(write_records(tmp_path / "rows.parquet", [record("Hi"), huge]))
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from tests.support.reading import prompts_of, write_json_lines
 from tests.support.runs import ROLLOUT
 from tests.support.samples import encoded, noise, record, write_records
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
 from workers.batch import VisionInput
-from workers.cluster.host import Host
+from workers.cluster.worker_process import WorkerProcess
 
 
 def test_a_sideways_photo_is_upright():
@@ -115,7 +115,9 @@ def test_downloads_that_fail(check, server, tmp_path):
         {"problem": "<image>", "answer": "1", "image": f"{server}/{name}"}
         for name in ("slow.png", "gone.png?key=hunter2")
     ]
-    with pytest.raises(Refusal, match=r"(?s)row 0: cannot download .*timed out.*row 1: .*gone.png \(HTTP Error 404"):
+    with pytest.raises(
+        ConfigError, match=r"(?s)row 0: cannot download .*timed out.*row 1: .*gone.png \(HTTP Error 404"
+    ):
         check(write_json_lines(tmp_path / "rows.jsonl", rows), {"data.download_timeout_s": 0.5})
 
 
@@ -158,7 +160,7 @@ def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_cal
 @pytest.mark.parametrize(("n", "threads"), [(2, 0), (16, 2)])
 def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillow_calls, monkeypatch, n, threads):
     """Pitfall 25."""
-    shared, alive, share = [], [], Host.share
+    shared, alive, share = [], [], WorkerProcess.share
 
     def watched(self, pixels):
         shared.append((pixels.nbytes, threading.current_thread() is threading.main_thread()))
@@ -166,7 +168,7 @@ def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillo
             alive.append(sum(type(thing) is VisionInput for thing in gc.get_objects()))
         return share(self, pixels)
 
-    monkeypatch.setattr(Host, "share", watched)
+    monkeypatch.setattr(WorkerProcess, "share", watched)
     file = write_records(tmp_path / "rows.parquet", [record("<image>", [noise(64, 64)])])
     settings = {"data.train_batch_size": 1, "data.max_response_length": 1, "trainer.total_training_steps": 30}
     run = train({**settings, "data.train_files": file, f"{ROLLOUT}.n": n, "data.dataloader_num_workers": threads})

@@ -6,7 +6,7 @@ import pytest
 from tests.support import reading
 from tests.support.runs import MODEL
 from tests.support.samples import FAMILIES, RECORDS, noise, record, write_records
-from trainer.data.order import RowOrder
+from trainer.data.sampler import RowSampler
 
 
 def prompts_of(run):
@@ -33,7 +33,7 @@ def test_special_token_text_stays_text(check, checkpoint, family, tmp_path):
     job = check(file, {f"{MODEL}.path": checkpoint(family)})
     plain, hostile = reading.prompts_of(job)
     assert len(hostile) == len(plain) + len(text.encode())  # These tokenizers have one token a byte.
-    assert hostile.image_slots.sum() == plain.image_slots.sum()
+    assert hostile.image_mask.sum() == plain.image_mask.sum()
     assert text in job.encoder.decode(hostile.token_ids.tolist())
 
 
@@ -113,12 +113,12 @@ def drawn(order, batches):
 
 
 def test_each_epoch_draws_rows_once_in_a_new_order():
-    order = RowOrder(rows=11, batch_size=5, shuffle=True, seed=0)
+    order = RowSampler(rows=11, batch_size=5, shuffle=True, seed=0)
     first, second = drawn(order, 2), drawn(order, 2)
     assert len(set(first)) == len(set(second)) == 10
     assert first != second
     assert order.epoch == 1
-    assert drawn(RowOrder(rows=5, batch_size=2, shuffle=False, seed=0), 3) == [0, 1, 2, 3, 0, 1]
+    assert drawn(RowSampler(rows=5, batch_size=2, shuffle=False, seed=0), 3) == [0, 1, 2, 3, 0, 1]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pytest
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
@@ -50,7 +50,7 @@ def test_another_column_name(check, tmp_path):
     renamed = {"clips" if name == "videos" else name: cell for name, cell in ROWS[0].items()}
     (usual,) = prompts_of(check(write_records(tmp_path / "usual.parquet", ROWS[:1])))
     (named,) = prompts_of(check(write_records(tmp_path / "named.parquet", [renamed]), {"data.video_key": "clips"}))
-    assert named.image_slots.any()
+    assert named.image_mask.any()
     assert named.token_ids.tolist() == usual.token_ids.tolist()
 
 
@@ -63,7 +63,7 @@ def test_a_list_of_frames_keeps_its_rate(check, checkpoint, tmp_path):
     texts = [job.encoder.decode(prompt.token_ids.tolist()) for prompt in prompts_of(job)]
     assert [re.findall(r"<(\S+) seconds>", text) for text in texts] == [["0.5", "2.5"], ["0.1", "0.6"]]
     prompts = prompts_of(check(file, {f"{MODEL}.path": checkpoint("tiny_qwen25vl")}))
-    assert [np.ptp(prompt.positions[0, prompt.image_slots].numpy()) for prompt in prompts] == [8, 2]
+    assert [np.ptp(prompt.positions[0, prompt.image_mask].numpy()) for prompt in prompts] == [8, 2]
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_a_file_is_sampled_at_the_chosen_rate(check, tmp_path, name):
 
 def test_videos_that_cannot_be_used(check, checkpoint, tmp_path):
     (tmp_path / "junk.mp4").write_text("junk")
-    with pytest.raises(Refusal, match="row 0: cannot read the video"):
+    with pytest.raises(ConfigError, match="row 0: cannot read the video"):
         check(write_json_lines(tmp_path / "rows.jsonl", [{"problem": "<video>", "answer": "1", "video": "junk.mp4"}]))
-    with pytest.raises(Refusal, match="reads no video"):
+    with pytest.raises(ConfigError, match="reads no video"):
         check(write_records(tmp_path / "rows.parquet", ROWS), {f"{MODEL}.path": checkpoint("tiny_smolvlm")})

@@ -11,11 +11,11 @@ import pytest
 from conf.architectures import ARCHITECTURES
 from tests.support.megatron_runs import needs_megatron
 from tests.support.runs import MODEL
-from trainer.arguments import compose_runs
-from trainer.layout import SIZE_KEYS
-from trainer.plan.findings import Findings, Verdict
+from trainer.cli.compose import compose_runs
+from trainer.layout.specs import SIZE_KEYS
 from trainer.plan.layout_check import LayoutCheck
-from trainer.plan.models import outline_models
+from trainer.plan.models import meta_models
+from trainer.plan.results import CheckResults, CheckStatus
 
 MODELS = ("qwen3vl_235b", "qwen3vl_30b", "qwen3vl_2b", "qwen25vl_7b", "qwen25vl_32b")
 
@@ -34,14 +34,14 @@ def draw(generator):
 def check_of(model):
     arguments = [f"model={model}", f"{MODEL}.path=/elsewhere", "device=gpu", "strategy=megatron", "rollout=native"]
     (config,) = compose_runs([*arguments, "trainer.n_gpus_per_node=8"])
-    return LayoutCheck(config, outline_models(config, Findings(strict=False)), None)
+    return LayoutCheck(config, meta_models(config, CheckResults(strict=False)), None)
 
 
 def broken_rules(model, ranks, sizes):
     check = check_of(model)
     check.config.trainer.nnodes = ranks // 8
     vars(check.config.actor_rollout_ref.actor.megatron).update(zip(SIZE_KEYS.values(), sizes.values(), strict=True))
-    return [rule.text for rule in check.rules() if rule.verdict == Verdict.REFUSES]
+    return [rule.text for rule in check.rules() if rule.verdict == CheckStatus.REFUSES]
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ from conf.architectures import ARCHITECTURES, architecture_of
 from tests.support.plans import NO_DATA
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, as_arguments
 from tests.support.workloads import WORKLOADS
-from trainer.arguments import compose_runs
+from trainer.cli.compose import compose_runs
 from trainer.main_ppo import main
 from workers.device import Device
-from workers.models.prepacked import can_prepack
+from workers.rollout.native.onednn import can_prepack
 
 # Billions, vision included, from the published configs.
 PUBLISHED = {

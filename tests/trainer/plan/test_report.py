@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from tests.support.plans import NO_DATA
 from tests.support.reading import checked_job, lengths_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
@@ -58,7 +58,7 @@ def test_each_reward_is_tried(plan, on_cpu, tmp_path, body, status, expected):
 @slow
 def test_a_job_for_accelerators_tries_its_rewards_before_it_joins_the_cluster(one_step, tmp_path):
     (tmp_path / "mine.py").write_text("def compute_score(**row): return row['solution']")
-    with pytest.raises(Refusal, match="failed on all 6 responses that were tried: KeyError"):
+    with pytest.raises(ConfigError, match="failed on all 6 responses that were tried: KeyError"):
         checked_job(
             {**one_step, "device": "gpu", "ray_kwargs.ray_init.address": "127.0.0.1:1", REWARD: tmp_path / "mine.py"}
         )

@@ -8,10 +8,10 @@ import pytest
 import yaml
 from PIL import Image
 
+from conf.saved import saved_config
 from conf.schema import Config
 from trainer.report.__main__ import main
-from trainer.tracking.saved_config import saved_config
-from trainer.validation import RowResult, validation_metrics
+from trainer.run.validation import RowResult, validation_metrics
 
 
 def write_lines(file, lines):

@@ -14,7 +14,7 @@ def right(count, rows=100):
     return [1] * count + [0] * (rows - count)
 
 
-def findings(text):
+def checks(text):
     return re.findall(f"{REAL}|{NOISE}", text)
 
 
@@ -40,13 +40,13 @@ def test_it_names_what_differs_and_leaves_the_runs_own_reports(write_run, report
     names = [line.split("   ")[0].strip() for line in facts.splitlines()[1:]]
     assert names == ["model fingerprint", "chat template", "commit", "versions.torch", "hardware.devices"]
     assert aside.endswith("trainer.default_local_dir, trainer.experiment_name")
-    assert findings(text) == [REAL]
+    assert checks(text) == [REAL]
     assert "Accuracy 0.700 against 0.500, a gap of +0.200.\n  Of 100 shared rows, 20 scored higher and 0 lower" in text
     assert "does not cover training with another seed" in text
     assert list(tmp_path.rglob("*.html")) == [tmp_path / "comparison.html"]
     assert str(tmp_path / "comparison.html") in text
     page = parse((tmp_path / "comparison.html").read_text())
-    assert findings(page.text) == [REAL] and f"{RATE} 1e-06 0.0" in page.text
+    assert checks(page.text) == [REAL] and f"{RATE} 1e-06 0.0" in page.text
     assert len(page.all("polyline")) == 2 * len(page.all("svg")) == 8
     assert "that run's own report" in report(first, second, "--out", first / "report.html", status=2)
 
@@ -62,7 +62,7 @@ def test_it_names_what_differs_and_leaves_the_runs_own_reports(write_run, report
 )
 def test_rows_are_paired(write_run, report, second, finding, remark):
     text = report(write_run("a", {4: right(50)}), write_run("b", {4: second}, config={RATE: 0.0}))
-    assert findings(text) == [finding] and remark in text
+    assert checks(text) == [finding] and remark in text
 
 
 def test_a_moved_and_renamed_file_is_the_same_data(write_run, report):
@@ -75,22 +75,22 @@ def test_a_moved_and_renamed_file_is_the_same_data(write_run, report):
 
 def test_only_shared_rows_count_and_a_repeated_one_once(write_run, report):
     text = report(write_run("a", {4: right(0)}), write_run("b", {4: right(100)}, rows=[99, 100] * 50))
-    assert "Of 1 shared row, 1 scored higher" in text and findings(text) == [NOISE]
+    assert "Of 1 shared row, 1 scored higher" in text and checks(text) == [NOISE]
 
 
 def test_other_rows_at_the_same_path_are_not_paired(write_run, report):
     text = report(write_run("a", {4: right(0)}), write_run("b", {4: right(100)}, fingerprint="e" * 64))
     assert "data fingerprints   A: val.json ffffffffffff   B: val.json eeeeeeeeeeee" in text
-    assert "share no validation rows" in text and not findings(text)
+    assert "share no validation rows" in text and not checks(text)
 
 
 def test_a_run_without_validation_gets_no_verdict(write_run, report):
     text = report(write_run("a", {4: right(0)}), write_run("b", steps=0, config={RATE: 0.0}))
-    assert "B has no validation results" in text and RATE in text and not findings(text)
+    assert "B has no validation results" in text and RATE in text and not checks(text)
 
 
 def test_accuracy_is_not_held_against_a_reward(write_run, report):
-    assert not findings(report(write_run("a", {4: right(0)}), write_run("b", {4: right(90)}, variable="reward")))
+    assert not checks(report(write_run("a", {4: right(0)}), write_run("b", {4: right(90)}, variable="reward")))
 
 
 def test_runs_of_unequal_length_are_compared_at_their_ends_and_after_equal_training(write_run, report):
@@ -101,20 +101,20 @@ def test_runs_of_unequal_length_are_compared_at_their_ends_and_after_equal_train
     text = report(short, long)
     assert "B at step 4 against A at step 2 on val: the gap is real" in text
     assert "B against A on val, at step 2: the gap is within noise" in text
-    assert findings(report(start, long)) == [REAL]
+    assert checks(report(start, long)) == [REAL]
     assert "Step 0 is before training" in report(start, write_run("untested", {0: right(20)}))
 
 
 def test_many_sets_need_stronger_evidence(write_run, report):
     first, second = ({4: {"x": right(count), "y": right(0), "z": right(0)}} for count in (50, 56))
     text = report(write_run("a", first), write_run("b", second))
-    assert findings(text) == [NOISE] * 3 and "p = 0.094" in text and "3 tests" in text
+    assert checks(text) == [NOISE] * 3 and "p = 0.094" in text and "3 tests" in text
 
 
 @pytest.mark.parametrize(("count", "do_differ"), [(52, False), (80, True)])
 def test_two_seeds_are_a_band_whose_gap_is_noise(band, report, parse, tmp_path, count, do_differ):
     text = report(*band(0.1, [50, count]))
-    assert "a band of 2 seeds" in text and findings(text) == [NOISE]
+    assert "a band of 2 seeds" in text and checks(text) == [NOISE]
     assert ("These two models do differ" in text) == do_differ
     page = parse((tmp_path / "comparison.html").read_text())
     assert len(page.all("polyline")) == len(page.all("svg")) and len(page.all("polygon")) == 1
@@ -125,7 +125,7 @@ def test_two_seeds_are_a_band_whose_gap_is_noise(band, report, parse, tmp_path, 
 )
 def test_the_same_seed_or_other_code_makes_no_band(write_run, report, other):
     text = report(write_run("a", {4: right(50)}), write_run("b", {4: right(80)}, **other))
-    assert "a band of" not in text and findings(text) == [REAL]
+    assert "a band of" not in text and checks(text) == [REAL]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_the_same_seed_or_other_code_makes_no_band(write_run, report, other):
 )
 def test_a_gap_must_exceed_the_spread_between_seeds(band, report, first, second, finding):
     text = report(*band(0.1, first), *band(0.2, second))
-    assert findings(text) == [finding] and "spread between seeds" in text
+    assert checks(text) == [finding] and "spread between seeds" in text
     assert ("  trainer.seed" in text) == (len(first) != len(second))
 
 
@@ -162,7 +162,7 @@ def test_a_sweeps_folder_stands_for_its_runs(write_run, report, tmp_path):
     for number, rate in ((0, 0.1), (2, 0.2), (10, 0.3)):
         write_run(f"sweep/{number}", {4: right(50 + 2 * number)}, config={RATE: rate})
     text = report(tmp_path / "sweep")
-    assert f"{RATE}   A: 0.1   B: 0.2   C: 0.3" in text and findings(text) == [NOISE, REAL]
+    assert f"{RATE}   A: 0.1   B: 0.2   C: 0.3" in text and checks(text) == [NOISE, REAL]
 
 
 def test_a_terminal_that_lacks_a_letter_gets_its_code(write_run, tmp_path):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from conf.saved import saved_config
 from conf.schema import Config
-from trainer.tracking.saved_config import saved_config
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,15 @@ import yaml
 from PIL import Image
 from tensorboard.plugin_util import markdown_to_safe_html
 
+from conf.saved import shown_config
 from conf.schema import Config
 from tests.support import samples
 from tests.support.runs import ACTOR, read_lines
 from tests.support.trackers import SwanLabSession, swanlab_sessions, tensorboard_series, wandb_sessions
 from trainer.experience import Rollout
+from trainer.outputs.samples import pick_samples
 from trainer.tracking import relay, trackers
-from trainer.tracking.messages import STEP, Entry, Sample, Setup
-from trainer.tracking.samples import pick_samples
-from trainer.tracking.saved_config import shown_config
+from trainer.tracking.messages import STEP, Entry, TrackedSample, TrackerSetup
 from trainer.tracking.trackers import Trackers
 
 KEY = "hunter2".ljust(40, "0")
@@ -220,7 +220,7 @@ def test_the_host_is_asked_and_a_key_that_it_rejects_is_not_repeated(logged_in, 
 
 def test_a_frozen_tracker_holds_up_neither_a_step_nor_the_end(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(trackers, "FINISH_TIMEOUT_S", 0.1)
-    said, sample = queue.Queue(), Sample(0, "x" * 2**20, "", "", 0, [])  # More than a pipe holds.
+    said, sample = queue.Queue(), TrackedSample(0, "x" * 2**20, "", "", 0, [])  # More than a pipe holds.
     with Trackers(config_of("tensorboard")) as running:
         running.start(tmp_path, "abc", 0, said.put)
         said.get(timeout=120)
@@ -255,7 +255,11 @@ def test_a_tracker_that_cannot_write_costs_a_warning(train, tmp_path, caplog):
 
 
 def test_the_process_outlives_a_bad_entry_and_ends_with_a_killed_driver(tmp_path):
-    messages = [Setup(tmp_path / "trackers", "abc", "", "", None, {}, 0), Entry(1, {"a": "text"}), Entry(2, {"a": 1})]
+    messages = [
+        TrackerSetup(tmp_path / "trackers", "abc", "", "", None, {}, 0),
+        Entry(1, {"a": "text"}),
+        Entry(2, {"a": 1}),
+    ]
     cut_short = b"".join(map(pickle.dumps, [*messages, Entry(3, {"a": 1})]))[:-5]
     words = [sys.executable, "-m", "trainer.tracking.tracker_process", "tensorboard", "0"]
     result = subprocess.run(words, input=cut_short, capture_output=True, timeout=120, check=True)

@@ -12,12 +12,12 @@ from tests.support.oracle import Oracle, plain_inputs
 from tests.support.reading import prompts_of
 from tests.support.runs import MODEL
 from tests.support.samples import RECORDS, noise, record, write_records
-from trainer.layout import model_specs
+from trainer.layout.specs import model_specs
 from workers.actor import ActorWorker
 from workers.batch import Group, Response
-from workers.cluster.host import Host
+from workers.cluster.worker_process import WorkerProcess
 from workers.models.packing import pack
-from workers.rank import ROLE, Rank
+from workers.rank import ROLE, RankContext
 
 # The first two are equally long. Of three prompts, the positions are [3 axes, 3 prompts, ...] in other frameworks.
 ROWS = [record("<image>Find x.", [noise(150, 70)]), record("<image>Find y.", [noise(70, 150)]), *RECORDS[2:]]
@@ -27,9 +27,9 @@ ROWS = [record("<image>Find x.", [noise(150, 70)]), record("<image>Find y.", [no
 def policy_and_prompts(check, tmp_path):
     def load(folder):
         changes = {f"{MODEL}.path": folder, "device": "cpu"}
-        job, host = check(write_records(tmp_path / "rows.parquet", ROWS), changes), Host(0)
+        job, host = check(write_records(tmp_path / "rows.parquet", ROWS), changes), WorkerProcess(0)
         spec = model_specs(job.config)["actor"]
-        host.create(ROLE, Rank, (1, spec.device, 0))
+        host.create(ROLE, RankContext, (1, spec.device, 0))
         return ActorWorker(host, spec, job.config.actor_rollout_ref.actor.optim, 1.0, {}).backend.root, prompts_of(job)
 
     return load

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from conf.errors import Refusal, RunFailure
+from conf.errors import ConfigError, RunFailure
 from tests.support.reading import group
 from tests.support.runs import code_blocks
 from tests.support.samples import record, write_records
@@ -110,7 +110,7 @@ def test_each_reward_has_its_own_metrics(train, one_step):
     ],
 )
 def test_refusals(pool, settings, expected):
-    with pytest.raises(Refusal, match=expected):
+    with pytest.raises(ConfigError, match=expected):
         pool(settings)
 
 
@@ -257,9 +257,9 @@ def test_an_ms_swift_plugin(pool, reward_file):
     )
     assert started.scores(group(["7", "8"], task="sum"), group(["7"])) == [607, 606, 5]
     assert started.scores(group(["8"], task="sum")) == [607]  # The same instance, in its second call.
-    with pytest.raises(Refusal, match="unexpected keyword argument 'bonsu'"):
+    with pytest.raises(ConfigError, match="unexpected keyword argument 'bonsu'"):
         pool({**plugin, "reward.functions": "external_counting", "reward.kwargs.external_counting.bonsu": 1})
-    with pytest.raises(Refusal, match=r"swift\.llm\.PtEngine is not available"):
+    with pytest.raises(ConfigError, match=r"swift\.llm\.PtEngine is not available"):
         pool({**plugin, "reward.functions": "external_engine"})
 
 

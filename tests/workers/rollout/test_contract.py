@@ -12,9 +12,9 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle, part_of
 from tests.support.runs import MODEL, ROLLOUT
 from tests.support.samples import noise, record, video, write_records
-from workers.cluster.host import WorkerError
+from workers.cluster.worker_process import WorkerError
+from workers.rollout.client.process import EngineProcess
 from workers.rollout.engine import Engine
-from workers.rollout.process import EngineProcess
 
 IN_CI = {("vllm", "tiny_qwen25vl"), ("vllm", "tiny_qwen3vl_moe"), ("sglang", "tiny_qwen3vl")}
 CASES = [
@@ -170,7 +170,7 @@ def test_every_tensor_arrives_after_a_sleep(rig, oracle):
     """Pitfall 14."""
     rig.set_weights({name: torch.zeros_like(weight) for name, weight in oracle.weights().items()})
     rig.generate(rig.prompts[:1], n=1, max_tokens=1)
-    rig.engine.rank.take_turn(rig.actor.backend)
+    rig.engine.rank.acquire_device(rig.actor.backend)
     assert rig.engine.missing_weights() == oracle.weights().keys()
     rig.set_weights(oracle.weights())
     assert_engine_agrees(rig.generate(), oracle)
@@ -189,13 +189,13 @@ def test_a_tensor_that_the_engine_does_not_take_is_an_error(rig, oracle, engine,
 
 def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
     if not rig.settings:
-        pytest.skip("only the CPU shims count; tests/trainer/test_work_done.py counts the native engine's work")
+        pytest.skip("only the CPU shims count; tests/trainer/step/test_work_done.py counts the native engine's work")
     prompt = rig.prompts[2]
     rig.take_notes()
     rig.generate([prompt], n=8, max_tokens=1)
     notes = rig.take_notes()
     patches, tokens = (sum(note.get(kind, 0) for note in notes) for kind in ("patches", "tokens"))
-    assert patches == 4 * prompt.image_slots.sum()
+    assert patches == 4 * prompt.image_mask.sum()
     # vLLM shares whole blocks only, and SGLang all but two tokens.
     assert len(prompt) <= tokens <= len(prompt) + 8 * (len(prompt) % 32 if engine == "vllm" else 2)
 

@@ -6,11 +6,11 @@ from typing import Any
 import swanlab
 from PIL import Image
 
-from trainer.tracking.messages import Entry, Setup
+from trainer.tracking.messages import Entry, TrackerSetup
 
 
 class Client:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrackerSetup) -> None:
         # The probes would describe this process and not the workers, and a git remote's URL may hold a token.
         probes = dict.fromkeys(("hardware", "runtime", "requirements", "conda", "git", "monitor"), False)
         self.run = swanlab.init(

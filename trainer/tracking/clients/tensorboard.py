@@ -12,11 +12,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from trainer.tracking.messages import Entry, Sample, Setup
+from trainer.tracking.messages import Entry, TrackedSample, TrackerSetup
 
 
 class Client:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrackerSetup) -> None:
         folder = setup.folder / "tensorboard" / setup.run_id
         self.writer = EventFileWriter(str(folder))
         self.place = f"`tensorboard --logdir {folder}` shows it"
@@ -40,7 +40,7 @@ class Client:
         self.writer.flush()
 
 
-def _sample_values(tag: str, sample: Sample) -> Iterator[Summary.Value]:
+def _sample_values(tag: str, sample: TrackedSample) -> Iterator[Summary.Value]:
     yield _verbatim(tag, sample.text)
     for number, png in enumerate(sample.images):
         width, height = Image.open(io.BytesIO(png)).size

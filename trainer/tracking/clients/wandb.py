@@ -6,13 +6,13 @@ import os
 import wandb
 from PIL import Image
 
-from trainer.tracking.messages import STEP, Entry, Sample, Setup
+from trainer.tracking.messages import STEP, Entry, TrackedSample, TrackerSetup
 
 UPLOAD_TIMEOUT_S = 45  # Shorter than the driver's wait, so that the library still closes its file.
 
 
 class Client:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrackerSetup) -> None:
         folder = setup.folder / "wandb"
         folder.mkdir(parents=True, exist_ok=True)
         # Tables wait here for `wandb sync`, which may run on another machine.
@@ -60,7 +60,7 @@ class Client:
         self.run.finish(exit_code=int(failed))
 
 
-def _table(step: int, samples: list[Sample]) -> wandb.Table:
+def _table(step: int, samples: list[TrackedSample]) -> wandb.Table:
     table = wandb.Table(columns=["step", "row", "images", "prompt", "response", "answer", "score"])
     for sample in samples:
         images = [wandb.Image(Image.open(io.BytesIO(image))) for image in sample.images]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workers.models.attention import AttentionLayout
+from workers.models.attention.packed import AttentionLayout
 
 Grid = tuple[int, int, int]
 
@@ -42,7 +42,7 @@ class Family(ABC):
         """Split the processor's output for one prompt. `kinds` has "image" or "video" for each placeholder."""
 
     @abstractmethod
-    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
+    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
         """[tokens] bool -> [axes, tokens]."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Family(ABC):
         model: Any,
         embeddings: Tensor,  # [tokens, hidden]
         positions: Tensor,  # [axes, tokens]
-        image_slots: Tensor,  # [tokens] bool
+        image_mask: Tensor,  # [tokens] bool
         deepstack: list[Tensor],  # each [image tokens, hidden]
         layout: AttentionLayout,
     ) -> Tensor:

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.utils.generic import is_flash_attention_requested
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from workers.models.families.base import Family, Grid, Piece
 
 
@@ -66,7 +66,9 @@ class QwenFamily(Family):
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
         one_token = (self.config.vision_config.patch_size * self.merge_size) ** 2
         if max_pixels and max_pixels < one_token:
-            raise Refusal(f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}.")
+            raise ConfigError(
+                f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}."
+            )
         # Despite their names, both bounds are areas. A bound that the user set moves the other out of its way.
         size = processor.image_processor.size
         size["longest_edge"] = max_pixels or max(size["longest_edge"], min_pixels or 0)
@@ -93,10 +95,10 @@ class QwenFamily(Family):
         }
         return [piece for kind in kinds for piece in next(remaining[kind])]
 
-    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
+    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
         """Text counts up on all three axes; a picture spreads over time, height and width from where it starts."""
         runs, start, remaining = [], 0, iter(pieces)
-        kinds, lengths = image_slots.unique_consecutive(return_counts=True)
+        kinds, lengths = image_mask.unique_consecutive(return_counts=True)
         for is_image, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
             if is_image:
                 piece = next(remaining)

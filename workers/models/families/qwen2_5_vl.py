@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.vision_utils import get_vision_window_index
 
-from workers.models.attention import AttentionLayout
+from workers.models.attention.packed import AttentionLayout
 from workers.models.families.base import Grid, Piece, decode_row
 from workers.models.families.qwen import JoinPatches, QwenFamily, longest_run
 
@@ -39,7 +39,7 @@ class Qwen25VL(QwenFamily):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_slots: Tensor,
+        image_mask: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
-from workers.models.attention import AttentionLayout
+from workers.models.attention.packed import AttentionLayout
 from workers.models.families.base import Grid, Piece, decode_row
 from workers.models.families.qwen import JoinPatches, QwenFamily
 
@@ -55,7 +55,7 @@ class Qwen3VL(QwenFamily):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_slots: Tensor,
+        image_mask: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:
@@ -64,6 +64,6 @@ class Qwen3VL(QwenFamily):
             embeddings,
             positions[:, None],
             layout,
-            visual_pos_masks=image_slots[None],
+            visual_pos_masks=image_mask[None],
             deepstack_visual_embeds=deepstack,
         )

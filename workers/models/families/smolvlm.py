@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conf.errors import Refusal
-from workers.models.attention import AttentionLayout
+from conf.errors import ConfigError
+from workers.models.attention.packed import AttentionLayout
 from workers.models.families.base import Family, Grid, Piece, decode_row
 
 # Transformers builds a default Idefics3Config on the side, then warns about that one's pad token.
@@ -25,12 +25,12 @@ class SmolVLM(Family):
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
         """Up to one tile's area, an image becomes one smaller tile; above it, a square of whole tiles at most."""
         if min_pixels:
-            raise Refusal("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
+            raise ConfigError("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
         if not max_pixels:
             return
         token_side = self.config.vision_config.patch_size * self.merge_size
         if max_pixels < token_side**2:
-            raise Refusal(
+            raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {token_side**2}."
             )
         side = math.isqrt(max_pixels)
@@ -46,8 +46,8 @@ class SmolVLM(Family):
         side = tiles.shape[-1] // self.config.vision_config.patch_size
         return [Piece(tile, (1, side, side)) for tile in tiles.split(1)]
 
-    def positions(self, image_slots: Tensor, pieces: list[Piece]) -> Tensor:
-        return torch.arange(len(image_slots))[None]
+    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
+        return torch.arange(len(image_mask))[None]
 
     def tower(self, model: Any) -> nn.Module:
         return model.model.vision_model
@@ -75,7 +75,7 @@ class SmolVLM(Family):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_slots: Tensor,
+        image_mask: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:

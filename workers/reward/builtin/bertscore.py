@@ -1,6 +1,6 @@
 """BERTScore, a model-based reward. The only module that imports `bert_score`."""
 
-from conf.errors import Unreachable
+from conf.errors import ResourceUnavailable
 from workers.reward.builtin.extraction import final_answer
 
 
@@ -11,7 +11,7 @@ class BertScore:
         try:
             from bert_score import BERTScorer
         except ImportError:
-            raise Unreachable("BERTScore needs its package. Run `pip install bert-score`.") from None
+            raise ResourceUnavailable("BERTScore needs its package. Run `pip install bert-score`.") from None
         self.scorer = BERTScorer(model_type=model, lang="en", rescale_with_baseline=True, use_fast_tokenizer=True)
 
     def __call__(self, completions: list[str], ground_truth: list[object]) -> list[float]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workers import progress
-from workers.rollout.servers.parcels import Parcel
+from workers.liveness import progress
+from workers.rollout.servers.ipc_bucket import IpcBucket
 
 
 class _CopyWatch(TorchDispatchMode):
@@ -19,7 +19,7 @@ class _CopyWatch(TorchDispatchMode):
 
 
 @torch.no_grad()
-def load_parcel(model: Any, parcel: Parcel, device: torch.device, rename: Callable[[str], str] = str) -> None:
+def load_bucket(model: Any, parcel: IpcBucket, device: torch.device, rename: Callable[[str], str] = str) -> None:
     for name, view in parcel.open().items():
         tensor = view.to(device, copy=True)  # vLLM keeps it until the rest of its layer has come.
         if ".experts." in name:

@@ -9,8 +9,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from conf.errors import Refusal
-from workers.cluster.pulse import beat_for_parent
+from conf.errors import ConfigError
+from workers.liveness.heartbeat import start_child_heartbeat
 
 
 def serve(module: str, calls: int, lifeline: int) -> None:
@@ -18,7 +18,7 @@ def serve(module: str, calls: int, lifeline: int) -> None:
     for descriptor in (calls, lifeline):
         os.set_inheritable(descriptor, False)  # Or the engine's children would hide this process's death.
     threading.Thread(target=_end_with_rank, args=(lifeline,), daemon=True).start()
-    beat_for_parent("engine")
+    start_child_heartbeat("engine")
     connection, server = Connection(calls), None
     while True:
         try:
@@ -32,7 +32,7 @@ def serve(module: str, calls: int, lifeline: int) -> None:
                 server = importlib.import_module(module).Server(*arguments)
             else:
                 result = getattr(server, method)(*arguments)
-        except Refusal as refusal:
+        except ConfigError as refusal:
             result = refusal
         except Exception:
             result = RuntimeError(f"In the engine's process:\n{traceback.format_exc()}")

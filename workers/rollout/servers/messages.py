@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from workers.pixels import Normalization
-from workers.rollout.servers.parcels import Parcel
+from workers.rollout.servers.ipc_bucket import IpcBucket
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class Seat:
+class ReplicaRank:
     """One process's place in its replica."""
 
     index: int
@@ -40,7 +40,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServerConfig:
     """The fields from `gpu_memory_utilization` on are the config's keys."""
 
     folder: str  # The model's config and the trainer's processor; no weights.
@@ -64,7 +64,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageItem:
     """An image, a tile or a stretch of video, and the run of slots that it fills."""
 
     key: str  # The name of its pixels in the parcel that comes with the requests.
@@ -76,18 +76,18 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
     """One group."""
 
     token_ids: list[int]  # Placeholders expanded.
-    pictures: list[Picture]
+    pictures: list[ImageItem]
     positions: np.ndarray  # [axes, tokens]
     seeds: list[int]  # One for each response.
     max_tokens: int
 
 
 @dataclass(frozen=True)
-class Decoding:
+class SamplingOptions:
     temperature: float
     top_k: int
     top_p: float
@@ -97,7 +97,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     prompt_length: int  # As the engine counts it.
     token_ids: list[int]
     log_probs: list[float]
@@ -107,7 +107,7 @@ class Answer:
 class Server(Protocol):
     """It starts awake, with random weights."""
 
-    def __init__(self, setup: Setup, seat: Seat) -> None: ...
+    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None: ...
 
     def sleep(self) -> None: ...
 
@@ -117,11 +117,13 @@ class Server(Protocol):
 
     def begin_loading(self) -> None: ...
 
-    def load(self, parcels: list[Parcel]) -> None:
+    def load(self, parcels: list[IpcBucket]) -> None:
         """The same bucket, once for each seat."""
 
     def finish_loading(self, adapter: str | None) -> None:
         """Takes up the PEFT folder `adapter`, and forgets all that it computed with the weights before."""
 
-    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
+    def generate(
+        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+    ) -> list[list[Completion]]:
         """`pixels` has every picture's, as uint8."""

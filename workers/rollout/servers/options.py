@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from conf.errors import Refusal, suggest
+from conf.errors import ConfigError, suggest
 
 
 def with_user_options(
@@ -14,9 +14,9 @@ def with_user_options(
     for name, value in typed.items():
         key = f"actor_rollout_ref.rollout.engine_kwargs.{engine}.{name}"
         if name not in known:
-            raise Refusal(f"{key} is no argument of this {engine}.{suggest(name, known)} Correct or remove it.")
+            raise ConfigError(f"{key} is no argument of this {engine}.{suggest(name, known)} Correct or remove it.")
         if name in fixed and value != fixed[name]:
-            raise Refusal(f"{key} must stay {fixed[name]} in this job, which follows from other keys. Remove it.")
+            raise ConfigError(f"{key} must stay {fixed[name]} in this job, which follows from other keys. Remove it.")
         is_nested = isinstance(value, dict) and isinstance(options.get(name), dict)
         options[name] = options[name] | value if is_nested else value
     return {name: value for name, value in options.items() if name in known}

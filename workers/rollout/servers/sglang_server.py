@@ -19,20 +19,20 @@ from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 
-from workers import progress
-from workers.cluster.pulse import beat_for_parent
+from workers.liveness import progress
+from workers.liveness.heartbeat import start_child_heartbeat
 from workers.pixels import Normalization
-from workers.rollout.servers.loading import load_parcel
-from workers.rollout.servers.messages import Answer, Decoding, Request, Seat, Setup
+from workers.rollout.servers.images import ImageCache
+from workers.rollout.servers.ipc_bucket import IpcBucket
+from workers.rollout.servers.loading import load_bucket
+from workers.rollout.servers.messages import Completion, GenerateRequest, ReplicaRank, SamplingOptions, ServerConfig
 from workers.rollout.servers.options import with_user_options
-from workers.rollout.servers.parcels import Parcel
-from workers.rollout.servers.pictures import Pictures
 
 _KEPT_BACK = 8  # SGLang leaves the last few tokens of its context unused.
 
 
 class Server:
-    def __init__(self, setup: Setup, seat: Seat) -> None:
+    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None:
         self.setup = setup
         self.config = json.loads(Path(setup.folder, "config.json").read_bytes())
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = seat.meeting_url
@@ -56,7 +56,7 @@ class Server:
     def begin_loading(self) -> None:
         _check(*self.engine.begin_weight_update())
 
-    def load(self, parcels: list[Parcel]) -> None:
+    def load(self, parcels: list[IpcBucket]) -> None:
         self._in_schedulers(_load, parcels)
 
     def finish_loading(self, adapter: str | None) -> None:
@@ -69,12 +69,14 @@ class Server:
         self._in_schedulers(_forget_images)
         self._flush()
 
-    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
-        pictures = Pictures(requests, pixels, torch.float32)
+    def generate(
+        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+    ) -> list[list[Completion]]:
+        pictures = ImageCache(requests, pixels, torch.float32)
         # SGLang copies a prompt's pixels for each response that it is given. So it gets twice what it runs at once.
         room = asyncio.Semaphore(max(2 * self._most_running, *(len(request.seeds) for request in requests)))
 
-        async def all_groups() -> list[list[Answer]]:
+        async def all_groups() -> list[list[Completion]]:
             groups = []
             async with asyncio.TaskGroup() as tasks:
                 for request in requests:
@@ -89,17 +91,17 @@ class Server:
         return self.engine.loop.run_until_complete(all_groups())
 
     async def _group(
-        self, request: Request, decoding: Decoding, pictures: Pictures, room: asyncio.Semaphore
-    ) -> list[Answer]:
+        self, request: GenerateRequest, decoding: SamplingOptions, pictures: ImageCache, room: asyncio.Semaphore
+    ) -> list[Completion]:
         """Each response gives back its place in `room` as it ends."""
         prompt = self._prompt(request, pictures)
 
-        async def response(seed: int) -> Answer:
+        async def response(seed: int) -> Completion:
             result = await answer(seed, request.max_tokens)
             room.release()
             return result
 
-        async def answer(seed: int, max_tokens: int) -> Answer:
+        async def answer(seed: int, max_tokens: int) -> Completion:
             parameters = {
                 "temperature": decoding.temperature,
                 "top_k": decoding.top_k if decoding.top_k > 0 else -1,
@@ -122,13 +124,13 @@ class Server:
             _check(facts["finish_reason"]["type"] != "abort", str(facts["finish_reason"]))
             scored = facts["output_token_logprobs"]  # Each is a log-prob, a token and its text.
             tokens, log_probs = [own[1] for own in scored], [own[0] for own in scored]
-            return Answer(facts["prompt_tokens"], tokens, log_probs, self._experts(facts) if max_tokens else None)
+            return Completion(facts["prompt_tokens"], tokens, log_probs, self._experts(facts) if max_tokens else None)
 
         if len(request.seeds) > 1 and self.setup.enable_prefix_caching:
             await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
         return await asyncio.gather(*map(response, request.seeds))
 
-    def _prompt(self, request: Request, pictures: Pictures) -> dict[str, Any]:
+    def _prompt(self, request: GenerateRequest, pictures: ImageCache) -> dict[str, Any]:
         """As a processor's output, so that nothing is resized or expanded again.
 
         A video goes as one image for each frame of its grid: SGLang's Qwen2.5-VL would attend across frames.
@@ -172,7 +174,7 @@ class Server:
         self.engine.collective_rpc(_run_call.__name__, call=call)
 
 
-def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
+def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:
     sleeps = bool(setup.sleep_level) and setup.device != "cpu"
     fixed = {
         "model_path": setup.folder,
@@ -224,7 +226,7 @@ def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
         progress.tick()
         return run_batch(*arguments, **keywords)
 
-    beat_for_parent("scheduler")
+    start_child_heartbeat("scheduler")
     Scheduler.run_batch = counted
     setattr(Scheduler, _run_call.__name__, _run_call)
     run_scheduler_process(*arguments, **keywords)
@@ -259,9 +261,9 @@ def _prepare(scheduler: Any) -> None:
         runner.model.model.deepstack_embed_to_decoder_layer = range(len(runner.model.deepstack_visual_indexes))
 
 
-def _load(scheduler: Any, parcels: list[Parcel]) -> None:
+def _load(scheduler: Any, parcels: list[IpcBucket]) -> None:
     model = scheduler.tp_worker.model_runner.model
-    load_parcel(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, _older_name)
+    load_bucket(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, _older_name)
 
 
 def _older_name(name: str) -> str:

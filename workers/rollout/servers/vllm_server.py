@@ -22,13 +22,20 @@ from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems,
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
-from workers import progress
+from workers.liveness import progress
 from workers.pixels import Normalization
-from workers.rollout.servers.loading import load_parcel
-from workers.rollout.servers.messages import Answer, Decoding, Picture, Request, Seat, Setup
+from workers.rollout.servers.images import ImageCache
+from workers.rollout.servers.ipc_bucket import IpcBucket
+from workers.rollout.servers.loading import load_bucket
+from workers.rollout.servers.messages import (
+    Completion,
+    GenerateRequest,
+    ImageItem,
+    ReplicaRank,
+    SamplingOptions,
+    ServerConfig,
+)
 from workers.rollout.servers.options import with_user_options
-from workers.rollout.servers.parcels import Parcel
-from workers.rollout.servers.pictures import Pictures
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # It says this of each frozen layer that is rightly not sent again.
@@ -38,7 +45,7 @@ logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter
 
 
 class Server:
-    def __init__(self, setup: Setup, seat: Seat) -> None:
+    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None:
         self.setup, self.seat = setup, seat
         arguments = EngineArgs(**_options(setup, seat))
         local_rank = seat.index % seat.per_node
@@ -81,9 +88,9 @@ class Server:
         with set_current_vllm_config(self.engine.vllm_config), self.device:
             initialize_layerwise_reload(self.model)
 
-    def load(self, parcels: list[Parcel]) -> None:
+    def load(self, parcels: list[IpcBucket]) -> None:
         with set_current_vllm_config(self.engine.vllm_config):
-            load_parcel(self.model, parcels[self.seat.index], self.device)
+            load_bucket(self.model, parcels[self.seat.index], self.device)
 
     def finish_loading(self, adapter: str | None) -> None:
         with set_current_vllm_config(self.engine.vllm_config), self.device:
@@ -98,10 +105,12 @@ class Server:
             torch.get_device_module(self.device).empty_cache()
         self._loading.close()
 
-    def generate(self, requests: list[Request], decoding: Decoding, pixels: Parcel) -> list[list[Answer]]:
+    def generate(
+        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+    ) -> list[list[Completion]]:
         # A recorded graph of the tower does not pass through `embed_multimodal`.
         has_graph = getattr(self.engine.vllm_config.compilation_config, "cudagraph_mm_encoder", False)
-        pictures = Pictures(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
+        pictures = ImageCache(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
         self._normalization = pictures.left_to_device
         if decoding.shares_one_stream:
             torch.manual_seed(requests[0].seeds[0])
@@ -124,7 +133,7 @@ class Server:
                     output_kind=RequestOutputKind.FINAL_ONLY,
                 )
                 self.engine.add_request(f"{number}.{sample}", prompt, parameters, lora_request=self.lora)
-        answers: dict[str, Answer] = {}
+        answers: dict[str, Completion] = {}
         while self.engine.has_unfinished_requests():
             answers |= {output.request_id: _answer(output) for output in self.engine.step() if output.finished}
             progress.tick()
@@ -151,7 +160,7 @@ class Server:
 
         self.model.embed_multimodal = embed_bytes
 
-    def _prompt(self, request: Request, pictures: Pictures) -> Any:
+    def _prompt(self, request: GenerateRequest, pictures: ImageCache) -> Any:
         """In the form that vLLM's own processor would give, so that nothing is resized or expanded again."""
         if not request.pictures:
             return tokens_input(request.token_ids)
@@ -165,7 +174,7 @@ class Server:
             slots.setdefault(modality, []).append(PlaceholderRange(picture.start, picture.length))
         return mm_input(request.token_ids, MultiModalKwargsItems(items), keys, slots)
 
-    def _item(self, picture: Picture, pixels: Tensor) -> tuple[str, Any]:
+    def _item(self, picture: ImageItem, pixels: Tensor) -> tuple[str, Any]:
         """A stretch of video with one frame in its grid is an image to every family."""
         modality, grids = "video" if picture.grid[0] > 1 else "image", torch.tensor([picture.grid])
         if self.config.model_type == "idefics3":
@@ -182,7 +191,7 @@ class Server:
         return modality, MultiModalKwargsItems.from_hf_inputs(large | small, fields)[modality][0]
 
 
-def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
+def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:
     # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
     whole = 0 if setup.enable_chunked_prefill else setup.max_model_len
     # It also sizes its cache of image features by this number, and a video must fit in there whole.
@@ -225,11 +234,11 @@ def _options(setup: Setup, seat: Seat) -> dict[str, Any]:
     return with_user_options("vllm", fixed, defaults, setup.engine_kwargs, known)
 
 
-def _answer(output: Any) -> Answer:
+def _answer(output: Any) -> Completion:
     (completion,) = output.outputs
     tokens = list(completion.token_ids)
     log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
-    return Answer(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
+    return Completion(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
 
 
 def _lift_memory_limit(worker: Any, until: contextlib.ExitStack) -> None:

@@ -9,24 +9,25 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from conf.schema import OptimConfig
-from workers import progress
 from workers.batch import Output
-from workers.models.group_model import GroupModel
+from workers.liveness import progress
+from workers.models.loading.builder import ModelBuilder, named_weights
+from workers.models.packed_model import PackedModel
 from workers.models.routing import RoutedLayout, Routes, Routing
-from workers.models.source import ModelSource, named_weights
-from workers.rank import ModelSpec, Rank
-from workers.training import shard_files
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
+from workers.training import dcp
 from workers.training.backend import Losses, TrainingBackend, on_host
 from workers.training.balance import MicroBatch
+from workers.training.fsdp.local_batch import local_batch
 from workers.training.fsdp.optimizer import Optimizer
-from workers.training.fsdp.rows import own_row
 from workers.training.fsdp.sharding import fill, shard
 from workers.training.loss_scale import LossScale
 
 
 class FSDPBackend(TrainingBackend[Output]):
     def __init__(
-        self, root: GroupModel, source: ModelSource, spec: ModelSpec, rank: Rank, optim: OptimConfig | None
+        self, root: PackedModel, builder: ModelBuilder, spec: ModelSpec, rank: RankContext, optim: OptimConfig | None
     ) -> None:
         """`root` is still on the meta device. Without `optim` the model only scores."""
         self.root = root
@@ -40,16 +41,16 @@ class FSDPBackend(TrainingBackend[Output]):
         self.sequence_ranks = None
         if spec.sequence_size > 1:
             self.sequence_ranks = rank.mesh("sequence", spec.sequence_size).get_group("sequence")
-        rank.take_turn(self)
-        fill(root, source, spec)
-        self._is_parked = False
+        rank.acquire_device(self)
+        fill(root, builder, spec)
+        self._is_offloaded = False
         self.weights = named_weights(root.model)  # This rank's shards.
         self.trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         self.loss_scale = LossScale(spec.device.compute_dtype)
         self.optimizer = optim and Optimizer(self.trained, optim)
 
     @torch.no_grad()
-    def score(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
         self._wake()
         outputs = [self._forward(batch, routes) for batch in batches]
         self._reshard()
@@ -67,31 +68,31 @@ class FSDPBackend(TrainingBackend[Output]):
         return gathered
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        shard_files.save(self._state(with_optimizer), folder, self.rank.size)
+        dcp.save(self._state(with_optimizer), folder, self.rank.size)
 
     def load(self, folder: Path) -> None:
-        shard_files.load(self._state(with_optimizer=True), folder, self.rank.size)
+        dcp.load(self._state(with_optimizer=True), folder, self.rank.size)
 
-    def rest(self) -> None:
+    def release_device(self) -> None:
         config = self.spec.fsdp
         if config.param_offload and not config.offload_policy:
             # Not `root.to`: FSDP pads a shard on the host as soon as it has it, which may be before its copy ends.
             tensors = [*self.root.parameters(), *self.root.buffers()]
             copies = dict(zip(map(id, tensors), self.spec.device.to_host(map(Tensor.detach, tensors)), strict=True))
             self.root._apply(lambda tensor: copies.get(id(tensor), tensor))
-            self._is_parked = True
+            self._is_offloaded = True
         if config.optimizer_offload and self.optimizer:
             self.optimizer.offload(self.spec.device)
 
     def _wake(self) -> None:
-        self.rank.take_turn(self)
-        if self._is_parked:
+        self.rank.acquire_device(self)
+        if self._is_offloaded:
             self.root.to(self.spec.device.kind, non_blocking=True)
-            self._is_parked = False
+            self._is_offloaded = False
 
     def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:
         progress.tick()
-        row = own_row(batch, self.root, self.sequence_ranks)
+        row = local_batch(batch, self.root, self.sequence_ranks)
         if row.inputs.experts is None and routes is None:
             return self.root(row)
         routing = Routing(row.inputs.experts)
@@ -112,10 +113,10 @@ class FSDPBackend(TrainingBackend[Output]):
         self._reshard()
         return self.optimizer.clip_gradients(self.loss_scale.value)
 
-    def _finish_update(self, rate: float | None) -> None:
+    def _finish_update(self, lr: float | None) -> None:
         assert self.optimizer
-        if rate is not None:
-            self.optimizer.step(rate)
+        if lr is not None:
+            self.optimizer.step(lr)
         self.optimizer.adamw.zero_grad()
 
     def _reshard(self) -> None:
@@ -125,10 +126,10 @@ class FSDPBackend(TrainingBackend[Output]):
 
     def _state(self, with_optimizer: bool) -> dict[str, Tensor]:
         """A LoRA base is not saved: it is the checkpoint that the run started from."""
-        self.rank.take_turn(self)  # Moments that are made here must be offloaded like any others.
+        self.rank.acquire_device(self)  # Moments that are made here must be offloaded like any others.
         weights = self.trained if self.spec.config.uses_lora else self.weights
-        state = {shard_files.WEIGHTS + name: weight.detach() for name, weight in weights.items()}
+        state = {dcp.WEIGHTS + name: weight.detach() for name, weight in weights.items()}
         if with_optimizer and self.optimizer:
-            state |= {shard_files.OPTIMIZER + name: tensor for name, tensor in self.optimizer.state().items()}
-            state[shard_files.LOSS_SCALE] = self.loss_scale.state
+            state |= {dcp.OPTIMIZER + name: tensor for name, tensor in self.optimizer.state().items()}
+            state[dcp.LOSS_SCALE] = self.loss_scale.state
         return state

@@ -29,11 +29,11 @@ class Optimizer:
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.clip_norm)
         return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         home = local(next(iter(self.trained.values()))).device
         for state in self.adamw.state.values():
             state.update({name: tensor.to(home, non_blocking=True) for name, tensor in state.items()})
-        self.adamw.param_groups[0]["lr"] = rate
+        self.adamw.param_groups[0]["lr"] = lr
         self.adamw.step()
 
     def offload(self, device: Device) -> None:

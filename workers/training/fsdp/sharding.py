@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from workers import progress
 from workers.device import dtype_named
-from workers.models.group_model import GroupModel
-from workers.models.source import ModelSource, named_weights
-from workers.rank import ModelSpec, Rank
+from workers.liveness import progress
+from workers.models.loading.builder import ModelBuilder, named_weights
+from workers.models.packed_model import PackedModel
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
 
 # The most of a file that is mapped at once.
 READ_ELEMENTS = 2**22
@@ -22,7 +23,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def shard(root: GroupModel, spec: ModelSpec, rank: Rank) -> list[FSDPModule]:
+def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPModule]:
     """The units that gather their weights together: each layer, and the root with the rest.
 
     There are none if one rank holds everything where and as it computes.
@@ -63,7 +64,7 @@ def shard(root: GroupModel, spec: ModelSpec, rank: Rank) -> list[FSDPModule]:
 
 
 @torch.no_grad()
-def fill(root: GroupModel, source: ModelSource, spec: ModelSpec) -> None:
+def fill(root: PackedModel, builder: ModelBuilder, spec: ModelSpec) -> None:
     """Each rank reads only its own rows of each weight, a block at a time."""
     for name, weight in named_weights(root.model).items():
         is_sharded = isinstance(weight, DTensor)
@@ -74,7 +75,7 @@ def fill(root: GroupModel, source: ModelSource, spec: ModelSpec) -> None:
         block = max(1, READ_ELEMENTS * len(weight) // weight.numel())
         for start in range(0, len(own), block):
             rows = own[start : start + block]
-            rows.copy_(source.read(name, weight.shape, slice(first + start, first + start + len(rows))))
+            rows.copy_(builder.read(name, weight.shape, slice(first + start, first + start + len(rows))))
             progress.tick()
     for buffer in root.buffers():
         buffer.data = buffer.to(spec.device.kind)

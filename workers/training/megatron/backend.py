@@ -11,20 +11,21 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from conf.schema import OptimConfig
-from workers import progress
 from workers.batch import Output
+from workers.liveness import progress
+from workers.models.attention.ulysses import local_shard
+from workers.models.loading.builder import ModelBuilder
 from workers.models.packing import pack
 from workers.models.routing import Routes, Routing
-from workers.models.source import ModelSource
-from workers.models.ulysses import own_stretch
-from workers.rank import ModelSpec, Rank
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
 from workers.training.backend import Losses, TrainingBackend, on_host
-from workers.training.balance import MicroBatch, filler
+from workers.training.balance import MicroBatch, dummy_group
 from workers.training.loss_scale import LossScale
 from workers.training.megatron import settings
 from workers.training.megatron.groups import join_groups
+from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Optimizer
-from workers.training.megatron.parking import Parking
 from workers.training.megatron.stage import Stage
 from workers.training.megatron.weights import Weights
 
@@ -33,7 +34,7 @@ class MegatronBackend(TrainingBackend[Output]):
     """Only the last stage has outputs."""
 
     def __init__(
-        self, source: ModelSource, spec: ModelSpec, rank: Rank, optim: OptimConfig | None, temperature: float
+        self, builder: ModelBuilder, spec: ModelSpec, rank: RankContext, optim: OptimConfig | None, temperature: float
     ) -> None:
         """Without `optim` the model only scores."""
         assert spec.megatron
@@ -42,22 +43,22 @@ class MegatronBackend(TrainingBackend[Output]):
         if self.config.full_determinism:
             spec.device.make_deterministic()
         join_groups(spec, rank)
-        rank.take_turn(self)
-        self.stage = Stage(source, spec, rank.features, temperature)
+        rank.acquire_device(self)
+        self.stage = Stage(builder, spec, rank.features, temperature)
         self.weights = Weights(self.stage, spec.device)
         self.weights.check_coverage(rank)
         self.weights.allocate()
         self.stage.mark_weights(trains=bool(optim))
-        self.gradients, self.moments = Parking(spec.device), Parking(spec.device)
+        self.gradients, self.moments = Offloader(spec.device), Offloader(spec.device)
         if optim:
             self.wrapped = DistributedDataParallel(self.stage.config, settings.ddp_config(spec), self.stage)
             self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim))
         self.shards = self.optimizer.shards if optim else []
-        self.weights.fill(source, self.shards)
+        self.weights.fill(builder, self.shards)
         self._free_gradients()
 
     @torch.no_grad()
-    def score(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
         self._wake()
         self.stage.eval()
         outputs = []
@@ -82,19 +83,19 @@ class MegatronBackend(TrainingBackend[Output]):
         self.moments.restore()
         self.weights.load(folder, self.shards, self.loss_scale)
 
-    def rest(self) -> None:
+    def release_device(self) -> None:
         weights = list(self.stage.parameters())
         if self.config.optimizer_offload and self.shards:
             # In fp32 a master is the weight itself.
             of_weights = {weight.untyped_storage() for weight in weights}
             own = (tensor for tensor in self.optimizer.tensors() if tensor.untyped_storage() not in of_weights)
-            self.moments.park(tensor for tensor in own if tensor.device.type == self.spec.device.kind)
+            self.moments.offload(tensor for tensor in own if tensor.device.type == self.spec.device.kind)
         if self.config.param_offload:
-            self.weights.parking.park(weights)
+            self.weights.offloader.offload(weights)
 
     def _wake(self) -> None:
-        self.rank.take_turn(self)
-        self.weights.parking.restore()
+        self.rank.acquire_device(self)
+        self.weights.offloader.restore()
 
     def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
         self._wake()
@@ -106,16 +107,16 @@ class MegatronBackend(TrainingBackend[Output]):
         self.moments.restore()
         return self.optimizer.clip_gradients(self.loss_scale.value)
 
-    def _finish_update(self, rate: float | None) -> None:
-        if rate is not None:
-            self.optimizer.step(rate)
+    def _finish_update(self, lr: float | None) -> None:
+        if lr is not None:
+            self.optimizer.step(lr)
         self.optimizer.chain.zero_grad()
         self._free_gradients()
 
     def _free_gradients(self) -> None:
         if self.config.grad_offload and hasattr(self, "wrapped"):
             buffers = (*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers)
-            self.gradients.park((buffer.grad_data for buffer in buffers), keep=False)
+            self.gradients.offload((buffer.grad_data for buffer in buffers), keep=False)
 
     def _run_schedule(
         self,
@@ -130,8 +131,8 @@ class MegatronBackend(TrainingBackend[Output]):
             progress.tick()
             batch = next(remaining)
             flash = self.spec.device.has_flash and self.spec.config.allows_flash
-            row = pack(batch.groups or [filler(family)], self.spec.device.kind, flash)
-            row = own_stretch(row, context_ranks, family, multiple=stage.tensor_ranks.size())
+            row = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
+            row = local_shard(row, context_ranks, family, multiple=stage.tensor_ranks.size())
             own = stage.own_tokens(row.inputs)
             routing = Routing(own.experts) if own.experts is not None or routes is not None else None
             output = stage(row, routing)

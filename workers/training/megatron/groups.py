@@ -3,12 +3,13 @@
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
-from conf.errors import Refusal
-from workers.cluster.meeting import COLLECTIVE_TIMEOUT
-from workers.rank import ModelSpec, Rank
+from conf.errors import ConfigError
+from workers.cluster.rendezvous import COLLECTIVE_TIMEOUT
+from workers.rank import RankContext
+from workers.specs.model import ModelSpec
 
 
-def join_groups(spec: ModelSpec, rank: Rank) -> None:
+def join_groups(spec: ModelSpec, rank: RankContext) -> None:
     """Ranks count through the tensor, context and data dimensions, and last through the stages."""
     assert spec.megatron
     if parallel_state.is_initialized():
@@ -26,7 +27,7 @@ def join_groups(spec: ModelSpec, rank: Rank) -> None:
         order="tp-cp-ep-dp-pp",
     )
     if spec.device.kind == "cpu" and not _places_on_cpu():
-        raise Refusal(
+        raise ConfigError(
             "Megatron puts its tensors on a GPU. Use strategy=fsdp2, or for a test, run under tests/cpu_backends.sh."
         )
     tensor_parallel.model_parallel_cuda_manual_seed(spec.seed)  # Recomputation asks for its generators.

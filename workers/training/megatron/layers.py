@@ -16,7 +16,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
 
-from workers.models.attention import AttentionLayout
+from workers.models.attention.packed import AttentionLayout
 from workers.models.routing import Routing
 from workers.training.megatron.experts import GroupedExperts
 
@@ -25,7 +25,7 @@ vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 @dataclass(frozen=True)
-class RowFacts:
+class PackedBatchInfo:
     """Travels through a layer as Megatron's `packed_seq_params`, which it hands to the core attention."""
 
     layout: AttentionLayout
@@ -47,7 +47,7 @@ class GroupAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **rest: Any) -> Tensor:
         """[tokens, 1, heads, head dim] -> [tokens, 1, heads x head dim]."""
-        row: RowFacts = rest["packed_seq_params"]
+        row: PackedBatchInfo = rest["packed_seq_params"]
         query, key = row.rotate(query[:, 0]), row.rotate(key[:, 0])
         return row.layout.attend(self.index, query, key, value[:, 0], self.scale).flatten(1)[:, None]
 

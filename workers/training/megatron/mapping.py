@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from workers.training.pieces import Piece
+from workers.training.dcp_chunks import Chunk
 
 
 class Cut(Enum):
@@ -101,14 +101,14 @@ class Placement:
     def is_expert(self) -> bool:
         return self.cut in (Cut.EXPERT_ROWS, Cut.EXPERT_COLUMNS)
 
-    def pieces(self, values: Tensor, start: int = 0) -> Iterator[Piece]:
+    def pieces(self, values: Tensor, start: int = 0) -> Iterator[Chunk]:
         """Views of `values`, which stands for the flattened tensor's elements from `start` on."""
         flat, filled, passed = values.view(-1), 0, 0
         for whole in self.boxes:
             size = math.prod(whole.sizes)
             for box in whole.stretch(max(start - passed, 0), min(start + len(flat) - passed, size)):
                 count = math.prod(box.sizes)
-                yield Piece(box.name, box.offsets, flat[filled : filled + count].view(box.sizes))
+                yield Chunk(box.name, box.offsets, flat[filled : filled + count].view(box.sizes))
                 filled += count
             passed += size
 

@@ -44,10 +44,10 @@ class Optimizer:
         self.chain.prepare_grads()  # They are copies, unless the buffer is in fp32.
         return norm
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         for link in self.links:
             for group in link.optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = lr
         self.chain.step_with_ready_grads()
 
     def tensors(self) -> Iterator[Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from conf.errors import suggest
-from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS, MegatronSpec
+from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS, MegatronSpec
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
-from conf.errors import Refusal, suggest
+from conf.errors import ConfigError, suggest
 from conf.schema import OptimConfig
 from workers.models.families.base import head_dim
-from workers.rank import ModelSpec
+from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS
+from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import KERNELS, OF_OUR_ATTENTION, OPEN, TRANSFORMER_ENGINE
-from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS
 
 log = logging.getLogger(__name__)
 
@@ -122,10 +122,14 @@ def _build(kind: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any],
     known = {member.name: member.default for member in dataclasses.fields(kind)} | fixed
     for name, value in typed.items():
         if name not in known:
-            raise Refusal(f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it.")
+            raise ConfigError(
+                f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it."
+            )
         if name not in OPEN[key] and value != known[name]:
-            raise Refusal(f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(OPEN[key])}.")
+            raise ConfigError(
+                f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(OPEN[key])}."
+            )
     try:
         return kind(**defaults | typed | fixed)
     except (AssertionError, ValueError, TypeError) as error:
-        raise Refusal(f"Megatron refuses its {kind.__name__}: {error} Change the layout or {key}.") from None
+        raise ConfigError(f"Megatron refuses its {kind.__name__}: {error} Change the layout or {key}.") from None

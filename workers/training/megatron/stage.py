@@ -9,18 +9,18 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.enums import ModelType
 from torch import Tensor, nn
 
-from workers.batch import TokenScores, TokenValues
+from workers.batch import TokenLogProbs, TokenValues
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
-from workers.models.packing import DecoderInput, PackedRow
+from workers.models.loading.builder import ModelBuilder, named_weights
+from workers.models.packing import DecoderInput, PackedBatch
 from workers.models.routing import Routing
-from workers.models.source import ModelSource, named_weights
-from workers.rank import ModelSpec
+from workers.specs.megatron import stage_lengths
+from workers.specs.model import ModelSpec
 from workers.training.megatron import settings
-from workers.training.megatron.layers import Layers, RouterReplay, RowFacts
+from workers.training.megatron.layers import Layers, PackedBatchInfo, RouterReplay
 from workers.training.megatron.log_probs import split_log_probs
 from workers.training.megatron.mapping import Cut, RankMapping, Share
-from workers.training.megatron.spec import stage_lengths
 
 
 class Stage(nn.Module):
@@ -28,12 +28,12 @@ class Stage(nn.Module):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, source: ModelSource, spec: ModelSpec, features: FeatureCache, temperature: float) -> None:
+    def __init__(self, builder: ModelBuilder, spec: ModelSpec, features: FeatureCache, temperature: float) -> None:
         """The weights are not filled, and the tower's are on the meta device."""
         super().__init__()
         assert spec.megatron
-        whole, text = source.empty_model(), source.checkpoint.config.text_config
-        self.family = source.checkpoint.family
+        whole, text = builder.empty_model(), builder.pretrained.config.text_config
+        self.family = builder.pretrained.family
         self.temperature = temperature
         self.chunk_size = spec.config.logits_chunk_size
         self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(whole).items()}
@@ -42,13 +42,13 @@ class Stage(nn.Module):
         lengths = stage_lengths(text.num_hidden_layers, stages, self.family.deepstack_taps, spec.megatron.overrides)
         self.config = settings.transformer_config(spec, text, self.shapes, lengths)
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
-        self.share_embeddings_and_output_weights = not source.is_critic and "lm_head.weight" not in self.shapes
+        self.share_embeddings_and_output_weights = not builder.is_critic and "lm_head.weight" not in self.shapes
         self._received: Tensor | None = None
 
         parts, first = Layers(self.config, settings.has_transformer_engine(spec)), sum(lengths[:stage])
         self.rotary = self.family.rotary(whole)
         if self.pre_process:
-            self.images = ImageEmbedder(whole, source, features, spec.device)
+            self.images = ImageEmbedder(whole, builder, features, spec.device)
             self.visual = self.family.tower(whole)
             self.embedding = self._vocabulary(text.vocab_size)
             if spec.config.enable_gradient_checkpointing:
@@ -59,7 +59,7 @@ class Stage(nn.Module):
         )
         if self.post_process:
             self.norm = parts.final_norm()
-            if source.is_critic:
+            if builder.is_critic:
                 self.value_head = whole.value_head
             else:
                 is_same = self.pre_process and self.share_embeddings_and_output_weights
@@ -91,14 +91,14 @@ class Stage(nn.Module):
     def set_input_tensor(self, received: Sequence[Tensor | None]) -> None:
         (self._received,) = received
 
-    def forward(self, row: PackedRow, routing: Routing | None) -> Tensor | TokenScores | TokenValues:
+    def forward(self, row: PackedBatch, routing: Routing | None) -> Tensor | TokenLogProbs | TokenValues:
         """`routing` is of this rank's tokens."""
         hidden, self._received, taps = self._received, None, []
         if self.pre_process:
             hidden, *taps = self._embed(row.inputs)
         assert hidden is not None
         cos, sin = self.rotary(hidden, row.inputs.positions[:, None])
-        facts = RowFacts(row.layout, cos.transpose(0, 1), sin.transpose(0, 1))
+        facts = PackedBatchInfo(row.layout, cos.transpose(0, 1), sin.transpose(0, 1))
         for indices, is_recomputed in self._runs():
             run = functools.partial(self._run_layers, indices, facts, routing)
             own_taps = taps[indices.start : indices.stop]
@@ -118,7 +118,7 @@ class Stage(nn.Module):
         hidden = hidden if self.config.sequence_parallel else hidden.transpose(0, 1)
         taps = []
         if own.images:
-            slots = (own.image_slots,)
+            slots = (own.image_mask,)
             embeddings, *deepstack = (tap[:, None] for tap in self.images(own))
             taps = [torch.zeros_like(hidden).index_put(slots, tap) for tap in deepstack]
             hidden = hidden.index_put(slots, embeddings)
@@ -136,7 +136,7 @@ class Stage(nn.Module):
         return [(indices[number : number + count], True) for number in range(0, len(indices), count)]
 
     def _run_layers(
-        self, indices: range, facts: RowFacts, routing: Routing | None, hidden: Tensor, *taps: Tensor
+        self, indices: range, facts: PackedBatchInfo, routing: Routing | None, hidden: Tensor, *taps: Tensor
     ) -> Tensor:
         for number, index in enumerate(indices):
             layer: Any = self.layers[str(index)]
@@ -147,7 +147,7 @@ class Stage(nn.Module):
                 hidden = hidden + taps[number]
         return hidden
 
-    def _output(self, hidden: Tensor, row: PackedRow) -> TokenScores | TokenValues:
+    def _output(self, hidden: Tensor, row: PackedBatch) -> TokenLogProbs | TokenValues:
         is_policy = hasattr(self, "head")
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_policy, self.tensor_ranks)
         states = hidden[:, 0].index_select(0, row.predictors)
@@ -155,7 +155,7 @@ class Stage(nn.Module):
             return TokenValues(row.by_response(self.value_head(states)[:, 0].float()))
         head, ranks = self.head.weight, self.tensor_ranks
         scores = split_log_probs(head, states, row.labels, self.temperature, self.chunk_size, ranks)
-        return TokenScores(*map(row.by_response, scores))
+        return TokenLogProbs(*map(row.by_response, scores))
 
     def _vocabulary(self, size: int) -> Any:
         return tensor_parallel.VocabParallelEmbedding(

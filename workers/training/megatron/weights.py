@@ -10,27 +10,27 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from conf.errors import Refusal
-from workers import progress
+from conf.errors import ConfigError
 from workers.device import Device
-from workers.models.source import ModelSource
-from workers.rank import Rank
-from workers.training import pieces
+from workers.liveness import progress
+from workers.models.loading.builder import ModelBuilder
+from workers.rank import RankContext
+from workers.training import dcp_chunks
 from workers.training.backend import MOMENTS
+from workers.training.dcp import LOSS_SCALE, OPTIMIZER, WEIGHTS
+from workers.training.dcp_chunks import Chunk
 from workers.training.loss_scale import LossScale
 from workers.training.megatron.mapping import Box, Cut
+from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Shard
-from workers.training.megatron.parking import Parking
 from workers.training.megatron.stage import Stage
-from workers.training.pieces import Piece
-from workers.training.shard_files import LOSS_SCALE, OPTIMIZER, WEIGHTS
 
 
 class Weights:
     def __init__(self, stage: Stage, device: Device) -> None:
         self.stage = stage
         self.device = device
-        self.parking = Parking(device)
+        self.offloader = Offloader(device)
         self.names: dict[Tensor, str] = {weight: name for name, weight in stage.named_parameters()}
         # Of the ranks that hold the same values, one speaks for all.
         self._spoken_for: dict[str, set[Tensor]] = defaultdict(set)
@@ -40,7 +40,7 @@ class Weights:
                 self._spoken_for[box.name].add(weight)
                 self.boxes_spoken_for.append(box)
 
-    def check_coverage(self, rank: Rank) -> None:
+    def check_coverage(self, rank: RankContext) -> None:
         """A checkpoint's config may ask for a tensor that Megatron's layers lack."""
         own: Counter[str] = Counter()
         for box in self.boxes_spoken_for:
@@ -48,7 +48,7 @@ class Weights:
         held = sum(rank.exchange(own), Counter[str]())
         for name, shape in self.stage.shapes.items():
             if held[name] != math.prod(shape):
-                raise Refusal(f"Megatron's layers have no place for all of {name}. Use strategy=fsdp2.")
+                raise ConfigError(f"Megatron's layers have no place for all of {name}. Use strategy=fsdp2.")
 
     def allocate(self) -> None:
         for weight in self.names:
@@ -58,12 +58,12 @@ class Weights:
         self.stage.to(self.device.kind)  # The buffers.
 
     @torch.no_grad()
-    def fill(self, source: ModelSource, shards: Sequence[Shard]) -> None:
+    def fill(self, builder: ModelBuilder, shards: Sequence[Shard]) -> None:
         """Each rank reads only its own blocks. Masters get the file's values, not those rounded for computing."""
         masters = [piece for shard in shards for piece in self._of_shard(shard, shard.master)]
         for piece in (*self._of_weights(self.names), *masters):
             rows, *rest = piece.place
-            piece.values.copy_(source.read(piece.name, torch.Size(self.stage.shapes[piece.name]), rows)[:, *rest])
+            piece.values.copy_(builder.read(piece.name, torch.Size(self.stage.shapes[piece.name]), rows)[:, *rest])
             progress.tick()
 
     @torch.no_grad()
@@ -85,12 +85,12 @@ class Weights:
         shapes = {WEIGHTS + name: shape for name, shape in self.stage.shapes.items()}
         for name, shape in self.stage.shapes.items():
             shapes |= {f"{OPTIMIZER}{name}.{kind}": shape for kind in MOMENTS} | {f"{OPTIMIZER}{name}.step": ()}
-        pieces.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
+        dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
 
     def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale) -> None:
-        pieces.load(self._stored(self.names, shards, scale), folder, dist.get_world_size())
+        dcp_chunks.load(self._stored(self.names, shards, scale), folder, dist.get_world_size())
 
-    def _stored(self, weights: Iterable[Tensor], shards: Sequence[Shard], scale: LossScale | None) -> Iterator[Piece]:
+    def _stored(self, weights: Iterable[Tensor], shards: Sequence[Shard], scale: LossScale | None) -> Iterator[Chunk]:
         yield from (piece._replace(name=WEIGHTS + piece.name) for piece in self._of_weights(weights))
         for shard in shards:
             masters = list(self._of_shard(shard, shard.master))
@@ -100,15 +100,15 @@ class Weights:
                     moments = self._of_shard(shard, shard.state[kind])
                     yield from (piece._replace(name=f"{OPTIMIZER}{piece.name}.{kind}") for piece in moments)
                 for name in {piece.name for piece in masters}:
-                    yield Piece(f"{OPTIMIZER}{name}.step", (), shard.state["step"])
+                    yield Chunk(f"{OPTIMIZER}{name}.step", (), shard.state["step"])
         if scale:
-            yield Piece(LOSS_SCALE, (0,), scale.state)
+            yield Chunk(LOSS_SCALE, (0,), scale.state)
 
-    def _of_weights(self, weights: Iterable[Tensor]) -> Iterator[Piece]:
+    def _of_weights(self, weights: Iterable[Tensor]) -> Iterator[Chunk]:
         for weight in weights:
-            yield from self.stage.placements[self.names[weight]].pieces(self.parking.read(weight))
+            yield from self.stage.placements[self.names[weight]].pieces(self.offloader.read(weight))
 
-    def _of_shard(self, shard: Shard, values: Tensor) -> Iterator[Piece]:
+    def _of_shard(self, shard: Shard, values: Tensor) -> Iterator[Chunk]:
         return self.stage.placements[self.names[shard.weight]].pieces(values, shard.start)
 
     def _speaks_for(self, name: str) -> bool:

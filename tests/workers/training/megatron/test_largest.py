@@ -18,9 +18,9 @@ from tests.support.megatron_runs import needs_megatron
 from trainer.plan.footprints import stage_parameters
 from trainer.plan.models import ModelSize
 from workers.device import Device
-from workers.models.outline import ModelOutline
-from workers.rank import ModelSpec
-from workers.training.megatron.spec import MegatronSpec, Sizes
+from workers.models.loading.meta_model import MetaModel
+from workers.specs.megatron import MegatronSpec, Sizes
+from workers.specs.model import ModelSpec
 
 
 def overlap(box, other):
@@ -41,15 +41,15 @@ def test_64_ranks_hold_every_element_of_every_tensor_once(tmp_path, context):
     spec = ModelSpec(
         ModelConfig(path=str(tmp_path)), FSDPConfig(), Device.of_kind("cpu", "bf16"), context, 0, False, layout
     )
-    outline = ModelOutline(spec.source())
-    shapes = outline.shapes
+    meta_model = MetaModel(spec.builder())
+    shapes = meta_model.shapes
     assert sum(map(math.prod, shapes.values())) == pytest.approx(235.7e9, rel=1e-3)
 
     job = pickle.dumps((spec, 64, tmp_path / "ranks"))
     subprocess.run([sys.executable, "-m", "tests.support.fake_ranks"], input=job, check=True)
     layers, counts, boxes = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
     assert layers[::8] == (11, 12, 12, 12, 12, 12, 12, 11)
-    planned = (sum(own.total for own in stage_parameters(spec, ModelSize(outline), stage)) for stage in range(8))
+    planned = (sum(own.total for own in stage_parameters(spec, ModelSize(meta_model), stage)) for stage in range(8))
     assert counts == tuple(round(count) for count in planned for _ in range(8))
     by_name = defaultdict(list)
     for box in itertools.chain(*boxes):

@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 
-from conf.errors import Refusal
+from conf.errors import ConfigError
 from workers.device import Device
+from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
 from workers.training.megatron.mapping import Box, RankMapping, Share
-from workers.training.megatron.parking import Parking
-from workers.training.megatron.spec import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
+from workers.training.megatron.offload import Offloader
 
 
 @pytest.mark.parametrize("sizes", [(5,), (3, 4), (1, 3, 2), (2, 3, 2, 2)], ids=str)
@@ -58,16 +58,16 @@ def test_stage_lengths(layers, stages, taps, overrides, expected):
 
 @pytest.mark.parametrize("overrides", [{FIRST: 2}, {FIRST: 4, LAST: 3}, {LAST: 7}], ids=str)
 def test_lengths_that_cannot_hold_are_refused(overrides):
-    with pytest.raises(Refusal, match="Change or remove"):
+    with pytest.raises(ConfigError, match="Change or remove"):
         stage_lengths(8, 2, 3, overrides)
 
 
 def test_parked_views_free_their_memory_stay_readable_and_come_back():
-    buffer, parking = torch.arange(12.0), Parking(Device.of_kind("cpu", None))
+    buffer, offloader = torch.arange(12.0), Offloader(Device.of_kind("cpu", None))
     views = [buffer[2:8].view(2, 3), buffer[8:]]
     expected = [view.tolist() for view in views]
-    parking.park(views)
+    offloader.offload(views)
     assert buffer.untyped_storage().nbytes() == 0
-    assert [parking.read(view).tolist() for view in views] == expected
-    parking.restore()
+    assert [offloader.read(view).tolist() for view in views] == expected
+    offloader.restore()
     assert [view.tolist() for view in views] == expected

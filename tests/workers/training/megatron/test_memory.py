@@ -8,10 +8,10 @@ from tests.support.megatron_runs import MEGATRON, TRANSFORMER, Gauge, layout, ne
 from tests.support.ranks import ForkedExecutor
 from tests.support.reading import checked_job
 from tests.support.runs import MODEL
-from trainer.data.loader import Loader
-from trainer.loop import Loop
-from trainer.roles import Roles
-from trainer.tracking.metrics import StepMetrics
+from trainer.metrics.step import StepMetrics
+from trainer.roles.data_loader import DataLoader
+from trainer.roles.worker_groups import Roles
+from trainer.step.ppo import Loop
 from workers.cluster.group import WorkerGroup
 
 KINDS = {"param", "grad", "optimizer"}
@@ -38,6 +38,6 @@ def test_what_is_held_while_the_engine_works_and_what_is_recomputed(one_step, of
         roles.start(on_start=lambda workers: None)
         gauge = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauge.wait_until_started()
-        Loop(job, roles, Loader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
+        Loop(job, roles, DataLoader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
         roles.sync_weights()
         assert gauge.broadcast(Gauge.read) == [(KINDS - {offloaded}, [0, 1, 2, *recomputed])]

@@ -1,0 +1,44 @@
+"""vLLM and SGLang generate in one long call to another process, which must be watched too."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.engines import case
+from tests.support.processes import assert_all_ended, workers_of
+from tests.support.runs import ROLLOUT
+from workers.liveness import node_probe
+from workers.liveness.heartbeat import WORKER, Heartbeat
+from workers.rollout.client.process import EngineProcess
+
+TOKENS = 40
+
+
+@pytest.mark.parametrize("engine", [case("vllm"), case("sglang")])
+def test_each_token_is_progress_and_a_frozen_engine_is_named(train, monkeypatch, capsys, engine):
+    call, counts, children = EngineProcess.call, [], []
+
+    def ticks():
+        watch = Heartbeat.current.folder.name.rpartition("-")[2]
+        children[:] = [own for own in node_probe.read(watch) if own.kind != WORKER]
+        return sum(own.ticks for own in children)
+
+    def watched(process, method, *arguments):
+        if method != "generate":
+            return call(process, method, *arguments)
+        if len(counts) == 2:  # The first also imports.
+            os.kill(process.pid, signal.SIGSTOP)
+        before, answers = ticks(), call(process, method, *arguments)
+        counts.append(ticks() - before)
+        return answers
+
+    monkeypatch.setattr(EngineProcess, "call", watched)
+    changes = {"rollout": engine, "trainer.total_training_steps": 3, "trainer.phase_timeout_s": 30}
+    run = train({**changes, "data.max_response_length": TOKENS, f"{ROLLOUT}.ignore_eos": True}, status=1)
+    assert counts[1] >= TOKENS
+    output = capsys.readouterr().err
+    assert "actor rank 0 is frozen by a signal: no progress in generation of step 3" in output
+    assert "It is also rollout rank 0." in output and "Stack of its engine" in output and "in serve" in output
+    assert_all_ended([{"pid": own.pid} for own in children])
+    assert {own["pid"] for own in workers_of(run.folder)} & {own.pid for own in children}

@@ -1,0 +1,1 @@
+"""Turns a command line into one `Config` for each run."""

@@ -1,0 +1,85 @@
+"""Rewrites one `key=value` argument so that Hydra reads it as the user meant it."""
+
+import re
+from typing import Any, get_origin
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from conf.algorithm_schema import Threshold
+from conf.errors import ConfigError, suggest
+from conf.schema import ALIASES, Config
+from conf.setting import walk
+from conf.thresholds import refuse_misread_argument
+
+_TYPES = {key: member.type for key, _, member in walk(Config())}
+_SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
+_TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
+# Already in Hydra's own syntax: quoted text, or a sweep function.
+_HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
+
+
+def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str]) -> str:
+    """`key` comes without Hydra's `+`: the schema, not the user, knows whether a key is new."""
+    key = canonical(key)
+    if key.split(".")[0].split("/")[0] == "hydra":
+        return f"{key}={value}"
+    if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
+        return f"++{key}={_quoted(value)}"
+    if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
+        return f"++{key}={value if _hydra_reads(value, sweeping) else _quoted(value)}"
+    if key not in _TYPES and key not in _SECTIONS:
+        raise unknown_key(key, groups)
+    kind = _TYPES.get(key)
+    if get_origin(kind) is dict:
+        return f"++{key}={value}"
+    if kind not in _TEXT_TYPES or _HYDRA_SYNTAX.match(value) or (kind is Any and value.startswith("{")):
+        refuse_misread_argument(f"{key}={value}")
+        # `++` lets a dictionary take the place of a list.
+        return f"{'++' if kind is Any else ''}{key}={value}"
+    # A comma outside brackets separates the values of a sweep.
+    choices = re.split(r",(?![^\[]*\])", value) if sweeping else [value]
+    return f"{key}=" + ",".join(_as_text(choice, kind) for choice in choices)
+
+
+def unknown_key(key: str, groups: list[str]) -> ConfigError:
+    if key in groups:
+        return ConfigError(
+            f"{key} is a group. In a recipe, choose from it under `defaults:`, as `- override /{key}: NAME`."
+        )
+    if key in _TYPES:
+        return ConfigError(f"In YAML, {key} is written as nested keys, without dots.")
+    # A key typed without its section is nearer in meaning than in spelling.
+    longer = [known for known in _TYPES if known.endswith(f".{key}")]
+    hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(key, [*_TYPES, *groups])
+    return ConfigError(f"There is no key {key}.{hint} To list the keys, add --cfg job.")
+
+
+def _hydra_reads(value: str, sweeping: bool) -> bool:
+    """A free-form keyword has no declared type: it is a number or a list if it reads as one, and else text."""
+    try:
+        return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override() or sweeping
+    except HydraException:
+        return False
+
+
+def canonical(key: str) -> str:
+    """Gives the key that an alias stands for."""
+    for alias, target in ALIASES.items():
+        if key == alias or key.startswith(f"{alias}."):
+            key = target + key.removeprefix(alias)
+    return key
+
+
+def _as_text(value: str, kind: Any) -> str:
+    """Quoted, so that `#`, spaces and non-Latin letters parse, and `007` stays `007`."""
+    if value == "null" or (kind == Threshold and re.fullmatch(r"[\d.eE+-]+", value)):
+        return value
+    if kind in (list[str], Any) and value.startswith("[") and value.endswith("]"):
+        return "[" + ",".join(_quoted(item.strip()) for item in value[1:-1].split(",") if item.strip()) + "]"
+    return f"[{_quoted(value)}]" if kind == list[str] else _quoted(value)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

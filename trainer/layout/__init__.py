@@ -1,0 +1,1 @@
+"""Derives resource pools and parallel layouts from the config, and checks them."""

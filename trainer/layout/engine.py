@@ -1,0 +1,105 @@
+"""Whether the chosen engine is there, and can run this job."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import fields
+
+from conf.rollout_schema import ServedEngineConfig
+from conf.schema import Config
+from trainer.layout.placement import runs_on_driver_packages
+from workers.models.loading.meta_model import MetaModel
+from workers.rollout.capabilities import KINDS
+from workers.rollout.native.compiled import can_compile
+
+log = logging.getLogger(__name__)
+
+_KEY = "actor_rollout_ref.rollout"
+
+
+def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
+    rollout, model = config.actor_rollout_ref.rollout, actor.builder.pretrained.config
+    _warn_of_idle_keys(config, has_experts=bool(actor.builder.pretrained.family.routers(actor.model)))
+    if rollout.name == "native":
+        return
+    kind = KINDS[rollout.name]
+    if model.model_type in kind.lacks_models:
+        yield f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native."
+    elif model.model_type == "idefics3" and (config.data.max_pixels or math.inf) < model.vision_config.image_size**2:
+        yield (
+            f"{kind.label} takes only whole tiles of SmolVLM. Raise data.max_pixels to "
+            f"{model.vision_config.image_size**2}, or use rollout=native."
+        )
+    for key, value, limit in (
+        ("repetition_penalty", rollout.repetition_penalty, kind.max_repetition_penalty),
+        ("temperature", rollout.temperature, kind.max_temperature),
+        ("val_kwargs.temperature", rollout.val_kwargs.temperature, kind.max_temperature),
+    ):
+        if value > limit:
+            yield f"{kind.label} takes {key} up to {limit}, not {value}. Set {_KEY}.{key}={limit}, or rollout=native."
+    if rollout.sleep_level == 2 and config.trainer.device == "npu":
+        yield f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1."
+    can_report = rollout.enable_prefix_caching and config.trainer.device != "cpu"
+    if config.replay_mode == "R3" and rollout.name == "vllm" and not can_report:
+        yield "vLLM reports its experts only on an accelerator, with prefix caching. Use router_replay.mode=R2."
+
+
+def check_engine_installed(config: Config) -> None:
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.name != "native" and runs_on_driver_packages(config):
+        KINDS[rollout.name].check_installed(rollout.python, config.trainer.device)
+
+
+def sleep_level(config: Config) -> int:
+    """0 if the engine stays awake. An adapter needs its base kept, and on an NPU deep sleep loses more than weights."""
+    roles = config.actor_rollout_ref
+    if not (roles.rollout.free_cache_engine and roles.hybrid_engine):
+        return 0
+    return roles.rollout.sleep_level or (1 if roles.model.uses_lora or config.trainer.device == "npu" else 2)
+
+
+def engine_length(config: Config, longest_prompt: int) -> int:
+    """Of a prompt and its response together."""
+    rollout = config.actor_rollout_ref.rollout
+    longest_response = max(config.data.max_response_length, rollout.val_kwargs.max_response_length or 0)
+    return rollout.max_model_len or longest_prompt + longest_response
+
+
+def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None) -> Iterator[str]:
+    """`longest_prompt` is None if the rows could not be read."""
+    rollout, data = config.actor_rollout_ref.rollout, config.data
+    length = engine_length(config, longest_prompt or 0)
+    context = actor.builder.pretrained.config.text_config.max_position_embeddings
+    if rollout.name != "native" and length > context:
+        yield (
+            f"A prompt and its response may have {length} tokens, and the model's context has {context}. "
+            f"Set {_KEY}.max_model_len={context}, which cuts responses there."
+        )
+    whole = data.max_prompt_length + data.max_response_length
+    if longest_prompt and longest_prompt >= length:
+        yield (
+            f"{_KEY}.max_model_len={length} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
+            f"set data.max_prompt_length={length - 1} data.filter_overlong_prompts=true."
+        )
+    elif rollout.max_model_len and length < whole:
+        log.warning(
+            "%s.max_model_len=%d is less than a prompt and a response at their limits, %d + %d, so each response is "
+            "capped at what its prompt leaves. For whole responses, set %s.max_model_len=%d.",
+            *(_KEY, length, data.max_prompt_length, data.max_response_length, _KEY, whole),
+        )
+
+
+def _warn_of_idle_keys(config: Config, has_experts: bool) -> None:
+    rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
+    idle = [
+        f"engine_kwargs.{name}" for name, own in vars(rollout.engine_kwargs).items() if own and name != rollout.name
+    ]
+    if rollout.name == "native":
+        names = (member.name for member in fields(defaults) if member.name != "python")
+        idle += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
+    elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
+        log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
+    if rollout.use_torch_compile and not (rollout.name == "native" and can_compile(config.trainer.device, has_experts)):
+        log.warning("%s.use_torch_compile has no effect: only the native engine compiles, a dense model on CPU.", _KEY)
+    if idle:
+        log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(idle))

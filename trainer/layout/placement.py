@@ -1,0 +1,118 @@
+"""Which roles get pools of their own, and whether the hardware has room for them."""
+
+import logging
+import math
+
+from conf.errors import ResourceUnavailable, Unusable
+from conf.layout_schema import PoolConfig
+from conf.schema import Config
+from workers.cluster.group import Launcher, PoolShape
+from workers.cluster.loopback import is_own_cluster
+from workers.device import HARDWARE, count_devices, gpu_problem
+
+log = logging.getLogger(__name__)
+
+POOL_KEYS = {
+    "actor": "trainer",
+    "rollout": "actor_rollout_ref.rollout",
+    "ref": "actor_rollout_ref.ref",
+    "critic": "critic",
+}
+
+
+def pool_shapes(config: Config) -> dict[str, PoolShape]:
+    """Of the actor, and of each role that has a pool of its own."""
+    trainer, roles = config.trainer, config.actor_rollout_ref
+    own: dict[str, PoolConfig] = {"actor": PoolConfig(trainer.nnodes)}
+    if not roles.hybrid_engine:
+        own["rollout"] = PoolConfig(roles.rollout.nnodes or 1, roles.rollout.n_gpus_per_node)
+    if config.needs_reference and roles.ref.nnodes:
+        own["ref"] = roles.ref
+    if config.needs_critic and config.critic.nnodes:
+        own["critic"] = config.critic
+    return {
+        role: PoolShape(pool.nnodes, pool.n_gpus_per_node or trainer.n_gpus_per_node or 1) for role, pool in own.items()
+    }
+
+
+def runs_on_driver_packages(config: Config) -> bool:
+    """Otherwise the workers may have what the driver lacks, and each checks for itself."""
+    ray_init = config.ray_kwargs.ray_init
+    return config.trainer.executor == "inline" or (is_own_cluster(ray_init.address) and not ray_init.runtime_env)
+
+
+def check_local_hardware(config: Config) -> None:
+    """Before anything starts. What a running cluster has is known only once it is joined."""
+    trainer = config.trainer
+    if trainer.device == "cpu" or trainer.executor == "inline":
+        trainer.n_gpus_per_node = trainer.n_gpus_per_node or 1
+    if trainer.executor == "inline" or is_own_cluster(config.ray_kwargs.ray_init.address):
+        if trainer.device == "cuda" and (problem := gpu_problem()):
+            raise Unusable(f"{problem} To train on the CPU all the same, set device=cpu.")
+        fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
+
+
+def fit_to_cluster(config: Config, executor: Launcher) -> None:
+    fit_to_hardware(config, executor.devices_by_node(config.trainer.device), "The cluster")
+    is_joined = not is_own_cluster(config.ray_kwargs.ray_init.address)
+    for kind, choice in (("cuda", "gpu"), ("npu", "npu")):
+        if config.trainer.device == "cpu" and is_joined and any(executor.devices_by_node(kind)):
+            log.warning("Training on CPU, though the cluster has accelerators. To use them, set device=%s.", choice)
+
+
+def fit_to_hardware(config: Config, devices_by_node: list[int], place: str) -> None:
+    """Fills in `trainer.n_gpus_per_node`, and refuses pools that could never be placed."""
+    trainer, label = config.trainer, HARDWARE[config.trainer.device].label
+    nodes = sorted(filter(None, devices_by_node), reverse=True)
+    if not nodes:
+        others = [hardware.label for kind, hardware in HARDWARE.items() if count_devices(kind)]
+        raise ResourceUnavailable(
+            f"{place} has no {label}; the driver finds only {' and '.join(others)}. Use device=cpu, or other hardware."
+        )
+    # On CPU, ranks may outnumber the cores.
+    room = [math.inf if trainer.device == "cpu" else count for count in nodes]
+    if trainer.n_gpus_per_node is None:
+        for_models = sum(nodes) - config.reward.num_workers * config.reward.num_gpus
+        for count in range(nodes[0], 0, -1):
+            trainer.n_gpus_per_node = count
+            shapes = pool_shapes(config)
+            if _fits(shapes, room) and sum(shape.ranks for shape in shapes.values()) <= for_models:
+                break
+    if trainer.device == "npu" and not _fits(pool_shapes(config), room):
+        _use_nodes_of_16(config, room)
+    if not _fits(shapes := pool_shapes(config), room):
+        wanted = ", ".join(f"{shape.nodes} x {shape.per_node} for the {role}" for role, shape in shapes.items())
+        found = "1 node" if len(nodes) == 1 else f"{len(nodes)} nodes"
+        if trainer.device != "cpu":
+            found += f" with {', '.join(map(str, nodes))} {label}"
+        keys = ", ".join(f"{POOL_KEYS[role]}.{name}" for role in shapes for name in ("nnodes", "n_gpus_per_node"))
+        fix = f"Lower one of {keys}, or set ray_kwargs.ray_init.address to a larger cluster."
+        if max(shape.nodes for shape in shapes.values()) > len(nodes):
+            fix += (
+                " To join nodes, give them one token and RAY_AUTH_MODE=token as docs/multi-node.md says; run "
+                "`ray start --head --port=6379 --disable-usage-stats` on one and `ray start --address=HEAD_IP:6379` on "
+                "each other; and add ray_kwargs.ray_init.address=HEAD_IP:6379."
+            )
+        raise ResourceUnavailable(f"The job needs, in nodes x {label} ranks, {wanted}. {place} has {found}. {fix}")
+
+
+def _use_nodes_of_16(config: Config, room: list[float]) -> None:
+    """Layouts count nodes of 8 NPUs. An Atlas A3 node has 16, and holds the ranks of two."""
+    trainer = config.trainer
+    if trainer.n_gpus_per_node != 8 or trainer.nnodes % 2 or len(pool_shapes(config)) > 1:
+        return
+    if _fits({"actor": PoolShape(trainer.nnodes // 2, 16)}, room):
+        trainer.nnodes, trainer.n_gpus_per_node = trainer.nnodes // 2, 16
+        log.warning(
+            "The nodes have 16 NPUs, so the job runs with trainer.nnodes=%d n_gpus_per_node=16.", trainer.nnodes
+        )
+
+
+def _fits(shapes: dict[str, PoolShape], room: list[float]) -> bool:
+    """The widest pool first, each on the emptiest nodes."""
+    for shape in sorted(shapes.values(), key=lambda shape: -shape.per_node):
+        room = sorted(room, reverse=True)
+        if shape.nodes > len(room) or room[shape.nodes - 1] < shape.per_node:
+            return False
+        room[: shape.nodes] = [free - shape.per_node for free in room[: shape.nodes]]
+    return True

@@ -1,0 +1,115 @@
+"""How each role's model is spread over its ranks and fed, and whether its strategy can train it."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from conf.layout_schema import FSDPConfig, LogProbConfig
+from conf.megatron_schema import MegatronConfig
+from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConfig, RefConfig
+from trainer.layout.placement import runs_on_driver_packages
+from workers.device import Device
+from workers.models.loading.meta_model import MetaModel
+from workers.models.routing import FREE
+from workers.specs.megatron import MegatronSpec, Sizes, check_installed
+from workers.specs.model import ModelSpec
+from workers.training.megatron.overrides import override_problems
+from workers.training.micro_batches import MicroBatchLimit
+
+log = logging.getLogger(__name__)
+
+ROLE_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
+FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in ROLE_KEYS.items()}
+SIZE_KEYS = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+    "expert_tensor": "expert_tensor_parallel_size",
+}
+
+
+def sections(config: Config) -> dict[str, Any]:
+    return {"actor": config.actor_rollout_ref.actor, "ref": config.actor_rollout_ref.ref, "critic": config.critic}
+
+
+def _megatron_spec(own: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
+    sizes = Sizes(**{size: getattr(own, key) or getattr(actor, key) or 1 for size, key in SIZE_KEYS.items()})
+    return MegatronSpec(own, sizes, actor.override_transformer_config | own.override_transformer_config)
+
+
+def model_specs(config: Config) -> dict[str, ModelSpec]:
+    """Under LoRA, a colocated reference has the actor's own."""
+    roles, actor = config.actor_rollout_ref, config.actor_rollout_ref.actor
+
+    def dtype_of(role: ActorConfig | RefConfig | CriticConfig, fsdp: FSDPConfig) -> str | None:
+        return role.megatron.dtype or fsdp.mixed_precision.param_dtype
+
+    def spec(model: ModelConfig, role: ActorConfig | RefConfig | CriticConfig, fsdp: FSDPConfig) -> ModelSpec:
+        device = Device.of_kind(config.trainer.device, dtype_of(role, fsdp) or dtype_of(actor, actor.fsdp_config))
+        sequence_size = fsdp.ulysses_sequence_parallel_size or actor.fsdp_config.ulysses_sequence_parallel_size or 1
+        megatron = None
+        if (role.strategy or actor.strategy) == "megatron":
+            megatron = _megatron_spec(role.megatron, actor.megatron)
+            sequence_size = megatron.sizes.context
+        return ModelSpec(model, fsdp, device, sequence_size, config.trainer.seed, role is config.critic, megatron)
+
+    specs = {"actor": spec(roles.model, actor, actor.fsdp_config)}
+    if config.needs_reference:
+        base = replace(roles.model, **vars(LoraConfig()))
+        specs["ref"] = specs["actor"] if config.reference_is_actor else spec(base, roles.ref, roles.ref.fsdp_config)
+    if config.needs_critic:
+        specs["critic"] = spec(config.critic_model, config.critic, config.critic.fsdp)
+    return specs
+
+
+def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
+    """By role, and under `old` that of the actor's pass before its update. What is null follows that update."""
+    roles, actor, critic = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.critic
+
+    def limit(responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
+        by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
+        responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
+        return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
+
+    def scoring(own: LogProbConfig) -> MicroBatchLimit:
+        sizes = (own.log_prob_micro_batch_size_per_gpu, own.log_prob_max_token_len_per_gpu)
+        return limit(*sizes, own.log_prob_use_dynamic_bsz)
+
+    return {
+        "actor": limit(None, None, None),
+        "old": scoring(roles.rollout),
+        "ref": scoring(roles.ref),
+        "critic": limit(critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu, critic.use_dynamic_bsz),
+    }
+
+
+def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[str]:
+    """What does not depend on the number of ranks."""
+    actor = models["actor"].builder.pretrained
+    for role, spec in model_specs(config).items():
+        checkpoint, own = models.get(role, models["actor"]).builder.pretrained, sections(config)[role]
+        if role == "ref" and config.reference_is_actor:
+            continue
+        if not spec.megatron:
+            has_overrides = role != "ref" and own.optim.override_optimizer_config
+            if replace(own.megatron, dtype=None) != MegatronConfig() or has_overrides:
+                log.warning("The %s uses FSDP2, so its Megatron keys have no effect.", role)
+            continue
+        if spec.config.uses_lora or not checkpoint.family.has_megatron_form:
+            what = "LoRA" if spec.config.uses_lora else checkpoint.config.model_type
+            yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
+        if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision) != FSDPConfig():
+            log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
+        if spec.megatron.sizes.expert_tensor > 1 and not getattr(checkpoint.config.text_config, "num_experts", 0):
+            log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])
+        optimizer = {} if role == "ref" else own.optim.override_optimizer_config
+        yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
+    if config.replay_mode != "disabled" and not 0 < getattr(actor.config.text_config, "num_experts", 0) <= FREE:
+        yield f"Routing replay needs a model with 1 to {FREE} experts, which {actor.path} is not. Turn it off."
+
+
+def check_megatron_installed(config: Config) -> None:
+    if any(spec.megatron for spec in model_specs(config).values()) and runs_on_driver_packages(config):
+        check_installed(config.trainer.device)

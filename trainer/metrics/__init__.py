@@ -1,0 +1,1 @@
+"""Computes a step's metrics, throughput and FLOPs."""

@@ -1,0 +1,1 @@
+"""Writes the run folder and the console output."""

@@ -1,0 +1,84 @@
+"""What a run was made from, for telling two runs apart later."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from conf.paths import fingerprint
+from conf.saved import flat
+
+if TYPE_CHECKING:  # The report reads the format's version, and imports no PyTorch.
+    from trainer.data.sources import Source
+    from trainer.job import Job
+
+FORMAT_VERSION = 1
+_PACKAGES = (
+    "lookonce",
+    "torch",
+    "torchvision",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "datasets",
+    "pillow",
+    "ray",
+    "hydra-core",
+    "megatron-core",
+    "vllm",
+    "sglang",
+)
+
+
+def describe_job(job: "Job") -> dict[str, Any]:
+    splits = {"train": job.train_rows, "val": job.val_rows}
+    sources = [part.source for rows in splits.values() for part in rows.parts]
+    return {
+        "format_version": FORMAT_VERSION,
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "commit": _commit(),
+        "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), "devices": []},
+        "data": {source.label: {"rows": len(source), "fingerprint": _of_source(source)} for source in sources},
+        "rows": {name: {"kept": len(rows), **rows.dropped} for name, rows in splits.items()},
+        "total_steps": job.total_steps,
+        "model": {
+            "path": job.pretrained.path,
+            "fingerprints": job.pretrained.fingerprints,
+            "chat_template": hashlib.sha256(str(job.processor.chat_template).encode()).hexdigest(),
+        },
+        "code": {file: fingerprint(Path(file)) for file in _own_code(job)},
+        "workers": [],
+    }
+
+
+def _own_code(job: "Job") -> list[str]:
+    """The Python files that the config names: rewards, losses and the like, but not what those import."""
+    values = [own for _, value in flat(asdict(job.config)) for own in (value if isinstance(value, list) else [value])]
+    files = (re.fullmatch(r"(.+\.py)(:[\w.]+)?", value) for value in values if isinstance(value, str))
+    return [file[1] for file in files if file and os.path.isfile(file[1])]
+
+
+def _of_source(source: "Source") -> str:
+    return fingerprint(Path(source.label)) if os.path.isfile(source.label) else source.version
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    """Only when running from a checkout."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None

@@ -1,0 +1,172 @@
+"""The files of `trainer.default_local_dir`."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import math
+import os
+import secrets
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from omegaconf import OmegaConf
+
+from conf.errors import ConfigError
+from conf.saved import saved_config
+from trainer.checkpoints.resuming import earlier_settings
+from trainer.checkpoints.store import Checkpoint, list_checkpoints, remove_staging_dirs
+from trainer.job import Job
+from trainer.outputs.archive import METRICS, holds_training, later_files, present, set_aside
+from trainer.outputs.manifest import describe_job
+from workers.cluster.worker_process import WorkerInfo
+
+log = logging.getLogger(__name__)
+
+_REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported", "report.html")
+
+
+class RunFolder:
+    """A context in which no other run can use the folder. Nothing in it changes before `open`."""
+
+    def __init__(self, job: Job, start: Checkpoint | None) -> None:
+        self.job = job
+        self.start = start
+        trainer = job.config.trainer
+        self.path = Path(trainer.default_local_dir)
+        is_own = start is not None and start.folder.parent.resolve() == self.path.resolve()
+        # What the folder holds up to this step is this run's own past.
+        self.resumed_step = start.step if start and is_own and not trainer.val_only else None
+        if trainer.val_only and holds_training(self.path):
+            name = f"validation_of_step_{start.step if start else 0}"
+            if not start:
+                log.warning("Validating the starting model, not what was trained in %s.", self.path)
+            self.path /= name
+            trainer.validation_data_dir = trainer.validation_data_dir and str(Path(trainer.validation_data_dir, name))
+        self.final, self.unexported = self.path / "final", self.path / "final.unexported"
+        self.manifest = describe_job(job)
+        self.manifest["resumed_from"] = str(start.folder) if start else None
+        self.earlier_settings = self.manifest["earlier_settings"] = earlier_settings(job, start) if start else {}
+        if trainer.val_only and start:  # So that config.yaml repeats this validation in another folder.
+            trainer.resume_from_path = str(start.folder)
+        self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
+        self.manifest["restarts"] = []
+        self._lock: int | None = None
+        self.is_open = False
+
+    def __enter__(self) -> Self:
+        self._keep_origins()
+        if self.path.is_dir():
+            self._claim()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_open:
+            remove_staging_dirs(self.path)  # A save that failed may have filled the disk.
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def is_finished(self) -> bool:
+        return self.resumed_step == self.job.total_steps and self.final.exists() and not self._later_than_start()
+
+    def open(self) -> None:
+        if self.is_open:
+            return
+        try:
+            for folder in (self.path, *self._dump_folders().values()):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._claim()
+            set_aside(self.path, self._replaced(), self.resumed_step)
+            remove_staging_dirs(self.path)
+            OmegaConf.save(OmegaConf.create(saved_config(self.job.config)), self.path / "config.yaml")
+            self._write_manifest()
+        except OSError as error:
+            raise ConfigError(f"Cannot write the run's files: {error}. Choose another folder for them.") from None
+        self.is_open = True
+
+    def rewind(self, cause: str) -> Checkpoint | None:
+        """For a restart: back to the last checkpoint, or to where the run began if it has saved none."""
+        own = Checkpoint.open(self.path) if self.is_open and list_checkpoints(self.path) else None
+        start, step = own or self.start, own.step if own else None
+        self.manifest["workers"] = []
+        self.manifest["restarts"].append({"from_step": start.step if start else 0, "cause": cause})
+        if self.is_open:
+            set_aside(self.path, later_files(self.path, self._dump_folders(), step), step)
+            remove_staging_dirs(self.path)
+            self._write_manifest()
+        return start
+
+    def record_workers(self, workers: list[WorkerInfo]) -> None:
+        self.manifest["workers"] += map(asdict, workers)
+        self._write_manifest()
+
+    def record_devices(self, devices: list[str]) -> None:
+        self.manifest["hardware"]["devices"] = devices
+        self._write_manifest()
+
+    def append_metrics(self, record: dict[str, float]) -> None:
+        """JSON has no NaN or infinity; they become null."""
+        line = json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
+            print(line, file=file, flush=True)
+            os.fsync(file.fileno())  # Or a power cut could leave a checkpoint without its line.
+
+    def write_rows(self, kind: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        (self.path / kind).mkdir(exist_ok=True)
+        lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+        (self.path / kind / f"{step}.jsonl").write_text(lines, encoding="utf-8")
+
+    def _resumed_id(self) -> str | None:
+        """Trackers know a run by it. A start from another folder's checkpoint is a branch, and gets its own."""
+        if self.resumed_step is not None:
+            with contextlib.suppress(OSError, ValueError):
+                return json.loads((self.path / "manifest.json").read_text(encoding="utf-8")).get("run_id")
+        return None
+
+    def _write_manifest(self) -> None:
+        draft = self.path / "manifest.json.partial"
+        draft.write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
+        draft.replace(self.path / "manifest.json")
+
+    def _claim(self) -> None:
+        """The lock ends with the process, however that ends. Some network file systems have none."""
+        try:
+            if self._lock is None:
+                self._lock = os.open(self.path, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.__exit__()
+            self._lock = None
+            raise ConfigError(
+                f"Another run is using {self.path}. End it, or change trainer.default_local_dir."
+            ) from None
+        except OSError as error:
+            log.warning("Cannot lock %s (%s). Start no second run in it.", self.path, error)
+
+    def _keep_origins(self) -> None:
+        sources = [model.builder for model in self.job.models.values()]
+        origins = [builder.pretrained.folder for builder in sources]
+        origins += [self.start.folder] if self.start and self.resumed_step is None else []
+        origins += [Path(adapter) for builder in sources if (adapter := builder.config.lora_adapter_path)]
+        # A checkpoint may be pruned, and a model that was exported into it would go too.
+        doomed = [*self._replaced(), *list_checkpoints(self.path).values()]
+        for origin in origins:
+            if any(origin.resolve().is_relative_to(path.resolve()) for path in doomed):
+                raise ConfigError(
+                    f"The run would replace what it starts from, {origin}. Change trainer.default_local_dir."
+                )
+
+    def _replaced(self) -> dict[Path, Path]:
+        return self._later_than_start() | present(self.path, _REWRITTEN)
+
+    def _dump_folders(self) -> dict[str, Path]:
+        trainer = self.job.config.trainer
+        dumps = {"rollouts": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}
+        if trainer.val_only:
+            del dumps["rollouts"]
+        return {name: Path(folder) for name, folder in dumps.items() if folder}
+
+    def _later_than_start(self) -> dict[Path, Path]:
+        return later_files(self.path, self._dump_folders(), self.resumed_step)

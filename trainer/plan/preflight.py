@@ -1,0 +1,146 @@
+"""Every check on a job that needs no device and no weights. What a failed check would have given is None."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from conf.conflicts import conflicts
+from conf.errors import ConfigError, ResourceUnavailable
+from conf.layout_schema import FSDPConfig
+from conf.schema import Config, LoraConfig
+from trainer.algorithms.advantages import find_estimator
+from trainer.algorithms.losses import find_policy_loss
+from trainer.data.dataset import Dataset, PromptStats
+from trainer.data.prompts import PromptEncoder
+from trainer.data.selection import FileSelection, open_selections
+from trainer.job import total_steps
+from trainer.layout.engine import check_engine_installed, engine_problems, length_problems
+from trainer.layout.placement import check_local_hardware
+from trainer.layout.specs import check_megatron_installed, strategy_problems
+from trainer.plan.hardware import USUAL_RANKS_PER_NODE
+from trainer.plan.layout_check import LayoutCheck
+from trainer.plan.models import AssumedCheckpoint, meta_models
+from trainer.plan.results import CheckResults
+from trainer.tracking.trackers import missing_trackers, tracker_conflicts
+from workers.reward.registry import resolve_rewards
+from workers.user_code import load_function
+
+log = logging.getLogger(__name__)
+
+
+class Preflight:
+    def __init__(self, config: Config, strict: bool) -> None:
+        """`strict` is for a job that is about to start here."""
+        self.config = config
+        self.checks = checks = CheckResults(strict)
+        checks.problems += [*conflicts(config), *tracker_conflicts(config)]
+        self._check_hardware()
+        self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
+        self.parts = checks.attempt("The data", self._open_data)
+        checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
+        checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
+        self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
+        self.processor: Any = None
+        self.encoder: PromptEncoder | None = None
+        self.rows = checks.attempt("The rows", self._read_rows)
+        self.layout: LayoutCheck | None = None
+        if self.rows:
+            checks.problems += self._row_problems(*self.rows)
+        if self.models:
+            prompts = PromptStats.of(*self.rows) if self.rows else None
+            checks.problems += (of_strategy := list(strategy_problems(config, self.models)))
+            checks.problems += engine_problems(config, self.models["actor"])
+            checks.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
+            if of_strategy:  # Its layout may be one that the job has to give up.
+                checks.unchecked["The layout and memory"] = "They depend on the strategy's settings."
+            elif config.trainer.n_gpus_per_node:
+                self.layout = LayoutCheck(config, self.models, *(prompts or ()))
+                self.layout.report_to(checks)
+        checks.attempt("Megatron", check_megatron_installed, config)
+        checks.attempt("The engine", check_engine_installed, config)
+        if missing := " ".join(missing_trackers(config)):
+            checks.note("The trackers", ResourceUnavailable(missing))
+        self._warn_of_idle_settings()
+
+    def _check_hardware(self) -> None:
+        trainer, typed = self.config.trainer, self.config.trainer.n_gpus_per_node
+        try:
+            check_local_hardware(self.config)
+        except ConfigError as refusal:
+            self.checks.note("The hardware", refusal)
+            has_one = trainer.device == "cpu" or trainer.executor == "inline"
+            trainer.n_gpus_per_node = typed or (1 if has_one else USUAL_RANKS_PER_NODE)
+        if not self.checks.strict:  # A real run asks the cluster that it joins.
+            trainer.n_gpus_per_node = trainer.n_gpus_per_node or USUAL_RANKS_PER_NODE
+
+    def _open_data(self) -> tuple[list[FileSelection], list[FileSelection]]:
+        data = self.config.data
+        if data.prepare.path:
+            load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
+        only_val_files = self.config.trainer.val_only and not data.val_ratio
+        if not data.train_files and not only_val_files:
+            raise ConfigError("No training data is set. Set data.train_files, or try recipe=quickstart.")
+        return open_selections(data, with_training=not only_val_files)
+
+    def _read_rows(self) -> tuple[Dataset, Dataset] | None:
+        """Training and validation rows."""
+        data, checkpoint = self.config.data, self.models and self.models["actor"].builder.pretrained
+        if not self.parts:
+            return None
+        if not checkpoint or isinstance(checkpoint, AssumedCheckpoint):
+            self.checks.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
+            return None
+        self.processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
+        self.encoder = PromptEncoder(self.processor, checkpoint.family, data)
+        training = [] if self.config.trainer.val_only else self.parts[0]
+        return Dataset(training, data, self.encoder), Dataset(self.parts[1], data, self.encoder)
+
+    def _row_problems(self, training: Dataset, validation: Dataset) -> Iterator[str]:
+        data = self.config.data
+        for name, rows in (("training", training), ("validation", validation)):
+            overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
+            if rows.parts and not len(rows):
+                yield (
+                    f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
+                    f"{bad} are bad. Raise that limit, or set data.skip_bad_rows=false to see why."
+                )
+                continue
+            if overlong:
+                limit = data.max_prompt_length
+                log.warning("Dropped %d %s rows over data.max_prompt_length=%d.", overlong, name, limit)
+            if bad:
+                log.warning("Skipped %d bad %s rows.", bad, name)
+        if 0 < len(training) < data.train_batch_size:
+            yield (
+                f"data.train_batch_size={data.train_batch_size} is more than the {len(training)} training rows. "
+                f"Set data.train_batch_size={self._largest_batch(len(training))}, or add rows."
+            )
+        columns = training.columns | validation.columns | {"data_source"}
+        for spec in self.rewards or ():
+            for column in spec.route.keys() - columns:
+                yield (
+                    f"reward.routes.{spec.label}.{column} would switch that reward off: no row has the column. "
+                    f"Route by one of {', '.join(sorted(columns))}."
+                )
+
+    def _largest_batch(self, rows: int) -> int:
+        mini_batch = self.config.actor_rollout_ref.actor.ppo_mini_batch_size
+        return rows // mini_batch * mini_batch or rows
+
+    def _warn_of_idle_settings(self) -> None:
+        config, actor = self.config, self.config.actor_rollout_ref.actor
+        if self.rows and config.trainer.critic_warmup > total_steps(config, len(self.rows[0])) > 0:
+            log.warning("The run ends before trainer.critic_warmup does, so the actor will not train.")
+        for model in (meta_model.builder for meta_model in (self.models or {}).values()):
+            if not model.adapters and replace(model.config, **vars(LoraConfig())) != model.config:
+                log.warning(
+                    "All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key
+                )
+        # Some models' layouts offload the reference, which costs nothing where there is none.
+        of_reference = replace(config.actor_rollout_ref.ref.fsdp_config, param_offload=False)
+        if config.reference_is_actor and of_reference != FSDPConfig():
+            log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
+        bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
+        if None not in bounds and actor.clip_ratio not in (0.2, *bounds):
+            log.warning("As in verl, clip_ratio has no effect unless clip_ratio_low or clip_ratio_high is null.")

@@ -1,0 +1,1 @@
+"""Sends responses to the reward workers, and combines what they return into scores."""

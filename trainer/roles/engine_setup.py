@@ -1,0 +1,99 @@
+"""Which worker generates, how it is set up, and which tensors it is sent."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from conf.rollout_schema import RolloutConfig
+from trainer.job import Job
+from trainer.layout.engine import engine_length, sleep_level
+from trainer.layout.placement import pool_shapes
+from trainer.plan.layout_check import engine_share
+from workers.models.loading.meta_model import MetaModel
+from workers.models.loading.safetensors_reader import adapter_names
+from workers.rollout.capabilities import KINDS, EngineCapabilities
+from workers.rollout.client.engine import EngineClient, EngineJob
+from workers.rollout.engine import Engine, Shapes
+from workers.rollout.native.engine import NativeEngine
+from workers.rollout.servers.messages import Adapter
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    worker: type[Engine]
+    arguments: tuple[Any, ...]  # After the model's spec.
+    shapes: Shapes  # Of all that it takes, in the order of sending.
+    changing: set[str]  # What it needs again after an update.
+    bucket_bytes: float
+    replica_size: int = 1
+    merged_scales: dict[str, float] = field(default_factory=dict)  # By layer, if adapters are sent merged.
+
+
+def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
+    """`device_bytes` is the size of the engine's smallest device, once the ranks have said it."""
+    config, meta_model = job.config, job.models["actor"]
+    rollout, adapters = config.actor_rollout_ref.rollout, meta_model.builder.adapters
+    if config.trainer.device != "cpu":
+        rollout = _with_share(rollout, engine_share(config, job.models, job.prompts, device_bytes))
+    declared = (job.encoder.tokenizer.eos_token_id, *job.pretrained.stop_tokens)
+    stop_tokens = [token for token in declared if token is not None]
+    shapes, changing = meta_model.shapes, set(meta_model.trained)
+    bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+    if rollout.name == "native":
+        return EngineSetup(
+            NativeEngine, (rollout, stop_tokens, config.replay_mode == "R3"), shapes, changing, bucket_bytes
+        )
+
+    scales = adapters.scales(meta_model.model) if adapters else {}
+    # The vLLM that NPUs have cannot load weights under an adapter.
+    on_npu = config.trainer.device == "npu"
+    adapter = None
+    if scales and not (rollout.merge_lora or on_npu):
+        adapter = _adapter_for(KINDS[rollout.name], meta_model, scales)
+    merges = bool(scales) and not adapter
+    if merges:
+        shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name}
+        # An engine may fuse neighbouring layers into one, which it can only replace whole.
+        blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
+        changing = {name for name in shapes if name.startswith(blocks)}
+    pools, data = pool_shapes(config), config.data
+    served = EngineJob(
+        shapes=shapes,
+        adapter=adapter,
+        stop_tokens=stop_tokens,
+        pixel_limits=(data.min_pixels, data.max_pixels),
+        has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
+        reports_experts=config.replay_mode == "R3",
+        longest_prompt=job.longest_prompt,
+        max_model_len=engine_length(config, job.longest_prompt),
+        sleep_level=sleep_level(config),
+        ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
+    )
+    size = rollout.tensor_model_parallel_size
+    return EngineSetup(EngineClient, (rollout, served), shapes, changing, bucket_bytes, size, scales if merges else {})
+
+
+def _with_share(rollout: RolloutConfig, share: float) -> RolloutConfig:
+    """A copy. The engine's own argument for its share has been taken as the limit, and must not win again."""
+    own = copy.deepcopy(replace(rollout, gpu_memory_utilization=share))
+    if kind := KINDS.get(own.name):
+        options = getattr(own.engine_kwargs, kind.name)
+        if isinstance(options.get(kind.share_option), int | float):
+            del options[kind.share_option]
+    return own
+
+
+def _adapter_for(kind: EngineCapabilities, meta_model: MetaModel, scales: dict[str, float]) -> Adapter | None:
+    """None if the engine cannot apply it."""
+    _, decoder = meta_model.builder.pretrained.family.layers(meta_model.model)
+    prefix = next(name for name, module in meta_model.model.named_modules() if module is decoder)
+    sizes = {(meta_model.shapes[adapter_names(layer)[0]][0], scale) for layer, scale in scales.items()}
+    endings = {layer.rpartition(".")[2] for layer in scales}
+    if len(sizes) > 1 or not all(layer.startswith(prefix) for layer in scales):
+        return None
+    ((rank, scale),) = sizes
+    is_regular = len(scales) == len(endings) * len(decoder)
+    splits_a_fusion = any(0 < len(endings & fused) < len(fused) for fused in kind.fused_layers)
+    if rank > kind.max_lora_rank or not is_regular or splits_a_fusion:
+        return None
+    return Adapter(rank, scale * rank, tuple(sorted(endings)))

@@ -1,0 +1,1 @@
+"""Detects a dead or stalled worker, and names the cause."""

@@ -1,0 +1,83 @@
+"""Where the processes of one collective find each other."""
+
+import ipaddress
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+# Ranks wait for each other while the slowest generates, loads or saves. A limit here would blame those that
+# wait, and could not tell slow from stuck, so that is left to the watchdog.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """A file where all are on one machine, since PyTorch's TCP store asks DNS for its peers' names."""
+
+    file: Path | None = None
+    address: str = ""
+    port: int = 0
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"file://{self.file}" if self.file else f"tcp://{host}:{self.port}"
+
+    def connect(self, size: int) -> dist.Store:
+        store = dist.FileStore(str(self.file), size) if self.file else dist.TCPStore(self.address, self.port)
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        return store
+
+
+class Rendezvous:
+    """The meeting points that one process keeps open."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._files: list[Path] = []
+        self._stores: list[dist.Store] = []
+
+    def open(self, addresses: list[str]) -> StoreAddress:
+        """For processes at these addresses."""
+        if len(set(addresses)) == 1 or all(map(_is_loopback, addresses)):
+            handle, file = tempfile.mkstemp(prefix="lookonce-ranks-")
+            os.close(handle)
+            self._files.append(Path(file))
+            return StoreAddress(Path(file))
+        # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
+        listener = socket.create_server((self.address, 0), family=family)
+        port = listener.getsockname()[1]
+        self._stores.append(
+            dist.TCPStore(
+                self.address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+        )
+        return StoreAddress(address=self.address, port=port)
+
+    def close(self) -> None:
+        self._stores.clear()
+        for file in self._files:
+            file.unlink(missing_ok=True)
+
+
+def choose_interface(address: str) -> None:
+    """Gloo would go by the host's name, which often resolves to loopback; NCCL would avoid loopback."""
+    is_local = _is_loopback(address)
+    for interface, addresses in psutil.net_if_addrs().items():
+        if ("127.0.0.1" if is_local else address) in (own.address for own in addresses):
+            for library in ("GLOO", "NCCL") if is_local else ("GLOO",):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:  # A node may be known by its name.
+        return address == "localhost"

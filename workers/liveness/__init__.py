@@ -1,0 +1,1 @@
+"""Reports whether a worker process is alive and making progress."""

@@ -1,0 +1,46 @@
+"""The vision tower's attention as one call of variable-length flash attention, however many pictures it holds."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from workers.models.attention.flash import FlashLayout, Runs
+
+# Transformers hands the pictures' bounds only to an implementation with "flash" in its name.
+_IMPLEMENTATION = "lookonce_flash"
+
+
+def use_flash_attention(tower: Any) -> None:
+    """Call it on a built tower: while building, Transformers would look for a flash-attn package."""
+    tower.config._attn_implementation = _IMPLEMENTATION
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """query, key and value: [tiles, heads, patches, dim]; result: [tiles, patches, heads, dim].
+
+    A Qwen tower has one tile, which `cu_seq_lens_q` divides into pictures, frames or windows.
+    """
+    tiles, _heads, patches, _dim = query.shape
+    bounds = cu_seq_lens_q
+    if bounds is None:
+        bounds = torch.arange(0, (tiles + 1) * patches, patches, dtype=torch.int32, device=query.device)
+    longest = max_length_q or patches
+    layout = FlashLayout.unshared(Runs(bounds, bounds, longest, longest, is_causal=False))
+    query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    return layout.attend(0, query, key, value, scaling).unflatten(0, (tiles, patches)), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)

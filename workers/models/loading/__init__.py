@@ -1,0 +1,1 @@
+"""Reads pretrained checkpoints, and builds models from them, with or without LoRA."""

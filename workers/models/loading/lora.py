@@ -1,0 +1,168 @@
+"""LoRA through PEFT: which layers get adapters, how those start, and the model without them."""
+
+import contextlib
+import copy
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from conf.errors import ConfigError, ResourceUnavailable, suggest
+from conf.schema import ModelConfig
+from workers.models.families import Family
+from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, StoredWeights
+
+_ADAPTER = "default"
+# PEFT's settings under which an adapter is more than two matrices a layer, or needs other base weights.
+_UNSUPPORTED = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "target_parameters",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+
+
+class Adapters:
+    def __init__(self, config: ModelConfig, family: Family, key: str) -> None:
+        """`key` is the config section to blame."""
+        self.config = config
+        self.family = family
+        self.key = key
+        self.settings = peft.LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha)
+        self.stored: StoredWeights | None = None
+        if config.lora_adapter_path:
+            self._open(Path(config.lora_adapter_path))
+        self.settings.base_model_name_or_path = config.path
+        self.settings.lora_dropout = 0.0
+
+    def add_to(self, model: Any) -> None:
+        """Afterwards only the adapters require gradients."""
+        part_of = {id(weight): part for part, weights in self.family.parts(model).items() for weight in weights}
+        head = model.get_output_embeddings()
+        excluded = self.config.exclude_modules
+        if excluded and not self.stored and not any(_matches(name, excluded) for name in _linear_layers(model)):
+            raise ConfigError(
+                f"{self.key}.exclude_modules={excluded} names no linear layer. Give names' endings, or an expression "
+                "for whole names, such as .*visual.*"
+            )
+        candidates = [
+            name
+            for name, layer in _linear_layers(model).items()
+            if layer is not head and part_of[id(layer.weight)] not in self.config.freeze
+        ]
+        targets = self._stored_targets(self.stored, candidates) if self.stored else self._chosen_targets(candidates)
+        # PEFT would shorten a list to its endings, and rewrite it for experts; it takes an expression as it is.
+        self.settings.target_modules, self.settings.exclude_modules = "|".join(map(re.escape, targets)), None
+        self.settings.layers_to_transform = self.settings.layers_pattern = None
+        peft.inject_adapter_in_model(self.settings, model, _ADAPTER, low_cpu_mem_usage=True)
+
+    def initial(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """PEFT's default distribution, drawn by name so that the layout does not matter."""
+        if self.stored:
+            return self.stored.read(name)
+        if ".lora_B." in name:
+            return torch.zeros(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        bound = 1 / math.sqrt(shape[1])
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    def scales(self, model: nn.Module) -> dict[str, float]:
+        """By adapted layer: merging adds B @ A, times this, to its weight."""
+        return {name: layer.scaling[_ADAPTER] for name, layer in _adapted_layers(model).items()}
+
+    def save_settings(self, model: nn.Module, folder: Path) -> None:
+        """With the layers as a list, which every reader of adapters takes."""
+        settings = copy.copy(self.settings)
+        settings.target_modules = list(_adapted_layers(model))
+        settings.save_pretrained(str(folder))
+
+    def _open(self, folder: Path) -> None:
+        key = f"{self.key}.lora_adapter_path"
+        try:
+            self.stored = StoredWeights([folder / ADAPTER_FILE], self.family, ADAPTER_PREFIX)
+            (folder / "adapter_config.json").stat()  # Without it, PEFT would ask the hub.
+            settings: Any = peft.PeftConfig.from_pretrained(str(folder))
+        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+            kind = ConfigError if folder.exists() else ResourceUnavailable
+            raise kind(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
+        if not isinstance(settings, peft.LoraConfig):
+            raise ConfigError(f"{folder} is not a LoRA adapter. Merge it into the model, and remove {key}.")
+        extras = [name for name in _UNSUPPORTED if getattr(settings, name, None)]
+        extras += ["bias"] * (settings.bias != "none")
+        extras += ["init_lora_weights"] * (settings.init_lora_weights not in (True, False, "gaussian"))
+        if extras:
+            raise ConfigError(
+                f"{folder} sets {extras[0]}, which is not supported. Merge it into the model, and remove {key}."
+            )
+        if self.config.lora_rank not in (0, settings.r):
+            raise ConfigError(f"{folder} has rank {settings.r}. Set {self.key}.lora_rank to that, or remove it.")
+        for name in ("rank_pattern", "alpha_pattern"):
+            setattr(
+                settings, name, {self.family.weight_name(layer): own for layer, own in getattr(settings, name).items()}
+            )
+        self.settings = settings
+        self.settings.inference_mode = False
+
+    def _stored_targets(self, stored: StoredWeights, candidates: list[str]) -> list[str]:
+        targets = sorted({name.partition(".lora_")[0] for name in stored.shapes})
+        for stranger in sorted({*targets} - {*candidates}):
+            raise ConfigError(
+                f"The adapter {self.config.lora_adapter_path} changes {stranger}, which is frozen, or no linear layer "
+                f"of {self.config.path} that can take one. Use the adapter's own base, and freeze none of its parts."
+            )
+        return targets
+
+    def _chosen_targets(self, candidates: list[str]) -> list[str]:
+        wanted, excluded = self.config.target_modules, self.config.exclude_modules
+        is_all = wanted in ("all-linear", ["all-linear"])
+        for pattern in [] if is_all else map(str, wanted) if isinstance(wanted, list) else [wanted]:
+            if not any(_matches(name, [pattern] if isinstance(wanted, list) else pattern) for name in candidates):
+                endings = sorted({name.rpartition(".")[2] for name in candidates})
+                raise ConfigError(
+                    f"{self.key}.target_modules has {pattern}, which names no linear layer of a part that trains."
+                    f"{suggest(pattern, endings)} Choose among {', '.join(endings)}."
+                )
+        targets = [name for name in candidates if (is_all or _matches(name, wanted)) and not _matches(name, excluded)]
+        if not targets:
+            raise ConfigError(f"No layer is left to take an adapter. Shorten {self.key}.exclude_modules.")
+        return targets
+
+
+def _matches(name: str, pattern: str | list[str] | None) -> bool:
+    """As in PEFT, but that a lone word is an ending too."""
+    if isinstance(pattern, str):
+        return bool(re.fullmatch(pattern, name)) or _matches(name, pattern.split(","))
+    return any(f".{name}".endswith(f".{ending}") for ending in pattern or [])
+
+
+@contextlib.contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """By their scale. PEFT's own switch also flips `requires_grad`, which FSDP reads once and remembers."""
+    layers = _adapted_layers(model).values()
+    before = [layer.scaling for layer in layers]
+    for layer in layers:
+        layer.scaling = {_ADAPTER: 0.0}
+    try:
+        yield
+    finally:
+        for layer, scaling in zip(layers, before, strict=True):
+            layer.scaling = scaling
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+
+
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}

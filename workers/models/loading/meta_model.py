@@ -1,0 +1,46 @@
+"""A role's model without its weights: what the driver needs in order to check, synchronise and save it."""
+
+from collections import defaultdict
+
+import torch
+
+from conf.errors import ConfigError
+from workers.models.loading.builder import VALUE_HEAD, ModelBuilder, named_weights
+
+
+class MetaModel:
+    def __init__(self, builder: ModelBuilder) -> None:
+        self.builder = builder
+        with torch.device("meta"):  # Or a laptop would have to reserve each tensor of a 235B model for a moment.
+            self.model = builder.empty_model()
+        weights = named_weights(self.model)
+        self.shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        self.trained = [name for name, weight in weights.items() if weight.requires_grad]
+
+    def check_weights(self) -> None:
+        """Downloads the weights, and reads little of them. Transformers would fill a missing one with noise."""
+        builder, path = self.builder, self.builder.config.path
+        stored = builder.pretrained.weights.shapes
+        wanted = {name: shape for name, shape in self.shapes.items() if not name.startswith(VALUE_HEAD)}
+        if builder.adapters and builder.adapters.stored:
+            path, stored = f"{path} with {builder.config.lora_adapter_path}", stored | builder.adapters.stored.shapes
+        else:
+            wanted = {name: shape for name, shape in wanted.items() if ".lora_" not in name}
+        if absent := [name for name, shape in wanted.items() if stored.get(name) != shape]:
+            raise ConfigError(
+                f"{path} lacks {len(absent)} of the tensors that its config.json describes, such as {absent[0]} of "
+                f"shape {list(wanted[absent[0]])}. Point {builder.key}.path at a whole checkpoint."
+            )
+        self._check_ties()
+
+    def _check_ties(self) -> None:
+        stored, names_of = self.builder.pretrained.weights, defaultdict(list)
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            if name in stored.shapes:
+                names_of[id(weight)].append(name)
+        for first, second in (names for names in names_of.values() if len(names) == 2):
+            if not torch.equal(stored.read(first, slice(64)), stored.read(second, slice(64))):
+                raise ConfigError(
+                    f"{self.builder.config.path} ties {first} to {second}, but stores different values for them. "
+                    "Set tie_word_embeddings to false in its config.json."
+                )

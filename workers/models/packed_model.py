@@ -1,0 +1,59 @@
+"""What the policy and the critic share: from token ids and pixels to hidden states, on the group path."""
+
+from typing import Self
+
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from workers.device import Device
+from workers.models.attention.packed import AttentionLayout
+from workers.models.experts import use_npu_experts
+from workers.models.feature_cache import FeatureCache
+from workers.models.images import ImageEmbedder
+from workers.models.loading.builder import ModelBuilder
+from workers.models.norms import fuse_norms
+from workers.models.packing import DecoderInput, PackedBatch
+from workers.models.routing import follow_layouts
+
+
+class PackedModel(nn.Module):
+    """A root module. A subclass's `forward` covers everything from the embedding to its per-token output."""
+
+    def __init__(self, builder: ModelBuilder, features: FeatureCache, device: Device) -> None:
+        """The weights are still on the meta device. Whoever fills them sees to it that they compute in its type."""
+        super().__init__()
+        self.model = builder.empty_model()
+        self.config = builder.config
+        self.family = builder.pretrained.family
+        self.device = device
+        self.uses_flash = device.has_flash and self.config.allows_flash
+        if self.uses_flash:  # A CPU has no fused norm to gain by.
+            fuse_norms(self.family.layers(self.model)[1])
+        if not device.has_grouped_mm:
+            use_npu_experts(self.model)
+        self.images = ImageEmbedder(self.model, builder, features, device)
+        for index, router in self.family.routers(self.model).items():
+            follow_layouts(self.family.layers(self.model)[1][index], router, index)
+        if self.config.enable_gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.disable_input_require_grads()  # Only reentrant checkpointing needs that.
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Switches activation checkpointing only. Dropout stays off, so that every pass gives the same numbers."""
+        for module in self.modules():
+            module.training = mode and isinstance(module, GradientCheckpointingLayer)
+        return self
+
+    def predicting_states(self, row: PackedBatch) -> Tensor:
+        """[response tokens, hidden]: the state before each response token."""
+        return self.hidden_states(row.inputs, row.layout).index_select(0, row.predictors)
+
+    def hidden_states(self, inputs: DecoderInput, layout: AttentionLayout) -> Tensor:
+        """[tokens, hidden]."""
+        embeddings = self.model.get_input_embeddings()(inputs.token_ids)
+        deepstack: list[Tensor] = []
+        if inputs.images:
+            image_embeddings, *deepstack = self.images(inputs)
+            embeddings = embeddings.index_put((inputs.image_mask,), image_embeddings)
+        return self.family.run_decoder(self.model, embeddings, inputs.positions, inputs.image_mask, deepstack, layout)

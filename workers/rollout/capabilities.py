@@ -1,0 +1,85 @@
+"""What must be known about vLLM and SGLang without importing them."""
+
+import math
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+from conf.errors import ResourceUnavailable
+
+_FIND = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))"
+
+
+@dataclass(frozen=True)
+class EngineCapabilities:
+    name: str
+    label: str
+    one_process_per_rank: bool  # Otherwise one for each node of a replica, and only the first takes calls.
+    environment: dict[str, str]
+    default_environment: dict[str, str]  # The user's own values win.
+    npu_module: str
+    whole_tower_option: tuple[str, object]  # Its own argument under which each rank has the vision tower whole.
+    share_option: str  # Its own argument for its share of a device.
+    beyond_share: float = 0  # Of a device, for activations and graphs that its share does not cover.
+    rounds_tower_width: dict[str, int] = field(default_factory=dict)  # Up to a multiple of this, by model type.
+    max_lora_rank: float = math.inf
+    fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
+    lacks_models: tuple[str, ...] = ()
+    max_repetition_penalty: float = math.inf
+    max_temperature: float = math.inf
+
+    def check_installed(self, python: str | None, device: str) -> None:
+        modules = [self.name, self.npu_module] if device == "npu" else [self.name]
+        try:
+            is_missing = subprocess.run([python or sys.executable, "-P", "-c", _FIND, *modules], check=False).returncode
+        except OSError as error:
+            raise ResourceUnavailable(
+                f"Cannot run {python}: {error.strerror}. Correct actor_rollout_ref.rollout.python."
+            ) from None
+        if not is_missing:
+            return
+        if device == "npu":
+            fix = (
+                f"{self.label}'s Ascend build does not install from PyPI, nor beside the trainer. Start from its "
+                "container image as docs/npu.md says, and set LOOKONCE_ENGINE_PYTHON to that image's Python"
+            )
+        else:
+            fix = (
+                "On a GPU machine, scripts/train.sh installs it. For an environment of your own, run "
+                f"`pip install -e '.[{self.name}]'` in LookOnce's folder, with that Python"
+            )
+        raise ResourceUnavailable(
+            f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native."
+        )
+
+
+KINDS = {
+    "vllm": EngineCapabilities(
+        "vllm",
+        "vLLM",
+        one_process_per_rank=True,
+        environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"},
+        default_environment={"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
+        npu_module="vllm_ascend",
+        whole_tower_option=("mm_encoder_tp_mode", "data"),
+        share_option="gpu_memory_utilization",
+        max_lora_rank=512,
+        max_temperature=2,
+    ),
+    "sglang": EngineCapabilities(
+        "sglang",
+        "SGLang",
+        one_process_per_rank=False,
+        environment={"SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"},
+        # On some GPUs it would keep no image features, and on an NPU it would keep experts in Ascend's own layout.
+        default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
+        npu_module="sgl_kernel_npu",
+        whole_tower_option=("mm_enable_dp_encoder", True),
+        share_option="mem_fraction_static",
+        beyond_share=0.1,
+        rounds_tower_width={"qwen2_5_vl": 8},
+        fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
+        lacks_models=("idefics3",),
+        max_repetition_penalty=2,
+    ),
+}

@@ -1,0 +1,198 @@
+"""vLLM or SGLang as a rank sees it: a process beside the rank, which sleeps, wakes and takes weights on demand."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from conf.paths import create_once
+from conf.rollout_schema import RolloutConfig
+from workers.batch import GenerationOutput, Prompt
+from workers.cluster.worker_process import WorkerProcess
+from workers.device import HARDWARE
+from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX
+from workers.rollout.capabilities import KINDS
+from workers.rollout.client.model_folder import model_folder
+from workers.rollout.client.process import EngineProcess, engine_environment
+from workers.rollout.client.replica import Replica
+from workers.rollout.client.requests import request_for, responses_from
+from workers.rollout.engine import Engine, SamplingParams, Shapes
+from workers.rollout.servers.ipc_bucket import BucketWriter, IpcBucket
+from workers.rollout.servers.messages import Adapter, SamplingOptions, ServerConfig
+from workers.specs.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class EngineJob:
+    """What the driver has worked out from the model, the data and the layout."""
+
+    shapes: Shapes
+    adapter: Adapter | None
+    stop_tokens: list[int]
+    pixel_limits: tuple[int | None, int | None]
+    has_videos: bool
+    reports_experts: bool
+    longest_prompt: int
+    max_model_len: int
+    sleep_level: int  # 0: it never sleeps.
+    ranks_per_node: int
+
+
+class EngineClient(Engine):
+    def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, config: RolloutConfig, job: EngineJob) -> None:
+        super().__init__(worker_process, spec, job.shapes)
+        self.job = job
+        kind, checkpoint = KINDS[config.name], spec.builder().pretrained
+        kind.check_installed(config.python, self.device.kind)
+        self.family = checkpoint.family
+        self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
+        self._takes_calls = kind.one_process_per_rank or self.replica.is_first
+        # vllm-ascend draws for each seeded response with a kernel of its own, at every token.
+        self.shares_one_stream = self.device.kind == "npu"
+        self._packer = BucketWriter()
+        self._asleep: set[str] = set()  # Of `weights` and `cache`.
+        self._is_loading = False
+        self._adapter: dict[str, Tensor] = {}
+        self._adapter_folder: Path | None = None
+        self.process: EngineProcess | None = None
+        if kind.one_process_per_rank or self.replica.is_first_on_node:
+            folder = model_folder(checkpoint, job.pixel_limits, job.stop_tokens[0])
+            environment = engine_environment(
+                kind, worker_process.address, self.replica.seat.meeting_url, sleeps=bool(job.sleep_level)
+            )
+            if variable := HARDWARE[self.device.kind].visible_variable:
+                environment[variable] = ",".join(self.replica.devices_here)
+            self.process = EngineProcess(kind, config.python, environment)
+            try:
+                self.process.call("start", self._setup(folder, spec, config), self.replica.seat)
+            except BaseException:
+                self.process.close()
+                raise
+        self.pid = self.process.pid if self.process else os.getpid()
+        self.rank.acquire_device(self)
+
+    def wake_up(self) -> None:
+        super().wake_up()
+        self._wake("weights")
+        if self._is_loading:
+            self._packer.release()
+            self._call("finish_loading", self._write_adapter())
+            self._is_loading = False
+        self._wake("cache")
+
+    def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
+        pixels = self._share_pixels(prompts)
+        if not (prompts and self._takes_calls):
+            return []
+        stops = [] if sampling.ignore_eos else self.job.stop_tokens
+        decoding = SamplingOptions(
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.repetition_penalty,
+            stops,
+            self.shares_one_stream,
+        )
+        requests = [request_for(prompt, sampling, self.family) for prompt in prompts]
+        answers = self._call("generate", requests, decoding, pixels)
+        self._packer.release()  # The seats run in step, so by now each has mapped the pixels.
+        groups = [responses_from(own, prompt, stops) for own, prompt in zip(answers, prompts, strict=True)]
+        return groups if self.replica.is_first else []
+
+    def release_device(self) -> None:
+        if not self.job.sleep_level or self._asleep:
+            return
+        self._call("sleep")
+        self.replica.gather(None)  # No rank goes on before its device is free.
+        self._asleep = {"weights", "cache"}
+        if self.job.sleep_level == 2:
+            self._missing = set(self.shapes)
+
+    def close(self) -> None:
+        super().close()
+        self._packer.release()
+        self._remove_adapter()
+        if self.process:
+            self.process.close()
+
+    def _share_pixels(self, prompts: list[Prompt]) -> IpcBucket | None:
+        """One rank on each of the replica's nodes fetches them, for all the engine's processes there."""
+        own = None
+        if self.replica.is_first_on_node and self._takes_calls:
+            images = {image.key: image for prompt in prompts for image in prompt.images}
+            own = self._packer.pack_bytes({key: image.pixels.get() for key, image in images.items()})
+        seat = self.replica.seat
+        return self.replica.gather(own)[seat.index - seat.index % seat.per_node]
+
+    def _load(self, bucket: dict[str, Tensor]) -> None:
+        self._wake("weights")
+        if not self._is_loading:
+            self._call("begin_loading")
+            self._is_loading = True
+        weights = {name: tensor for name, tensor in bucket.items() if ".lora_" not in name}
+        if self.replica.is_first_on_node:
+            for name in bucket.keys() - weights.keys():
+                self._adapter[ADAPTER_PREFIX + name] = bucket[name].to("cpu", copy=True)
+        if weights:
+            self._call("load", self.replica.gather(self._packer.pack(weights)))
+
+    def _wake(self, part: str) -> None:
+        """The cache wakes only once the buckets are gone, so that the two never add up."""
+        if part in self._asleep:
+            self.device.release_memory()
+            self.replica.gather(None)
+            self._call(f"wake_{part}")
+            self._asleep.remove(part)
+
+    def _write_adapter(self) -> str | None:
+        """Under the same path on each of the replica's nodes, which may or may not share a disk."""
+        if not (adapter := self.job.adapter):
+            return None
+
+        def fill(folder: Path) -> None:
+            save_file(self._adapter, folder / ADAPTER_FILE)
+            (folder / "adapter_config.json").write_text(json.dumps(adapter.peft_config), encoding="utf-8")
+
+        self._remove_adapter()
+        name = f"lookonce-adapter-{uuid.uuid4().hex}"
+        self._adapter_folder = self.replica.gather(Path(tempfile.gettempdir(), name))[0]
+        if self.replica.is_first_on_node:
+            create_once(self._adapter_folder, fill)
+        self.replica.gather(None)
+        return str(self._adapter_folder)
+
+    def _remove_adapter(self) -> None:
+        if self._adapter_folder:
+            shutil.rmtree(self._adapter_folder, ignore_errors=True)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self.process.call(method, *arguments) if self.process and self._takes_calls else None
+
+    def _setup(self, folder: Path, spec: ModelSpec, config: RolloutConfig) -> ServerConfig:
+        return ServerConfig(
+            folder=str(folder),
+            device=self.device.kind,
+            dtype=str(self.device.compute_dtype).removeprefix("torch."),
+            seed=spec.seed,
+            sleep_level=self.job.sleep_level,
+            adapter=self.job.adapter,
+            has_videos=self.job.has_videos,
+            reports_experts=self.job.reports_experts,
+            longest_prompt=self.job.longest_prompt,
+            max_model_len=self.job.max_model_len,
+            gpu_memory_utilization=config.gpu_memory_utilization,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            enable_chunked_prefill=config.enable_chunked_prefill,
+            enable_prefix_caching=config.enable_prefix_caching,
+            enforce_eager=config.enforce_eager,
+            cudagraph_capture_sizes=config.cudagraph_capture_sizes,
+            engine_kwargs=getattr(config.engine_kwargs, config.name),
+        )

@@ -1,0 +1,1 @@
+"""What the driver tells a worker about the model to build."""

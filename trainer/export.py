@@ -1,4 +1,4 @@
-"""`python -m trainer.export CHECKPOINT OUT`: writes a Hugging Face folder."""
+"""`python -m trainer.export CHECKPOINT OUT` writes a checkpoint's actor as a Hugging Face folder."""
 
 import argparse
 import sys
@@ -16,7 +16,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--base", help="where the starting model of a LoRA run is, if it has moved")
     options = parser.parse_args(arguments)
 
-    from trainer.checkpoints.huggingface import export  # Seconds of imports, which `--help` skips.
+    # These imports take seconds, which `--help` skips.
+    from trainer.checkpoints.huggingface import export
     from trainer.checkpoints.store import Checkpoint
 
     out = options.out.expanduser().resolve()

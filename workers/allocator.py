@@ -9,14 +9,14 @@ import torch
 
 _CUDA_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _VARIABLES = (*_CUDA_VARIABLES, "PYTORCH_NPU_ALLOC_CONF")
-# Rows never have the same length twice, which fragments fixed segments.
+# Packed sequences never have the same length twice, which fragments fixed segments.
 _EXPANDABLE = "expandable_segments:True"
-# Otherwise pinned blocks are rounded up to a power of two. An older PyTorch, as an engine may have, rejects it.
+# By default, pinned blocks are rounded up to a power of two. An engine's older PyTorch may reject this setting.
 _EXACT_PINNED_SIZES = ",pinned_max_round_threshold_mb:1" * (torch.__version__ >= "2.14")
 
 
 def set_cuda_defaults() -> None:
-    """Sets up a rank's allocator. Settings of the user's own take the place of expandable segments."""
+    """Configures a rank's CUDA allocator, with expandable segments unless the user gave allocator settings."""
     variable = next(filter(os.environ.get, _CUDA_VARIABLES), _CUDA_VARIABLES[0])
     settings = os.environ.get(variable) or _EXPANDABLE
     os.environ[variable] = settings if "pinned_max" in settings else settings + _EXACT_PINNED_SIZES
@@ -24,18 +24,25 @@ def set_cuda_defaults() -> None:
 
 
 def for_engine(environment: dict[str, str], sleeps: bool) -> dict[str, str]:
-    """Takes a rank's defaults out of an environment. An engine that sleeps cannot have expandable segments at all."""
-    own = dict(environment)
-    for name in own.keys() & _VARIABLES:
-        settings = own.pop(name).removesuffix(_EXACT_PINNED_SIZES)
+    """Returns `environment` without the allocator defaults of a rank, for an engine's process.
+
+    If the engine `sleeps`, expandable segments are turned off even where the user asked for them, since it cannot have
+    them.
+    """
+    variables = dict(environment)
+    for name in variables.keys() & _VARIABLES:
+        settings = variables.pop(name).removesuffix(_EXACT_PINNED_SIZES)
         if (name, settings) != (_CUDA_VARIABLES[0], _EXPANDABLE):
-            own[name] = _without_expandable_segments(settings) if sleeps else settings
-    return own
+            variables[name] = _without_expandable_segments(settings) if sleeps else settings
+    return variables
 
 
 @contextlib.contextmanager
 def fixed_segments() -> Iterator[None]:
-    """For memory that another process maps: sharing an expandable segment takes a call that containers forbid."""
+    """Turns expandable segments off within the context, to allocate memory that another process will map.
+
+    Sharing an expandable segment takes a system call that containers forbid.
+    """
     settings = next(filter(None, map(os.environ.get, _CUDA_VARIABLES)), "")
     if (fixed := _without_expandable_segments(settings)) == settings:
         yield

@@ -1,11 +1,11 @@
-"""Cuts a sequence into runs: of bounded size, or of equal length."""
+"""Splits a sequence into consecutive parts, either of bounded size or of equal length."""
 
 import itertools
 from collections.abc import Iterator
 
 
 def buckets(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
-    """The names in order, in runs of at most `limit` in size. A larger one goes alone."""
+    """Yields the names in order, in buckets whose sizes add up to at most `limit`. A larger item goes alone."""
     names: list[str] = []
     filled = 0
     for name, size in sizes.items():
@@ -19,6 +19,6 @@ def buckets(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
 
 
 def even_slices(length: int, count: int) -> list[slice]:
-    """Some are empty if `count` exceeds `length`."""
+    """Splits `range(length)` into `count` slices of nearly equal length. Some are empty if `count` is larger."""
     bounds = (length * number // count for number in range(count + 1))
     return [slice(start, end) for start, end in itertools.pairwise(bounds)]

@@ -14,15 +14,18 @@ from workers.allocator import set_cuda_defaults
 from workers.nvidia import unusable_gpu
 
 Tensors = tuple[torch.Tensor, ...]
-# Gives what replays some work's kernels, and the tensors that each replay fills.
+# Captures a function's kernels. Returns a function that replays them, and the output tensors that each replay fills.
 Recorder = Callable[[Callable[[], Tensors]], tuple[Callable[[], None], Tensors]]
 
 
 @dataclass(frozen=True)
 class Hardware:
-    label: str  # Also the name of Ray's resource.
-    collectives: str  # Gloo serves every kind too, for tensors that are offloaded and for Python objects.
-    visible_variable: str = ""
+    """The constants that differ between kinds of device."""
+
+    label: str  # The name in messages, which is also the name of Ray's resource.
+    # The `torch.distributed` backends. Every kind includes Gloo, for offloaded tensors and for Python objects.
+    collectives: str
+    visible_variable: str = ""  # The environment variable that lists the visible devices.
     environment: dict[str, str] = field(default_factory=dict)
     widest_float: torch.dtype = torch.float64
 
@@ -46,32 +49,35 @@ HARDWARE = {
 
 
 def count_devices(kind: str) -> int:
-    """Accelerators of this kind that this process can use."""
+    """Returns the number of devices of this kind that this process can use."""
     if kind == "npu" and not importlib.util.find_spec("torch_npu"):
         return 0
-    return _module(kind).device_count() if _module(kind).is_available() else 0
+    return _device_module(kind).device_count() if _device_module(kind).is_available() else 0
 
 
 def device_memory(kind: str) -> int:
-    """Bytes of this process's first accelerator, or of the machine."""
+    """Returns the total bytes of this process's first accelerator, or of the machine's RAM for `cpu`."""
     if kind == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _module(kind).get_device_properties(0).total_memory
+    return _device_module(kind).get_device_properties(0).total_memory
 
 
 def gpu_problem() -> str | None:
-    """Says why PyTorch cannot use this machine's NVIDIA GPU. None if it can, or if there is none or it is hidden."""
+    """Returns why PyTorch cannot use this machine's NVIDIA GPU. None if it can, or if the GPU is absent or hidden."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return None if is_hidden or count_devices("cuda") else unusable_gpu()
 
 
 def detect_device() -> str:
-    """A GPU counts even if it cannot be used, so that its job is refused with the cause, and not run on the CPU."""
+    """Returns this machine's kind of device, preferring npu, then cuda, then cpu.
+
+    An unusable GPU still counts as cuda, so that its job is refused with the cause, and not run on the CPU.
+    """
     return next(filter(count_devices, ("npu", "cuda")), None) or ("cuda" if gpu_problem() else "cpu")
 
 
 def worker_environment(kind: str, defaults: dict[str, str]) -> dict[str, str]:
-    """What a rank needs before it starts. A value that the user exported wins."""
+    """Returns the environment variables that a rank needs before it starts. A value that the user exported wins."""
     return {name: os.environ.get(name, value) for name, value in (HARDWARE[kind].environment | defaults).items()}
 
 
@@ -80,26 +86,32 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def widens_products(tensor: torch.Tensor) -> bool:
-    """Whether a product of such 16-bit tensors can give fp32 without widened inputs: on CUDA, from Ampere on."""
-    # Not `is_cuda`, which MindSpeed makes true on an NPU.
+    """Returns whether a matmul of tensors like this one can give fp32 output directly from 16-bit inputs.
+
+    That holds on CUDA, from Ampere on.
+    """
+    # `is_cuda` would not do, since MindSpeed makes it true on an NPU.
     return tensor.itemsize == 2 and tensor.device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
 
 
 def product_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`bmm` of 16-bit tensors, with an fp32 result."""
+    """Returns the `bmm` of two 16-bit tensors in fp32."""
     if widens_products(left):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return left.float().bmm(right.float())
 
 
-def _module(kind: str) -> Any:
+def _device_module(kind: str) -> Any:
     if kind == "npu":
         importlib.import_module("torch_npu")  # It adds `torch.npu` and the HCCL backend.
     return getattr(torch, kind)
 
 
-def _record_graph(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
-    """Only one may exist at a time: the end of a graph frees the cuBLAS workspace that all of them use."""
+def _capture_graph(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
+    """Captures `work` in a CUDA graph, and returns the graph's replay function and its output tensors.
+
+    Only one graph may exist at a time: destroying a graph frees the cuBLAS workspace that all of them use.
+    """
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as NCCL's watchdog, go on calling CUDA.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -109,47 +121,57 @@ def _record_graph(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tens
 
 @dataclass(frozen=True)
 class Device:
+    """A kind of device and the dtype to compute in, with the operations that depend on them."""
+
     kind: str
     compute_dtype: torch.dtype
 
     @classmethod
     def of_kind(cls, kind: str, dtype: str | None) -> "Device":
+        """Returns the device of this kind. `dtype` defaults to fp32 on a CPU, and to bf16 elsewhere."""
         return cls(kind, dtype_named(dtype or ("fp32" if kind == "cpu" else "bf16")))
 
     @property
     def has_flash(self) -> bool:
-        """Only a rank may ask, since it starts CUDA."""
+        """Whether flash attention can run on this device. Only a rank may ask, since the check initialises CUDA."""
         is_half = self.compute_dtype != torch.float32
         return self.kind == "cuda" and is_half and torch.cuda.get_device_capability()[0] >= 8
 
     @property
     def has_grouped_mm(self) -> bool:
-        """Whether PyTorch's `grouped_mm` is the best product for experts. torch_npu has no kernel for it."""
+        """Whether experts should use PyTorch's `grouped_mm`. torch_npu has no kernel for it."""
         return self.kind != "npu"
 
     def recorder(self, has_experts: bool) -> Recorder | None:
-        """Grouped expert products read their sizes on the host, except in bf16 on Hopper and Blackwell."""
+        """Returns the function that captures a CUDA graph, or None if the model cannot be captured on this device.
+
+        Experts prevent capture, except in bf16 on Hopper and Blackwell: elsewhere their grouped matmul reads its sizes
+        on the host.
+        """
         if self.kind != "cuda":
             return None
         stays_on_device = self.compute_dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
-        return _record_graph if stays_on_device or not has_experts else None
+        return _capture_graph if stays_on_device or not has_experts else None
 
     def select(self, assigned: str | None) -> None:
-        """Make current the accelerator that Ray assigned, whether or not it hid the others."""
+        """Makes the accelerator that Ray assigned the current device, whether or not Ray hid the others."""
         if self.kind != "cpu":
             visible = os.environ.get(HARDWARE[self.kind].visible_variable)
             index = 0 if assigned is None else visible.split(",").index(assigned) if visible else int(assigned)
-            _module(self.kind).set_device(index)
+            _device_module(self.kind).set_device(index)
             torch.zeros(1, device=self.kind)  # Until a device is in use, a device mesh would choose one itself.
         if self.kind == "cuda":
-            torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new sequence length.
+            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new sequence length.
             set_cuda_defaults()
 
     def visible_id(self) -> str:
-        """What a child process must list, among its visible devices, to get the current one."""
+        """Returns the id that a child process must list among its visible devices to get the current device."""
         if self.kind == "cpu":
             return ""
-        visible, index = os.environ.get(HARDWARE[self.kind].visible_variable), _module(self.kind).current_device()
+        visible, index = (
+            os.environ.get(HARDWARE[self.kind].visible_variable),
+            _device_module(self.kind).current_device(),
+        )
         return visible.split(",")[index] if visible else str(index)
 
     def to_host(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -159,32 +181,39 @@ class Device:
         return copies
 
     def release_memory(self) -> None:
-        """PyTorch keeps what tensors have freed, where no other process can have it."""
+        """Returns the memory that PyTorch has cached to the device, so that other processes can use it."""
         if self.kind != "cpu":
             gc.collect()
-            _module(self.kind).empty_cache()
+            _device_module(self.kind).empty_cache()
 
     def make_deterministic(self) -> None:
-        """For the rest of the process. cuBLAS reads its variable at the first product."""
+        """Turns on deterministic algorithms for the rest of the process.
+
+        Call it before the first matmul, which is when cuBLAS reads its environment variable.
+        """
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
     def synchronize(self) -> None:
-        _module(self.kind).synchronize()
+        _device_module(self.kind).synchronize()
 
     def profiler(self) -> torch.profiler.profile:
-        """Of an NPU, it sees only the host's side."""
+        """Returns a PyTorch profiler for this device. On an NPU, it records only the host's activity."""
         kinds = torch.profiler.ProfilerActivity
         return torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if self.kind == "cuda" else [kinds.CPU])
 
     def describe(self) -> str:
-        return f"CPU, {torch.get_num_threads()} threads" if self.kind == "cpu" else _module(self.kind).get_device_name()
+        return (
+            f"CPU, {torch.get_num_threads()} threads"
+            if self.kind == "cpu"
+            else _device_module(self.kind).get_device_name()
+        )
 
     def take_memory_peaks(self) -> dict[str, float]:
-        """GiB since the last call. A CPU has none."""
+        """Returns the peak allocated and reserved GiB since the last call, and resets them. It is empty on a CPU."""
         if self.kind == "cpu":
             return {}
-        module = _module(self.kind)
+        module = _device_module(self.kind)
         peaks = {"allocated": module.max_memory_allocated(), "reserved": module.max_memory_reserved()}
         module.reset_peak_memory_stats()
         return {f"max_memory_{name}_gb": peak / 2**30 for name, peak in peaks.items()}

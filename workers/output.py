@@ -1,11 +1,11 @@
-"""Output that outlives its reader: Ctrl-C ends a `tee` too, and the run has yet to finish its step and save."""
+"""Keeps a closed output pipe from ending the run. Ctrl-C ends a `tee` too, while the run has yet to save."""
 
 import io
 import sys
 from typing import Any
 
 
-class _Forgiving(io.FileIO):
+class _BrokenPipeTolerantFile(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -14,9 +14,9 @@ class _Forgiving(io.FileIO):
 
 
 def outlive_readers() -> None:
-    """For the rest of the process."""
+    """Makes stdout and stderr discard what is written to a broken pipe, for the rest of the process."""
     for name in ("stdout", "stderr"):
         if old := getattr(sys, name):
             old.flush()
-            file = io.BufferedWriter(_Forgiving(old.fileno(), "w", closefd=False))
+            file = io.BufferedWriter(_BrokenPipeTolerantFile(old.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(file, old.encoding, old.errors, line_buffering=True))

@@ -17,6 +17,7 @@ from conf.setting import MODULE_PREFIX, split_import_path
 
 
 def load_import_path(text: str, key: str) -> Callable[..., Any]:
+    """Returns the function that `text` names, as in `file.py:function`. Errors name the config key `key`."""
     located = split_import_path(text)
     if located is None:
         raise ConfigError(f"{key}={text} does not name a function. Write file.py:function or module.function.")
@@ -24,7 +25,7 @@ def load_import_path(text: str, key: str) -> Callable[..., Any]:
 
 
 def load_module(path: str, key: str) -> ModuleType:
-    """`path` is a file or `pkg://module`. `key` is the config key to blame."""
+    """Imports `path`, which is a file or `pkg://module`, once. Errors name the config key `key`."""
     if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
         raise ResourceUnavailable(f"There is no file {path}. Point {key} at a Python file.")
     try:
@@ -37,6 +38,7 @@ def load_module(path: str, key: str) -> ModuleType:
 
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
+    """Returns the callable `name` from the file or `pkg://module` at `path`. Errors name the config key `key`."""
     module = load_module(path, key)
     function = getattr(module, name, None)
     if not callable(function):
@@ -49,7 +51,7 @@ def load_function(path: str, name: str, key: str) -> Callable[..., Any]:
 def _import(path: str) -> ModuleType:
     if path.startswith(MODULE_PREFIX):
         return importlib.import_module(path.removeprefix(MODULE_PREFIX))
-    # A name of its own, so that a user's `math.py` shadows nothing.
+    # The module gets a unique name, so that a user's `math.py` shadows nothing.
     loader = SourceFileLoader(f"user_code_{hashlib.sha256(path.encode()).hexdigest()[:12]}", path)
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None

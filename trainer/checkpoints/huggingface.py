@@ -28,43 +28,52 @@ Reader = Callable[[Sequence[str]], dict[str, Tensor]]
 
 
 def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = None) -> None:
-    """`out` appears only once it is whole. `base` says where a LoRA run's starting model is now."""
+    """Writes the checkpoint's actor to `out` as a Hugging Face model. `out` appears only once it is complete.
+
+    A LoRA adapter is merged into the weights, and is also saved in `adapter/`. `base` is the path of that run's
+    pretrained model, if it has moved.
+    """
     dtype, actor = dtype_named(dtype_name), saved.description["models"]["actor"]
     shapes = dcp.weight_shapes(saved.folder / "actor")
 
     def read_saved(names: Sequence[str], dtype: torch.dtype = dtype) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
-        dcp.load({dcp.WEIGHTS + name: own for name, own in tensors.items()}, saved.folder / "actor")
+        dcp.load({dcp.WEIGHTS + name: tensor for name, tensor in tensors.items()}, saved.folder / "actor")
         return tensors
 
-    draft = staging_path(out.parent)
+    staging = staging_path(out.parent)
     try:
-        shutil.copytree(saved.folder / SMALL_FILES, draft)
-        _declare_dtype(draft / "config.json", dtype)
+        shutil.copytree(saved.folder / SMALL_FILES, staging)
+        _set_config_dtype(staging / "config.json", dtype)
         if actor["lora_scales"]:
-            start, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
-            _save({ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, draft / "adapter" / ADAPTER_FILE)
-            merged = _merging(start, adapter, actor["lora_scales"], dtype)
-            _write_weights(merged, start.weights.shapes, saved.description["export"], dtype, draft)
+            pretrained, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
+            _save(
+                {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, staging / "adapter" / ADAPTER_FILE
+            )
+            merged = _merged_reader(pretrained, adapter, actor["lora_scales"], dtype)
+            _write_weights(merged, pretrained.weights.shapes, saved.description["export"], dtype, staging)
         else:
-            _write_weights(read_saved, shapes, saved.description["export"], dtype, draft)
-        for file in draft.rglob("*.safetensors"):  # The library makes them readable by their owner only.
-            shutil.copymode(draft / "config.json", file)
-        rename_durably(draft, out)
+            _write_weights(read_saved, shapes, saved.description["export"], dtype, staging)
+        for file in staging.rglob("*.safetensors"):  # The library makes them readable by their owner only.
+            shutil.copymode(staging / "config.json", file)
+        rename_durably(staging, out)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _open_base(actor: dict[str, Any], path: str | None) -> PretrainedCheckpoint:
+    """Opens the pretrained model of a LoRA run, and checks that it is the one that the adapter was trained on."""
     base = PretrainedCheckpoint(path or actor["path"], key="--base")
     if not base.has_files(actor["fingerprints"]):
         raise ConfigError(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
     return base
 
 
-def _merging(
+def _merged_reader(
     base: PretrainedCheckpoint, adapter: dict[str, Tensor], scales: dict[str, float], dtype: torch.dtype
 ) -> Reader:
+    """Returns a reader of the pretrained weights with the LoRA adapter merged in."""
+
     def merged(name: str) -> Tensor:
         layer, weight = name.removesuffix(".weight"), base.weights.read(name)
         if layer in scales:
@@ -76,16 +85,20 @@ def _merging(
 
 
 def _write_weights(
-    read: Reader, shapes: dict[str, tuple[int, ...]], notes: dict[str, Any], dtype: torch.dtype, folder: Path
+    read: Reader, shapes: dict[str, tuple[int, ...]], export_info: dict[str, Any], dtype: torch.dtype, folder: Path
 ) -> None:
-    stored_as = notes["stored_as"]
+    """Writes the weights as safetensors files of about `FILE_BYTES`, with an index if there are several.
+
+    `export_info` gives each weight's name in the files, and says which weights are stored transposed.
+    """
+    stored_as, transposed = export_info["stored_as"], export_info["transposed"]
     sizes = {name: math.prod(shapes[name]) * dtype.itemsize for name in stored_as}
     files = list(buckets(sizes, FILE_BYTES))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         _save(
-            {stored_as[name]: own.mT if name in notes["transposed"] else own for name, own in read(names).items()},
+            {stored_as[name]: tensor.mT if name in transposed else tensor for name, tensor in read(names).items()},
             folder / file,
         )
         progress.tick()
@@ -98,12 +111,12 @@ def _write_weights(
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, metadata={"format": "pt"})
-    except SafetensorError as error:  # A full disk, for one.
+    except SafetensorError as error:  # The library raises this for a full disk, among other causes.
         raise OSError(str(error)) from None
 
 
-def _declare_dtype(file: Path, dtype: torch.dtype) -> None:
-    """Transformers loads in the type that the config names, whatever the files hold."""
+def _set_config_dtype(file: Path, dtype: torch.dtype) -> None:
+    """Sets the dtype in `config.json`, since Transformers loads in that dtype whatever the files hold."""
     config = json.loads(file.read_bytes())
     config.setdefault("dtype", None)
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):

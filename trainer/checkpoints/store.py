@@ -1,4 +1,8 @@
-"""The `global_step_N/` folders of a run. One that has that name is whole, whenever a process is killed."""
+"""Lists, opens and commits the `global_step_N/` checkpoints of a run.
+
+A checkpoint is written to a staging folder and then renamed, so a folder with that name is complete no matter when a
+process is killed.
+"""
 
 import json
 import os
@@ -15,17 +19,22 @@ from workers.training import dcp
 
 FORMAT_VERSION = 1
 DESCRIPTION, LATEST = "checkpoint.json", "latest_checkpointed_iteration.txt"
-_UNFINISHED = ".unfinished-"
+_STAGING_PREFIX = ".unfinished-"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A training checkpoint: its folder, and the content of its `checkpoint.json`."""
+
     folder: Path
     description: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """`path` may also be a role's folder within it, or a run folder, which means its newest checkpoint."""
+        """Opens the checkpoint at `path`, and raises ConfigError if it is incomplete or its format is too new.
+
+        `path` may also be a role's folder within a checkpoint, or a run folder, which means its newest checkpoint.
+        """
         folder = path.parent if (path.parent / DESCRIPTION).exists() else path
         if not (folder / DESCRIPTION).exists() and (steps := list_checkpoints(folder)):
             folder = steps[max(steps)]
@@ -51,50 +60,57 @@ class Checkpoint:
 
 
 def list_checkpoints(run_folder: Path) -> dict[int, Path]:
-    """Oldest first."""
+    """Returns the folder of each checkpoint by step, oldest first."""
     names = (re.fullmatch(r"global_step_(\d+)", path.name) for path in run_folder.glob("global_step_*"))
     return dict(sorted((int(name[1]), run_folder / name[0]) for name in names if name))
 
 
 def staging_path(folder: Path) -> Path:
-    """A new name each time: a killed run's workers may still be writing to theirs."""
-    return folder / f"{_UNFINISHED}{uuid.uuid4().hex}"
+    """Returns a new path for a staging folder in `folder`.
+
+    The name is unique, because a killed run's workers may still be writing to an old staging folder.
+    """
+    return folder / f"{_STAGING_PREFIX}{uuid.uuid4().hex}"
 
 
 def remove_staging_dirs(run_folder: Path) -> None:
-    for path in run_folder.glob(f"{_UNFINISHED}*"):
+    for path in run_folder.glob(f"{_STAGING_PREFIX}*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
-def describe(draft: Path, description: dict[str, Any]) -> Checkpoint:
+def describe(staging: Path, description: dict[str, Any]) -> Checkpoint:
+    """Writes `checkpoint.json` into a staging folder, and returns the checkpoint, which is not yet committed."""
     description = {"format_version": FORMAT_VERSION, **description}
-    (draft / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
-    return Checkpoint(draft, description)
+    (staging / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
+    return Checkpoint(staging, description)
 
 
-def commit(draft: Checkpoint, keep: int | None) -> Checkpoint:
-    """Only then are the oldest beyond `keep` removed."""
-    run_folder = draft.folder.parent
-    folder = run_folder / f"global_step_{draft.step}"
-    rename_durably(draft.folder, folder)
+def commit(staged: Checkpoint, keep: int | None) -> Checkpoint:
+    """Renames a staged checkpoint to `global_step_N`, and marks it as the latest.
+
+    Only after that are all but the newest `keep` checkpoints removed.
+    """
+    run_folder = staged.folder.parent
+    folder = run_folder / f"global_step_{staged.step}"
+    rename_durably(staged.folder, folder)
     marker = run_folder / f"{LATEST}.partial"
-    marker.write_text(str(draft.step), encoding="utf-8")
+    marker.write_text(str(staged.step), encoding="utf-8")
     marker.replace(run_folder / LATEST)
     for old in list(list_checkpoints(run_folder).values())[:-keep] if keep else []:
         shutil.rmtree(old.rename(staging_path(run_folder)), ignore_errors=True)  # A busy file must not end the run.
         progress.tick()
-    return Checkpoint(folder, draft.description)
+    return Checkpoint(folder, staged.description)
 
 
-def rename_durably(draft: Path, folder: Path) -> None:
-    """Even after a power cut, `folder` is whole or absent."""
-    for path in (*draft.rglob("*"), draft):
-        _flush(path)
-    draft.rename(folder)
-    _flush(folder.parent)
+def rename_durably(staging: Path, folder: Path) -> None:
+    """Flushes `staging` to disk and renames it, so that `folder` is complete or absent even after a power cut."""
+    for path in (*staging.rglob("*"), staging):
+        _fsync(path)
+    staging.rename(folder)
+    _fsync(folder.parent)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)

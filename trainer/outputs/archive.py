@@ -1,4 +1,4 @@
-"""Moves what a run would overwrite to `earlier/<k>/`: an earlier run's files, or the steps past a checkpoint."""
+"""Archives to `earlier/<k>/` what a run would overwrite: a previous run's files, or the steps after a checkpoint."""
 
 import itertools
 import json
@@ -14,17 +14,19 @@ METRICS, TRACES, VALIDATION, SAMPLES = "metrics.jsonl", "profile", "val_results"
 
 
 def holds_training(run_folder: Path) -> bool:
+    """Returns whether the folder has any result of training: a step's metrics, a checkpoint or a final model."""
     metrics = run_folder / METRICS
     has_steps = metrics.exists() and b'"timing_s/step"' in metrics.read_bytes()
     return has_steps or bool(list_checkpoints(run_folder)) or any(run_folder.glob("final*"))
 
 
 def present(run_folder: Path, names: tuple[str, ...]) -> dict[Path, Path]:
+    """Maps each of `names` that exists in the run folder to its path within the archive."""
     return {run_folder / name: Path(name) for name in names if (run_folder / name).exists()}
 
 
 def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | None) -> dict[Path, Path]:
-    """Each file that is of a step after `step`, or of any if that is None, and its place in the archive."""
+    """Maps each file of a step after `step` to its path within the archive. If `step` is None, all steps count."""
     last_kept = -1 if step is None else step
     moves = {path: Path(path.name) for number, path in list_checkpoints(run_folder).items() if number > last_kept}
     moves |= present(run_folder, (LATEST,) if moves else ())
@@ -40,7 +42,10 @@ def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | Non
 
 
 def set_aside(run_folder: Path, moves: dict[Path, Path], step: int | None) -> None:
-    """The metrics up to `step` also stay."""
+    """Moves the files in `moves` to a new archive folder.
+
+    If `step` is given, the metrics file is copied instead, and keeps its lines up to that step.
+    """
     if not moves:
         return
     candidates = (run_folder / "earlier" / str(number) for number in itertools.count(1))
@@ -57,7 +62,10 @@ def set_aside(run_folder: Path, moves: dict[Path, Path], step: int | None) -> No
 
 
 def _bytes_up_to(metrics: Path, step: int) -> int:
-    """A line that a kill cut short is past the checkpoint, which is published after its step's line."""
+    """Returns the size of the metrics file's lines up to and including `step`.
+
+    A line that a kill cut short counts as later, since a checkpoint is committed only after its step's line is written.
+    """
     size = 0
     for line in metrics.read_bytes().splitlines(keepends=True):
         try:

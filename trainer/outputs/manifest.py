@@ -1,4 +1,4 @@
-"""What a run was made from, for telling two runs apart later."""
+"""Builds `manifest.json`, which records the software, hardware, data, model and code that a run used."""
 
 import hashlib
 import os
@@ -37,14 +37,15 @@ _PACKAGES = (
 
 
 def describe_job(job: "Job") -> dict[str, Any]:
+    """Returns a job's manifest. The lists of devices and workers are left empty, to be filled once they start."""
     splits = {"train": job.train_rows, "val": job.val_rows}
     sources = [part.source for rows in splits.values() for part in rows.parts]
     return {
         "format_version": FORMAT_VERSION,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
-        "commit": _commit(),
+        "commit": _git_commit(),
         "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), "devices": []},
-        "data": {source.label: {"rows": len(source), "fingerprint": _of_source(source)} for source in sources},
+        "data": {source.label: {"rows": len(source), "fingerprint": _source_fingerprint(source)} for source in sources},
         "rows": {name: {"kept": len(rows), **rows.dropped} for name, rows in splits.items()},
         "total_steps": job.total_steps,
         "model": {
@@ -52,19 +53,21 @@ def describe_job(job: "Job") -> dict[str, Any]:
             "fingerprints": job.pretrained.fingerprints,
             "chat_template": hashlib.sha256(str(job.processor.chat_template).encode()).hexdigest(),
         },
-        "code": {file: fingerprint(Path(file)) for file in _own_code(job)},
+        "code": {file: fingerprint(Path(file)) for file in _user_code_files(job)},
         "workers": [],
     }
 
 
-def _own_code(job: "Job") -> list[str]:
-    """The Python files that the config names: rewards, losses and the like, but not what those import."""
-    values = [own for _, value in flat(asdict(job.config)) for own in (value if isinstance(value, list) else [value])]
+def _user_code_files(job: "Job") -> list[str]:
+    """Returns the Python files that the config names, such as rewards and losses, but not what those import."""
+    values = []
+    for _, value in flat(asdict(job.config)):
+        values += value if isinstance(value, list) else [value]
     files = (re.fullmatch(r"(.+\.py)(:[\w.]+)?", value) for value in values if isinstance(value, str))
     return [file[1] for file in files if file and os.path.isfile(file[1])]
 
 
-def _of_source(source: "Source") -> str:
+def _source_fingerprint(source: "Source") -> str:
     return fingerprint(Path(source.label)) if os.path.isfile(source.label) else source.version
 
 
@@ -75,8 +78,8 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _commit() -> str | None:
-    """Only when running from a checkout."""
+def _git_commit() -> str | None:
+    """Returns LookOnce's Git commit, or None if it is not running from a checkout."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return None

@@ -1,4 +1,4 @@
-"""What the driver sends to a tracker's process. Plain values, so that the process imports no PyTorch."""
+"""The messages that the driver sends to a tracker's process. They are plain values, so it needs no PyTorch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,24 +9,28 @@ STEP = "training/global_step"
 
 @dataclass(frozen=True)
 class TrackerSetup:
+    """The first message to a tracker's process, with all that it needs to start or resume a run."""
+
     folder: Path  # Each library keeps its files in the subfolder of its name.
     run_id: str
     project: str
     name: str
     group: str | None
-    config: dict[str, Any]  # Without secrets.
+    config: dict[str, Any]  # The run's config, with secrets hidden.
     first_step: int  # A resumed run may have sent this step and later ones before.
     offline: bool = False  # False leaves the mode to the library's own settings.
 
 
 @dataclass(frozen=True)
 class TrackedSample:
+    """A prompt and one of its responses, as a tracker displays them."""
+
     row: int
     prompt: str
     response: str
     answer: str
     score: float
-    images: list[bytes]  # PNG
+    images: list[bytes]  # Each is a PNG file's content.
 
     @property
     def caption(self) -> str:
@@ -39,20 +43,28 @@ class TrackedSample:
 
 @dataclass(frozen=True)
 class Entry:
+    """One step's metrics and samples."""
+
     step: int
     metrics: dict[str, float]
-    samples: dict[str, list[TrackedSample]] = field(default_factory=dict)  # Under `train` and `val`.
+    samples: dict[str, list[TrackedSample]] = field(default_factory=dict)  # The keys are `train` and `val`.
 
 
 @dataclass(frozen=True)
 class End:
+    """The last message to a tracker's process, which makes it finish the run."""
+
     failed: bool
 
 
 class Client(Protocol):
-    """A module of `clients` has one, made from a `TrackerSetup`. Any call may fail, or never return."""
+    """The interface to one tracker's library.
 
-    place: str  # Where the user finds the run.
+    Each module of `clients` has a `Client` that is constructed from a `TrackerSetup`. Any call may fail, or never
+    return.
+    """
+
+    place: str  # Tells the user where to find the run: a URL, or a command.
 
     def log(self, entry: Entry) -> None: ...
 

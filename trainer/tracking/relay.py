@@ -21,45 +21,52 @@ from trainer.tracking.messages import End, Entry, TrackerSetup
 log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 30.0
-MAX_BACKLOG = 100  # Entries. Past it they lose their samples, whose images would fill the memory.
+MAX_BACKLOG = 100  # Past this many queued entries, new ones lose their samples, whose images would fill the memory.
 
 
 class Relay:
+    """Starts one tracker's process, and forwards messages to it from a thread.
+
+    If the tracker fails, it is started once more in offline mode. If that fails too, the run goes on without it.
+    """
+
     def __init__(self, name: str, setup: TrackerSetup, environment: dict[str, str], say: Callable[[str], None]) -> None:
         self.name = name
         self.environment = environment
         self.say = say
-        self._waiting: queue.SimpleQueue[Entry | End] = queue.SimpleQueue()
+        self._backlog: queue.SimpleQueue[Entry | End] = queue.SimpleQueue()
         self._unsent: Entry | End | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._abandoned = False
-        self._thread = threading.Thread(target=self._work, args=(setup,), name=f"tracker-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(setup,), name=f"tracker-{name}", daemon=True)
         self._thread.start()
 
     def send(self, message: Entry | End) -> None:
-        if isinstance(message, Entry) and self._waiting.qsize() >= MAX_BACKLOG:
+        """Queues a message without blocking. It is dropped if the tracker is off."""
+        if isinstance(message, Entry) and self._backlog.qsize() >= MAX_BACKLOG:
             message = replace(message, samples={})
         if self._thread.is_alive():
-            self._waiting.put(message)
+            self._backlog.put(message)
 
     def wait(self, seconds: float) -> None:
+        """Waits up to `seconds` for the tracker to finish."""
         self._thread.join(max(seconds, 0))
 
     def abandon(self) -> None:
-        """Ends the process, if it is still at work."""
+        """Kills the tracker's process and its children, if it is still running."""
         with self._lock:
             self._abandoned = True
             if self._thread.is_alive():
                 self._warn("is still busy, and is not awaited any longer. metrics.jsonl has every step")
             if self._process and self._process.poll() is None:
                 with contextlib.suppress(psutil.Error):
-                    for helper in psutil.Process(self._process.pid).children(recursive=True):
-                        helper.kill()
+                    for child in psutil.Process(self._process.pid).children(recursive=True):
+                        child.kill()
                 self._process.kill()
         self._thread.join(1)
 
-    def _work(self, setup: TrackerSetup) -> None:
+    def _run(self, setup: TrackerSetup) -> None:
         problem = self._attempt(setup)
         if problem and not setup.offline and not self._abandoned:
             self._warn(f"goes on offline: {problem}")
@@ -68,16 +75,16 @@ class Relay:
             self._warn(f"is off for the rest of this run: {problem}")
 
     def _attempt(self, setup: TrackerSetup) -> str | None:
-        """Feeds one process until the run ends, or says why it could not."""
+        """Starts a tracker's process and feeds it until the run ends. Returns why that failed, or None on success."""
         timeout = 0 if setup.offline else START_TIMEOUT_S
-        words = [sys.executable, "-m", tracker_process.__name__, self.name, str(timeout)]
+        command = [sys.executable, "-m", tracker_process.__name__, self.name, str(timeout)]
         with self._lock:
             if self._abandoned:
                 return None
             try:
                 # In a session of its own it has no terminal to prompt at, and Ctrl-C leaves it time to finish.
                 self._process = process = subprocess.Popen(
-                    words,
+                    command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
@@ -91,7 +98,7 @@ class Relay:
             _write(inbox, setup)
             reply = answers.readline().decode().strip()
             if reply.startswith(tracker_process.STARTED):
-                self.say(self._hidden(f"{self.name}: {reply.removeprefix(tracker_process.STARTED)}"))
+                self.say(self._redact(f"{self.name}: {reply.removeprefix(tracker_process.STARTED)}"))
                 reply = ""
                 self._feed(inbox, answers)
                 process.wait()
@@ -101,25 +108,25 @@ class Relay:
         return reply or f"its process ended with status {process.returncode}"
 
     def _feed(self, inbox: IO[bytes], answers: IO[bytes]) -> None:
-        listener = threading.Thread(target=self._listen, args=(answers,), daemon=True)
+        listener = threading.Thread(target=self._log_errors, args=(answers,), daemon=True)
         listener.start()
         while not isinstance(self._unsent, End):
-            self._unsent = self._unsent or self._waiting.get()  # Kept for the next process, if this one has died.
+            self._unsent = self._unsent or self._backlog.get()  # It is kept for a retry if this process dies.
             if isinstance(self._unsent, Entry):
                 _write(inbox, self._unsent)
                 self._unsent = None
         _write(inbox, self._unsent)
         listener.join()
 
-    def _listen(self, answers: IO[bytes]) -> None:
+    def _log_errors(self, answers: IO[bytes]) -> None:
         with answers:
             for line in answers:
                 self._warn(f"reports: {line.decode().strip()}")
 
     def _warn(self, text: str) -> None:
-        log.warning("The tracker %s %s.", self.name, self._hidden(text).rstrip("."))
+        log.warning("The tracker %s %s.", self.name, self._redact(text).rstrip("."))
 
-    def _hidden(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         return without_secrets_of(self.environment, text)
 
 

@@ -1,6 +1,7 @@
-"""`python -m trainer.tracking.tracker_process NAME SECONDS`: hands what arrives on stdin to one tracker's library.
+"""The child process that passes the messages on its stdin to one tracker's library.
 
-It answers with one line once it has started, and one for each error. What the library prints is dropped.
+It runs as `python -m trainer.tracking.tracker_process NAME SECONDS`, where SECONDS limits the library's start-up. It
+answers with one line once it has started, and one for each error. What the library prints is dropped.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ ORPHAN_TIMEOUT_S, EXIT_TIMEOUT_S = 60, 10
 
 
 def serve(name: str, start_timeout_s: float, inbox: BinaryIO, answer: Callable[[str], None]) -> None:
+    """Starts the tracker's client, and logs each entry from `inbox` until the run ends."""
     setup = pickle.load(inbox)
     module = importlib.import_module(f"trainer.tracking.clients.{name}")
     # The alarm ends this process wherever the library is stuck, also when no driver is left to do it.
@@ -44,7 +46,7 @@ def _receive(inbox: BinaryIO) -> Entry | End:
 
 def main(name: str, start_timeout_s: str) -> None:
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.dup(1)
-    for stream in (0, 1):  # A prompt finds nothing to read.
+    for stream in (0, 1):  # A login prompt must not read the messages, nor a print reach the driver.
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
 
     def answer(text: str) -> None:
@@ -55,7 +57,7 @@ def main(name: str, start_timeout_s: str) -> None:
         serve(name, float(start_timeout_s), inbox, answer)
     except Exception as error:
         answer(f"{type(error).__name__}: {error}")
-        os._exit(1)  # Without the library's exit handlers, which would wait for its server once more.
+        os._exit(1)  # This skips the library's exit handlers, which would wait for its server once more.
     signal.alarm(EXIT_TIMEOUT_S)
 
 

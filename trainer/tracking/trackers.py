@@ -15,7 +15,7 @@ from trainer.tracking.messages import End, Entry, TrackerSetup
 from trainer.tracking.relay import Relay
 
 FINISH_TIMEOUT_S = 60.0
-# Each library's own rule, which it would apply only once the run has started.
+# These are the libraries' rules for project names, which they would apply only once the run has started.
 _PROJECT_NAMES = {
     "wandb": (r"[^/\\#?%:]{1,128}", "up to 128 characters, and none of / \\ # ? % :"),
     "swanlab": (r"[0-9a-zA-Z_+.-]{1,100}", "up to 100 of the letters A to Z, digits and _ + . -"),
@@ -23,11 +23,12 @@ _PROJECT_NAMES = {
 
 
 def tracker_names(config: Config) -> list[str]:
-    """Each is also the name of its package, its extra and its module in `clients`."""
+    """Returns the configured trackers' names. Each also names its package, its extra and its module in `clients`."""
     return [name for name in dict.fromkeys(config.trainer.logger) if name != "console"]
 
 
 def missing_trackers(config: Config) -> Iterator[str]:
+    """Yields an error message for each configured tracker that is not installed."""
     for name in tracker_names(config):
         spec = importlib.util.find_spec(name)
         if not (spec and spec.origin):  # A folder of logs named `wandb` has a spec too.
@@ -35,7 +36,7 @@ def missing_trackers(config: Config) -> Iterator[str]:
 
 
 def tracker_conflicts(config: Config) -> Iterator[str]:
-    """What is wrong on any machine."""
+    """Yields an error message for each tracker setting that would be wrong on any machine."""
     trainer, names = config.trainer, tracker_names(config)
     for name, (pattern, rule) in _PROJECT_NAMES.items():
         if name in names and not re.fullmatch(pattern, trainer.project_name):
@@ -49,7 +50,10 @@ def tracker_conflicts(config: Config) -> Iterator[str]:
 
 
 class Trackers:
-    """A context whose end waits a bounded time for the uploads. Nothing is recorded before `start`."""
+    """Sends a run's entries to all configured trackers.
+
+    Nothing is recorded before `start`. Leaving the context waits up to `FINISH_TIMEOUT_S` for the uploads.
+    """
 
     def __init__(self, config: Config, in_sweep: bool = False) -> None:
         self.config = config
@@ -77,7 +81,10 @@ class Trackers:
             self.relays = []
 
     def start(self, run_folder: Path, run_id: str, first_step: int, say: Callable[[str], None]) -> None:
-        """After a restart they go on as for a resumed run."""
+        """Starts each tracker's process.
+
+        After a restart of the workers, call it again: the trackers then continue as they do for a resumed run.
+        """
         self._finish(failed=True)
         trainer, config = self.config.trainer, shown_config(self.config)
         folder = run_folder / "trackers"
@@ -85,8 +92,8 @@ class Trackers:
             folder, run_id, trainer.project_name, self.run_name, trainer.wandb.group, config, first_step
         )
         for name in tracker_names(self.config):
-            own = replace(setup, offline=name == "tensorboard")
-            self.relays.append(Relay(name, own, _environment(self.config), say))
+            tracker_setup = replace(setup, offline=name == "tensorboard")
+            self.relays.append(Relay(name, tracker_setup, _environment(self.config), say))
 
     def log(self, entry: Entry) -> None:
         for relay in self.relays:
@@ -94,10 +101,11 @@ class Trackers:
 
 
 def _environment(config: Config) -> dict[str, str]:
+    """Returns the environment of a tracker's process."""
     # verl's trackers run in a Ray worker, so its commands pass their variables this way.
-    typed = config.ray_kwargs.ray_init.env_vars
+    ray_variables = config.ray_kwargs.ray_init.env_vars
     variables = {"WANDB_ERROR_REPORTING": "false", **os.environ}
-    variables |= {name: value for name, value in typed.items() if name.startswith(("WANDB_", "SWANLAB_"))}
+    variables |= {name: value for name, value in ray_variables.items() if name.startswith(("WANDB_", "SWANLAB_"))}
     variables.pop("SWANLAB_DEBUG", None)  # It writes the saved key to a log in the run folder.
     if config.trainer.wandb.host:
         variables["WANDB_BASE_URL"] = config.trainer.wandb.host

@@ -17,8 +17,8 @@ from conf.errors import ConfigError, RunFailure
 from conf.trainer_schema import TrainerConfig
 from trainer.watchdog import diagnosis
 from trainer.watchdog.diagnosis import FailureReport, Phase
-from trainer.watchdog.failure_dump import driver_stack, save_evidence
-from trainer.watchdog.monitored_executor import LOOK_TIMEOUT_S, MonitoredExecutor, WorkerStatus
+from trainer.watchdog.failure_dump import driver_stack, save_failure_dump
+from trainer.watchdog.monitored_executor import POLL_TIMEOUT_S, MonitoredExecutor, WorkerStatus
 from trainer.watchdog.phases import SHUT_DOWN, START_UP
 from workers.cluster.group import Executor
 from workers.cluster.worker_process import CallFailure, WorkerError
@@ -26,33 +26,39 @@ from workers.liveness import progress
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_S = 0.5
-LEAST_WITHOUT_WORKERS_S = 60  # Ray shuts down in silence, however short the limit is.
-# After a stall, the main thread has so long to notice; then it is interrupted, and has so long again.
+POLL_EVERY_S = 0.5
+MIN_TIMEOUT_WITHOUT_WORKERS_S = 60  # Ray reports no progress while it shuts down.
+# After a stall, the main thread has NOTICE_S to notice. Then it is interrupted, and has LAST_CHANCE_S to react.
 NOTICE_S, LAST_CHANCE_S = 2, 10
 _WAKE_SIGNAL = signal.SIGURG  # Nothing else sends it, and by default it does nothing.
 
 
-class _Woken(BaseException):
-    """No `Exception`, which a reward or a library would swallow."""
+class _Interrupted(BaseException):
+    """Interrupts a stuck main thread. It is not an `Exception`, which a reward or a library would swallow."""
 
 
 class Watchdog:
+    """Polls the workers from a thread, and fails the run with a diagnosis when one dies or nothing makes progress.
+
+    Without a run `folder`, a stall only logs a warning: a download, or the user's data preparation, reports no
+    progress.
+    """
+
     def __init__(self, config: TrainerConfig, folder: Path | None = None) -> None:
-        """Without a run `folder` it only warns: a download, or the user's own preparation, reports no progress."""
         self.folder = folder
         self._phase_limit = config.phase_timeout_s or math.inf
         self._start_limit = config.startup_timeout_s or max(3 * self._phase_limit, 600)
         self._stage: str | None = START_UP
         self._step: int | None = None
-        self._crew: MonitoredExecutor | None = None
-        self._verdict: FailureReport | None = None
-        self._reported = ""  # The failure that is on its way out. Ray may yet hang as it shuts down.
-        self._judging = threading.Lock()
+        self._monitored: MonitoredExecutor | None = None
+        self._report: FailureReport | None = None
+        # The failure that is being raised. If Ray then hangs as it shuts down, the next report starts with it.
+        self._earlier_failure = ""
+        self._diagnosis_lock = threading.Lock()
         self._noticed, self._closed = threading.Event(), threading.Event()
         self._last_counts: object = None
-        self._quiet_s = 0.0
-        self._stopped_s: dict[str, float] = {}
+        self._quiet_s = 0.0  # Seconds since any process made progress.
+        self._stopped_s: dict[str, float] = {}  # Seconds for which each frozen or cut-off worker has been so.
 
     def __enter__(self) -> Self:
         self._can_wake = threading.current_thread() is threading.main_thread()
@@ -63,144 +69,163 @@ class Watchdog:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
-            self._conclude(error)
+            self._raise_diagnosed(error)
         finally:
             self._closed.set()
             if self._can_wake:
                 signal.signal(_WAKE_SIGNAL, self._old_handler)
 
     def enter(self, stage: str | None, step: int | None = None) -> None:
-        """Without a `stage`, the phase is that of the workers' calls."""
+        """Records the driver's stage and step. If `stage` is None, the phase follows the calls to the workers."""
         self._stage, self._step = stage, step
         progress.tick()
 
     @contextlib.contextmanager
     def over(self, executor: Executor) -> Iterator[MonitoredExecutor]:
-        """Workers that are started through the crew end with the context. Their failure is a `WorkerError`."""
+        """Yields a monitored wrapper of `executor`, and ends the workers started through it when the context ends.
+
+        A worker's failure leaves the context as a `WorkerError`, or as a `RunFailure` if a restart cannot help.
+        """
         self.enter(START_UP)
-        self._crew = crew = MonitoredExecutor(executor)
-        self._reported = ""
+        self._monitored = monitored = MonitoredExecutor(executor)
+        self._earlier_failure = ""
         error = None
         try:
-            yield crew
+            yield monitored
         except BaseException as raised:
             error = raised
             raise
         finally:
             try:
-                self._conclude(error)
+                self._raise_diagnosed(error)
             finally:
                 self.enter(SHUT_DOWN)
-                crew.end()
+                monitored.end()
                 executor.release()
 
-    def _conclude(self, error: BaseException | None) -> None:
-        """Raises the cause in place of `error`, which may be only a consequence."""
+    def _raise_diagnosed(self, error: BaseException | None) -> None:
+        """Raises the diagnosed cause, if there is one, in place of `error`, which may be only a consequence."""
         self._noticed.set()
-        with self._judging:
-            if self._verdict is None and isinstance(error, Exception) and not isinstance(error, ConfigError):
-                self._verdict = self._judge_error(error)
-            verdict, self._verdict, self._crew = self._verdict, None, None
+        with self._diagnosis_lock:
+            if self._report is None and isinstance(error, Exception) and not isinstance(error, ConfigError):
+                self._report = self._diagnose_error(error)
+            report, self._report, self._monitored = self._report, None, None
             self._noticed.clear()
-        if verdict and isinstance(error, Exception | _Woken):
-            self._reported = f"{verdict.text}\nAnd then: "
-            raise (WorkerError if verdict.may_restart else RunFailure)(verdict.text) from None
+        if report and isinstance(error, Exception | _Interrupted):
+            self._earlier_failure = f"{report.text}\nAnd then: "
+            raise (WorkerError if report.may_restart else RunFailure)(report.text) from None
 
-    def _judge_error(self, error: Exception) -> FailureReport | None:
-        crew, moment = self._crew, self._moment()
-        if crew:
-            crew.look()
-        if not crew or not (crew.deaths or isinstance(error, CallFailure)):
-            return None if isinstance(error, RunFailure) else diagnosis.of_driver(error, moment)
-        members = crew.examine()
+    def _diagnose_error(self, error: Exception) -> FailureReport | None:
+        """Returns the report for an error that reached the driver, or None if the error needs no diagnosis."""
+        monitored, driver_phase = self._monitored, self._driver_phase()
+        if monitored:
+            monitored.poll()
+        if not monitored or not (monitored.deaths or isinstance(error, CallFailure)):
+            return None if isinstance(error, RunFailure) else diagnosis.diagnose_driver_error(error, driver_phase)
+        workers = monitored.examine()
         if not isinstance(error, CallFailure):
-            return self._judge_death(crew, members)
-        own = next(member for member in members if (member.pool, member.rank) == (error.pool, error.rank))
-        if crew.deaths and crew.deaths[0] != own.name and moment.phase != SHUT_DOWN:
-            return self._judge_death(crew, members)
-        if not crew.deaths and any(member.is_stopped for member in members):  # Ray gave up on it before we did.
-            stall = diagnosis.of_stall(members, moment, f"{max(self._stopped_s.values(), default=0):.0f} s", "")
-            return self._recorded(replace(stall, text=f"{stall.text}\nThen a call failed:\n{error}"), members)
-        own.phase = error.phase  # A call that raised counts as answered.
-        details = (error.is_death and crew.pools[own.pool].cause_of_death(own.rank)) or error.details
-        judge = diagnosis.of_death if error.is_death or own.has_died else diagnosis.of_error
-        return self._recorded(judge(own, details, moment), members)
+            return self._diagnose_death(monitored, workers)
+        failed = next(worker for worker in workers if (worker.pool, worker.rank) == (error.pool, error.rank))
+        if monitored.deaths and monitored.deaths[0] != failed.name and driver_phase.phase != SHUT_DOWN:
+            return self._diagnose_death(monitored, workers)
+        if not monitored.deaths and any(worker.is_stopped for worker in workers):
+            # Ray gave up on the frozen worker before the watchdog did.
+            stall = diagnosis.diagnose_stall(
+                workers, driver_phase, f"{max(self._stopped_s.values(), default=0):.0f} s", ""
+            )
+            return self._save_dump(replace(stall, text=f"{stall.text}\nThen a call failed:\n{error}"), workers)
+        failed.phase = error.phase  # A call that raised counts as finished, so the worker looks idle.
+        details = (error.is_death and monitored.pools[failed.pool].cause_of_death(failed.rank)) or error.details
+        diagnose = diagnosis.diagnose_death if error.is_death or failed.has_died else diagnosis.diagnose_error
+        return self._save_dump(diagnose(failed, details, driver_phase), workers)
 
-    def _judge_death(self, crew: MonitoredExecutor, members: list[WorkerStatus]) -> FailureReport:
-        first = next(member for member in members if member.name == crew.deaths[0])
-        cause = crew.pools[first.pool].cause_of_death(first.rank)
-        return self._recorded(diagnosis.of_death(first, cause, self._moment()), members)
+    def _diagnose_death(self, monitored: MonitoredExecutor, workers: list[WorkerStatus]) -> FailureReport:
+        first = next(worker for worker in workers if worker.name == monitored.deaths[0])
+        cause = monitored.pools[first.pool].cause_of_death(first.rank)
+        return self._save_dump(diagnosis.diagnose_death(first, cause, self._driver_phase()), workers)
 
     def _watch(self) -> None:
         before = time.monotonic()
-        while not self._closed.wait(LOOK_EVERY_S):
+        while not self._closed.wait(POLL_EVERY_S):
             # Time for which the driver itself was suspended, as by Ctrl-Z, does not count.
             now = time.monotonic()
-            elapsed, before = min(now - before, 2 * (LOOK_EVERY_S + LOOK_TIMEOUT_S)), now
-            with self._judging:
-                if self._verdict is None and not self._noticed.is_set():
-                    self._verdict = self._look(elapsed)
-                    if self._verdict and self._crew:
-                        self._crew.end()
-            if verdict := self._verdict:
-                self._see_that_it_ends(verdict)
+            elapsed, before = min(now - before, 2 * (POLL_EVERY_S + POLL_TIMEOUT_S)), now
+            with self._diagnosis_lock:
+                if self._report is None and not self._noticed.is_set():
+                    self._report = self._check_workers(elapsed)
+                    if self._report and self._monitored:
+                        self._monitored.end()
+            if report := self._report:
+                self._ensure_driver_stops(report)
 
-    def _look(self, elapsed: float) -> FailureReport | None:
-        crew = self._crew
-        # A look after it was seen, since a call that fails meanwhile says more. At shut-down, engines end on purpose.
-        if crew and crew.deaths and self._stage != SHUT_DOWN:
-            return self._judge_death(crew, crew.examine())
-        members = crew.look() if crew else []
-        counts = progress.count(), [(own.ticks, own.answers) for member in members for own in member.processes]
-        self._quiet_s, self._last_counts = self._quiet_s + elapsed if counts == self._last_counts else 0, counts
-        # The others may have hours of work left, or be loading, but such a process is not merely slow.
-        frozen = (member.name for member in members if member.is_stopped or member.is_cut_off)
+    def _check_workers(self, elapsed: float) -> FailureReport | None:
+        """Polls the workers, and returns a report if one has died or the time without progress is over the limit."""
+        monitored = self._monitored
+        # A death is reported one poll after it was seen, since a call that fails meanwhile says more.
+        # At shut-down, engines end on purpose.
+        if monitored and monitored.deaths and self._stage != SHUT_DOWN:
+            return self._diagnose_death(monitored, monitored.examine())
+        workers = monitored.poll() if monitored else []
+        processes = [process for worker in workers for process in worker.processes]
+        counts = progress.count(), [(process.ticks, process.finished_calls) for process in processes]
+        self._quiet_s = self._quiet_s + elapsed if counts == self._last_counts else 0
+        self._last_counts = counts
+        # A frozen or cut-off worker is timed separately: the others may go on working or loading for hours.
+        frozen = (worker.name for worker in workers if worker.is_stopped or worker.is_cut_off)
         self._stopped_s = {name: self._stopped_s.get(name, -elapsed) + elapsed for name in frozen}
         limit, key = self._phase_limit, "trainer.phase_timeout_s"
         if max(self._stopped_s.values(), default=0) < limit:
             if self._stage == START_UP:
                 limit, key = self._start_limit, "trainer.startup_timeout_s"
-            elif not crew:
-                limit = max(limit, LEAST_WITHOUT_WORKERS_S)
+            elif not monitored:
+                limit = max(limit, MIN_TIMEOUT_WITHOUT_WORKERS_S)
             if self._quiet_s < limit:
                 return None
-        return self._judge_stall(f"{limit:g} s ({key})")
+        return self._diagnose_stall(f"{limit:g} s ({key})")
 
-    def _judge_stall(self, wait: str) -> FailureReport | None:
+    def _diagnose_stall(self, duration: str) -> FailureReport | None:
         self._quiet_s, self._stopped_s = 0, {}
         if not self.folder:
-            log.warning("The model and data are still being fetched and checked after %s:\n%s", wait, driver_stack())
+            log.warning(
+                "The model and data are still being fetched and checked after %s:\n%s", duration, driver_stack()
+            )
             return None
-        members = self._crew.examine() if self._crew else []
-        return self._recorded(diagnosis.of_stall(members, self._moment(), wait, driver_stack()), members)
+        workers = self._monitored.examine() if self._monitored else []
+        return self._save_dump(
+            diagnosis.diagnose_stall(workers, self._driver_phase(), duration, driver_stack()), workers
+        )
 
-    def _recorded(self, verdict: FailureReport, members: list[WorkerStatus]) -> FailureReport:
+    def _save_dump(self, report: FailureReport, workers: list[WorkerStatus]) -> FailureReport:
+        """Writes the failure dump, and returns the report with the dump's location added."""
         assert self.folder
-        place = save_evidence(self.folder, verdict.text, members, driver_stack())
-        return replace(verdict, text=f"{self._reported}{verdict.text}\n{place}")
+        dump_location = save_failure_dump(self.folder, report.text, workers, driver_stack())
+        return replace(report, text=f"{self._earlier_failure}{report.text}\n{dump_location}")
 
-    def _moment(self) -> Phase:
-        return Phase(self._stage or (self._crew.phase if self._crew else START_UP), self._step)
+    def _driver_phase(self) -> Phase:
+        return Phase(self._stage or (self._monitored.phase if self._monitored else START_UP), self._step)
 
-    def _see_that_it_ends(self, verdict: FailureReport) -> None:
-        """Ending the workers fails the driver's calls to them. But it may be the driver that is stuck."""
+    def _ensure_driver_stops(self, report: FailureReport) -> None:
+        """Interrupts the main thread if it does not notice the failure, and exits the process as a last resort.
+
+        Ending the workers fails the driver's calls to them, but it may be the driver itself that is stuck.
+        """
 
         def is_noticed_within(seconds: float) -> bool:
             deadline = time.monotonic() + seconds
-            while self._verdict is verdict and not self._noticed.is_set():
+            while self._report is report and not self._noticed.is_set():
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(0.05)
             return True
 
-        if is_noticed_within(NOTICE_S if verdict.is_stall else self._phase_limit):
+        if is_noticed_within(NOTICE_S if report.is_stall else self._phase_limit):
             return
         if self._can_wake:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)
         if not is_noticed_within(LAST_CHANCE_S):
-            print(f"Failed: {verdict.text}", file=sys.stderr, flush=True)
+            print(f"Failed: {report.text}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _on_wake(self, *_: object) -> None:
-        if self._verdict and not self._noticed.is_set():
-            raise _Woken
+        if self._report and not self._noticed.is_set():
+            raise _Interrupted

@@ -1,4 +1,4 @@
-"""The workers of one attempt at a run, as the watchdog knows them: what each was asked, and how it is."""
+"""Wraps an executor to record each call to the workers, so that the watchdog knows what each one is doing."""
 
 import itertools
 from collections import deque
@@ -14,22 +14,22 @@ from workers.liveness import node_probe, progress
 from workers.liveness.heartbeat import WORKER
 from workers.liveness.node_probe import ProcessStatus
 
-# How long a node has to answer.
-LOOK_TIMEOUT_S, EXAMINE_TIMEOUT_S = 2, 8
+# A node has this long to answer a probe.
+POLL_TIMEOUT_S, EXAMINE_TIMEOUT_S = 2, 8
 _CALLS_KEPT = 256
 
 
 @dataclass
 class WorkerStatus:
-    """One process of a pool, with its children."""
+    """The state of one worker process of a pool, and of its children."""
 
     pool: str
     rank: int
     roles: list[str]
-    phase: str | None  # Of the first call that it has not answered.
-    processes: list[ProcessStatus]  # Its own comes first. Empty until it has started.
+    phase: str | None  # The phase of its oldest unfinished call. None if it is idle.
+    processes: list[ProcessStatus]  # The worker comes first, then its children. Empty until it has started.
     has_died: bool
-    is_cut_off: bool  # Its node does not answer, so the rest is old news.
+    is_cut_off: bool  # Its node does not answer, so the other fields are out of date.
 
     @property
     def name(self) -> str:
@@ -42,12 +42,16 @@ class WorkerStatus:
 
 @dataclass
 class MonitoredPool:
-    crew: "MonitoredExecutor"
+    """A pool that records the phase of each call that it sends."""
+
+    executor: "MonitoredExecutor"
     name: str
     pool: Pool
     roles: list[str] = field(default_factory=list)
-    calls: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_CALLS_KEPT))  # Number and phase.
-    vital: set[tuple[int, int]] = field(default_factory=set)  # Rank and pid of the children that a role lives in.
+    # The sequence number and the phase of each recent call.
+    calls: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_CALLS_KEPT))
+    # The rank and the pid of each process that a role runs in, such as an engine's. Its death is the worker's.
+    essential_pids: set[tuple[int, int]] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.pool)
@@ -57,12 +61,12 @@ class MonitoredPool:
             self.roles.append(role)
         phase = phase_of(role, arguments[0][0] if action == "run" else action)
         self.calls.append((self.calls[-1][0] + 1 if self.calls else 0, phase))
-        pending = self._await(phase, lambda: self.pool.send(action, role, arguments))
+        pending = self._tracked(phase, lambda: self.pool.send(action, role, arguments))
 
         def results() -> list[Any]:
-            answers = self._await(phase, pending)
+            answers = self._tracked(phase, pending)
             if action == "create":
-                self.vital |= {(worker.rank, worker.pid) for worker in answers}
+                self.essential_pids |= {(worker.rank, worker.pid) for worker in answers}
             return answers
 
         return results
@@ -70,20 +74,24 @@ class MonitoredPool:
     def cause_of_death(self, rank: int) -> str:
         return self.pool.cause_of_death(rank)
 
-    def member(self, rank: int, processes: list[ProcessStatus], is_cut_off: bool) -> WorkerStatus:
+    def worker_status(self, rank: int, processes: list[ProcessStatus], is_cut_off: bool) -> WorkerStatus:
+        """Combines the statuses of a rank's processes with the record of the calls that were sent to it."""
         processes = sorted(processes, key=lambda process: process.kind != WORKER)
         # A reward's sandbox may die, and is replaced.
-        needed = [own for own in processes if own.kind == WORKER or (rank, own.pid) in self.vital]
-        processes = [own for own in processes if own in needed or own.state != "dead"]
-        phase = dict(self.calls.copy()).get(processes[0].answers if processes else 0)
+        needed = [
+            process for process in processes if process.kind == WORKER or (rank, process.pid) in self.essential_pids
+        ]
+        processes = [process for process in processes if process in needed or process.state != "dead"]
+        phase = dict(self.calls.copy()).get(processes[0].finished_calls if processes else 0)
         has_died = any(process.state == "dead" for process in processes)
         return WorkerStatus(self.name, rank, self.roles, phase, processes, has_died, is_cut_off)
 
-    def _await(self, phase: str, call: Pending[T]) -> T:
-        if self.crew.has_ended:
+    def _tracked(self, phase: str, call: Pending[T]) -> T:
+        """Runs `call` as the driver's current phase, and labels a `CallFailure` with this pool and that phase."""
+        if self.executor.has_ended:
             raise RunFailure("The watchdog has ended the workers.")
         if phase != BOOKKEEPING:
-            self.crew.phase = phase
+            self.executor.phase = phase
         progress.tick()
         try:
             return call()
@@ -95,14 +103,14 @@ class MonitoredPool:
 
 
 class MonitoredExecutor:
-    """Stands in for an executor, and notes every call."""
+    """An executor's wrapper for one attempt at a run. It records every call, and reports the workers' statuses."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.pools: dict[str, MonitoredPool] = {}
-        self.phase = phase_of("", "create")  # Of the call that the driver last sent or waited for.
+        self.phase = phase_of("", "create")  # The phase of the call that the driver last sent or waited for.
         self.has_ended = False
-        self.deaths: list[str] = []  # As they were noticed. One may bring on others.
+        self.deaths: list[str] = []  # Dead workers' names in the order noticed, since one death may cause others.
         self._seen: dict[tuple[str, int], list[ProcessStatus]] = {}
 
     def devices_by_node(self, kind: str) -> list[int]:
@@ -110,54 +118,61 @@ class MonitoredExecutor:
 
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         return {
-            name: self._watch(name, pool) for name, pool in self.executor.model_pools(kind, shapes, defaults).items()
+            name: self._monitor(name, pool) for name, pool in self.executor.model_pools(kind, shapes, defaults).items()
         }
 
     def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
-        return self._watch("reward", self.executor.reward_pool(count, gpus_each, shares_devices))
+        return self._monitor("reward", self.executor.reward_pool(count, gpus_each, shares_devices))
 
     def share(self, value: T) -> ObjectRef[T]:
         progress.tick()
         return self.executor.share(value)
 
-    def look(self) -> list[WorkerStatus]:
-        return self._members(self._ask(node_probe.read, LOOK_TIMEOUT_S))
+    def poll(self) -> list[WorkerStatus]:
+        """Returns every worker's status, without stacks, and adds newly dead workers to `deaths`."""
+        return self._worker_statuses(self._probe_nodes(node_probe.read, POLL_TIMEOUT_S))
 
     def examine(self) -> list[WorkerStatus]:
-        """With stacks. The stopped come last, since waking them lets the others move."""
-        found = self._ask(node_probe.examine, EXAMINE_TIMEOUT_S, "running")
-        # Only now: a death breaks the others' collectives, and they may report that before it is complete.
-        readings = self._ask(node_probe.read, LOOK_TIMEOUT_S)
-        if any(reading.state == "stopped" for reading in readings):
-            found += self._ask(node_probe.examine, EXAMINE_TIMEOUT_S, "stopped")
-        examined = {(own.pool, own.rank, own.pid): own for own in found}
-        return self._members(
-            [own if own.state == "dead" else examined.get((own.pool, own.rank, own.pid), own) for own in readings]
-        )
+        """Returns every worker's status, with stacks.
+
+        Stopped processes are examined last, since waking them lets the others move on.
+        """
+        found = self._probe_nodes(node_probe.examine, EXAMINE_TIMEOUT_S, "running")
+        # The states are read after the stacks: other ranks may report a broken collective before the process that
+        # broke it has finished dying.
+        processes = self._probe_nodes(node_probe.read, POLL_TIMEOUT_S)
+        if any(process.state == "stopped" for process in processes):
+            found += self._probe_nodes(node_probe.examine, EXAMINE_TIMEOUT_S, "stopped")
+        examined = {(process.pool, process.rank, process.pid): process for process in found}
+        for index, process in enumerate(processes):
+            if process.state != "dead":
+                processes[index] = examined.get((process.pool, process.rank, process.pid), process)
+        return self._worker_statuses(processes)
 
     def end(self) -> None:
-        """Every call that is under way then fails."""
+        """Kills the workers, once. Every call in progress then fails."""
         if not self.has_ended:
             self.has_ended = True
             self.executor.end_workers()
 
-    def _ask(self, function: Any, timeout_s: float, *arguments: Any) -> list[ProcessStatus]:
+    def _probe_nodes(self, function: Any, timeout_s: float, *arguments: Any) -> list[ProcessStatus]:
         return list(itertools.chain(*self.executor.on_nodes(function, timeout_s, *arguments)))
 
-    def _members(self, readings: list[ProcessStatus]) -> list[WorkerStatus]:
+    def _worker_statuses(self, processes: list[ProcessStatus]) -> list[WorkerStatus]:
         fresh: dict[tuple[str, int], list[ProcessStatus]] = {}
-        for reading in readings:
-            fresh.setdefault((reading.pool, reading.rank), []).append(reading)
+        for process in processes:
+            fresh.setdefault((process.pool, process.rank), []).append(process)
         self._seen |= fresh
-        members = [
-            pool.member(rank, self._seen.get((name, rank), []), (name, rank) in self._seen.keys() - fresh.keys())
+        cut_off = self._seen.keys() - fresh.keys()
+        workers = [
+            pool.worker_status(rank, self._seen.get((name, rank), []), (name, rank) in cut_off)
             for name, pool in self.pools.copy().items()
             for rank in range(len(pool))
         ]
-        self.deaths += [member.name for member in members if member.has_died and member.name not in self.deaths]
-        return members
+        self.deaths += [worker.name for worker in workers if worker.has_died and worker.name not in self.deaths]
+        return workers
 
-    def _watch(self, name: str, pool: Pool) -> Pool:
-        self.pools[name] = watched = MonitoredPool(self, name, pool)
-        watched.send("attach", name, [(self.executor.watch,)] * len(pool))()
-        return watched
+    def _monitor(self, name: str, pool: Pool) -> Pool:
+        self.pools[name] = monitored = MonitoredPool(self, name, pool)
+        monitored.send("attach", name, [(self.executor.session_id,)] * len(pool))()
+        return monitored

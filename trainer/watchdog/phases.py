@@ -1,4 +1,4 @@
-"""What users call the workers' calls, and the keys that decide how much memory each takes."""
+"""Maps workers' calls to the phases that users see, and each phase to the config keys that set its memory use."""
 
 MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward")
 START_UP, SHUT_DOWN, EXPORT = "start-up", "shut-down", "export"
@@ -22,31 +22,37 @@ _BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward"
 _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
 _MICRO_BATCH = ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")
 _LOG_PROB_BATCH = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
-_OF_A_PASS = (f"{_MODEL}.logits_chunk_size", "data.max_pixels", "data.max_response_length")
-_OF_THE_CRITIC = (*(f"critic.{key}" for key in _MICRO_BATCH), *_OF_A_PASS[1:])
-_ENGINE_SHARE = f"{_ROLLOUT}.gpu_memory_utilization"
-_OF_THE_HOST = ("data.train_batch_size", f"{_MODEL}.feature_cache_gb", "data.max_pixels")
+_FORWARD_KEYS = (f"{_MODEL}.logits_chunk_size", "data.max_pixels", "data.max_response_length")
+_CRITIC_KEYS = (*(f"critic.{key}" for key in _MICRO_BATCH), *_FORWARD_KEYS[1:])
+_ENGINE_MEMORY_KEY = f"{_ROLLOUT}.gpu_memory_utilization"
+_HOST_MEMORY_KEYS = ("data.train_batch_size", f"{_MODEL}.feature_cache_gb", "data.max_pixels")
 
 KEYS_TO_LOWER = {
-    START_UP: (_ENGINE_SHARE, f"{_ROLLOUT}.max_num_batched_tokens", f"{_ROLLOUT}.max_model_len"),
-    "weight sync": (f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", _ENGINE_SHARE),
-    "generation": (f"{_ROLLOUT}.max_num_seqs", f"{_ROLLOUT}.max_num_batched_tokens", _ENGINE_SHARE, *_OF_A_PASS[1:]),
-    "old log-probs": (*(f"{_ROLLOUT}.{key}" for key in _LOG_PROB_BATCH), *_OF_A_PASS),
-    "ref": (*(f"{_REF}.{key}" for key in _LOG_PROB_BATCH), *_OF_A_PASS),
-    "update": (*(f"{_ACTOR}.{key}" for key in _MICRO_BATCH), *_OF_A_PASS),
-    "values": _OF_THE_CRITIC,
-    "critic update": _OF_THE_CRITIC,
+    START_UP: (_ENGINE_MEMORY_KEY, f"{_ROLLOUT}.max_num_batched_tokens", f"{_ROLLOUT}.max_model_len"),
+    "weight sync": (f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", _ENGINE_MEMORY_KEY),
+    "generation": (
+        f"{_ROLLOUT}.max_num_seqs",
+        f"{_ROLLOUT}.max_num_batched_tokens",
+        _ENGINE_MEMORY_KEY,
+        *_FORWARD_KEYS[1:],
+    ),
+    "old log-probs": (*(f"{_ROLLOUT}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
+    "ref": (*(f"{_REF}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
+    "update": (*(f"{_ACTOR}.{key}" for key in _MICRO_BATCH), *_FORWARD_KEYS),
+    "values": _CRITIC_KEYS,
+    "critic update": _CRITIC_KEYS,
     "reward": ("reward.num_workers", "data.train_batch_size"),
     "data loading": ("data.max_pixels", "data.dataloader_num_workers", "data.train_batch_size", "data.val_batch_size"),
 }
 
 
 def phase_of(role: str, method: str) -> str:
+    """Returns the phase to which a call belongs. The method decides if it is listed, and the role otherwise."""
     if method == "update":
         return "critic update" if role == "critic" else "update"
     return _BY_METHOD.get(method) or _BY_ROLE.get(role, BOOKKEEPING)
 
 
 def keys_to_lower(phase: str) -> tuple[str, ...]:
-    """The likeliest first."""
-    return KEYS_TO_LOWER.get(phase, _OF_THE_HOST)
+    """Returns the config keys to lower after running out of memory in `phase`, the likeliest first."""
+    return KEYS_TO_LOWER.get(phase, _HOST_MEMORY_KEYS)

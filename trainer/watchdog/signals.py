@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. The first waits for a safe point if there is work to save; a second does not."""
+"""Handles SIGTERM and Ctrl-C. The first signal waits for a safe point if there is work to save; a second exits."""
 
 import contextlib
 import os
@@ -10,11 +10,12 @@ from typing import Any, Self
 import psutil
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-ECHO_S = 0.05  # `timeout` and the like signal the process and then its group, which is one request.
+# Signals this close together are one request: `timeout` and the like signal the process and then its group.
+DUPLICATE_WINDOW_S = 0.05
 
 
 class Stopped(BaseException):
-    """The run ends because it was asked to. The message says what is saved."""
+    """Ends the run because a signal asked for it. The message says what was saved."""
 
     def __init__(self, number: int, outcome: str = "There was no new step to save.") -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {outcome}")
@@ -22,6 +23,12 @@ class Stopped(BaseException):
 
 
 class StopRequests:
+    """A context that catches SIGINT and SIGTERM.
+
+    While `can_wait` is set, the first signal is only recorded in `received`, for the loop to act on. At other times it
+    raises `Stopped`.
+    """
+
     def __init__(self) -> None:
         self.received: int | None = None
         self.can_wait = False  # Whether a safe point is coming.
@@ -35,7 +42,7 @@ class StopRequests:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """However the run ends, the request holds, and so ends a sweep."""
+        """Restores the handlers. If a signal came, it raises `Stopped` however the run ended, so a sweep stops too."""
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
         if self.received and error is None:
@@ -44,22 +51,27 @@ class StopRequests:
             raise Stopped(self.received, f"The run failed before it could save: {error}") from None
 
     def _on_signal(self, number: int, _: object) -> None:
-        if os.getpid() != self._pid:  # A process that a user's function forked.
+        if os.getpid() != self._pid:  # This process was forked by a user's function.
             os._exit(128 + number)
         if self.received is None:
             self.received, self._first_time = number, time.monotonic()
             if not self.can_wait:
                 raise Stopped(number)
-            _say(f"{signal.Signals(number).name}: saving at the end of this step. A second one exits at once.")
-        elif time.monotonic() - self._first_time > ECHO_S:
-            _say("Stopped at once. The checkpoints that exist are whole.")
+            _write_to_stderr(
+                f"{signal.Signals(number).name}: saving at the end of this step. A second one exits at once."
+            )
+        elif time.monotonic() - self._first_time > DUPLICATE_WINDOW_S:
+            _write_to_stderr("Stopped at once. The checkpoints that exist are whole.")
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()
             os._exit(128 + number)
 
 
-def _say(text: str) -> None:
-    """Not through `sys.stderr`, which the interrupted code may hold. Ctrl-C may also have ended a pipe's reader."""
+def _write_to_stderr(text: str) -> None:
+    """Writes straight to file descriptor 2, since the interrupted code may hold the lock of `sys.stderr`.
+
+    Errors are ignored, because Ctrl-C may also have ended a pipe's reader.
+    """
     with contextlib.suppress(OSError):
         os.write(2, f"\n{text}\n".encode())

@@ -9,6 +9,7 @@ from workers.cluster.inline import InlineExecutor
 
 
 def open_executor(name: str, ray_init: RayInitConfig) -> contextlib.AbstractContextManager[Executor]:
+    """Returns the inline or the Ray executor as a context manager. Ray is imported only when it is used."""
     if name == "inline":
         return contextlib.closing(InlineExecutor(ray_init.env_vars))
     try:

@@ -1,4 +1,4 @@
-"""Worker groups: how the one driver calls the ranks of a role, under any executor."""
+"""Worker groups, through which the driver calls the ranks of a role, and the protocols that executors implement."""
 
 import itertools
 import queue
@@ -16,12 +16,15 @@ Worker = TypeVar("Worker")
 Item = TypeVar("Item")
 Arguments = TypeVarTuple("Arguments")
 
-# A call under way. Calling it waits for the result, or raises the worker's error.
+# A remote call in progress. Calling it waits for the result, or raises the worker's error.
 Pending = Callable[[], T]
 
 
 def together(*calls: Pending[Any]) -> None:
-    """Waits for calls in different pools that wait for each other, so ends when any fails."""
+    """Waits for several calls at once, and raises as soon as any of them fails.
+
+    It is for calls in different pools that depend on each other: after one has failed, the others may never return.
+    """
     outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def wait_for(call: Pending[Any]) -> None:
@@ -40,6 +43,8 @@ def together(*calls: Pending[Any]) -> None:
 
 @dataclass(frozen=True)
 class PoolShape:
+    """The number of nodes in a pool, and the number of ranks on each."""
+
     nodes: int
     per_node: int
 
@@ -49,48 +54,63 @@ class PoolShape:
 
 
 class Pool(Protocol):
-    """The driver's handle on some `WorkerProcess`s, one for each rank. Neighbouring ranks share a node."""
+    """The driver's handle on a set of `WorkerProcess` objects, one for each rank. Neighbouring ranks share a node."""
 
     def __len__(self) -> int: ...
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        """Start the `WorkerProcess` method `action` for a role, on each rank with its own arguments.
+        """Starts the `WorkerProcess` method `action` for a role, passing `arguments[rank]` to each rank.
 
-        The wait ends when any rank fails, since the others may be waiting for that one.
+        Waiting for the results raises as soon as any rank fails, since the others may be waiting for that one.
         """
 
     def cause_of_death(self, rank: int) -> str:
-        """Whatever the executor knows of it."""
+        """Returns what the executor knows about why a rank's process died, or an empty string."""
 
 
 class Launcher(Protocol):
     """The part of an executor that the roles use."""
 
-    def devices_by_node(self, kind: str) -> list[int]: ...
+    def devices_by_node(self, kind: str) -> list[int]:
+        """Returns the number of devices of this kind on each node."""
 
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
-        """Each rank has a device of its own, and those `defaults` in its environment that the user has not set."""
+        """Starts one pool for each entry of `shapes`, with one device for each rank.
+
+        `defaults` are environment variables for the ranks. A variable that the user has set keeps its value.
+        """
 
     def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
-        """With `shares_devices`, each worker sees the device of one of the actor's ranks, in turn."""
+        """Starts `count` reward workers. With `shares_devices`, they see the actor's devices, one each, round-robin."""
 
-    def share(self, value: T) -> ObjectRef[T]: ...
+    def share(self, value: T) -> ObjectRef[T]:
+        """Puts a value in the object store, and returns a reference that any worker can fetch."""
 
 
 class Executor(Launcher, Protocol):
-    watch: str  # Names the folder, on each node, in which the present workers show signs of life.
+    """Starts, inspects and ends worker processes."""
+
+    session_id: str  # Names the folder, on each node, that holds the current workers' heartbeats.
 
     def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
-        """Calls it with `watch` on each node that has workers, outside them. A node that is late is left out."""
+        """Calls `function(session_id, *arguments)` on each node that has workers, and returns the results.
+
+        The call runs outside the workers. A node that does not answer within `timeout_s` is left out.
+        """
 
     def end_workers(self) -> None:
-        """Also those that are frozen, and their children. Any thread may call it; calls under way then fail."""
+        """Kills all workers, frozen ones included, and their children.
+
+        Any thread may call it. Calls in progress then fail.
+        """
 
     def release(self) -> None:
-        """Frees what the workers held. New ones can then be started."""
+        """Frees the workers' resources, so that new workers can be started."""
 
 
 class WorkerGroup(Generic[Worker]):
+    """The workers of one role, one in each process of a pool. Creating the group starts to construct them."""
+
     def __init__(self, role: str, pool: Pool, factory: Callable[..., Worker], *arguments: Any) -> None:
         self.role = role
         self.pool = pool
@@ -101,16 +121,16 @@ class WorkerGroup(Generic[Worker]):
     def each(
         self, method: Callable[[Worker, Item, *Arguments], T], items: Sequence[Item], *arguments: *Arguments
     ) -> Pending[list[T]]:
-        """Give each rank its own item; one result per rank."""
+        """Starts `method` on each rank with that rank's entry of `items`. There is one result per rank."""
         return self.pool.send("run", self.role, [(method.__name__, (item, *arguments)) for item in items])
 
     def broadcast(self, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> list[T]:
-        """Run the same call on every rank; one result per rank."""
+        """Runs the same call on every rank, waits, and returns one result per rank."""
         return self.pool.send("run", self.role, [(method.__name__, arguments)] * len(self.pool))()
 
     def scatter(
         self, method: Callable[[Worker, list[Item], *Arguments], list[T]], items: list[Item], *arguments: *Arguments
     ) -> Pending[list[T]]:
-        """Give each rank a slice of `items`; the results come back joined, in order."""
-        pending = self.each(method, [items[own] for own in even_slices(len(items), len(self.pool))], *arguments)
+        """Starts `method` on each rank with an even slice of `items`. The results are concatenated in order."""
+        pending = self.each(method, [items[part] for part in even_slices(len(items), len(self.pool))], *arguments)
         return lambda: list(itertools.chain(*pending()))

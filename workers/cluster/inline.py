@@ -13,6 +13,8 @@ from workers.object_ref import LocalRef
 
 
 class InlinePool:
+    """A pool of one rank in the driver's process. `send` runs the call to its end before it returns."""
+
     def __init__(self) -> None:
         self.host = WorkerProcess(rank=0)
 
@@ -20,7 +22,7 @@ class InlinePool:
         return 1
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        results = [getattr(self.host, action)(role, *own) for own in arguments]
+        results = [getattr(self.host, action)(role, *rank_arguments) for rank_arguments in arguments]
         return lambda: results
 
     def cause_of_death(self, rank: int) -> str:
@@ -28,10 +30,12 @@ class InlinePool:
 
 
 class InlineExecutor:
+    """An executor that runs all model roles in one `InlinePool`, and the rewards in another."""
+
     def __init__(self, env_vars: dict[str, str]) -> None:
         self.models, self.rewards = InlinePool(), InlinePool()
-        self.watch = secrets.token_hex(8)
-        self._replaced: dict[str, str | None] = {}
+        self.session_id = secrets.token_hex(8)
+        self._original_environment: dict[str, str | None] = {}
         self._export(env_vars)
 
     def devices_by_node(self, kind: str) -> list[int]:
@@ -48,28 +52,29 @@ class InlineExecutor:
         return LocalRef(value)
 
     def on_nodes(self, function: Callable[..., T], timeout_s: float, *arguments: Any) -> list[T]:
-        return [function(self.watch, *arguments)]
+        return [function(self.session_id, *arguments)]
 
     def end_workers(self) -> None:
-        node_probe.end(self.watch)
+        node_probe.end(self.session_id)
 
     def release(self) -> None:
-        """Under Ray, all that a worker holds ends with its process; here the process outlives the run."""
-        for host in (self.rewards.host, self.models.host):
-            for worker in host.workers.values():
+        """Closes and drops every worker. Under Ray their processes would end; here the process outlives the run."""
+        for process in (self.rewards.host, self.models.host):
+            for worker in process.workers.values():
                 if hasattr(worker, "close"):
                     worker.close()
-            host.workers.clear()
-            if host.pulse:
-                host.pulse.close()
-        self.models, self.rewards, self.watch = InlinePool(), InlinePool(), secrets.token_hex(8)
+            process.workers.clear()
+            if process.heartbeat:
+                process.heartbeat.close()
+        self.models, self.rewards, self.session_id = InlinePool(), InlinePool(), secrets.token_hex(8)
 
     def close(self) -> None:
+        """Releases the workers, and restores the environment variables that the executor set."""
         self.release()
-        for name, value in self._replaced.items():
+        for name, value in self._original_environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
 
     def _export(self, variables: dict[str, str]) -> None:
-        self._replaced = {name: os.environ.get(name) for name in variables} | self._replaced
+        self._original_environment = {name: os.environ.get(name) for name in variables} | self._original_environment
         os.environ.update(variables)

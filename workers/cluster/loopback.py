@@ -9,13 +9,18 @@ from pathlib import Path
 
 
 def is_own_cluster(address: str | None) -> bool:
+    """Returns whether this Ray address means starting a local cluster, as opposed to joining a running one."""
     return address in (None, "", "local")
 
 
 def prepare_environment(address: str | None) -> None:
-    """Ray reads these as it is imported, so call this before anything can import it, users' code included."""
+    """Sets the environment variables that turn off Ray's telemetry and keep a local cluster on loopback.
+
+    Ray reads them as it is imported, so call this before anything can import it, users' code included.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a thread's late call would start a cluster without these rules.
+    # With auto-connect, a thread's call after shutdown would start a cluster without these rules.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     if is_own_cluster(address) or str(address).startswith(("127.", "localhost:")):
         # Despite its name, this is the switch on every system between loopback and the outward address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -27,7 +32,7 @@ def prepare_environment(address: str | None) -> None:
 
 @contextlib.contextmanager
 def bootstrap_home() -> Iterator[Path]:
-    """A HOME for Ray's own processes, which must outlive their start-up.
+    """Yields a temporary HOME for Ray's own processes. Keep it until they have finished starting.
 
     Even with usage statistics off, Ray asks cloud metadata addresses where it
     runs, unless it finds ~/ray_bootstrap_config.yaml.

@@ -1,4 +1,4 @@
-"""What Ray runs. None of it imports PyTorch, so that a process can be watched before it does."""
+"""The classes that run as Ray actors. Nothing here imports PyTorch, so a heartbeat can start before that import."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from workers.liveness import node_probe
 
 @dataclass(frozen=True)
 class RayObjectRef(Generic[T]):
+    """A reference to a value in Ray's object store."""
+
     reference: "ray.ObjectRef[T]"
 
     def get(self) -> T:
@@ -20,17 +22,22 @@ class RayObjectRef(Generic[T]):
 
 
 class RayWorkerProcess(WorkerProcess):
+    """A worker process that runs as a Ray actor."""
+
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
 
 class DeviceWorkerProcess(RayWorkerProcess):
+    """The Ray actor of a model rank. It knows its node's address and the accelerator that Ray assigned to it."""
+
     def __init__(self, rank: int, resource: str) -> None:
         super().__init__(rank)
         self.address = ray.util.get_node_ip_address()
         self.accelerator = next(iter(ray.get_runtime_context().get_accelerator_ids().get(resource, [])), None)
 
     def place(self) -> tuple[str, str | None]:
+        """Returns the ids of this rank's node and accelerator."""
         return self.node_id(), self.accelerator
 
     def share(self, value: T) -> RayObjectRef[T]:
@@ -38,11 +45,11 @@ class DeviceWorkerProcess(RayWorkerProcess):
 
 
 class NodeWatcher:
-    """One on each node that has workers. They end when it does."""
+    """Runs the watchdog's probes on one node that has workers. When it ends, that node's workers are killed."""
 
-    def __init__(self, watch: str) -> None:
-        self.watch = watch
-        self.guard = node_probe.start_guard(watch)
+    def __init__(self, session_id: str) -> None:
+        self.session_id = session_id
+        self.guard = node_probe.start_guard(session_id)
 
     def call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        return function(self.watch, *arguments)
+        return function(self.session_id, *arguments)

@@ -34,14 +34,16 @@ from workers.liveness import node_probe
 from workers.visible_devices import NO_DEVICES
 
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
-TOKEN_CORES = 0.01  # What holds a node's place in a pool of CPU ranks.
-WAKE_EVERY_S = 0.1  # While the driver waits. Python handles a signal only then.
+PLACEHOLDER_CORES = 0.01  # A pool of CPU ranks reserves this much of each node, only to be placed on it.
+WAKE_EVERY_S = 0.1  # A waiting driver returns from Ray this often, since Python handles signals only then.
 
-# None reserves a core. Ray would keep a record of each of their calls, in the driver and on the head node.
+# No actor reserves a core. With task events, Ray would keep a record of each call, in the driver and on the head node.
 _actor = functools.partial(ray.remote, num_cpus=0, enable_task_events=False)
 
 
 class RayPool:
+    """A pool whose worker processes are Ray actors."""
+
     def __init__(self, actors: list[Any], lost_watchers: list[str]) -> None:
         self.actors = actors
         self.lost_watchers = lost_watchers
@@ -51,7 +53,10 @@ class RayPool:
         return len(self.actors)
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        calls = [getattr(actor, action).remote(role, *own) for actor, own in zip(self.actors, arguments, strict=True)]
+        calls = [
+            getattr(actor, action).remote(role, *rank_arguments)
+            for actor, rank_arguments in zip(self.actors, arguments, strict=True)
+        ]
 
         def results() -> list[Any]:
             done, waiting = {}, calls
@@ -63,7 +68,7 @@ class RayPool:
                     try:
                         done[call] = ray.get(call)
                     except RayError as error:
-                        raise _failure(calls.index(call), error) from None
+                        raise _call_failure(calls.index(call), error) from None
             return [done[call] for call in calls]
 
         return results
@@ -74,61 +79,72 @@ class RayPool:
         except GetTimeoutError:
             pass
         except RayError as error:
-            also = (f"A node's watcher died too, which ends the workers there. {own}" for own in self.lost_watchers[:1])
-            return "\n".join([_ray_says(error), *also])
+            notes = (
+                f"A node's watcher died too, which ends the workers there. {cause}" for cause in self.lost_watchers[:1]
+            )
+            return "\n".join([_summarize_ray_error(error), *notes])
         return ""
 
 
-def _ray_says(error: RayError) -> str:
-    """Without its ids, its tables and its list of every possible cause."""
+def _summarize_ray_error(error: RayError) -> str:
+    """Returns Ray's error message without its ids, its tables and its list of every possible cause."""
     text = str(error).rpartition("Worker exit type: ")[2]
     return "Ray says: " + re.split("Some common causes|There are some potential|Object store memory", text)[0].strip()
 
 
-def _failure(rank: int, error: RayError) -> Exception:
+def _call_failure(rank: int, error: RayError) -> Exception:
+    """Converts Ray's error for one rank's call into the exception that the driver raises."""
     if not isinstance(error, RayTaskError):
-        return CallFailure(rank, _ray_says(error), is_death=True)
+        return CallFailure(rank, _summarize_ray_error(error), is_death=True)
     return error.cause if isinstance(error.cause, ConfigError | CallFailure) else CallFailure(rank, str(error))
 
 
 class RayExecutor:
+    """An executor that runs each worker process as a Ray actor, placed through placement groups."""
+
     def __init__(self, env_vars: dict[str, str]) -> None:
         self.env_vars = env_vars
-        self._begin()
+        self._start_session()
 
-    def _begin(self) -> None:
-        self.watch = secrets.token_hex(8)
+    def _start_session(self) -> None:
+        self.session_id = secrets.token_hex(8)
         self._gpus_taken = 0
         self._kind = "cpu"
         self._actor_ranks: list[Any] = []
         self._pools: list[RayPool] = []
-        self._groups: list[PlacementGroup] = []
-        self._locations: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Calls that will say where a worker is.
-        self._watchers: dict[str, Any] = {}  # By node.
-        self._lost_watchers: list[str] = []  # Why. Short of memory, Ray kills its newest actors first.
+        self._placement_groups: list[PlacementGroup] = []
+        self._locations: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Pending calls for the workers' node ids.
+        self._watchers: dict[str, Any] = {}  # The keys are node ids.
+        # Why each lost watcher died. When memory is short, Ray kills its newest actors first.
+        self._lost_watchers: list[str] = []
 
     def devices_by_node(self, kind: str) -> list[int]:
-        return [int(own["Resources"].get(HARDWARE[kind].label, 0)) for own in ray.nodes() if own["Alive"]]
+        return [int(node["Resources"].get(HARDWARE[kind].label, 0)) for node in ray.nodes() if node["Alive"]]
 
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         resource = HARDWARE[kind].label
         # Ray would give each rank one thread; the ranks have their nodes' cores to themselves.
         cores = [count for count in self.devices_by_node("cpu") if count] or [1]
-        crowd = math.ceil(sum(shape.ranks for shape in shapes.values()) / len(cores))
-        threads = max(1, min(cores) // max(crowd, *(shape.per_node for shape in shapes.values())))
+        ranks_per_node = math.ceil(sum(shape.ranks for shape in shapes.values()) / len(cores))
+        threads = max(1, min(cores) // max(ranks_per_node, *(shape.per_node for shape in shapes.values())))
         variables = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
             **worker_environment(kind, defaults),
         }
         # Ray takes GPUs by a keyword of their own, and a rank reserves no core: on CPU, ranks may outnumber them.
-        each = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
-        actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **each)(DeviceWorkerProcess)
+        device_request = {"num_gpus": int(kind == "cuda"), "resources": {resource: 1} if kind == "npu" else {}}
+        actor = _actor(runtime_env={"env_vars": variables | self.env_vars}, **device_request)(DeviceWorkerProcess)
         pools: dict[str, RayPool] = {}
         for role, shape in sorted(shapes.items(), key=lambda item: -item[1].per_node):
-            group = self._reserve(shape, {resource: TOKEN_CORES if kind == "cpu" else shape.per_node})
-            places = (PlacementGroupSchedulingStrategy(group, rank // shape.per_node) for rank in range(shape.ranks))
-            pools[role] = self._pool(
-                [actor.options(scheduling_strategy=place).remote(rank, resource) for rank, place in enumerate(places)]
+            group = self._reserve(shape, {resource: PLACEHOLDER_CORES if kind == "cpu" else shape.per_node})
+            strategies = (
+                PlacementGroupSchedulingStrategy(group, rank // shape.per_node) for rank in range(shape.ranks)
+            )
+            pools[role] = self._register_pool(
+                [
+                    actor.options(scheduling_strategy=strategy).remote(rank, resource)
+                    for rank, strategy in enumerate(strategies)
+                ]
             )
             self._gpus_taken += shape.ranks * (kind == "cuda")
         self._kind, self._actor_ranks = kind, pools["actor"].actors
@@ -141,16 +157,20 @@ class RayExecutor:
                 f"{count} reward workers need {count * gpus_each:g} GPUs, and the model leaves {free:g}. "
                 "Lower reward.num_gpus or reward.num_workers."
             )
-        # They reserve no core: they mostly wait, and must also fit beside the model on a laptop.
+        # Reward workers reserve no core: they mostly wait, and must also fit beside the model on a laptop.
         actor = _actor(num_gpus=gpus_each)(RayWorkerProcess)
         if shares_devices and self._kind != "cpu":
-            return self._pool([actor.options(**self._beside_actor(rank)).remote(rank) for rank in range(count)])
+            return self._register_pool(
+                [actor.options(**self._colocated_options(rank)).remote(rank) for rank in range(count)]
+            )
         if not gpus_each:
-            blind = actor.options(runtime_env={"env_vars": {} if shares_devices else NO_DEVICES})
-            return self._pool([blind.remote(rank) for rank in range(count)])
-        group = self._wait_for(placement_group([{"GPU": gpus_each}] * count), f"{count} x {gpus_each:g} GPUs")
-        places = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(count))
-        return self._pool([actor.options(scheduling_strategy=place).remote(rank) for rank, place in enumerate(places)])
+            without_gpus = actor.options(runtime_env={"env_vars": {} if shares_devices else NO_DEVICES})
+            return self._register_pool([without_gpus.remote(rank) for rank in range(count)])
+        group = self._wait_for_placement(placement_group([{"GPU": gpus_each}] * count), f"{count} x {gpus_each:g} GPUs")
+        strategies = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(count))
+        return self._register_pool(
+            [actor.options(scheduling_strategy=strategy).remote(rank) for rank, strategy in enumerate(strategies)]
+        )
 
     def share(self, value: T) -> RayObjectRef[T]:
         return RayObjectRef(ray.put(value))
@@ -163,11 +183,11 @@ class RayExecutor:
             try:
                 answers.append(ray.get(call))
             except RayError as error:
-                self._lost_watchers.append(_ray_says(error))
+                self._lost_watchers.append(_summarize_ray_error(error))
         return answers
 
     def end_workers(self) -> None:
-        """Ray gets the first try, or it would report each one as a crash."""
+        """Kills all workers, through Ray first and then by signal. Ray would report a signal alone as a crash."""
         for pool in self._pools:
             pool.has_ended = True
             for actor in pool.actors:
@@ -177,44 +197,45 @@ class RayExecutor:
     def release(self) -> None:
         for watcher in self._watchers.values():
             ray.kill(watcher)
-        for group in self._groups:
+        for group in self._placement_groups:
             remove_placement_group(group)
         if self._pools:
-            time.sleep(2 * WAKE_EVERY_S)  # For threads that wait for a pool to leave Ray, which may shut down next.
-        self._begin()
+            # Threads that wait for a pool need time to return from Ray, which may shut down next.
+            time.sleep(2 * WAKE_EVERY_S)
+        self._start_session()
 
-    def _pool(self, actors: list[Any]) -> RayPool:
+    def _register_pool(self, actors: list[Any]) -> RayPool:
         self._pools.append(RayPool(actors, self._lost_watchers))
         for actor in actors:
             self._locations.put(actor.node_id.remote())
         return self._pools[-1]
 
-    def _beside_actor(self, rank: int) -> dict[str, Any]:
-        """Ray's options for a worker that sees one of the actor's devices, without reserving it."""
+    def _colocated_options(self, rank: int) -> dict[str, Any]:
+        """Returns Ray's options for a worker that sees one of the actor's devices without reserving it."""
         node_id, device = ray.get(self._actor_ranks[rank % len(self._actor_ranks)].place.remote())
         variables = NO_DEVICES | {HARDWARE[self._kind].visible_variable: device}
-        place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        return {"scheduling_strategy": place, "runtime_env": {"env_vars": variables}}
+        strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        return {"scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
 
     def _start_watchers(self) -> None:
-        """On the nodes where workers have come up so far."""
+        """Starts a `NodeWatcher` on each node where a worker has come up and none runs yet."""
         for _ in range(self._locations.qsize()):
             call = self._locations.get()
             if not ray.wait([call], timeout=0)[0]:
                 self._locations.put(call)
                 continue
-            with contextlib.suppress(RayError):  # Whoever calls that worker hears of it.
+            with contextlib.suppress(RayError):  # The next call to that worker reports its failure.
                 if (node_id := ray.get(call)) not in self._watchers:
-                    place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-                    watcher = _actor(scheduling_strategy=place)(NodeWatcher)
-                    self._watchers[node_id] = watcher.remote(self.watch)
+                    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+                    watcher = _actor(scheduling_strategy=strategy)(NodeWatcher)
+                    self._watchers[node_id] = watcher.remote(self.session_id)
 
     def _reserve(self, shape: PoolShape, per_node: dict[str, float]) -> PlacementGroup:
         group = placement_group([per_node] * shape.nodes, strategy="STRICT_SPREAD")
-        return self._wait_for(group, f"{per_node} on each of {shape.nodes} nodes")
+        return self._wait_for_placement(group, f"{per_node} on each of {shape.nodes} nodes")
 
-    def _wait_for(self, group: PlacementGroup, wanted: str) -> PlacementGroup:
-        self._groups.append(group)
+    def _wait_for_placement(self, group: PlacementGroup, wanted: str) -> PlacementGroup:
+        self._placement_groups.append(group)
         if not group.wait(PLACEMENT_TIMEOUT_S):
             free = {name: ray.available_resources().get(name, 0) for name in group.bundle_specs[0]}
             raise ConfigError(
@@ -226,7 +247,10 @@ class RayExecutor:
 
 @contextlib.contextmanager
 def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
-    """Leaving ends this job's workers, and the cluster too if it was started here."""
+    """Starts or joins a Ray cluster, and yields an executor on it.
+
+    Leaving the context ends this job's workers, and the cluster too if it was started here.
+    """
     try:
         RuntimeEnv(**_runtime_env(config))
     except (TypeError, ValueError) as error:
@@ -247,7 +271,7 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
         else:
             stack.callback(ray.shutdown)
             _join_cluster(config)
-        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit at once.
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's handler would exit at once.
             signal.signal(signal.SIGTERM, on_sigterm)
         yield RayExecutor(config.env_vars)
 

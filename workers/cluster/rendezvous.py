@@ -1,4 +1,4 @@
-"""Where the processes of one collective find each other."""
+"""The `torch.distributed` stores through which the ranks of a process group find each other."""
 
 import ipaddress
 import os
@@ -11,14 +11,17 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-# Ranks wait for each other while the slowest generates, loads or saves. A limit here would blame those that
-# wait, and could not tell slow from stuck, so that is left to the watchdog.
+# Ranks wait for each other while the slowest generates, loads or saves. A short timeout would fail the ranks that
+# wait, and could not tell slow from stuck, so detecting stalls is left to the watchdog.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """A file where all are on one machine, since PyTorch's TCP store asks DNS for its peers' names."""
+    """The location of a rendezvous store: a file, or a TCP address and port.
+
+    Ranks on one machine use a file, since PyTorch's TCP store asks DNS for its peers' names.
+    """
 
     file: Path | None = None
     address: str = ""
@@ -30,13 +33,14 @@ class StoreAddress:
         return f"file://{self.file}" if self.file else f"tcp://{host}:{self.port}"
 
     def connect(self, size: int) -> dist.Store:
+        """Connects to the store as one of `size` processes."""
         store = dist.FileStore(str(self.file), size) if self.file else dist.TCPStore(self.address, self.port)
         store.set_timeout(COLLECTIVE_TIMEOUT)
         return store
 
 
 class Rendezvous:
-    """The meeting points that one process keeps open."""
+    """Creates rendezvous stores in this process, and keeps them open until `close`."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -44,7 +48,7 @@ class Rendezvous:
         self._stores: list[dist.Store] = []
 
     def open(self, addresses: list[str]) -> StoreAddress:
-        """For processes at these addresses."""
+        """Creates a store that processes at all of `addresses` can reach, and returns its location."""
         if len(set(addresses)) == 1 or all(map(_is_loopback, addresses)):
             handle, file = tempfile.mkstemp(prefix="lookonce-ranks-")
             os.close(handle)
@@ -68,10 +72,13 @@ class Rendezvous:
 
 
 def choose_interface(address: str) -> None:
-    """Gloo would go by the host's name, which often resolves to loopback; NCCL would avoid loopback."""
+    """Points Gloo at the network interface that has `address`, and NCCL too if that is loopback.
+
+    By default, Gloo would go by the host's name, which often resolves to loopback, and NCCL would avoid loopback.
+    """
     is_local = _is_loopback(address)
     for interface, addresses in psutil.net_if_addrs().items():
-        if ("127.0.0.1" if is_local else address) in (own.address for own in addresses):
+        if ("127.0.0.1" if is_local else address) in (entry.address for entry in addresses):
             for library in ("GLOO", "NCCL") if is_local else ("GLOO",):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
 

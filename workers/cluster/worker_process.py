@@ -9,20 +9,23 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from conf.errors import ConfigError, RunFailure
-from workers.liveness.heartbeat import Heartbeat, folder_of
+from workers.liveness.heartbeat import Heartbeat, heartbeat_folder
 from workers.object_ref import LocalRef, ObjectRef
 
 T = TypeVar("T")
 
 
 class WorkerError(RunFailure):
-    """A worker raised, died or stalled. New workers may well get past that."""
+    """A worker raised, died or stalled. Restarting the workers may get the run past it."""
 
 
 class CallFailure(WorkerError):
-    """What one rank's call came to. It may be only the consequence of another's death, so it names no rank."""
+    """The failure of a call on one rank.
 
-    pool = phase = ""  # The driver knows these.
+    Its message names no rank, because the failure may be only the consequence of another rank's death.
+    """
+
+    pool = phase = ""  # The driver fills these in.
 
     def __init__(self, rank: int, details: str, is_death: bool = False) -> None:
         super().__init__(rank, details, is_death)
@@ -33,13 +36,15 @@ class CallFailure(WorkerError):
 
 
 class SharedError(OSError):
-    """Every rank raises it, for what went wrong on one."""
+    """An I/O error that every rank raises, although it happened only on `rank`."""
 
     rank: int
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """The host and process in which one rank of a role runs."""
+
     role: str
     rank: int
     host: str
@@ -47,47 +52,55 @@ class WorkerInfo:
 
 
 class WorkerProcess:
-    address = "127.0.0.1"  # Where other ranks reach this one.
-    accelerator: str | None = None  # The id of the one that it was assigned.
+    """Holds one rank's workers, by role, and runs the driver's calls on them."""
+
+    address = "127.0.0.1"  # Other ranks reach this one at this address.
+    accelerator: str | None = None  # The id of the accelerator that this process was assigned.
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.workers: dict[str, Any] = {}
-        # Names each call in a trace, while one is recorded.
+        # This context wraps each call. While the profiler records, it names the call in the trace.
         self.label: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.pulse: Heartbeat | None = None
+        self.heartbeat: Heartbeat | None = None
 
-    def attach(self, pool: str, watch: str) -> None:
-        """From here on, the watchdog sees this process."""
-        with self._answering():
-            self.pulse = Heartbeat(folder_of(watch), pool, self.rank)
+    def attach(self, pool: str, session_id: str) -> None:
+        """Starts this process's heartbeat, through which the watchdog sees it."""
+        with self._handling_call():
+            self.heartbeat = Heartbeat(heartbeat_folder(session_id), pool, self.rank)
 
     def share(self, value: T) -> ObjectRef[T]:
+        """Returns a reference through which the driver and other workers can fetch the value."""
         return LocalRef(value)
 
     def create(self, role: str, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> WorkerInfo:
-        """A worker's constructor gets this host first, to find the roles that came before it."""
-        with self._answering(unless=(ConfigError,)):
+        """Constructs a role's worker as `factory(self, *arguments)`.
+
+        The worker gets this process so that it can find the roles that were created before it.
+        """
+        with self._handling_call(passed_through=(ConfigError,)):
             self.workers[role] = factory(self, *arguments)
-        # A worker that does its work in a process of its own names that one.
+        # A worker that does its work in a child process has that child's `pid`.
         return WorkerInfo(role, self.rank, socket.gethostname(), getattr(self.workers[role], "pid", os.getpid()))
 
     def run(self, role: str, method: str, arguments: tuple[Any, ...]) -> Any:
-        with self._answering(), self.label(f"{role}.{method}"):
+        """Calls a method of a role's worker, and returns its result."""
+        with self._handling_call(), self.label(f"{role}.{method}"):
             return getattr(self.workers[role], method)(*arguments)
 
     @contextlib.contextmanager
-    def _answering(self, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        if self.pulse:
-            self.pulse.make_current()
+    def _handling_call(self, passed_through: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Counts a call in the heartbeat, and turns any error but `passed_through` into a `CallFailure`."""
+        if self.heartbeat:
+            self.heartbeat.make_current()
         try:
             yield
-        except unless:
+        except passed_through:
             raise
         except (Exception, SystemExit) as error:
-            # As text: the exception's own class may not exist in the driver.
+            # The error travels as text, since its class may not exist in the driver.
             rank = error.rank if isinstance(error, SharedError) else self.rank
             raise CallFailure(rank, traceback.format_exc().strip()) from error
         finally:
-            if self.pulse:
-                self.pulse.count_answer()
+            if self.heartbeat:
+                self.heartbeat.count_finished_call()

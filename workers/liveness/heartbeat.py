@@ -1,4 +1,4 @@
-"""A worker process's signs of life, in files that can be read while it is frozen. `node` reads them.
+"""A worker process's heartbeat, kept in files that `node_probe` can read even while the process is frozen.
 
 Engines' processes may have another Python environment, so this imports only the standard library.
 """
@@ -17,48 +17,60 @@ from workers.liveness import progress
 from workers.liveness.flight_recorder import last_collective
 
 STACK_SIGNAL = signal.SIGUSR2
-SIZE = 16  # Two counts: units of work, and calls answered.
-WORKER = "worker"  # The kind of process that a pool consists of. Others are the children of one.
-VARIABLE = "LOOKONCE_PULSE"
-_ANSWER_POLL_S = 0.1
+COUNTERS_BYTES = 16  # There are two 64-bit counters: units of work, and finished calls.
+WORKER = "worker"  # The kind of a pool's processes. Every other kind is a worker's child.
+HEARTBEAT_VARIABLE = "LOOKONCE_HEARTBEAT"
+_REQUEST_POLL_S = 0.1
 
 
-def folder_of(watch: str) -> Path:
-    """On this node. In memory where possible: a write to a mapped file on a full disk kills the process."""
-    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), f"lookonce-watch-{watch}")
+def heartbeat_folder(session_id: str) -> Path:
+    """Returns the folder on this node that holds a session's heartbeat files.
+
+    It is in memory where possible, because a write to a mapped file on a full disk kills the process.
+    """
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), f"lookonce-watch-{session_id}")
 
 
 class Heartbeat:
-    current: "Heartbeat | None" = None  # Inline, one process stands for several.
+    """Exposes this process's progress counters in a memory-mapped file, and its stacks and last collective on request.
+
+    The process holds a lock on the file, which shows that it is alive.
+    """
+
+    current: "Heartbeat | None" = None  # Under the inline executor, one process has several heartbeats.
 
     def __init__(self, folder: Path, pool: str, rank: int, kind: str = WORKER) -> None:
         self.folder, self.pool, self.rank = folder, pool, rank
         folder.mkdir(mode=0o700, exist_ok=True)
         self._stack = (folder / f"{os.getpid()}.stack").open("ab")
-        faulthandler.register(STACK_SIGNAL, self._stack)  # It needs no GIL.
-        draft = folder / f"{pool}.{rank}.{kind}.{os.getpid()}.draft"
-        draft.write_bytes(bytes(SIZE))
-        self._file = draft.open("r+b")
-        fcntl.lockf(self._file, fcntl.LOCK_EX)  # It ends with the process, so a reused pid cannot mislead.
-        self._counts = memoryview(mmap.mmap(self._file.fileno(), SIZE)).cast("Q")
-        draft.rename(draft.with_suffix(".pulse"))
+        faulthandler.register(STACK_SIGNAL, self._stack)  # This handler needs no GIL.
+        staging = folder / f"{pool}.{rank}.{kind}.{os.getpid()}.staging"
+        staging.write_bytes(bytes(COUNTERS_BYTES))
+        self._file = staging.open("r+b")
+        fcntl.lockf(self._file, fcntl.LOCK_EX)  # The lock ends with the process, so a reused pid cannot mislead.
+        self._counts = memoryview(mmap.mmap(self._file.fileno(), COUNTERS_BYTES)).cast("Q")
+        staging.rename(staging.with_suffix(".heartbeat"))
         self._closed = threading.Event()
-        threading.Thread(target=self._answer, name="pulse", daemon=True).start()
-        self._sought: set[str] = set()
+        threading.Thread(target=self._report_collective, name="heartbeat", daemon=True).start()
+        self._seen_modules: set[str] = set()
         sys.meta_path.insert(0, self)
         self.make_current()
 
     def make_current(self) -> None:
+        """Makes `progress.tick` and newly started children report to this heartbeat."""
         Heartbeat.current = self
-        progress.count_in(self._counts)
+        progress.set_counter(self._counts)
 
-    def count_answer(self) -> None:
+    def count_finished_call(self) -> None:
         self._counts[1] += 1
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        """Finds nothing. Libraries import much at their first use, and each module is progress, once."""
-        if name not in self._sought:
-            self._sought.add(name)
+        """Counts the first import of each module as progress, since libraries import much at their first use.
+
+        This is an import hook that never finds a module itself.
+        """
+        if name not in self._seen_modules:
+            self._seen_modules.add(name)
             progress.tick()
 
     def close(self) -> None:
@@ -69,31 +81,35 @@ class Heartbeat:
         self._stack.close()
         self._file.close()
 
-    def _answer(self) -> None:
-        """Once its stack was asked for. A rank that waits in a collective has released the GIL."""
-        question = self.folder / f"{os.getpid()}.question"
-        while not self._closed.wait(_ANSWER_POLL_S):
-            if question.exists():
-                draft = question.with_suffix(f".{self.pool}")
-                draft.write_text(last_collective(before_ns=int(question.read_text())))
-                draft.rename(question.with_suffix(".collective"))
+    def _report_collective(self) -> None:
+        """Waits until `node_probe.examine` asks for this process's stack, then writes its last collective to a file.
+
+        This thread can run while the rank waits in a collective, since that releases the GIL.
+        """
+        request = self.folder / f"{os.getpid()}.request"
+        while not self._closed.wait(_REQUEST_POLL_S):
+            if request.exists():
+                staging = request.with_suffix(f".{self.pool}")
+                staging.write_text(last_collective(before_ns=int(request.read_text())))
+                staging.rename(request.with_suffix(".collective"))
                 return
 
 
 def environment_for_child() -> dict[str, str]:
-    pulse = Heartbeat.current
-    return {VARIABLE: f"{pulse.pool}:{pulse.rank}:{pulse.folder}" if pulse else ""}
+    """Returns the environment variable that `start_child_heartbeat` needs in a child of this worker."""
+    heartbeat = Heartbeat.current
+    return {HEARTBEAT_VARIABLE: f"{heartbeat.pool}:{heartbeat.rank}:{heartbeat.folder}" if heartbeat else ""}
 
 
 def forget_child(pid: int) -> None:
-    """Once it has ended, and another will take its place."""
-    for pattern in (f"*.{pid}.pulse", f"{pid}.*"):
+    """Removes the heartbeat files of a child that has ended and will be replaced."""
+    for pattern in (f"*.{pid}.heartbeat", f"{pid}.*"):
         for file in Heartbeat.current.folder.glob(pattern) if Heartbeat.current else ():
             file.unlink(missing_ok=True)
 
 
 def start_child_heartbeat(kind: str) -> None:
-    """In a worker's child: its progress and its stack count as that worker's."""
-    if place := os.environ.get(VARIABLE):
-        pool, rank, folder = place.split(":", 2)
+    """Starts a heartbeat in a worker's child process, whose progress and stack then count as that worker's."""
+    if identity := os.environ.get(HEARTBEAT_VARIABLE):
+        pool, rank, folder = identity.split(":", 2)
         Heartbeat(Path(folder), pool, int(rank), kind)

@@ -32,7 +32,7 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
 
 @dataclass
 class Sample:
-    """What slime hands a reward."""
+    """The sample that a slime-style reward receives."""
 
     class Status(enum.Enum):
         PENDING = "pending"
@@ -49,45 +49,52 @@ class Sample:
     status: Status
 
 
-_REAL: dict[str, dict[str, Any]] = {
+_IMPLEMENTED: dict[str, dict[str, Any]] = {
     "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: _Logger()},
     "slime": {"Sample": Sample},
 }
 
 
-class _Absent(type):
+class _Stub(type):
+    """The metaclass of stubs for unimplemented names. A stub can be imported and subclassed, but calling it raises."""
+
     origin: str
 
     def __call__(cls, *_: Any, **__: Any) -> Any:
         raise NotImplementedError(f"{cls.origin} is not available in LookOnce. Write the reward without it.")
 
     def __getattr__(cls, name: str) -> Any:
-        return _absent(cls.origin, name)
+        return _make_stub(cls.origin, name)
 
     def __getitem__(cls, _: Any) -> Any:
         return cls
 
     def __setitem__(cls, *_: Any) -> None:
-        """Registering a scheduler or an environment is harmless: nothing here looks one up."""
+        """Ignores the registration of a scheduler or an environment, since nothing here looks one up."""
 
 
-def _absent(parent: str, name: str) -> type:
+def _make_stub(parent: str, name: str) -> type:
     if name.startswith("__"):
         raise AttributeError(name)
-    return _Absent(name, (), {"origin": f"{parent}.{name}"})
+    return _Stub(name, (), {"origin": f"{parent}.{name}"})
 
 
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _REAL else None
+        return (
+            importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _IMPLEMENTED else None
+        )
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(
-            _REAL[module.__name__.split(".")[0]], __getattr__=lambda name: _absent(module.__name__, name)
+            _IMPLEMENTED[module.__name__.split(".")[0]], __getattr__=lambda name: _make_stub(module.__name__, name)
         )
 
 
 def install() -> None:
-    """Ours win over an installed copy, whose `orms` would be another registry."""
-    if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Importer())
+    """Makes `swift.*` and `slime.*` import as these shims.
+
+    The shims take precedence over an installed copy, whose `orms` would be a second registry.
+    """
+    if not any(isinstance(finder, _ShimImporter) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ShimImporter())

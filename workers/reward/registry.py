@@ -1,4 +1,4 @@
-"""From the `reward` keys to the code that they name. Nothing is constructed or called here."""
+"""Resolves the `reward` config keys to the functions and classes that they name. Nothing is constructed or called."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from workers.reward import compat
 from workers.reward.messages import Problem
 from workers.user_code import load_function, load_import_path, load_module
 
-# By import path, so that a reward's libraries load only when it is used.
+# Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
 BUILT_IN = {
     "geo3k": "maths.geo3k",
     "math": "maths.correct",
@@ -22,7 +22,7 @@ BUILT_IN = {
     "box_iou": "grounding.box_iou",
     "ui_action": "grounding.ui_action",
     "bertscore": "bertscore.BertScore",
-    # ms-swift's names.
+    # These are ms-swift's names.
     "accuracy": "maths.correct",
     "format": "formats.think_answer",
 }
@@ -31,14 +31,17 @@ VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 @dataclass(frozen=True)
 class RewardSpec:
-    label: str  # Names its metrics, its route and its keywords.
+    """One configured reward: its function or class, its weight, the rows it applies to and its keyword arguments."""
+
+    label: str  # The reward's name in metrics, in `reward.routes` and in `reward.kwargs`.
     code: Callable[..., Any]
     weight: float
-    route: dict[str, list[str]]
+    route: dict[str, list[str]]  # The accepted values of each column. An empty route accepts every row.
     kwargs: dict[str, Any]
 
     @property
     def convention(self) -> str:
+        """The calling convention that the reward's signature implies: verl, slime, slime_group or swift."""
         if inspect.isclass(self.code):
             return "swift"
         first, second, *_ = [*inspect.signature(self.code).parameters, None, None]
@@ -47,11 +50,13 @@ class RewardSpec:
         return "swift" if first == "completions" else "verl"
 
     def applies_to(self, problem: Problem) -> bool:
+        """Returns whether the row has an accepted value in every column of this reward's route."""
         columns = {**problem.extra_info, **problem.columns, "data_source": problem.data_source}
         return all(str(columns.get(column)) in values for column, values in self.route.items())
 
 
 def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
+    """Imports the plugins and the rewards that the config names, checks them, and returns one spec for each reward."""
     compat.install()
     for plugin in config.plugins:
         load_module(plugin, "reward.plugins")
@@ -87,6 +92,7 @@ def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
 
 
 def _find(name: str) -> tuple[str, Callable[..., Any]]:
+    """Returns the label and the code of one entry of `reward.functions`."""
     if name in compat.orms:
         return name, compat.orms[name]
     if name in BUILT_IN:

@@ -26,21 +26,22 @@ _PR_SET_PDEATHSIG = 1
 
 
 def gpu_advice(error: str) -> str:
-    """For an error that may come from a hidden device."""
+    """Returns advice on giving rewards a device if the error mentions one, and an empty string otherwise."""
     is_about_devices = any(word in error for word in ("CUDA", "GPU", "NPU"))
-    return " Rewards see a device only with reward.num_gpus or reward.shared_gpu_memory_gb." * is_about_devices
+    advice = " Rewards see a device only with reward.num_gpus or reward.shared_gpu_memory_gb."
+    return advice if is_about_devices else ""
 
 
 class Scorers:
-    """The rewards, in this process."""
+    """Constructs the configured rewards and runs them in this process."""
 
-    def __init__(self, config: RewardConfig, facts: RunSettings) -> None:
-        # One loop for the whole run: an async reward may keep a client that is bound to it.
+    def __init__(self, config: RewardConfig, settings: RunSettings) -> None:
+        # One event loop serves the whole run: an async reward may keep a client that is bound to it.
         self.loop = asyncio.new_event_loop()
         self.scorers = []
         for spec in resolve_rewards(config):
             try:
-                self.scorers.append(Scorer(spec, facts, self.loop))
+                self.scorers.append(Scorer(spec, settings, self.loop))
             except ConfigError:
                 raise
             except Exception as error:
@@ -53,6 +54,7 @@ class Scorers:
                 ) from None
 
     def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
+        """Scores the requests with the reward at index `reward`."""
         return self.scorers[reward].score(requests)
 
     def close(self) -> None:
@@ -60,13 +62,14 @@ class Scorers:
 
 
 class Sandbox:
-    """The rewards, in a child that is replaced when it hangs or dies."""
+    """Runs the rewards in a child process, and replaces the child when it hangs or dies."""
 
-    def __init__(self, config: RewardConfig, facts: RunSettings) -> None:
-        self.config, self.facts = config, facts
+    def __init__(self, config: RewardConfig, settings: RunSettings) -> None:
+        self.config, self.settings = config, settings
         self._start()
 
     def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
+        """Scores the requests with the reward at index `reward`. A timeout or a crash fails all of the requests."""
         if self.connection.closed:
             self._start()
         try:
@@ -80,41 +83,44 @@ class Sandbox:
         return [RewardResult(failure=kind, message=message)] * len(requests)
 
     def close(self) -> int:
+        """Kills the child, and returns its exit status."""
         self.connection.close()
         if self.child.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.child.pid, signal.SIGKILL)  # With whatever the rewards have started.
+                os.killpg(self.child.pid, signal.SIGKILL)  # This also kills what the rewards have started.
         status = self.child.wait()
         forget_child(self.child.pid)
         return status
 
     def _start(self) -> None:
-        """`reward.timeout_s` does not limit loading: a model-based reward may have to download its weights."""
-        self.connection, theirs = Pipe()
+        """Starts the child, and waits until it has loaded the rewards.
+
+        `reward.timeout_s` does not limit loading: a model-based reward may have to download its weights.
+        """
+        self.connection, child_end = Pipe()
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1", **environment_for_child()}
         # A reward's model would otherwise load on the first device, beside a rank and unknown to the plan.
         variables |= {} if self.config.sees_devices else NO_DEVICES
-        with theirs:
+        with child_end:
             self.child = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-m", __name__, str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env={**os.environ, **variables},
                 process_group=0,  # Ctrl-C and SIGTERM to the driver's group are the driver's to handle.
             )
         try:
-            self.connection.send((self.config, self.facts))
-            refusal = self.connection.recv()
+            self.connection.send((self.config, self.settings))
+            error = self.connection.recv()
         except (EOFError, OSError):
-            refusal = ConfigError(
-                f"Loading the rewards ended their process with status {self.close()}. See its output."
-            )
-        if refusal:
+            error = ConfigError(f"Loading the rewards ended their process with status {self.close()}. See its output.")
+        if error:
             self.close()
-            raise refusal
+            raise error
 
 
 def _serve(connection: Connection) -> None:
+    """Loads the rewards in the child, and answers the parent's requests until the connection closes."""
     outlive_readers()
     start_child_heartbeat("sandbox")
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
@@ -122,8 +128,8 @@ def _serve(connection: Connection) -> None:
     os.set_inheritable(connection.fileno(), False)
     try:
         scorers = Scorers(*connection.recv())
-    except ConfigError as refusal:
-        connection.send(refusal)
+    except ConfigError as error:
+        connection.send(error)
         return
     connection.send(None)
     while True:

@@ -1,4 +1,4 @@
-"""A role's tensors in a checkpoint, through `torch.distributed.checkpoint`, which reshards as it reads."""
+"""Saves and loads a role's tensors through `torch.distributed.checkpoint` (DCP), which reshards as it reads."""
 
 import contextlib
 import pickle
@@ -19,17 +19,23 @@ LOSS_SCALE = f"{OPTIMIZER}loss_scale"
 
 
 class SavePlanner(dcp.DefaultSavePlanner):
+    """DCP's default save planner, which also reports each tensor as progress to the watchdog."""
+
     def resolve_data(self, write_item: Any) -> Any:
         progress.tick()
         return super().resolve_data(write_item)
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):
+    """DCP's default load planner, which also reports each tensor as progress to the watchdog."""
+
     def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
         progress.tick()
 
 
 class Writer(dcp.FileSystemWriter):
+    """DCP's file writer, except that a full disk raises the original OSError."""
+
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:
             return super().write_data(plan, planner)
@@ -38,23 +44,24 @@ class Writer(dcp.FileSystemWriter):
 
 
 def save(state: dict[str, Tensor], folder: Path, ranks: int) -> None:
-    with plain_errors():
+    """Writes `state` to `folder`. All of the role's `ranks` must call it together."""
+    with as_os_errors():
         dcp.save(state, storage_writer=Writer(folder), planner=SavePlanner(), no_dist=ranks == 1)
 
 
 def load(state: dict[str, Tensor], folder: Path, ranks: int = 1) -> None:
-    """Fills the tensors in place, and reads nothing else."""
-    with plain_errors():
+    """Fills the tensors of `state` in place from `folder`, and reads no other tensor."""
+    with as_os_errors():
         dcp.load(state, storage_reader=dcp.FileSystemReader(folder), planner=LoadPlanner(), no_dist=ranks == 1)
 
 
 def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Raises OSError if any file is missing or cut short."""
-    with plain_errors():
+    """Returns the shape of each saved weight. Raises OSError if any file is missing or truncated."""
+    with as_os_errors():
         metadata = dcp.FileSystemReader(folder).read_metadata()
     ends: dict[str, int] = {}
-    for place in metadata.storage_data.values():
-        ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
+    for storage in metadata.storage_data.values():
+        ends[storage.relative_path] = max(ends.get(storage.relative_path, 0), storage.offset + storage.length)
     for file, end in ends.items():
         if (folder / file).stat().st_size < end:
             raise OSError(f"{folder / file} is cut short")
@@ -66,8 +73,8 @@ def weight_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 @contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    """PyTorch's own error is no `Exception`, and would pass every handler."""
+def as_os_errors() -> Iterator[None]:
+    """Converts DCP's errors to OSError. Its `CheckpointException` is not an `Exception`, so handlers would miss it."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:

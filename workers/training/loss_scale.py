@@ -1,4 +1,4 @@
-"""The factor on the loss that keeps small gradients from vanishing in fp16."""
+"""Dynamic loss scaling, which keeps small gradients from underflowing in fp16."""
 
 import torch
 
@@ -6,9 +6,11 @@ FIRST_FP16_SCALE, SCALE_GROWTH_UPDATES = 2.0**16, 200
 
 
 class LossScale:
+    """The factor by which the loss is multiplied. It is always 1 unless the compute dtype is fp16."""
+
     def __init__(self, compute_dtype: torch.dtype) -> None:
         self.is_used = compute_dtype == torch.float16
-        # The scale, and the updates since it last changed. A tensor, so that checkpoints hold it.
+        # [2]: the scale, and the number of updates since it last changed. It is a tensor so that checkpoints hold it.
         self.state = torch.tensor([FIRST_FP16_SCALE, 0.0])
 
     @property
@@ -16,13 +18,17 @@ class LossScale:
         return self.state[0].item() if self.is_used else 1.0
 
     def lower(self) -> bool:
-        """False if it can go no lower, so that an overflow is not the scale's doing."""
+        """Divides the scale by 4 after an overflow, down to 1, and returns whether it changed.
+
+        If it is 1 already, the scale did not cause the overflow.
+        """
         if self.value <= 1:
             return False
         self.state = torch.tensor([max(self.value / 4, 1.0), 0.0])
         return True
 
     def count_update(self) -> None:
+        """Counts an applied update, and doubles the scale after `SCALE_GROWTH_UPDATES` of them without a change."""
         if self.is_used:
             self.state[1] += 1
             if self.state[1] == SCALE_GROWTH_UPDATES:

@@ -20,9 +20,9 @@ def test_each_token_is_progress_and_a_frozen_engine_is_named(train, monkeypatch,
     call, counts, children = EngineProcess.call, [], []
 
     def ticks():
-        watch = Heartbeat.current.folder.name.rpartition("-")[2]
-        children[:] = [own for own in node_probe.read(watch) if own.kind != WORKER]
-        return sum(own.ticks for own in children)
+        session_id = Heartbeat.current.folder.name.rpartition("-")[2]
+        children[:] = [process for process in node_probe.read(session_id) if process.kind != WORKER]
+        return sum(process.ticks for process in children)
 
     def watched(process, method, *arguments):
         if method != "generate":
@@ -40,5 +40,5 @@ def test_each_token_is_progress_and_a_frozen_engine_is_named(train, monkeypatch,
     output = capsys.readouterr().err
     assert "actor rank 0 is frozen by a signal: no progress in generation of step 3" in output
     assert "It is also rollout rank 0." in output and "Stack of its engine" in output and "in serve" in output
-    assert_all_ended([{"pid": own.pid} for own in children])
-    assert {own["pid"] for own in workers_of(run.folder)} & {own.pid for own in children}
+    assert_all_ended([{"pid": process.pid} for process in children])
+    assert {worker["pid"] for worker in workers_of(run.folder)} & {process.pid for process in children}

@@ -13,7 +13,7 @@ from conf.schema import Config
 from conf.setting import walk
 from tests.support.faults import seconds_since_fault
 from tests.support.runs import ACTOR, ROLLOUT, as_arguments
-from trainer.watchdog.diagnosis import Phase, of_error, of_stall
+from trainer.watchdog.diagnosis import Phase, diagnose_error, diagnose_stall
 from trainer.watchdog.monitored_executor import WorkerStatus
 from trainer.watchdog.phases import KEYS_TO_LOWER, keys_to_lower
 from workers.liveness import progress
@@ -111,12 +111,12 @@ def test_each_kind_of_out_of_memory(train, tmp_path, capsys, error):
 
 
 def test_an_engine_without_room_for_its_cache_is_not_told_to_take_less():
-    member = WorkerStatus("rollout", 0, ["rollout"], "start-up", [], has_died=False, is_cut_off=False)
-    text = of_error(member, "ValueError: No available memory for the cache blocks.", Phase("start-up", None)).text
+    worker = WorkerStatus("rollout", 0, ["rollout"], "start-up", [], has_died=False, is_cut_off=False)
+    text = diagnose_error(worker, "ValueError: No available memory for the cache blocks.", Phase("start-up", None)).text
     assert "rollout rank 0 ran out of memory in start-up" in text and "raise its gpu_memory_utilization" in text
 
 
-def member(rank, phase="update", state="running", is_waiting=True, is_cut_off=False):
+def worker(rank, phase="update", state="running", is_waiting=True, is_cut_off=False):
     collective = OPEN if is_waiting else "finished"
     processes = [ProcessStatus("actor", rank, WORKER, "here", 1, state, 0, 0, "", collective)] if state else []
     return WorkerStatus("actor", rank, ["actor"], phase, processes, has_died=False, is_cut_off=is_cut_off)
@@ -125,16 +125,16 @@ def member(rank, phase="update", state="running", is_waiting=True, is_cut_off=Fa
 @pytest.mark.parametrize(
     ("second", "expected"),
     [
-        (member(1, phase=None, is_waiting=False), "actor rank 1 left out a collective"),
-        (member(1, state=None), "actor rank 1 has not started"),
-        (member(1, is_cut_off=True), "actor rank 1 is on a node that does not answer"),
-        (member(1, state="stopped"), "actor rank 1 is frozen"),
-        (member(1), "actor rank 0 waits in a collective, as all busy ranks do"),
+        (worker(1, phase=None, is_waiting=False), "actor rank 1 left out a collective"),
+        (worker(1, state=None), "actor rank 1 has not started"),
+        (worker(1, is_cut_off=True), "actor rank 1 is on a node that does not answer"),
+        (worker(1, state="stopped"), "actor rank 1 is frozen"),
+        (worker(1), "actor rank 0 waits in a collective, as all busy ranks do"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_who_is_named_while_the_first_rank_waits(second, expected):
-    text = of_stall([member(0), second], Phase("update", 3), "9 s", driver_stack="").text
+    text = diagnose_stall([worker(0), second], Phase("update", 3), "9 s", driver_stack="").text
     assert text.startswith(expected) and len(named(text)) == 1
 
 

@@ -5,7 +5,7 @@ from workers.reward.builtin.extraction import final_answer
 
 
 class BertScore:
-    """The F1 of the final answer against the row's: about 0 for unrelated text, 1 for the same."""
+    """Scores the BERTScore F1 of the final answer against the ground truth: about 0 if unrelated, 1 if identical."""
 
     def __init__(self, model: str = "distilbert-base-uncased") -> None:
         try:
@@ -18,15 +18,15 @@ class BertScore:
         return self.f1(list(map(final_answer, completions)), [final_answer(str(answer)) for answer in ground_truth])
 
     def f1(self, candidates: list[str], references: list[str]) -> list[float]:
-        """Blank text scores 0; the package cannot encode it."""
+        """Returns the F1 of each pair. A pair with a blank text scores 0, since the package cannot encode it."""
         scores = [0.0] * len(candidates)
-        filled = [
-            place for place, pair in enumerate(zip(candidates, references, strict=True)) if all(map(str.strip, pair))
+        non_blank = [
+            index for index, pair in enumerate(zip(candidates, references, strict=True)) if all(map(str.strip, pair))
         ]
-        if filled:
+        if non_blank:
             _, _, f1 = self.scorer.score(
-                [candidates[place] for place in filled], [references[place] for place in filled]
+                [candidates[index] for index in non_blank], [references[index] for index in non_blank]
             )
-            for place, score in zip(filled, f1.tolist(), strict=True):
-                scores[place] = score
+            for index, score in zip(non_blank, f1.tolist(), strict=True):
+                scores[index] = score
         return scores

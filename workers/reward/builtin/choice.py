@@ -1,4 +1,4 @@
-"""Multiple choice."""
+"""The reward for multiple-choice questions."""
 
 import re
 
@@ -8,19 +8,19 @@ _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|[{}$*]")
 _LEAD_IN = re.compile(r"\b(?:answers?|options?|choices?)\b(?: (?:is|are)\b)?:? ?(?=\(?[A-Za-z]\b)", re.IGNORECASE)
 _LETTER = r"\(?\b[A-Za-z]\b\)?"
 _ONLY_LETTERS = re.compile(rf"{_LETTER}(?:(?:,? (?:and|or) |[,;/] ?| ){_LETTER})*\.?")
-# A letter in brackets, or one that opens the text or a list item and is followed by its option.
+# Matches a letter in brackets, or one that opens the text or a list item and is followed by its option.
 _LABELLED = re.compile(r"(?<!\w)\(([A-Za-z])\)|(?:^|[,;] | or | and )([A-Z])[.:)](?= |$)")
 
 
 def multiple_choice(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
-    """1 if the response names exactly the answer's options. Naming more, to be safe, is wrong."""
+    """Scores 1 if the response names exactly the correct options, and 0 otherwise. Naming extra options is wrong."""
     expected = _options(str(ground_truth))
     score = float(bool(expected) and _options(solution_str) == expected)
     return {"score": score, "acc": score}
 
 
 def _options(text: str) -> set[str]:
-    """The option letters, or the whole text where there are none."""
+    """Returns the option letters in the final answer, or its whole text if it has none."""
     plain = " ".join(_MARKUP.sub("", final_answer(text)).split())
     tail = _LEAD_IN.split(plain)[-1].strip()
     if _ONLY_LETTERS.fullmatch(tail):

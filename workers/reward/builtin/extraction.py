@@ -8,7 +8,7 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # An escaped brace is skipped.
 
 
 def last_box(text: str) -> str | None:
-    """The content of the last `\\boxed{...}`, or None if there is none or it is not closed."""
+    """Returns the content of the last `\\boxed{...}`, or None if there is none or it is not closed."""
     openings = list(_BOX_OPENING.finditer(text))
     if not openings:
         return None
@@ -21,13 +21,14 @@ def last_box(text: str) -> str | None:
 
 
 def last_answer_block(text: str) -> str | None:
+    """Returns the content of the last `<answer>` block, or None if there is none or it is not closed."""
     _, opened, rest = text.rpartition("<answer>")
     content, closed, _ = rest.partition("</answer>")
     return content if opened and closed else None
 
 
 def final_answer(text: str) -> str:
-    """The last box, else the last `<answer>` block, else whatever follows the thinking."""
+    """Returns the content of the last box, else of the last `<answer>` block, else the text after any `</think>`."""
     marked = last_box(text)
     marked = last_answer_block(text) if marked is None else marked
     return (text.rpartition("</think>")[2] if marked is None else marked).strip()

@@ -1,4 +1,4 @@
-"""Rewards for a response's form alone."""
+"""Rewards that check only a response's format."""
 
 from workers.reward.builtin.extraction import BOX, last_box
 
@@ -6,12 +6,12 @@ _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 def boxed(solution_str: str, **_: object) -> float:
-    """1 if the last box is closed and not blank."""
+    """Scores 1 if the last box is closed and not blank."""
     return float(bool((last_box(solution_str) or "").strip()))
 
 
 def think_answer(solution_str: str, **_: object) -> float:
-    """1 if the text is exactly a think block, optional white space and an answer block."""
+    """Scores 1 if the text is exactly a think block, optional white space and an answer block."""
     if any(solution_str.count(tag) != 1 for tag in _TAGS):
         return 0.0
     thinking, _separator, rest = solution_str.partition("</think>")
@@ -19,5 +19,5 @@ def think_answer(solution_str: str, **_: object) -> float:
 
 
 def thinks_then_boxes(text: str) -> bool:
-    """`<think>` at the very start, then `</think>`, and a box after that."""
+    """Returns whether the text starts with `<think>`, and has a box after `</think>`."""
     return text.startswith("<think>") and "}" in text.partition("</think>")[2].partition(BOX)[2]

@@ -1,4 +1,4 @@
-"""Boxes and points. Coordinates are read as text and compared as they are, without rescaling."""
+"""Rewards for boxes and points. Coordinates are read from text and compared as they are, without rescaling."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ _NAMED_ACTION = re.compile(r"""\baction(?:_type)?['"]? ?[:=] ?['"]?(\w+)""", re.
 
 
 def box_iou(solution_str: str, ground_truth: object, **_: object) -> float:
-    """The overlap of the first box on each side, as `[x1, y1, x2, y2]` or `(x1,y1),(x2,y2)`."""
+    """Scores the IoU of the first box in the response and the first box in the ground truth.
+
+    A box is written as `[x1, y1, x2, y2]` or `(x1,y1),(x2,y2)`.
+    """
     given, expected = _numbers(_BOX, solution_str), _numbers(_BOX, ground_truth)
     if expected is None:
         raise ValueError(f"The answer {ground_truth!r} has no box. Route box_iou to the rows that have one.")
@@ -23,10 +26,10 @@ def box_iou(solution_str: str, ground_truth: object, **_: object) -> float:
 
 
 def ui_action(solution_str: str, ground_truth: object, extra_info: dict[str, Any], **_: object) -> dict[str, float]:
-    """1 if the action's type matches and, where the row has a target box, the point lies in it."""
+    """Scores 1 if the action's type matches and, where the row has a target box, the point lies in it."""
     column = extra_info.get("bbox") or extra_info.get("gt_bbox")
     box = _numbers(_BOX, ground_truth) or _numbers(_BOX, column)
-    # Taking a target that cannot be read for no target would reward a click anywhere.
+    # Treating an unreadable target as no target would reward a click anywhere.
     if box is None and (column or _numbers(_POINT, ground_truth) or _BOX_FIELD.search(str(ground_truth))):
         raise ValueError(f"Cannot read the target box of {ground_truth!r}. Write it as [x1, y1, x2, y2].")
     point, expected = _numbers(_POINT, solution_str), _action(ground_truth)
@@ -38,11 +41,13 @@ def ui_action(solution_str: str, ground_truth: object, extra_info: dict[str, Any
 
 
 def iou(first: Sequence[float], second: Sequence[float]) -> float:
+    """Returns the intersection over union of two `[x1, y1, x2, y2]` boxes."""
+
     def area(left: float, top: float, right: float, bottom: float) -> float:
         return max(right - left, 0) * max(bottom - top, 0)
 
-    shared = area(*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:]))
-    return shared / (area(*first) + area(*second) - shared) if shared else 0.0
+    intersection = area(*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:]))
+    return intersection / (area(*first) + area(*second) - intersection) if intersection else 0.0
 
 
 def _plain(value: object) -> str:
@@ -55,6 +60,6 @@ def _numbers(pattern: re.Pattern[str], value: object) -> list[float] | None:
 
 
 def _action(value: object) -> str | None:
-    """From `{"action": "click", ...}`, or else the first word, as in `click(10, 20)`."""
+    """Returns the action's type from `{"action": "click", ...}`, or else the first word, as in `click(10, 20)`."""
     match = _NAMED_ACTION.search(_plain(value)) or re.search(r"([A-Za-z_]+)", _plain(value))
     return match[1].lower() if match else None

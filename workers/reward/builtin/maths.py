@@ -1,4 +1,4 @@
-"""Mathematical answers, compared by math-verify."""
+"""Rewards for mathematical answers, which math-verify compares."""
 
 import re
 from dataclasses import replace
@@ -11,18 +11,18 @@ from workers.reward.builtin.extraction import final_answer, last_answer_block, l
 from workers.reward.builtin.formats import thinks_then_boxes
 
 MAX_ANSWER_CHARACTERS = 2000
-# LaTeX only. The library's other reader, for plain expressions, goes through Python's `eval`.
+# Only LaTeX is read. The library's other reader, for plain expressions, goes through Python's `eval`.
 _READER = math_verify.LatexExtractionConfig(boxed_match_priority=0)
 # The library takes a last letter such as the h of `\pi r^2 h` for a unit.
 _READER_KEEPING_LETTERS = replace(_READER, normalization_config=replace(_READER.normalization_config, units=False))
 _UNICODE = str.maketrans({"°": "^\\circ", "π": "\\pi ", "\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "\\times "})
-# Plain spellings that its grammar would misread: a root sign, a mixed number, and Python's exponents.
+# The library's grammar would misread these plain spellings: a root sign, a mixed number, and Python's exponents.
 _REWRITES = (
     (r"√\s*(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}"),
     (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"(\1+\\frac{\2}{\3})"),
     (r"^([\d.]+)[eE]([-+]?)0*(\d+)$", r"\1 \\times 10^{\2\3}"),
 )
-# Words, names of angles and dates, which it would multiply or subtract.
+# Words, names of angles and dates are compared as text, since the library would multiply or subtract their parts.
 _TEXT = re.compile(r"(?:\\angle|\\triangle)?[^\W\d_]{2,}|\d{4}-\d\d-\d\d")
 
 # Hydra pins ANTLR 4.9.3. The library's parser for that version lacks this method, so no percentage would parse.
@@ -31,25 +31,30 @@ if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
 
 
 def correct(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
-    """1 if the last box, or without one the last `<answer>` block, equals the answer."""
+    """Scores 1 if the last box, or without one the last `<answer>` block, equals the ground truth."""
     given = last_box(solution_str) if "\\boxed" in solution_str else last_answer_block(solution_str)
     score = float(are_equal(given, ground_truth))
     return {"score": score, "acc": score}
 
 
 def geo3k(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
+    """Scores 0.9 for a correct boxed answer, plus 0.1 for a think block that is followed by a box."""
     is_right, is_in_form = are_equal(last_box(solution_str), ground_truth), thinks_then_boxes(solution_str)
     return {"score": 0.9 * is_right + 0.1 * is_in_form, "acc": float(is_right), "in_format": float(is_in_form)}
 
 
 def are_equal(given: str | None, answer: object) -> bool:
+    """Returns whether `given` equals the answer, as text or mathematically.
+
+    Raises TimeoutError if math-verify gives up.
+    """
     expected = "" if answer is None else final_answer(str(answer))
     if not given or not expected or len(given) > MAX_ANSWER_CHARACTERS:
         return False
     if given.split() == expected.split():
         return True
-    if _TEXT.fullmatch(_bare(expected)):
-        return _bare(given).casefold() == _bare(expected).casefold()
+    if _TEXT.fullmatch(_strip_markup(expected)):
+        return _strip_markup(given).casefold() == _strip_markup(expected).casefold()
     has_variables = re.search(r"[A-Za-z]", re.sub(r"\\text\s*\{[^}]*\}|\\[A-Za-z]+", "", _formula(expected)))
     try:
         gold, target = (
@@ -62,12 +67,15 @@ def are_equal(given: str | None, answer: object) -> bool:
         return False
 
 
-def _bare(text: str) -> str:
+def _strip_markup(text: str) -> str:
     return re.sub(r"\\(?:text|mathrm|textbf)\b|[\s{}$]", "", text).rstrip(".")
 
 
 def _formula(text: str) -> str:
-    """Of a sentence, its one `$...$`, or what follows "answer is"."""
+    """Extracts the formula from a sentence, and rewrites its plain spellings as LaTeX.
+
+    The formula is the sentence's only `$...$`, or else what follows "answer is".
+    """
     formulas = re.findall(r"(?<!\\)\$+(.+?)(?<!\\)\$", text)
     text = formulas[0] if len(formulas) == 1 else re.split(r"(?i)answer(?: is:?|:)", text)[-1]
     text = text.translate(_UNICODE).strip().rstrip(".")

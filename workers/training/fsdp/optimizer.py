@@ -19,9 +19,9 @@ class Optimizer:
 
     @torch.no_grad()
     def clip_gradients(self, loss_scale: float) -> float:
-        """The norm of the whole gradient, before clipping and without the loss scale."""
+        """Unscales and clips the gradients, and returns their global norm after unscaling and before clipping."""
         for weight in self.trained.values():
-            # AdamW passes over None, which would make decay and momentum depend on which rows came.
+            # AdamW skips a None gradient, which would make decay and momentum depend on what the batch held.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             elif loss_scale != 1:
@@ -30,20 +30,24 @@ class Optimizer:
         return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
 
     def step(self, lr: float) -> None:
-        home = local(next(iter(self.trained.values()))).device
+        """Brings any offloaded state back to the weights' device, and takes one AdamW step."""
+        device = local(next(iter(self.trained.values()))).device
         for state in self.adamw.state.values():
-            state.update({name: tensor.to(home, non_blocking=True) for name, tensor in state.items()})
+            state.update({name: tensor.to(device, non_blocking=True) for name, tensor in state.items()})
         self.adamw.param_groups[0]["lr"] = lr
         self.adamw.step()
 
     def offload(self, device: Device) -> None:
         """Moves AdamW's state to the host, until the next step."""
-        places = [(state, name) for state in self.adamw.state.values() for name in state]
-        for (state, name), copy in zip(places, device.to_host(state[name] for state, name in places), strict=True):
+        entries = [(state, name) for state in self.adamw.state.values() for name in state]
+        for (state, name), copy in zip(entries, device.to_host(state[name] for state, name in entries), strict=True):
             state[name] = copy
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors themselves, so loading fills them in place. Before the first step they are AdamW's zeros."""
+        """Returns AdamW's state tensors by name. They are not copies, so loading fills them in place.
+
+        Before the first step, they are created as the zeros that AdamW would start from.
+        """
         for weight in self.trained.values():
             if not self.adamw.state[weight]:
                 self.adamw.state[weight].update({name: torch.zeros_like(weight) for name in MOMENTS})

@@ -1,6 +1,7 @@
-"""Spreads a model that is still on the meta device over the ranks, and fills each rank's shards."""
+"""Shards a model that is still on the meta device with FSDP2, and loads each rank's shards."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -15,18 +16,19 @@ from workers.models.packed_model import PackedModel
 from workers.rank import RankContext
 from workers.specs.model import ModelSpec
 
-# The most of a file that is mapped at once.
+# At most this many elements of a file are mapped at once.
 READ_ELEMENTS = 2**22
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, or a plain tensor unchanged."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPModule]:
-    """The units that gather their weights together: each layer, and the root with the rest.
+    """Applies `fully_shard` to the model, and returns the FSDP units: each layer, and the root with the rest.
 
-    There are none if one rank holds everything where and as it computes.
+    The list is empty, and FSDP is not used, for a single rank with neither mixed precision nor CPU offload.
     """
     config, compute_dtype = spec.fsdp, spec.device.compute_dtype
     for weight in root.parameters():
@@ -44,7 +46,8 @@ def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPMod
         "offload_policy": CPUOffloadPolicy(spec.device.kind != "cpu") if config.offload_policy else OffloadPolicy(),
     }
     tower_blocks, decoder_layers = root.family.layers(root.model)
-    # Every rank must call a sharded module equally often, and what is cached runs only on a rank's own misses.
+    # Parts whose features are cached stay unsharded: they run only on a rank's cache misses, and every rank must
+    # call a sharded module equally often.
     parts = root.family.parts(root.model)
     unsharded = {weight for part in root.images.cached_parts for weight in parts[part]}
     units = []
@@ -54,7 +57,7 @@ def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPMod
             for layer, following in itertools.pairwise(layers):
                 layer.set_modules_to_forward_prefetch([following])
         units += layers
-    # The embedding and the head are both in the root, so a tie between them holds.
+    # The embedding and the head are both in the root, so their weights can stay tied.
     units.append(fully_shard(root, reshard_after_forward=False, ignored_params=unsharded, **settings))
     for unit in units:
         # The objective has divided by the whole mini-batch's totals, so gradients add up.
@@ -65,25 +68,28 @@ def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPMod
 
 @torch.no_grad()
 def fill(root: PackedModel, builder: ModelBuilder, spec: ModelSpec) -> None:
-    """Each rank reads only its own rows of each weight, a block at a time."""
+    """Allocates the weights and loads their initial values. Each rank reads only its shard, a block at a time."""
     for name, weight in named_weights(root.model).items():
         is_sharded = isinstance(weight, DTensor)
-        home = "cpu" if is_sharded and spec.fsdp.offload_policy else spec.device.kind
-        # Swapped, since FSDP and a tied module refer to this very object.
-        torch.utils.swap_tensors(weight, nn.Parameter(torch.empty_like(weight, device=home), weight.requires_grad))
-        own, first = local(weight), _first_row(weight)
-        block = max(1, READ_ELEMENTS * len(weight) // weight.numel())
-        for start in range(0, len(own), block):
-            rows = own[start : start + block]
-            rows.copy_(builder.read(name, weight.shape, slice(first + start, first + start + len(rows))))
+        device = "cpu" if is_sharded and spec.fsdp.offload_policy else spec.device.kind
+        # The tensor is swapped in place, since FSDP and a tied module refer to this very object.
+        torch.utils.swap_tensors(weight, nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad))
+        local_shard, offset = local(weight), _shard_offset(weight)
+        block_size = max(1, READ_ELEMENTS * len(weight) // weight.numel())
+        for start in range(0, len(local_shard), block_size):
+            target = local_shard[start : start + block_size]
+            target.copy_(builder.read(name, weight.shape, slice(offset + start, offset + start + len(target))))
             progress.tick()
     for buffer in root.buffers():
         buffer.data = buffer.to(spec.device.kind)
 
 
-def _first_row(weight: Tensor) -> int:
-    """FSDP cuts the first axis as `torch.chunk` does, so the last ranks may get less, or nothing."""
+def _shard_offset(weight: Tensor) -> int:
+    """Returns where this rank's shard starts on the weight's first axis.
+
+    FSDP splits that axis as `torch.chunk` does, so the last ranks may get less, or nothing.
+    """
     if not isinstance(weight, DTensor):
         return 0
     ranks = weight.device_mesh.get_group("shard")
-    return ranks.rank() * -(-len(weight) // ranks.size())
+    return ranks.rank() * math.ceil(len(weight) / ranks.size())

@@ -1,7 +1,8 @@
-"""Each recipe's miniature: a few rows in its own format, and a random model that can answer them.
+"""Creates each recipe's miniature: a few rows in the recipe's data format, and a tiny random model.
 
-A random model never spells an answer, so every group would tie and nothing would train. These have whole answers
-as single tokens, and so score now and then.
+Each public function is the `data.prepare` of the miniature recipe that it is named for. An ordinary random model never
+spells an answer, so all scores in a group would be equal and nothing would train. These models have whole answers as
+single tokens, so some of their responses earn a reward.
 """
 
 import base64
@@ -23,15 +24,15 @@ _SIDES = (3, 4)
 _GEOMETRY = "How many sides has the shape? Think, then answer in \\boxed{}."
 _GEOMETRY_ANSWERS = [f"\\boxed{{{sides}}}" for sides in _SIDES]
 _SPOTS = ((8, 8, 40, 40), (44, 44, 76, 76))
-_PHRASES = 54  # Of the 57 tokens that a tiny model has to spare.
+_PHRASES = 54  # Each takes one of the 57 unused tokens in a tiny model's vocabulary.
 
 
 def geo3k_qwen3vl_2b() -> None:
     def write(folder: Path) -> None:
         for split, count in (("train", 8), ("test", 2)):
             rows = [
-                {"problem": f"<image>{_GEOMETRY}", "answer": answer, "images": [_data_uri(picture)]}
-                for picture, answer in _polygons(count)
+                {"problem": f"<image>{_GEOMETRY}", "answer": answer, "images": [_data_uri(image)]}
+                for image, answer in _polygons(count)
             ]
             pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
 
@@ -73,6 +74,8 @@ def ui_qwen25vl_72b_lora() -> None:
 
 
 def _create(recipe: str, family: str, answers: list[str], write_rows: Callable[[Path], None]) -> None:
+    """Writes a miniature's model and rows into the cache, unless they are there already."""
+
     def fill(folder: Path) -> None:
         phrases = (f"<think>Try {number}.</think>{answers[number % len(answers)]}" for number in range(_PHRASES))
         write_random_checkpoint(folder / "model", family, Shape(phrases=tuple(phrases)))
@@ -82,14 +85,15 @@ def _create(recipe: str, family: str, answers: list[str], write_rows: Callable[[
 
 
 def _polygons(count: int) -> Iterator[tuple[Image.Image, str]]:
+    """Yields images of a triangle or a square, each with its number of sides."""
     for index in range(count):
-        picture, sides = Image.new("RGB", (64 + 16 * index, 64), "white"), _SIDES[index % len(_SIDES)]
-        ImageDraw.Draw(picture).regular_polygon((32, 32, 24), sides, rotation=10 * index, outline="black")
-        yield picture, str(sides)
+        image, sides = Image.new("RGB", (64 + 16 * index, 64), "white"), _SIDES[index % len(_SIDES)]
+        ImageDraw.Draw(image).regular_polygon((32, 32, 24), sides, rotation=10 * index, outline="black")
+        yield image, str(sides)
 
 
-def _data_uri(picture: Image.Image) -> str:
-    picture.save(encoded := io.BytesIO(), "PNG")
+def _data_uri(image: Image.Image) -> str:
+    image.save(encoded := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
@@ -99,12 +103,12 @@ def _write_verl_rows(folder: Path) -> None:
 
 
 def _swift_rows(folder: Path, question: str, answers: list[str]) -> list[dict[str, Any]]:
-    """Two rows for each spot, whose picture is a file beside them."""
+    """Returns two ms-swift rows for each spot, and writes the spots' images into `folder`."""
     rows = []
     for index, (spot, answer) in enumerate(zip(_SPOTS, answers, strict=True)):
-        picture = Image.new("L", (84, 84))
-        ImageDraw.Draw(picture).ellipse(spot, fill="white")
-        picture.save(folder / f"{index}.png")
+        image = Image.new("L", (84, 84))
+        ImageDraw.Draw(image).ellipse(spot, fill="white")
+        image.save(folder / f"{index}.png")
         messages = [{"role": "user", "content": f"<image>{question}"}]
         rows.append({"messages": messages, "images": [f"{index}.png"], "solution": answer})
     return 2 * rows

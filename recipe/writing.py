@@ -10,11 +10,11 @@ from PIL import Image
 
 
 def write_problems(file: Path, data_source: str, question: str, problems: Iterable[tuple[Image.Image, str]]) -> None:
-    """Each problem is a picture and its answer; they all share `question`."""
+    """Writes a parquet file with one row for each pair of image and answer. Every row asks `question`."""
     rows = []
-    for index, (picture, answer) in enumerate(problems):
+    for index, (image, answer) in enumerate(problems):
         encoded = io.BytesIO()
-        picture.save(encoded, "PNG")
+        image.save(encoded, "PNG")
         rows.append(
             {
                 "data_source": data_source,

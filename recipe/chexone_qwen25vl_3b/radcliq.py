@@ -1,4 +1,4 @@
-"""RadCliQ (Yu et al., 2023): a radiology report's quality, from RadGraph, BERTScore and CheXbert."""
+"""Computes RadCliQ (Yu et al., 2023), a radiology report's quality, from RadGraph, BERTScore and CheXbert."""
 
 import math
 from typing import Any
@@ -8,7 +8,10 @@ from workers.reward.builtin.bertscore import BertScore
 
 
 def radcliq_reward(graph_f1: float, bertscore: float, chexbert_similarity: float) -> float:
-    """In (0, 2), higher being better. RadCliQ itself estimates the number of errors."""
+    """Combines the three metrics into a reward in (0, 2), where higher is better.
+
+    RadCliQ itself estimates the number of errors, so it is passed through a decreasing sigmoid.
+    """
     errors = (
         -0.37708 * (graph_f1 - 0.53792) / 0.30283
         - 0.37030 * (bertscore - 0.61757) / 0.22431
@@ -18,7 +21,7 @@ def radcliq_reward(graph_f1: float, bertscore: float, chexbert_similarity: float
 
 
 def graph_f1(candidate: dict[str, Any], reference: dict[str, Any]) -> float:
-    """The mean of entity and relation F1, between two of RadGraph's annotations."""
+    """Returns the mean of entity F1 and relation F1 between two RadGraph annotations."""
 
     def f1(found: set[Any], expected: set[Any]) -> float:
         return 2 * len(found & expected) / (len(found) + len(expected)) if found & expected else 0.0
@@ -37,6 +40,8 @@ def _entities_and_relations(annotation: dict[str, Any]) -> tuple[set[Any], set[A
 
 
 class RadCliQ:
+    """Holds the three models that RadCliQ needs, and scores reports with them."""
+
     def __init__(self) -> None:
         try:
             from f1chexbert import F1CheXbert
@@ -51,11 +56,12 @@ class RadCliQ:
         self.bertscore = BertScore()
 
     def rewards(self, candidates: list[str], references: list[str]) -> list[float]:
+        """Returns the `radcliq_reward` of each candidate report against its reference."""
         if not candidates:
             return []
         reports = list(dict.fromkeys(candidates + references))  # A group shares one reference.
         annotations = self.radgraph(reports)
-        graphs = {report: annotations[str(place)] for place, report in enumerate(reports)}
+        graphs = {report: annotations[str(index)] for index, report in enumerate(reports)}
         vectors = {report: self._embed(report) for report in reports}
         return [
             radcliq_reward(graph_f1(graphs[given], graphs[expected]), f1, float(vectors[given] @ vectors[expected]))
@@ -65,7 +71,10 @@ class RadCliQ:
         ]
 
     def _embed(self, report: str) -> Any:
-        """CheXbert's first-token state, at unit length. The package's own methods give only labels."""
+        """Returns CheXbert's hidden state of the first token, [hidden], normalised to unit length.
+
+        It calls the BERT model directly, because the package's methods give only labels.
+        """
         tokens = self.chexbert.tokenizer(report, truncation=True, max_length=512, return_tensors="pt")
         state = self.chexbert.model.bert(tokens["input_ids"].to(self.chexbert.device))[0][0, 0]
         return state / state.norm()

@@ -1,4 +1,4 @@
-"""The four rewards of the CheXOne job. Each task's reward does not apply to the other tasks' rows."""
+"""The four rewards of the CheXOne job. A task's reward returns None for the rows of other tasks."""
 
 import re
 from typing import Any
@@ -18,13 +18,14 @@ _CHOICE_TASKS = {
     "Temporal Disease Change Detection",
 }
 _GROUNDING_TASKS = {"Abnormality Grounding", "Phrase Grounding", "Chest Tube Segmentation", "Pneumothorax Segmentation"}
-# Options come from the first of these that finds any.
+# The options come from the first of these patterns that matches.
 _OPTION_RULES = (r"\(([A-Za-z0-9])\)", r"\b([A-Za-z0-9])[.:,\s]", r"\b([A-Za-z0-9])\b")
 _REGION = re.compile(r"<\|ref\|>([^<]*)<\|/ref\|>\s*<\|box\|>\s*\((\d+),\s*(\d+)\),\s*\((\d+),\s*(\d+)\)\s*<\|/box\|>")
-_SLIP_FACTOR = 0.95  # For a wrong region name, or a report without reasoning.
+_PENALTY_FACTOR = 0.95  # It scales the score for a wrong region name, or a report without reasoning.
 
 
 def task_family(task_name: object) -> str:
+    """Returns the kind of a task: "generation", "choice" or "grounding"."""
     if "Findings Generation" in str(task_name) or "Impression Generation" in str(task_name):
         return "generation"
     if task_name in _CHOICE_TASKS | _GROUNDING_TASKS:
@@ -35,17 +36,19 @@ def task_family(task_name: object) -> str:
 
 
 def first_box(text: str) -> tuple[str, str]:
-    """What precedes the first box, and its content up to the first closing brace."""
+    """Returns the text before the first boxed answer, and the box's content up to the first closing brace."""
     before, _, rest = text.partition(BOX)
     content, closed, _ = rest.partition("}")
     return before.strip(), content.strip() if closed else ""
 
 
 def reasoned_box(solution_str: str, **_: object) -> float:
+    """Scores 1 if the response has exactly one boxed answer, which is not empty and has reasoning before it."""
     return float(solution_str.count(BOX) == 1 and all(first_box(solution_str)))
 
 
 def choice(solution_str: str, ground_truth: object, extra_info: dict[str, Any], **_: object) -> float | None:
+    """Scores a multiple-choice response by the intersection over union of its options and the right ones."""
     if task_family(extra_info.get("task_name")) != "choice":
         return None
     _before, box = first_box(solution_str)
@@ -54,18 +57,21 @@ def choice(solution_str: str, ground_truth: object, extra_info: dict[str, Any], 
 
 
 def grounding(solution_str: str, ground_truth: object, extra_info: dict[str, Any], **_: object) -> float | None:
+    """Scores a grounding response by its bounding box's IoU, reduced if it names the wrong region."""
     if task_family(extra_info.get("task_name")) != "grounding":
         return None
     given, expected = _REGION.search(first_box(solution_str)[1]), _REGION.search(str(ground_truth))
     if not given or not expected:
         return 0.0
     overlap = iou(*([float(number) for number in region.groups()[1:]] for region in (given, expected)))
-    return overlap * (1 if given[1].strip().lower() == expected[1].strip().lower() else _SLIP_FACTOR)
+    return overlap * (1 if given[1].strip().lower() == expected[1].strip().lower() else _PENALTY_FACTOR)
 
 
 class Report:
+    """Scores a boxed radiology report against the reference report, reduced if no reasoning precedes it."""
+
     def __init__(self, metric: str = "radcliq") -> None:
-        """`bertscore` is a lighter stand-in, used only when asked for by name."""
+        """Loads the metric's models. `bertscore` is lighter than `radcliq`, and is never used as a fallback."""
         if metric not in ("radcliq", "bertscore"):
             raise ValueError(f"metric={metric} is neither radcliq nor bertscore")
         self.compare = RadCliQ().rewards if metric == "radcliq" else BertScore().f1
@@ -75,12 +81,13 @@ class Report:
     ) -> list[float | None]:
         scores: list[float | None] = [0.0 if task_family(task) == "generation" else None for task in task_name]
         boxes = list(map(first_box, completions))
-        places = [place for place, (_, report) in enumerate(boxes) if report and scores[place] is not None]
-        values = self.compare([boxes[place][1] for place in places], [str(ground_truth[place]) for place in places])
-        for place, value in zip(places, values, strict=True):
-            scores[place] = value * (1 if boxes[place][0] else _SLIP_FACTOR)
+        indices = [index for index, (_, report) in enumerate(boxes) if report and scores[index] is not None]
+        values = self.compare([boxes[index][1] for index in indices], [str(ground_truth[index]) for index in indices])
+        for index, value in zip(indices, values, strict=True):
+            scores[index] = value * (1 if boxes[index][0] else _PENALTY_FACTOR)
         return scores
 
 
 def _options(text: str) -> set[str]:
+    """Returns the option letters or digits in the text, or the whole text if it has none."""
     return next(filter(None, (set(re.findall(rule, text)) for rule in _OPTION_RULES)), {text.strip()})

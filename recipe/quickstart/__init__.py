@@ -1,1 +1,1 @@
-"""A job that teaches SmolVLM a picture task on a CPU."""
+"""A job that teaches SmolVLM to count circles in an image, on a CPU."""

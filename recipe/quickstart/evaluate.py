@@ -1,4 +1,4 @@
-"""Scores a quickstart model with plain Transformers, with the right pictures and with shuffled ones."""
+"""Measures a quickstart model's accuracy with plain Transformers, with the right images and with shuffled ones."""
 
 import argparse
 import io
@@ -15,6 +15,7 @@ from recipe.quickstart.reward import compute_score
 
 
 def accuracies(folder: str) -> tuple[float, float]:
+    """Returns the validation accuracy of the model in `folder`, with the right images and with shuffled ones."""
     prepare()
     rows = pq.read_table(cache_dir() / FOLDER / "val.parquet").to_pylist()
     processor = AutoProcessor.from_pretrained(folder)
@@ -23,16 +24,16 @@ def accuracies(folder: str) -> tuple[float, float]:
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     answers = []
     for start in range(0, len(rows), 20):
-        pictures = [[Image.open(io.BytesIO(row["images"][0]["bytes"]))] for row in rows[start : start + 20]]
-        inputs = processor(text=[prompt] * len(pictures), images=pictures, return_tensors="pt")
+        images = [[Image.open(io.BytesIO(row["images"][0]["bytes"]))] for row in rows[start : start + 20]]
+        inputs = processor(text=[prompt] * len(images), images=images, return_tensors="pt")
         generated = model.generate(**inputs, do_sample=False, max_new_tokens=3)
         answers += processor.batch_decode(generated[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    def accuracy(given: list[str]) -> float:
+    def accuracy(responses: list[str]) -> float:
         truths = [row["reward_model"]["ground_truth"] for row in rows]
-        return sum(map(compute_score, given, truths)) / len(rows)
+        return sum(map(compute_score, responses, truths)) / len(rows)
 
-    # Every row asks the same question, so shuffling the answers is shuffling the pictures.
+    # Every row asks the same question, so shuffling the answers is the same as shuffling the images.
     return accuracy(answers), accuracy(random.Random(0).sample(answers, len(answers)))
 
 

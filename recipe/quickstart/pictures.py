@@ -16,26 +16,27 @@ _COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 
 
 def prepare() -> None:
+    """Writes the training and validation files into the cache, unless they are there already."""
     create_once(cache_dir() / FOLDER, _write)
 
 
 def _write(folder: Path) -> None:
     for split, rows in (("train", 512), ("val", 100)):
-        chance = random.Random(split)
-        # Every count equally often, so that a guess which ignores the picture scores 0.25.
+        rng = random.Random(split)
+        # Every count occurs equally often, so that a guess which ignores the image scores 0.25.
         counts = [1 + index % 4 for index in range(rows)]
-        problems = ((draw_circles(count, chance), str(count)) for count in counts)
+        problems = ((draw_circles(count, rng), str(count)) for count in counts)
         write_problems(folder / f"{split}.parquet", "circles", QUESTION, problems)
 
 
-def draw_circles(count: int, chance: random.Random) -> Image.Image:
+def draw_circles(count: int, rng: random.Random) -> Image.Image:
     circles: list[tuple[int, int, int]] = []
     while len(circles) < count:
-        radius = chance.randint(20, 32)
-        x, y = (chance.randint(radius + 8, SIDE - radius - 8) for _ in range(2))
+        radius = rng.randint(20, 32)
+        x, y = (rng.randint(radius + 8, SIDE - radius - 8) for _ in range(2))
         if all(math.dist((x, y), other[:2]) > radius + other[2] + 12 for other in circles):
             circles.append((x, y, radius))
-    picture, colour = Image.new("RGB", (SIDE, SIDE), "white"), chance.choice(_COLOURS)
+    image, colour = Image.new("RGB", (SIDE, SIDE), "white"), rng.choice(_COLOURS)
     for x, y, radius in circles:
-        ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
-    return picture
+        ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
+    return image

@@ -1,4 +1,4 @@
-"""Draws the smoke test's problems: a red or a blue picture, of several sizes."""
+"""Draws the smoke test's problems: plain red or blue images of several sizes."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from recipe.writing import write_problems
 
 
 def prepare() -> None:
+    """Writes the training and validation files into the cache, unless they are there already."""
     create_once(cache_dir() / "smoke-v1", _write)
 
 

@@ -1,4 +1,4 @@
-"""The rows of a list of files, each checked before training starts."""
+"""The training or validation dataset: the rows of a list of files, each checked before training starts."""
 
 import bisect
 import itertools
@@ -20,22 +20,30 @@ from trainer.data.selection import FileSelection
 log = logging.getLogger(__name__)
 
 MAX_PROBLEMS_SHOWN = 10
-CHUNK = 256  # Rows tokenised at once.
+CHUNK_SIZE = 256  # How many rows are tokenised in one call.
 
 
 class Dataset:
-    def __init__(self, parts: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
+    """The usable rows of several files, indexed by position from 0.
+
+    The constructor reads every selected row and measures its prompt. Bad and overlong rows are dropped where the config
+    allows it, and otherwise reported together in one ConfigError.
+    """
+
+    def __init__(self, selections: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
         self.config = config
         self.reader = RowReader(config, encoder.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
-        self.prompt_lengths = np.zeros(0, dtype=int)  # By position.
+        self.prompt_lengths = np.zeros(0, dtype=int)  # [rows], in tokens.
         self.has_videos = self.has_images = False
         self._problems: list[str] = []
-        self.parts = [self._usable(part, LengthCache(part.source, encoder)) for part in parts]
+        self.parts = [
+            self._drop_unusable(selection, LengthCache(selection.source, encoder)) for selection in selections
+        ]
         if self._problems:
-            raise self._refusal()
-        self._starts = [0, *itertools.accumulate(len(part.indices) for part in self.parts)]
+            raise self._config_error()
+        self._starts = [0, *itertools.accumulate(len(selection.indices) for selection in self.parts)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -48,51 +56,58 @@ class Dataset:
         return int(self.prompt_lengths.max(initial=0))
 
     def where(self, position: int) -> str:
-        part, index = self._locate(position)
-        return where(part.source, index)
+        """Returns the file and index of the row at `position`, for messages."""
+        selection, index = self._locate(position)
+        return where(selection.source, index)
 
     def _locate(self, position: int) -> tuple[FileSelection, int]:
+        """Returns the selection that holds the row at `position`, and the row's index in its file."""
         number = bisect.bisect_right(self._starts, position) - 1
         return self.parts[number], int(self.parts[number].indices[position - self._starts[number]])
 
-    def _read(self, part: FileSelection, index: int) -> Row:
-        return self.reader.read(part.source, index, part.first_number + index, part.name, part.source_name)
+    def _read(self, selection: FileSelection, index: int) -> Row:
+        return self.reader.read(
+            selection.source, index, selection.first_number + index, selection.name, selection.source_name
+        )
 
-    def _usable(self, part: FileSelection, lengths: LengthCache) -> FileSelection:
-        usable_lengths, distinct = np.zeros(len(part.source), dtype=int), np.unique(part.indices)
-        starts = tqdm(range(0, len(distinct), CHUNK), "Checking rows", unit_scale=CHUNK, leave=False, disable=None)
+    def _drop_unusable(self, selection: FileSelection, lengths: LengthCache) -> FileSelection:
+        """Returns the selection without its bad and overlong rows, and records the other rows' prompt lengths."""
+        usable_lengths, distinct = np.zeros(len(selection.source), dtype=int), np.unique(selection.indices)
+        starts = range(0, len(distinct), CHUNK_SIZE)
+        progress_bar = tqdm(starts, "Checking rows", unit_scale=CHUNK_SIZE, leave=False, disable=None)
         try:
-            for start in starts:
-                chunk = distinct[start : start + CHUNK].tolist()
-                readable = [index for index in chunk if self._request_length(part, index, lengths)]
+            for start in progress_bar:
+                chunk = distinct[start : start + CHUNK_SIZE].tolist()
+                readable = [index for index in chunk if self._request_length(selection, index, lengths)]
                 for index, length in zip(readable, lengths.lengths(readable), strict=True):
-                    usable_lengths[index] = length if self._fits(length, part, index) else 0
+                    usable_lengths[index] = length if self._fits(length, selection, index) else 0
         finally:
             lengths.save()
-        kept = part.indices[usable_lengths[part.indices] > 0]
+        kept = selection.indices[usable_lengths[selection.indices] > 0]
         self.prompt_lengths = np.concatenate([self.prompt_lengths, usable_lengths[kept]])
-        return replace(part, indices=kept)
+        return replace(selection, indices=kept)
 
-    def _request_length(self, part: FileSelection, index: int, lengths: LengthCache) -> bool:
-        """False for a bad row."""
+    def _request_length(self, selection: FileSelection, index: int, lengths: LengthCache) -> bool:
+        """Reads a row, notes its columns and media, and queues it for measuring. Returns False for a bad row."""
         try:
-            row = self._read(part, index)
+            row = self._read(selection, index)
             lengths.request(index, row)
-        except BadRow as problem:
-            self._note_bad(f"{where(part.source, index)}: {problem}")
+        except BadRow as error:
+            self._note_bad(f"{where(selection.source, index)}: {error}")
             return False
         self.columns.update(row.columns, row.extra_info, row.media_columns)
         self.has_videos |= bool(row.videos)
         self.has_images |= bool(row.images or row.videos)
         return True
 
-    def _fits(self, length: int, part: FileSelection, index: int) -> bool:
+    def _fits(self, length: int, selection: FileSelection, index: int) -> bool:
+        """Returns whether a prompt is within `data.max_prompt_length`, and records it as overlong if not."""
         limit = self.config.max_prompt_length
         if length > limit:
             self.dropped["overlong"] += 1
             if not self.config.filter_overlong_prompts:
                 self._note_problem(
-                    f"{where(part.source, index)}: the prompt has {length} tokens, over "
+                    f"{where(selection.source, index)}: the prompt has {length} tokens, over "
                     f"data.max_prompt_length={limit}; raise that, "
                     "lower data.max_pixels, or set data.filter_overlong_prompts=true"
                 )
@@ -107,12 +122,13 @@ class Dataset:
             log.warning("Skipping %s", problem)
 
     def _note_problem(self, problem: str) -> None:
+        """Records a problem that will fail the check, and raises at once when there are MAX_PROBLEMS_SHOWN."""
         self._problems.append(problem)
         if len(self._problems) == MAX_PROBLEMS_SHOWN:
             self._problems.append("(the check stopped here; there may be more)")
-            raise self._refusal()
+            raise self._config_error()
 
-    def _refusal(self) -> ConfigError:
+    def _config_error(self) -> ConfigError:
         can_skip = self.dropped["bad"] and not self.config.skip_bad_rows
         fix = "Fix or remove them" + (", or set data.skip_bad_rows=true" if can_skip else "")
         return ConfigError("\n  ".join([f"Some rows cannot be used. {fix}. Rows count from 0.", *self._problems]))
@@ -122,9 +138,10 @@ class PromptStats(NamedTuple):
     """The prompt lengths that the memory estimate needs, in tokens."""
 
     longest: int
-    image_tokens: float  # The mean in a set that has pictures, which bounds their tokens; else 0.
+    image_tokens: float  # An upper bound on the mean: the mean prompt length, or 0 for a dataset without images.
 
     @classmethod
-    def of(cls, *sets: Dataset) -> Self:
-        means = (rows.prompt_lengths.mean() if rows.has_images and len(rows) else 0 for rows in sets)
-        return cls(max(rows.longest_prompt for rows in sets), float(max(means)))
+    def of(cls, *datasets: Dataset) -> Self:
+        """Returns the largest value of each statistic over the datasets."""
+        means = (dataset.prompt_lengths.mean() if dataset.has_images and len(dataset) else 0 for dataset in datasets)
+        return cls(max(dataset.longest_prompt for dataset in datasets), float(max(means)))

@@ -1,2 +1,8 @@
+"""The error for a row that cannot be used."""
+
+
 class BadRow(Exception):
-    """What is wrong with one row. Whoever knows the row's file and number adds them."""
+    """One row cannot be used.
+
+    The message gives only the reason. The caller that knows the row's file and index adds them.
+    """

@@ -7,23 +7,26 @@ from trainer.data.errors import BadRow
 Message = tuple[str, str]  # Role and text.
 
 SWIFT_COLUMNS = ("messages", "conversations")
-# Each list starts with its key's default.
+# Each tuple starts with the default of its config key, such as `data.prompt_key`.
 PROMPT_COLUMNS = ("prompt", *SWIFT_COLUMNS, "problem", "question", "input")
 IMAGE_COLUMNS = ("images", "image")
 VIDEO_COLUMNS = ("videos", "video")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def find_column(record: dict[str, Any], key: str, usual: tuple[str, ...]) -> str | None:
-    """A key that the user changed names the one column to read."""
-    for name in usual if key == usual[0] else (key,):
+def find_column(record: dict[str, Any], key: str, usual_columns: tuple[str, ...]) -> str | None:
+    """Returns the name of the column to read, or None if the record has no value in it.
+
+    If `key` has its default value, the first of `usual_columns`, each of those is tried. Otherwise only `key` is.
+    """
+    for name in usual_columns if key == usual_columns[0] else (key,):
         if record.get(name) is not None:
             return name
     return None
 
 
-def answer_place(record: dict[str, Any], answer_key: str | None) -> tuple[dict[str, Any], str] | None:
-    """The dictionary that holds the answer, and its key there."""
+def find_answer(record: dict[str, Any], answer_key: str | None) -> tuple[dict[str, Any], str] | None:
+    """Returns the dictionary that holds the record's answer and its key there, or None if there is no answer."""
     # Where a row has both, ms-swift's rewards read `solution`; elsewhere that is the working and not the answer.
     plain = ("solution", "answer") if any(name in record for name in SWIFT_COLUMNS) else ("answer", "solution")
     for dotted in [answer_key] if answer_key else ("reward_model.ground_truth", *plain, "label"):
@@ -37,7 +40,10 @@ def answer_place(record: dict[str, Any], answer_key: str | None) -> tuple[dict[s
 
 
 def read_messages(cell: Any) -> tuple[list[Message], dict[str, list[Any]]]:
-    """The chat, with a placeholder for each picture, and any images and videos that its parts refer to."""
+    """Returns a chat's messages, and the images and videos that their content parts refer to, by kind.
+
+    In the messages' text, each image or video part becomes an `<image>` or `<video>` placeholder.
+    """
     if not isinstance(cell, list) or not cell or not all(isinstance(message, dict) for message in cell):
         raise BadRow("the prompt is neither text nor a list of messages")
     messages = []
@@ -54,6 +60,7 @@ def read_messages(cell: Any) -> tuple[list[Message], dict[str, list[Any]]]:
 
 
 def _part_text(part: Any, inline: dict[str, list[Any]]) -> str:
+    """Returns a content part's text or placeholder, and adds any media that it names to `inline`."""
     kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return part["text"]

@@ -1,4 +1,4 @@
-"""The one place that opens images."""
+"""Reads the sizes and pixels of a row's images. No other module opens them."""
 
 import contextlib
 import os
@@ -13,17 +13,21 @@ from trainer.data.media import Media, describe, open_media
 
 MAX_PIXELS = 80_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height.
-# How a whole file ends. WebP's own header check notices a cut.
+# The last bytes of a complete file, by format. WebP needs none, because its header check detects truncation.
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "GIF": b"\x00;", "WEBP": b""}
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
 
 def image_size(media: Media) -> tuple[int, int]:
-    """Height and width once upright. Only a file that may have been cut off is decoded."""
+    """Returns an image's height and width after EXIF rotation.
+
+    It reads only the header, unless the file may be truncated: then it decodes the image to find out.
+    """
     with _opened(media) as (image, stream):
-        # The base class's method: the PNG plugin's own decodes the picture. TIFF's size is already upright.
-        may_turn = image.format != "TIFF" and image.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if may_turn else None
+        # Pillow reports a TIFF's size already rotated.
+        may_be_rotated = image.format != "TIFF" and image.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}
+        # The PNG plugin's getexif decodes the image, so the base class's is called.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if may_be_rotated else None
         size = (image.width, image.height) if orientation in _QUARTER_TURNS else (image.height, image.width)
         ending = _ENDINGS.get(image.format or "")
         stream.seek(-len(ending or b""), os.SEEK_END)
@@ -33,7 +37,7 @@ def image_size(media: Media) -> tuple[int, int]:
 
 
 def decode_image(media: Media) -> Image.Image:
-    """Upright 8-bit RGB, with any transparency over white."""
+    """Decodes an image to 8-bit RGB, with EXIF rotation applied and transparency composited over white."""
     with _opened(media) as (image, _):
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith(("I", "F")):
@@ -44,7 +48,10 @@ def decode_image(media: Media) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip at 255. X-rays often use 10 to 14 of their 16 bits, so white is the top of the bits in use."""
+    """Rescales a 16-bit, 32-bit or floating-point image to 8 bits, where Pillow would clip it at 255.
+
+    X-rays often use 10 to 14 of their 16 bits, so white is the largest value that the bits in use can hold.
+    """
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     values -= min(values.min(), 0)
     brightest = float(values.max())
@@ -54,6 +61,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
+    """Opens an image without decoding it, and turns any failure to read it into BadRow."""
     name = describe(media, "image")
     try:
         with open_media(media) as stream, Image.open(stream, formats=_FORMATS) as image:

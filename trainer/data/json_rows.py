@@ -12,7 +12,10 @@ _SEPARATOR = re.compile(r"\s*([,\]]?)\s*")
 
 
 def json_rows(path: str) -> Iterator[tuple[int | None, str]]:
-    """Each row's line number, in JSON Lines, and its text. Lines are not parsed here: a bad one is only a bad row."""
+    """Yields each row's line number (None in a JSON array) and its text.
+
+    JSON Lines are not parsed here, so that a malformed line fails only its own row.
+    """
     with open(path, encoding="utf-8-sig") as file:
         is_array = file.read(4096).lstrip().startswith("[")
         file.seek(0)
@@ -24,7 +27,10 @@ def json_rows(path: str) -> Iterator[tuple[int | None, str]]:
 
 
 def _array_items(text: str) -> Iterator[str]:
-    """One at a time, because all of them as Python objects would take ten times the file's size."""
+    """Yields the text of each item of a JSON array.
+
+    Items are parsed one at a time, because all of them as Python objects would take ten times the file's size.
+    """
 
     def after_separator(position: int) -> tuple[str, int]:
         separator = _SEPARATOR.match(text, position)

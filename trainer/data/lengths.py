@@ -1,4 +1,4 @@
-"""Prompt lengths, remembered between runs."""
+"""Caches prompt lengths on disk between runs."""
 
 import contextlib
 import hashlib
@@ -8,50 +8,55 @@ import zlib
 import numpy as np
 
 from conf.paths import cache_dir
-from trainer.data.prompts import Outline, PromptEncoder
+from trainer.data.prompts import LengthInputs, PromptEncoder
 from trainer.data.rows import Row
 from trainer.data.sources import Source
 
 
 class LengthCache:
-    """One file per source and processor. A row's entry holds as long as its text and its media files are unchanged."""
+    """The prompt lengths of one source's rows, stored in one file per source and processor.
+
+    A row's entry is valid as long as its text and its media files are unchanged.
+    """
 
     def __init__(self, source: Source, encoder: PromptEncoder) -> None:
         self.encoder = encoder
         key = hashlib.sha256(f"{source.version} {encoder.fingerprint}".encode()).hexdigest()
         self.file = cache_dir() / "lengths-v1" / f"{key}.npy"
-        self.entries = np.full((len(source), 2), -1)  # Length and stamp.
+        self.entries = np.full((len(source), 2), -1)  # [rows, 2]: each row's length and checksum.
         with contextlib.suppress(OSError, ValueError, EOFError):
             self.entries = np.load(self.file)
         self.changed = False
-        self._waiting: dict[int, tuple[Outline, int]] = {}
+        self._queued: dict[int, tuple[LengthInputs, int]] = {}
 
     def request(self, index: int, row: Row) -> None:
-        """Raises BadRow if the row cannot be measured."""
-        stamp = _stamp(row)
-        if self.entries[index, 1] != stamp:
-            self._waiting[index] = self.encoder.meta_model(row), stamp
+        """Queues a row for measuring, unless its cached length is valid. Raises BadRow if it cannot be measured."""
+        checksum = _checksum(row)
+        if self.entries[index, 1] != checksum:
+            self._queued[index] = self.encoder.meta_model(row), checksum
 
     def lengths(self, indices: list[int]) -> list[int]:
-        """Of rows that were requested."""
-        waiting, self._waiting = self._waiting, {}
-        if waiting:
-            outlines, stamps = zip(*waiting.values(), strict=True)
-            self.entries[list(waiting)] = np.transpose([self.encoder.lengths(list(outlines)), stamps])
+        """Measures the queued rows in one batch, and returns the lengths of rows that were passed to `request`."""
+        queued, self._queued = self._queued, {}
+        if queued:
+            inputs, checksums = zip(*queued.values(), strict=True)
+            self.entries[list(queued)] = np.transpose([self.encoder.lengths(list(inputs)), checksums])
             self.changed = True
         return self.entries[indices, 0].tolist()
 
     def save(self) -> None:
         if not self.changed:
             return
-        draft = self.file.with_suffix(f".{os.getpid()}.npy")
+        staging = self.file.with_suffix(f".{os.getpid()}.npy")
         with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
             self.file.parent.mkdir(parents=True, exist_ok=True)
-            np.save(draft, self.entries)
-            draft.replace(self.file)
+            np.save(staging, self.entries)
+            staging.replace(self.file)
 
 
-def _stamp(row: Row) -> int:
+def _checksum(row: Row) -> int:
+    """Returns a checksum of the row's text and of its media's sizes and modification times."""
+
     def version(media: bytes | str) -> object:
         if isinstance(media, bytes):
             return len(media)

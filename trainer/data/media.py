@@ -26,11 +26,16 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}\s*")
 
 @dataclass(frozen=True)
 class Locator:
+    """Resolves a row's image or video cell, which may be bytes, a path, a URL or base64 text."""
+
     data_folder: str
     timeout_s: float
 
     def locate(self, cell: Any) -> Media:
-        """A relative path is tried beside the data file, then in the working folder."""
+        """Returns the cell's bytes, or the path of a local file that holds them.
+
+        A relative path is tried beside the data file, then in the working folder.
+        """
         if isinstance(cell, dict):
             cell = next(filter(None, map(cell.get, ("bytes", "path", "image", "url"))), None)
         if isinstance(cell, bytes):
@@ -52,7 +57,7 @@ class Locator:
         raise BadRow(f"there is no file {cell[:200]}, beside the data or in the working folder")
 
     def _download(self, url: str) -> str:
-        """Once; later epochs and runs read the copy."""
+        """Downloads a URL into the cache and returns the file's path. Later epochs and runs reuse that file."""
 
         def fetch(folder: Path) -> None:
             deadline, address = time.monotonic() + self.timeout_s, urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
@@ -70,18 +75,20 @@ class Locator:
         try:
             create_once(folder, fetch)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            # Without its query, which may hold a signature.
+            # The message leaves out the query, which may hold a signature.
             shown = url.partition("?")[0]
             raise BadRow(f"cannot download {shown} ({error}; data.download_timeout_s={self.timeout_s:g})") from None
         return str(folder / "file")
 
 
 class FileCopy(bytes):
-    path: str  # For messages.
+    """A file's bytes, together with the path that they were read from."""
+
+    path: str  # Error messages name the file.
 
 
-def carried(media: Media) -> bytes:
-    """For a process that may not see the file."""
+def read_into_memory(media: Media) -> bytes:
+    """Returns the media as bytes, for a process that may not have access to the file."""
     if isinstance(media, bytes):
         return media
     try:
@@ -97,6 +104,7 @@ def open_media(media: Media) -> BinaryIO:
 
 
 def describe(media: Media, kind: str) -> str:
+    """Returns a phrase that names an image or video in an error message."""
     path = media.path if isinstance(media, FileCopy) else media
     return f"an embedded {kind}" if isinstance(path, bytes) else f"the {kind} {path}"
 

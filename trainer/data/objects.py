@@ -1,4 +1,4 @@
-"""ms-swift's `objects`: fills `<ref-object>` and `<bbox>` in order, in the model's own coordinates."""
+"""Fills ms-swift's `<ref-object>` and `<bbox>` placeholders from a row's `objects` column."""
 
 import re
 from collections.abc import Callable
@@ -9,11 +9,15 @@ from trainer.data.images import image_size
 from trainer.data.media import Media
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")
-# From an image's height and width to the coordinates of its bottom and right edges.
+# Maps an image's height and width to the model's coordinates of its bottom and right edges.
 BoxExtent = Callable[[int, int], tuple[int, int]]
 
 
 def fill_objects(texts: list[str], objects: Any, images: list[Media], box_extent: BoxExtent) -> list[str]:
+    """Returns the texts with each placeholder replaced by the next name or box in `objects`.
+
+    Boxes are converted to the model's coordinate system.
+    """
     try:
         names, boxes = iter(objects.get("ref") or []), enumerate(objects.get("bbox") or [])
         kind, image_ids = objects.get("bbox_type") or "real", objects.get("image_id") or []

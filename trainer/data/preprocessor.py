@@ -1,4 +1,4 @@
-"""The loader's side in a rank's process: threads that turn rows into prompts, so that no pixel reaches the driver."""
+"""Turns rows into prompts on threads in a rank's process, so that no decoded pixels reach the driver."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 
 from conf.data_schema import DataConfig
 from trainer.data.errors import BadRow
-from trainer.data.media import carried
+from trainer.data.media import read_into_memory
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from workers.batch import Prompt
@@ -21,10 +21,13 @@ from workers.models.families import Family
 
 @dataclass(frozen=True)
 class PreprocessRequest:
-    """Its rows have their files' bytes, since a rank's node need not see the data."""
+    """A row that the driver sends to a rank for preprocessing.
+
+    It holds the bytes of its image and video files, because the rank's node may not have access to the data.
+    """
 
     row: Row
-    pictures_of: Row | None  # The row whose pictures replace its own.
+    pictures_of: Row | None  # If set, this row's images and videos replace those of `row`.
 
     @classmethod
     def of(cls, row: Row, pictures_of: Row | None) -> Self:
@@ -32,29 +35,40 @@ class PreprocessRequest:
 
 
 def _portable(row: Row) -> Row:
-    videos = [replace(video, media=list(map(carried, video.media))) for video in row.videos]
-    unread: dict[str, Any] = {"answer": None, "extra_info": {}, "columns": {}, "media_columns": {}}
-    return replace(row, images=list(map(carried, row.images)), videos=videos, **unread)
+    """Returns the row with its media files read into bytes, and without the fields that encoding does not use."""
+    videos = [replace(video, media=list(map(read_into_memory, video.media))) for video in row.videos]
+    unused_fields: dict[str, Any] = {"answer": None, "extra_info": {}, "columns": {}, "media_columns": {}}
+    return replace(row, images=list(map(read_into_memory, row.images)), videos=videos, **unused_fields)
 
 
-def _compute_alone() -> None:
-    """With a second team of threads in the process, OpenMP stops spinning, and each of the model's calls is slower."""
-    torch.set_num_threads(1)  # Threads that have computed already keep their own count.
+def _use_one_torch_thread() -> None:
+    """Limits the calling thread to one PyTorch thread.
+
+    With a second OpenMP thread team in the process, OpenMP stops spin-waiting, which slows every call of the model.
+    """
+    torch.set_num_threads(1)  # Threads that have already run PyTorch code keep their thread count.
 
 
 class Preprocessor:
+    """The data loader's worker on a rank, which decodes images and tokenizes prompts in the background."""
+
     def __init__(self, worker_process: WorkerProcess, processor: Any, family: Family, config: DataConfig) -> None:
         self.encoder = PromptEncoder(processor, family, config)
         self.share = worker_process.share
         count = config.dataloader_num_workers
-        self.threads = ThreadPoolExecutor(count, initializer=_compute_alone) if count else None
+        self.threads = ThreadPoolExecutor(count, initializer=_use_one_torch_thread) if count else None
         self._batches: dict[int, list[Callable[[], Prompt | BadRow]]] = {}
 
     def begin(self, orders: list[PreprocessRequest], ticket: int) -> None:
+        """Queues a batch for encoding, under an id by which `collect` fetches it.
+
+        With `data.dataloader_num_workers=0`, the encoding happens in `collect`.
+        """
         jobs = [functools.partial(self._encode, order) for order in orders]
         self._batches[ticket] = [self.threads.submit(job).result if self.threads else job for job in jobs]
 
     def collect(self, ticket: int) -> list[Prompt | BadRow]:
+        """Waits for a queued batch, and returns each row's prompt or error, in order."""
         prompts = []
         for result in self._batches.pop(ticket):
             prompts.append(result())
@@ -68,5 +82,5 @@ class Preprocessor:
     def _encode(self, order: PreprocessRequest) -> Prompt | BadRow:
         try:
             return self.encoder.encode(order.row, self.share, order.pictures_of)
-        except BadRow as problem:
-            return problem
+        except BadRow as error:
+            return error

@@ -1,4 +1,4 @@
-"""Turns a row into a prompt with the checkpoint's own processor: once per group."""
+"""Turns a row into a prompt with the pretrained model's processor. This happens once per group."""
 
 import copy
 import functools
@@ -30,17 +30,18 @@ from workers.pixels import Normalization
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
 _PLACEHOLDER = re.compile("<(image|video)>")
-_AS_BYTES = {"do_rescale": False, "do_normalize": False}
+_KEEP_UINT8 = {"do_rescale": False, "do_normalize": False}
 
-# A prompt's text, and the tokens that its images add to their placeholders.
-Outline = tuple[str, int]
+# A prompt's text, and the number of tokens that its images add beyond one placeholder each.
+LengthInputs = tuple[str, int]
 
 
 class PromptEncoder:
-    """Special-token text inside a row stays text.
+    """Tokenizes rows and preprocesses their images and videos with the model's processor.
 
-    A tokenizer matches special tokens before it normalises. So we put a break inside
-    each one that a user wrote, and our copy of the tokenizer normalises the break away.
+    Text in a row that spells a special token is tokenized as ordinary text. A tokenizer matches special tokens before
+    it normalises, so the encoder puts a break inside each such text, and its copy of the tokenizer normalises the break
+    away.
     """
 
     def __init__(self, processor: Any, family: Family, config: DataConfig) -> None:
@@ -49,7 +50,7 @@ class PromptEncoder:
         self.config = config
         self.tokenizer = self.processor.tokenizer
         backend = self.tokenizer.backend_tokenizer
-        # Everything besides the row that its length depends on.
+        # The fingerprint covers everything besides the row that a prompt's length depends on.
         parts = (transformers.__version__, processor.to_json_string(), processor.chat_template, backend.to_str())
         limits = (config.video_fps, config.max_video_frames, config.min_pixels, config.max_pixels)
         self.fingerprint = hashlib.sha256(repr((parts, limits)).encode()).hexdigest()
@@ -61,20 +62,20 @@ class PromptEncoder:
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special_text = re.compile("|".join(map(re.escape, [*special, self.processor.image_token])))
         video_ids = [family.config.video_token_id] if family.reads_video else []
-        self._slot_ids = torch.tensor([family.config.image_token_id, *video_ids])
+        self._image_token_ids = torch.tensor([family.config.image_token_id, *video_ids])
         self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
         self._normalization = Normalization.of(processor.image_processor)
         self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None
         self.box_extent = functools.partial(family.box_extent, self.processor)
 
-    def lengths(self, outlines: list[Outline]) -> list[int]:
-        """The lengths that `encode` would give. In a batch, the tokenizer uses every core."""
-        texts = [text for text, _ in outlines]
+    def lengths(self, inputs: list[LengthInputs]) -> list[int]:
+        """Returns the prompt lengths that `encode` would give. The tokenizer spreads a batch over all cores."""
+        texts = [text for text, _ in inputs]
         encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [len(encoding) + image_tokens for encoding, (_, image_tokens) in zip(encodings, outlines, strict=True)]
+        return [len(encoding) + image_tokens for encoding, (_, image_tokens) in zip(encodings, inputs, strict=True)]
 
-    def meta_model(self, row: Row) -> Outline:
-        """What a row's length follows from, found without decoding an image."""
+    def meta_model(self, row: Row) -> LengthInputs:
+        """Returns what `lengths` needs to measure a row's prompt, without decoding any image."""
         if row.videos and not self.family.reads_video:
             raise BadRow("this model family reads no video")
         text = self._render(row)
@@ -90,19 +91,24 @@ class PromptEncoder:
     def encode(
         self, row: Row, share: Callable[[np.ndarray], ObjectRef[np.ndarray]], pictures_of: Row | None = None
     ) -> Prompt:
-        """Another row's pictures are scaled to this one's, so that nothing changes but the pixels."""
+        """Returns the row's prompt: its token ids, positions and images. The pixels go into the object store.
+
+        If a second row is given, its images and videos replace this row's. They are resized to this row's sizes, so
+        that only the pixels change.
+        """
         clips = [plan_clip(video, self.config) for video in row.videos]
         if pictures_of:
-            images, videos = self._borrowed(row, clips, pictures_of)
+            images, videos = self._substitute_media(row, clips, pictures_of)
         else:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
-        media: dict[str, Any] = {"images": [images], "images_kwargs": dict(_AS_BYTES)} if images else {}
+        media: dict[str, Any] = {"images": [images], "images_kwargs": dict(_KEEP_UINT8)} if images else {}
         if videos:
-            media |= {"videos": list(map(self._frames, videos)), "videos_kwargs": self._video_options(clips)}
+            media |= {"videos": list(map(self._stack_frames, videos)), "videos_kwargs": self._video_options(clips)}
         processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
 
         kinds = [kind for _, text in row.messages for kind in _PLACEHOLDER.findall(text)]
-        pieces, inputs = self.family.vision_inputs(processed, kinds) if kinds else [], []
+        pieces = self.family.vision_inputs(processed, kinds) if kinds else []
+        inputs = []
         for piece in pieces:
             array = piece.pixels.to(torch.uint8).contiguous().numpy()  # SmolVLM's padding turns them into floats.
             normalization = (piece.is_video and self._video_normalization) or self._normalization
@@ -111,19 +117,23 @@ class PromptEncoder:
             key = f"{piece.grid}{digest.hexdigest()}"
             inputs.append(VisionInput(key, piece.grid, share(array), piece.time_step, normalization))
         token_ids = processed["input_ids"][0]
-        slots = torch.isin(token_ids, self._slot_ids)
-        return Prompt(row.number, token_ids, slots, self.family.positions(slots, pieces), tuple(inputs))
+        image_mask = torch.isin(token_ids, self._image_token_ids)
+        return Prompt(row.number, token_ids, image_mask, self.family.positions(image_mask, pieces), tuple(inputs))
 
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
-        """For rewards and people. The text is never encoded again."""
+        """Returns the text of the tokens, for rewards and logs. This text is never tokenized again."""
         return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)
 
     def render(self, row: Row) -> str:
-        """The prompt under the chat template, with one placeholder a picture."""
+        """Returns the prompt's text under the chat template, with one placeholder token for each image or video."""
         return self._render(row).replace(_BREAK, "")
 
     def _render(self, row: Row) -> str:
-        chat = [{"role": self._as_text(role), "content": self._content(text)} for role, text in row.messages]
+        """Applies the chat template, with the row's special-token text escaped."""
+        chat = [
+            {"role": self._escape_special_tokens(role), "content": self._content_parts(text)}
+            for role, text in row.messages
+        ]
         try:
             # The tokenizer's method gives the processor's text in a fraction of the time.
             return self.tokenizer.apply_chat_template(
@@ -132,48 +142,60 @@ class PromptEncoder:
         except TemplateError as error:
             raise BadRow(f"the model's chat template rejects the prompt ({error})") from None
 
-    def _content(self, text: str) -> list[dict[str, str]]:
+    def _content_parts(self, text: str) -> list[dict[str, str]]:
+        """Splits a message at its placeholders into the text, image and video parts that chat templates take."""
         return [
-            {"type": piece} if place % 2 else {"type": "text", "text": self._as_text(piece)}
-            for place, piece in enumerate(_PLACEHOLDER.split(text))
+            {"type": piece} if index % 2 else {"type": "text", "text": self._escape_special_tokens(piece)}
+            for index, piece in enumerate(_PLACEHOLDER.split(text))
             if piece or not text
         ]
 
-    def _as_text(self, text: str) -> str:
+    def _escape_special_tokens(self, text: str) -> str:
+        """Puts a break inside each special token in the text, so that the tokenizer does not match it."""
         return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
     @property
     def _limits_frames(self) -> bool:
-        """The user's pixel limits hold for each frame. Without any, the checkpoint's video processor resizes."""
+        """Whether the user set pixel limits, which then apply to each video frame.
+
+        Without them, the model's video processor does the resizing.
+        """
         return bool(self.config.max_pixels or self.config.min_pixels)
 
     def _frame_size(self, height: int, width: int) -> tuple[int, int]:
         return self.family.resized(self.processor, height, width) if self._limits_frames else (height, width)
 
-    def _borrowed(self, row: Row, clips: list[Clip], lender: Row) -> tuple[list[Image], list[list[Image]]]:
-        """The lender's images and videos, repeated if it has fewer than the row."""
+    def _substitute_media(self, row: Row, clips: list[Clip], donor: Row) -> tuple[list[Image], list[list[Image]]]:
+        """Decodes the images and videos of `donor`, at the sizes and frame counts of those of `row`.
+
+        They are repeated if `donor` has fewer than `row`.
+        """
         sizes = [image_size(image)[::-1] for image in row.images]
-        images = [decode_image(image).resize(size) for size, image in zip(sizes, itertools.cycle(lender.images))]
+        images = [decode_image(image).resize(size) for size, image in zip(sizes, itertools.cycle(donor.images))]
         videos = []
-        for own, clip, video in zip(row.videos, clips, itertools.cycle(lender.videos)):
-            size = decode_clip(own, replace(clip, indices=clip.indices[:1]))[0].size  # Once upright.
-            frames = decode_clip(video, plan_clip(video, self.config))
+        for video, clip, donor_video in zip(row.videos, clips, itertools.cycle(donor.videos)):
+            # The header's size is from before any rotation, so one frame is decoded for its size.
+            size = decode_clip(video, replace(clip, indices=clip.indices[:1]))[0].size
+            frames = decode_clip(donor_video, plan_clip(donor_video, self.config))
             picks = np.linspace(0, len(frames) - 1, len(clip.indices)).round().astype(int)
             videos.append([frames[pick].resize(size) for pick in picks])
         return images, videos
 
-    def _frames(self, frames: list[Image]) -> np.ndarray:
-        """[frames, height, width, 3]."""
+    def _stack_frames(self, frames: list[Image]) -> np.ndarray:
+        """Resizes a video's frames to the pixel limits, and stacks them as [frames, height, width, 3]."""
         height, width = self._frame_size(frames[0].height, frames[0].width)
         return np.stack([np.asarray(frame.resize((width, height))) for frame in frames])
 
     def _video_options(self, clips: list[Clip]) -> dict[str, Any]:
         metadata = [VideoMetadata(clip.total_frames, clip.fps, frames_indices=list(clip.indices)) for clip in clips]
         resizes = not self._limits_frames
-        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": resizes, **_AS_BYTES}
+        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": resizes, **_KEEP_UINT8}
 
     def _video_text(self, clip: Clip) -> str:
-        """What replaces a video's placeholder, found by running the processor on frames that have a shape only."""
+        """Returns the text that the processor puts in place of a video's placeholder.
+
+        The processor runs on meta tensors, so no frame is decoded.
+        """
         frames = torch.empty(len(clip.indices), 3, *self._frame_size(*clip.size), device="meta")
         processed = self.processor.video_processor([frames], return_metadata=True, **self._video_options([clip]))
         return self.processor.replace_video_token(processed, 0)

@@ -1,4 +1,4 @@
-"""Which rows each step draws."""
+"""Chooses the rows of each training batch."""
 
 import math
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 class RowSampler:
-    """Batches of row indices without end. Its whole state is `batches_drawn`."""
+    """An endless sequence of batches of row indices, which drops each epoch's last partial batch.
+
+    Its only state is `batches_drawn`, which the caller advances.
+    """
 
     def __init__(self, rows: int, batch_size: int, shuffle: bool, seed: int) -> None:
         self.rows = rows
@@ -18,21 +21,21 @@ class RowSampler:
 
     @property
     def epoch(self) -> int:
-        """Of the last batch drawn, from 0."""
+        """The epoch of the last batch drawn, counted from 0."""
         return max(self.batches_drawn - 1, 0) // self.batches_per_epoch
 
     def position(self) -> tuple[int, int]:
-        """The next batch's epoch, and the rows of that epoch that are used up."""
+        """Returns the next batch's epoch, and how many rows of that epoch have been drawn."""
         epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
         return epoch, batch * self.batch_size
 
     def seek(self, epoch: int, rows_used: int) -> None:
-        """Under another batch size, it goes on at the first batch that repeats no row."""
+        """Restores a saved position. If the batch size changed, it moves to the first batch that repeats no row."""
         batch = min(math.ceil(rows_used / self.batch_size), self.batches_per_epoch)
         self.batches_drawn = epoch * self.batches_per_epoch + batch
 
     def upcoming(self) -> list[int]:
-        """The next batch. Looking does not draw it, so it can be loaded ahead."""
+        """Returns the next batch without advancing, so that the batch can be prefetched."""
         epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
         order = (
             np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)

@@ -1,4 +1,4 @@
-"""Opens data through `datasets`: memory-mapped, with images left encoded."""
+"""Opens data files and hub datasets through `datasets`, memory-mapped and with images left encoded."""
 
 import contextlib
 import glob
@@ -11,27 +11,30 @@ from typing import Any
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.file_spec import DATA_SUFFIXES, FileSpec
 from trainer.data.errors import BadRow
-from trainer.data.formats import answer_place
+from trainer.data.formats import find_answer
 from trainer.data.json_rows import json_rows
 
 MAX_ROW_BYTES = 64 * 2**20
-# Part of each JSON file's cache key. Raise it when `_json_table` changes what it stores.
-_JSON_LAYOUT = 1
+# This is part of each JSON file's cache key. Raise it when `_json_table` changes what it stores.
+_JSON_CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Source:
-    label: str  # The file, or the data set and its split.
-    folder: str  # Where its relative paths start.
-    version: str  # Changes when its content does.
+    """An opened data file or dataset split, whose records are read by index."""
+
+    label: str  # The file's path, or `dataset@split`.
+    folder: str  # The folder that relative media paths start from.
+    version: str  # A cache key that changes when the content does.
     table: Any  # A `datasets` table.
     is_json: bool = False
-    has_text_answers: bool = False  # Of JSON, where only some rows' answers may be.
+    has_text_answers: bool = False  # Whether any row's answer is text. Set only for JSON, where types may be mixed.
 
     def __len__(self) -> int:
         return self.table.num_rows
 
     def record(self, index: int) -> dict[str, Any]:
+        """Returns the record at `index` as a dictionary, and raises BadRow if it is too large or malformed."""
         row = self.table.fast_slice(index, 1)
         text = row["json"][0].as_py() if self.is_json else None
         if (row.nbytes if text is None else len(text)) > MAX_ROW_BYTES:
@@ -49,7 +52,11 @@ class Source:
 
 
 def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
-    # Imported here, so that the rest of the trainer loads on a machine without PyArrow.
+    """Opens a parquet, JSON or JSON Lines file, a dataset folder or a hub dataset.
+
+    `key` is the config key that named it, for error messages.
+    """
+    # These are imported here so that the rest of the trainer loads on a machine without PyArrow.
     import datasets
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -57,7 +64,7 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
 
     datasets.disable_progress_bars()
     if spec.is_hub_id or os.path.isdir(spec.location):
-        return _open_data_set(spec, key)
+        return _open_dataset(spec, key)
     path = spec.location
     if not os.path.isfile(path):
         raise ResourceUnavailable(
@@ -70,9 +77,10 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
     status, is_json = os.stat(path), not path.lower().endswith(".parquet")
     version = f"{path} {status.st_size} {status.st_mtime_ns}"
     try:
-        if (next(json_rows(path), None) is None) if is_json else (pq.read_metadata(path).num_rows == 0):
+        is_empty = next(json_rows(path), None) is None if is_json else pq.read_metadata(path).num_rows == 0
+        if is_empty:
             raise ConfigError(f"{path} has no rows. Remove it from {key}.")
-        # Not `load_dataset`, which reports each load to a server.
+        # `load_dataset` is avoided, because it reports each load to a server.
         table = (
             _json_table(path, version, answer_key) if is_json else datasets.Dataset.from_parquet(glob.escape(path)).data
         )
@@ -84,7 +92,7 @@ def open_source(spec: FileSpec, key: str, answer_key: str | None) -> Source:
     return Source(path, os.path.dirname(path), version, table, is_json, has_text_answers)
 
 
-def _open_data_set(spec: FileSpec, key: str) -> Source:
+def _open_dataset(spec: FileSpec, key: str) -> Source:
     import datasets
 
     split = spec.split or "train"
@@ -100,19 +108,21 @@ def _open_data_set(spec: FileSpec, key: str) -> Source:
 
 
 def _json_table(path: str, version: str, answer_key: str | None) -> Any:
+    """Returns a cached table that holds each row of a JSON file as text."""
     import datasets
 
     types = {"line": "int64", "json": "large_string", "has_text_answer": "bool"}
     features = datasets.Features({name: datasets.Value(kind) for name, kind in types.items()})
-    arguments = {"path": path, "answer_key": answer_key, "cache_key": f"{_JSON_LAYOUT} {version}"}
+    arguments = {"path": path, "answer_key": answer_key, "cache_key": f"{_JSON_CACHE_VERSION} {version}"}
     return datasets.Dataset.from_generator(_stored_rows, features, gen_kwargs=arguments).data
 
 
 def _stored_rows(path: str, answer_key: str | None, cache_key: str) -> Iterator[dict[str, Any]]:
+    """Yields the rows of `_json_table`. `cache_key` is there only for `datasets` to hash with the other arguments."""
     for line, text in json_rows(path):
         answer = None
-        with contextlib.suppress(ValueError, RecursionError):  # `Source.record` names a bad row.
+        with contextlib.suppress(ValueError, RecursionError):  # `Source.record` reports a bad row later.
             record = json.loads(text) if len(text) <= MAX_ROW_BYTES else None
-            if isinstance(record, dict) and (place := answer_place(record, answer_key)):
-                answer = place[0][place[1]]
+            if isinstance(record, dict) and (answer_at := find_answer(record, answer_key)):
+                answer = answer_at[0][answer_at[1]]
         yield {"line": line, "json": text, "has_text_answer": isinstance(answer, str)}

@@ -1,4 +1,4 @@
-"""Videos, as a file or as a list of frames with its rate. The only module that imports PyAV."""
+"""Reads videos, given as a file or as a list of frames with a frame rate. No other module imports PyAV."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,13 +17,15 @@ from trainer.data.media import Locator, Media, describe, open_media
 
 @dataclass(frozen=True)
 class Video:
+    """A row's video, located but not decoded."""
+
     media: list[Media]  # The frames, or the one file.
-    fps: float | None  # Of a list of frames; a file knows its own.
+    fps: float | None  # None for a file, whose header gives the frame rate.
 
 
 @dataclass(frozen=True)
 class Clip:
-    """The frames that the model will see."""
+    """The frames of a video that are sampled for the model."""
 
     indices: tuple[int, ...]
     total_frames: int
@@ -32,6 +34,10 @@ class Clip:
 
 
 def locate_video(cell: Any, locator: Locator, default_fps: Any) -> Video:
+    """Finds the file or the frames that a row's video cell refers to.
+
+    `default_fps` applies to a list of frames whose cell gives no frame rate.
+    """
     fps = default_fps
     if isinstance(cell, dict):
         fps = fps if cell.get("fps") is None else cell["fps"]
@@ -44,10 +50,11 @@ def locate_video(cell: Any, locator: Locator, default_fps: Any) -> Video:
 
 
 def plan_clip(video: Video, config: DataConfig) -> Clip:
-    """From headers alone."""
+    """Chooses evenly spaced frames of a video, from its headers and without decoding it."""
     if video.fps is not None:
         total = wanted = len(video.media)
-        fps, size = video.fps, [image_size(frame) for frame in video.media][0]  # noqa: RUF015 (checks them all)
+        sizes = [image_size(frame) for frame in video.media]  # Reading every header finds a bad frame early.
+        fps, size = video.fps, sizes[0]
     else:
         with _opened(video.media[0]) as (container, stream):
             total = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
@@ -55,12 +62,13 @@ def plan_clip(video: Video, config: DataConfig) -> Clip:
         if not (total and fps and 0 < size[0] * size[1] <= MAX_PIXELS):
             raise BadRow(f"{describe(video.media[0], 'video')} has {total} frames of {size} at fps={fps}")
         wanted = min(round(total / fps * config.video_fps), total)
-    # The tower takes frames in pairs.
+    # The vision tower takes frames in pairs, so a clip has at least two.
     indices = np.linspace(0, total - 1, max(min(wanted, config.max_video_frames), 2)).round().astype(int)
     return Clip(tuple(indices.tolist()), total, fps, size)
 
 
 def decode_clip(video: Video, clip: Clip) -> list[Image.Image]:
+    """Decodes the clip's frames, upright and all at the size of the first."""
     wanted, frames = set(clip.indices), {}
     if video.fps is not None:
         frames = {index: decode_image(video.media[index]) for index in wanted}
@@ -78,6 +86,7 @@ def decode_clip(video: Video, clip: Clip) -> list[Image.Image]:
 
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
+    """Opens a video file with PyAV, and yields its container and its first video stream."""
     try:
         import av
     except ImportError:
@@ -85,7 +94,7 @@ def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
             "Video files need PyAV. Run `pip install av`, or give each video as a list of frames."
         ) from None
     try:
-        # No protocols: a playlist in a data set must not make FFmpeg open other files or addresses.
+        # No protocol is allowed, so that a playlist in a dataset cannot make FFmpeg open other files or addresses.
         with open_media(media) as file, av.open(file, mode="r", options={"protocol_whitelist": "none"}) as container:
             yield container, container.streams.video[0]
     except (av.FFmpegError, OSError, IndexError) as error:

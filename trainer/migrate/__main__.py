@@ -1,4 +1,4 @@
-"""`python -m trainer.migrate {slime,swift} FILE`: overrides on standard output, notes on standard error."""
+"""The command `python -m trainer.migrate {slime,swift} FILE`, which prints overrides to stdout and notes to stderr."""
 
 import argparse
 import re
@@ -26,8 +26,8 @@ def main(arguments: list[str]) -> int:
         job = Migration(read_script(_read(options.file), re.compile(program)))
         convert(job)
         lines = job.finish()
-    except ConfigError as refusal:
-        print(f"Refused: {refusal}", file=sys.stderr)
+    except ConfigError as error:
+        print(f"Refused: {error}", file=sys.stderr)
         return 2
     for note in dict.fromkeys(job.notes):
         print(note, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What both tools' converters work on: flags to take, and the overrides and notes that they become."""
+"""The state and the flag readers that the slime and ms-swift converters have in common."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from trainer.migrate.shell import COMPUTED, LOOKUP, UNSET
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "ref", "rollout"))
 OPTIM, FSDP, VALIDATION = f"{ACTOR}.optim", f"{ACTOR}.fsdp_config", f"{ROLLOUT}.val_kwargs"
-NO_LIMIT = 4096  # Tokens, where a tool has no limit and we need one.
+NO_LIMIT = 4096  # The length limit in tokens where the other tool has none and LookOnce needs one.
 
 _FIELDS = {key: member for key, _, member in walk(Config())}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -30,15 +30,19 @@ T = TypeVar("T")
 
 
 class Migration:
-    """Each method that names a flag takes it; what nobody took is reported at the end."""
+    """Reads a script's flags, and collects the overrides and notes that they translate to.
+
+    A method that is given a flag's name marks the flag as handled. `finish` reports the flags that were not.
+    """
 
     def __init__(self, script: Script) -> None:
         self.script = script
         self.notes = list(script.notes)
         self.overrides: dict[str, Any] = {}
-        self._asked: set[str] = set()
+        self._handled: set[str] = set()
 
     def texts(self, name: str) -> list[str]:
+        """Returns a flag's values, or an empty list if it is absent. URLs lose their login and query."""
         if not (flag := self._take(name)):
             return []
         if not flag.values:
@@ -53,6 +57,7 @@ class Migration:
         return values
 
     def text(self, name: str) -> str | None:
+        """Returns a flag's single value, or None if it is absent."""
         values = self.texts(name)
         if len(values) > 1 and all(map(UNSET.fullmatch, values[1:])):
             self.note(name, "is followed by a variable that the file does not set, so any flags in that are missing")
@@ -63,6 +68,7 @@ class Migration:
         return values[0] if values else None
 
     def switch(self, name: str, default: bool = False) -> bool:
+        """Returns a boolean flag's value. A flag that is given without a value is true."""
         if (flag := self._take(name)) and flag.values and not all(map(UNSET.fullmatch, flag.values)):
             return self.choice(name, _BOOLEANS, "")
         if flag and flag.values:
@@ -70,23 +76,26 @@ class Migration:
         return bool(flag) or default
 
     def choice(self, name: str, meanings: Mapping[str, T], default: str) -> T:
-        typed = (self._known(name) or default).lower()
+        """Returns the entry of `meanings` for a flag's value, or for `default` if the flag is absent."""
+        typed = (self._literal_text(name) or default).lower()
         if typed not in meanings:
             raise ConfigError(f"{self.script.flags[name]} can be carried over only as one of: {', '.join(meanings)}.")
         return meanings[typed]
 
     def number(self, name: str, default: float) -> float:
-        text = self._known(name)
+        """Returns a flag's value as a finite number, or `default` if it is absent."""
+        text = self._literal_text(name)
         return default if text is None else self.parse_number(name, text, float)
 
     def count(self, name: str, default: int) -> int:
-        """A positive whole number, or the default."""
-        text = self._known(name)
+        """Returns a flag's value as a positive integer, or `default` if it is absent."""
+        text = self._literal_text(name)
         if text is not None and self.parse_number(name, text, int) < 1:
             raise ConfigError(f"{self.script.flags[name]} must be at least 1. Correct it.")
         return default if text is None else self.parse_number(name, text, int)
 
     def parse_number(self, name: str, text: str, kind: type) -> Any:
+        """Converts one of a flag's values to `kind`, int or float, or raises ConfigError."""
         try:
             number = float(text)
         except ValueError:
@@ -96,7 +105,10 @@ class Migration:
         return kind(number)
 
     def copy(self, table: Mapping[str, tuple[str, Any]]) -> None:
-        """Flags that mean just what a key means: `flag: (key, the tool's default)`. A default of None sets nothing."""
+        """Sets overrides from flags that mean exactly what a config key means.
+
+        `table` maps each flag to its key and the tool's default. An absent flag whose default is None sets nothing.
+        """
         for name, (key, default) in table.items():
             kinds = get_args(_FIELDS[key].type) or [_FIELDS[key].type] if key in _FIELDS else [str]
             kind = next((kind for kind in (bool, float, int) if kind in kinds), str)
@@ -109,7 +121,10 @@ class Migration:
                 self.overrides[key] = default if value is None else value
 
     def set_model(self, name: str) -> None:
-        """A known model's choice brings its figures, with which the plan needs no files."""
+        """Sets the model's path from a flag, and selects the matching `model=` preset if there is one.
+
+        A preset holds the model's dimensions, so the plan needs none of the model's files.
+        """
         if path := self.text(name):
             for file in sorted(Path(conf.__file__).parent.glob("model/*.yaml")):
                 known = yaml.safe_load(file.read_bytes())["actor_rollout_ref"]["model"]["path"]
@@ -118,37 +133,42 @@ class Migration:
             self.overrides[f"{MODEL}.path"] = path
 
     def has(self, name: str) -> bool:
-        self._asked.add(name)
+        """Returns whether the script gives a flag, and marks it as handled."""
+        self._handled.add(name)
         return name in self.script.flags
 
     def note(self, name: str, remark: str) -> None:
+        """Adds a note about a flag, if the script gives it. `remark` continues a sentence that starts with the flag."""
         if flag := self._take(name):
             self.notes.append(f"{flag} {remark}.")
 
     def drop(self, reasons: Mapping[str, str]) -> None:
-        """`flags, with spaces between: why`."""
+        """Notes why flags are dropped, unless they were handled already.
+
+        Each key of `reasons` is a list of flag names, separated by spaces.
+        """
         for names, reason in reasons.items():
             for name in names.split():
-                if name not in self._asked:
+                if name not in self._handled:
                     self.note(name, f"is dropped: {reason}")
 
     def finish(self) -> list[str]:
-        """The overrides, as arguments."""
+        """Adds notes on unhandled flags and missing values, and returns the overrides as `key=value` arguments."""
         flags = self.script.flags
-        if not any(flags[name].name.startswith("--") for name in self._asked & flags.keys()):
+        if not any(flags[name].name.startswith("--") for name in self._handled & flags.keys()):
             raise ConfigError("None of the file's flags is this tool's. Name the tool that it was written for.")
         for name, flag in flags.items():
-            if name in self._asked or name in self.script.expanded:
+            if name in self._handled or name in self.script.expanded:
                 continue
             if flag.name.startswith("--"):
-                hint = suggest(flag.name, (f"--{own}" for own in sorted(self._asked - flags.keys())))
+                hint = suggest(flag.name, (f"--{absent}" for absent in sorted(self._handled - flags.keys())))
                 self.notes.append(f"{flag} is unknown, or does not apply to this job, and is dropped.{hint}")
             else:
                 self.notes.append(f"{flag} is not carried over. Export it if the job needs it.")
         for key in (f"{MODEL}.path", "data.train_files", "data.train_batch_size", "reward.functions"):
             if key not in self.overrides:
                 self.notes.append(f"Nothing in the file gives {key}. Set it, or LookOnce's default applies.")
-        lines = [f"{key}={_written(_checked(key, value))}" for key, value in self.overrides.items()]
+        lines = [f"{key}={_format_value(_validate(key, value))}" for key, value in self.overrides.items()]
         for name in dict.fromkeys(UNSET.findall(" ".join(map(_as_text, self.overrides.values())))):
             self.notes.append(f"${name} has no value in the file. Export it: the overrides read it when they are used.")
         return lines
@@ -156,8 +176,11 @@ class Migration:
     def _take(self, name: str) -> Flag | None:
         return self.script.flags[name] if self.has(name) else None
 
-    def _known(self, name: str) -> str | None:
-        """A value that others are worked out from, so it cannot wait for the environment."""
+    def _literal_text(self, name: str) -> str | None:
+        """Returns a flag's value, and raises ConfigError if it depends on a variable that the file does not set.
+
+        Other values are computed from this one, so it cannot be left to an environment lookup at launch.
+        """
         text = self.text(name)
         if text and (unset := UNSET.search(text)):
             raise ConfigError(f"{self.script.flags[name]} needs ${unset[1]}. Give it a plain value in the file.")
@@ -168,23 +191,30 @@ def _as_text(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _checked(key: str, value: Any) -> Any:
+def _validate(key: str, value: Any) -> Any:
+    """Returns the value, or raises ConfigError if the key's rule forbids it. Environment lookups are not checked."""
     if key in _FIELDS and not UNSET.search(_as_text(value)) and (rule := _FIELDS[key].metadata["rule"].unmet_by(value)):
         raise ConfigError(f"The file's value for {key} is not allowed. Make it {rule}.")
     return value
 
 
-def _escaped(text: str) -> str:
-    """Leaves only our own lookups to OmegaConf, which halves the backslashes before a `${`."""
+def _escape_interpolations(text: str) -> str:
+    """Escapes the user's `${` for OmegaConf, and turns LOOKUP markers into interpolations.
+
+    Backslashes before a `${` are doubled, because OmegaConf halves them.
+    """
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return re.sub(r"(\\*)" + LOOKUP.format("(.*?)"), r"\1\1${\2}", text)
 
 
-def _written(value: Any) -> str:
-    """In Hydra's syntax. The front end takes a list's items either all in quotes or all as they are."""
+def _format_value(value: Any) -> str:
+    """Formats a value in Hydra's override syntax.
+
+    A list's items are either all quoted or all unquoted, because the trainer's command line accepts no mixture.
+    """
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, str) and not re.fullmatch(r"(?!null$)[\w./-]+", item, re.ASCII) for item in items):
-        items = [QuotedString(_escaped(item), Quote.single).with_quotes() for item in items]
+        items = [QuotedString(_escape_interpolations(item), Quote.single).with_quotes() for item in items]
     return f"[{','.join(map(str, items))}]" if isinstance(value, list) else str(items[0])

@@ -1,4 +1,4 @@
-"""Finds a job's flags in a file: a list of them, some arrays of them, or a whole launch script."""
+"""Finds a job's flags in a file, which may hold a list of flags, shell arrays of flags, or a whole launch script."""
 
 import re
 from dataclasses import dataclass
@@ -14,24 +14,32 @@ _TORCHRUN = {"nproc-per-node": "$NPROC_PER_NODE", "nnodes": "$NNODES"}
 
 @dataclass(frozen=True)
 class Flag:
-    name: str  # As typed. A variable counts as the flag `$NAME`.
+    """A command-line flag or a shell variable in the script, with its values."""
+
+    name: str  # The name as it was typed. A variable counts as the flag `$NAME`.
     line: int
     values: list[str]
 
     def __str__(self) -> str:
-        """Never its values: any of them may be a credential."""
+        """Returns the flag's name and line. It leaves out the values, because any of them may be a credential."""
         return f"{self.name} (line {self.line})"
 
 
 @dataclass
 class Script:
-    flags: dict[str, Flag]  # By name, as `top-k` or `$NAME`. The last of a repeated flag counts.
-    expanded: set[str]  # Variables that went into other values.
+    """The flags and variables that were found in a file, and notes on what was skipped."""
+
+    flags: dict[str, Flag]  # Keyed like `top-k` or `$NAME`. The last of a repeated flag counts.
+    expanded: set[str]  # The variables that were expanded into other values.
     notes: list[str]
 
 
 def read_script(text: str, program: re.Pattern[str]) -> Script:
-    """`program` matches the word after which a command has the tool's own flags."""
+    """Parses a file's text into its flags and variables, without running it.
+
+    `program` matches the word that names the tool's training program. The flags after that word are the tool's, and
+    those before it are the launcher's.
+    """
     variables = Variables()
     arguments: list[Word] = []
     launchers: list[list[Word]] = []
@@ -41,19 +49,21 @@ def read_script(text: str, program: re.Pattern[str]) -> Script:
             if (word := words.pop(0)).text not in _KEYWORDS:
                 variables.assign(word)
         words = variables.expand(words)
-        first = next((place for place, word in enumerate(words) if program.fullmatch(word.text)), len(words)) + 1
+        first = next((index for index, word in enumerate(words) if program.fullmatch(word.text)), len(words)) + 1
         if _starts_flags(words):
             arguments += words
         elif _starts_flags(words[first:]):
             launchers.append(words[:first])
             arguments += words[first:]
-        elif words and not (arguments and arguments[-1].line == words[0].line):  # Not the `tee` after the flags.
+        elif words and not (arguments and arguments[-1].line == words[0].line):
+            # A command on the flags' last line, such as `| tee`, is not worth a note.
             skipped.append(str(words[0].line))
     if len(launchers) > 1:
         lines = " and ".join(str(words[0].line) for words in launchers)
         raise ConfigError(f"Lines {lines} each start a job. Keep one of them.")
     for name, items in variables.values.items():
-        if not launchers and name not in variables.read and _starts_flags(items):  # Pasted without their command.
+        # Arrays of flags may have been pasted without the command that uses them.
+        if not launchers and name not in variables.read and _starts_flags(items):
             variables.read.add(name)
             arguments += items
 
@@ -73,7 +83,7 @@ def read_script(text: str, program: re.Pattern[str]) -> Script:
     for word in arguments:
         if word.is_missing:
             script.notes.append(f"{word.text} (line {word.line}) is not set in the file, so its flags are missing.")
-    for name in sorted(variables.replaced):
+    for name in sorted(variables.reassigned):
         script.notes.append(f"${name} is set more than once. Conditions are not evaluated, so the latest value counts.")
     if skipped:
         script.notes.append(f"Other commands are skipped, on these lines: {', '.join(dict.fromkeys(skipped))}.")
@@ -85,7 +95,7 @@ def _starts_flags(words: list[Word]) -> bool:
 
 
 def _flags(words: list[Word]) -> dict[str, Flag]:
-    """Both tools' parsers take dashes for underscores."""
+    """Groups words into flags, keyed by name with dashes for underscores, since both tools accept either."""
     flags: dict[str, Flag] = {}
     values: list[str] = []
     for word in words:

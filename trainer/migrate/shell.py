@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from conf.errors import ConfigError
 from conf.saved import SECRET_NAME
 
-COMPUTED = "\0"  # Stands for text that only a running shell could give.
-LOOKUP = "\ue000{}\ue001"  # What Hydra is to look up. Not `${...}`, which the user's own text may hold.
-UNSET = re.compile(LOOKUP.format(r"oc\.env:(\w+)"))  # A variable that the file leaves open.
+COMPUTED = "\0"  # Marks text that only a running shell could give.
+LOOKUP = "\ue000{}\ue001"  # Marks an interpolation for Hydra. The user's own text may hold `${...}`.
+UNSET = re.compile(LOOKUP.format(r"oc\.env:(\w+)"))  # Matches a variable that the file does not set.
 ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 
 _COMMAND = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
 _BRACED = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}"
 _DOUBLE = rf'"(?:\\.|{_COMMAND}|{_BRACED}|(?!\$\{{)[^"\\])*+"'
-_ESCAPE = r"\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)"  # But for a continuation that ends the word.
+_ESCAPE = r"\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)"  # A continuation that ends the word is no escape.
 _WORD = rf"""(?:'[^']*+'|{_DOUBLE}|{_ESCAPE}|{_COMMAND}|{_BRACED}|(?!\$\{{)[^\s'"\\;&|<>()])++"""
 _TOKEN = re.compile(
     # Skipped: spaces, continuations (also when pasted onto one line), comments, here-documents and redirections.
@@ -38,14 +38,16 @@ _IF_SET = re.compile(r"\$\{(?P<name>\w+)(?:\[[@*]\])?:?\+(?P<words>(?:[^{}]|\{[^
 
 @dataclass(frozen=True)
 class Word:
+    """One shell word, with the line that it is on."""
+
     text: str
     line: int
-    items: list["Word"] | None = None  # Of `NAME=( ... )`.
+    items: list["Word"] | None = None  # The elements, if the word is an array assignment `NAME=( ... )`.
     is_missing: bool = False  # It stands for an array that the file does not set.
 
 
 def commands(text: str) -> Iterator[list[Word]]:
-    """Each command's words, still quoted, without its comments and redirections."""
+    """Yields each command's words, still quoted, without comments and redirections."""
     words: list[Word] = []
     array: list[Word] | None = None
     line = 1
@@ -68,35 +70,43 @@ def commands(text: str) -> Iterator[list[Word]]:
 
 @dataclass
 class Variables:
+    """The variables that a script has assigned so far, and their expansion."""
+
     values: dict[str, list[Word]] = field(default_factory=dict)  # A plain variable has one word.
-    read: set[str] = field(default_factory=set)
-    replaced: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)  # The names that were expanded somewhere.
+    reassigned: set[str] = field(default_factory=set)  # The names that were given a second, different value.
 
     def assign(self, word: Word) -> None:
+        """Applies an assignment: `NAME=value`, `NAME+=value` or `NAME=( ... )`."""
         parts = ASSIGNMENT.fullmatch(word.text)
         assert parts
         name, before = parts["name"], self.values.get(parts["name"], [])
-        if SECRET_NAME.search(name):  # Never kept, so that no use of it can print it.
+        if SECRET_NAME.search(name):  # A secret's value is never stored, so that nothing can print it.
             value = [Word(LOOKUP.format(f"oc.env:{name}"), word.line)]
         elif word.items is not None:
             value = [*(before if parts["appends"] else []), *self.expand(word.items)]
         else:
             start = before[0].text if before and parts["appends"] else ""
             value = [Word(start + self._text(parts["value"], _UNQUOTED), word.line)]
-        if name in self.values and not parts["appends"] and [own.text for own in before] != [own.text for own in value]:
-            self.replaced.add(name)
+        if (
+            name in self.values
+            and not parts["appends"]
+            and [item.text for item in before] != [item.text for item in value]
+        ):
+            self.reassigned.add(name)
         self.values[name] = value
 
     def expand(self, words: list[Word]) -> list[Word]:
+        """Returns the words with quotes removed, and variables and arrays expanded."""
         expanded: list[Word] = []
         for word in words:
             whole = _VARIABLE.fullmatch(word.text.strip('"'))
             if optional := _IF_SET.fullmatch(word.text):
-                if any(own.text for own in self._items(optional["name"], word.line) if not own.is_missing):
-                    inner = [Word(own.text, word.line) for command in commands(optional["words"]) for own in command]
+                if any(item.text for item in self._items(optional["name"], word.line) if not item.is_missing):
+                    inner = [Word(item.text, word.line) for command in commands(optional["words"]) for item in command]
                     expanded += self.expand(inner)
                 else:
-                    expanded += [own for own in self._items(optional["name"], word.line) if own.is_missing]
+                    expanded += [item for item in self._items(optional["name"], word.line) if item.is_missing]
             elif whole and whole["all"]:
                 items = self._items(whole["name"], word.line)
                 if len(items) == 1 and word.text.startswith("$"):  # A plain variable, used as if it were an array.
@@ -111,10 +121,13 @@ class Variables:
         return expanded
 
     def _items(self, name: str, line: int) -> list[Word]:
+        """Returns a variable's words, or one word marked as missing if the file does not set it."""
         self.read.add(name)
         return self.values.get(name, [Word(f"${name}", line, is_missing=True)])
 
     def _text(self, raw: str, pattern: re.Pattern[str]) -> str:
+        """Removes the quotes and escapes that `pattern` finds in a word, and substitutes its variables."""
+
         def replacement(match: re.Match[str]) -> str:
             found = match[match.lastgroup or 0]
             match match.lastgroup:
@@ -131,6 +144,7 @@ class Variables:
         return pattern.sub(replacement, raw)
 
     def _value(self, reference: str) -> str:
+        """Returns the value of a reference such as `${NAME:-default}`, or an environment lookup if it is unknown."""
         parts = _VARIABLE.fullmatch(reference)
         if not parts:
             return COMPUTED

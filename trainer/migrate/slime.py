@@ -1,4 +1,7 @@
-"""slime's flags and defaults as overrides. Its batch sizes count responses, and its warm-up counts updates."""
+"""Translates slime's flags and defaults into overrides.
+
+slime's global batch size counts responses and its warm-up counts optimizer updates. LookOnce counts prompts and steps.
+"""
 
 import json
 import math
@@ -9,7 +12,7 @@ from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, 
 PROGRAM = r"(.*/)?train\w*\.py"
 _MEGATRON, _CORRECTION = f"{ACTOR}.megatron", "algorithm.rollout_correction"
 _TRANSFORMER = f"{_MEGATRON}.override_transformer_config"
-_ESTIMATORS = {  # The advantage, and the loss.
+_ESTIMATORS = {  # Each of slime's estimators is an advantage estimator and a policy loss here.
     "grpo": ("grpo", "vanilla"),
     "gspo": ("grpo", "gspo"),
     "cispo": ("grpo", "cispo"),
@@ -37,6 +40,7 @@ _DROPPED = {
 
 
 def convert(job: Migration) -> None:
+    """Adds the overrides and notes for a slime job to the migration."""
     job.set_model("hf-checkpoint")
     is_megatron = job.choice("train-backend", {"megatron": True, "fsdp": False}, "megatron")
     _data(job)
@@ -84,7 +88,7 @@ def _data(job: Migration) -> None:
 
 
 def _batches(job: Migration) -> int:
-    """Returns the updates in a step."""
+    """Translates the batch sizes and the run's length, and returns the number of optimizer updates in a step."""
     prompts, n = job.count("rollout-batch-size", 0), job.count("n-samples-per-prompt", 1)
     updates = job.count("num-steps-per-rollout", 1)
     per_update = job.count("global-batch-size", 0) or prompts * n / updates
@@ -194,7 +198,7 @@ def _loss(job: Migration) -> None:
 
 
 def _optimizer(job: Migration, is_megatron: bool, updates: int) -> None:
-    """Each of slime's backends has defaults of its own."""
+    """Translates the optimizer and its schedule, whose defaults in slime depend on the training backend."""
     schedule, decay, beta2 = ("linear", 0.01, 0.999) if is_megatron else ("constant", 0.0, 0.95)
     job.choice("optimizer", {"adam": None}, "adam")
     job.copy(
@@ -209,12 +213,12 @@ def _optimizer(job: Migration, is_megatron: bool, updates: int) -> None:
     job.overrides[f"{OPTIM}.betas"] = [job.number("adam-beta1", 0.9), job.number("adam-beta2", beta2)]
     if warmup := job.number("lr-warmup-iters", 0):
         job.overrides[f"{OPTIM}.lr_warmup_steps"] = math.ceil(warmup / updates)
-    if (lowest := job.number("min-lr", 0)) and (peak := job.number("lr", 1e-6)):
-        job.overrides[f"{OPTIM}.min_lr_ratio"] = lowest / peak
+    if (min_lr := job.number("min-lr", 0)) and (lr := job.number("lr", 1e-6)):
+        job.overrides[f"{OPTIM}.min_lr_ratio"] = min_lr / lr
 
 
 def _placement(job: Migration) -> bool:
-    """Returns whether the trainer leaves the devices while the engine generates."""
+    """Translates the GPU counts, and returns whether the trainer offloads while a colocated engine generates."""
     job.copy({"actor-num-nodes": ("trainer.nnodes", 1), "actor-num-gpus-per-node": ("trainer.n_gpus_per_node", 8)})
     colocated = job.overrides["actor_rollout_ref.hybrid_engine"] = job.switch("colocate")
     if colocated:

@@ -1,4 +1,8 @@
-"""ms-swift 3's flags and defaults as overrides. Its batch sizes count responses, and its steps are updates."""
+"""Translates ms-swift 3's flags and defaults into overrides.
+
+ms-swift's batch sizes count responses and its steps are optimizer updates. LookOnce counts prompts, and a step may have
+several updates.
+"""
 
 import math
 from pathlib import PurePath
@@ -32,6 +36,7 @@ _DROPPED = {
 
 
 def convert(job: Migration) -> None:
+    """Adds the overrides and notes for a `swift rlhf` GRPO job to the migration."""
     job.choice("rlhf-type", {"grpo": None}, "grpo")
     for name in ("global-batch-size", "micro-batch-size"):
         if "rlhf-type" in job.script.flags and (flag := job.script.flags.get(name)):
@@ -46,13 +51,13 @@ def convert(job: Migration) -> None:
     _loss(job, is_lora)
     _memory(job, is_lora)
     _intervals(job, updates)
-    _constant_rate(job)
+    _constant_lr(job)
     _tracking(job)
     job.drop(_DROPPED)
 
 
 def _tuning(job: Migration) -> bool:
-    """Returns whether only adapters train."""
+    """Translates LoRA, frozen parts, the dtype and the attention kernel, and returns whether the job uses LoRA."""
     is_lora = job.choice("tuner-type" if job.has("tuner-type") else "train-type", {"lora": True, "full": False}, "lora")
     parts = (("vit", "vision", True), ("aligner", "aligner", True), ("llm", "language", False))
     job.overrides[f"{MODEL}.freeze"] = [part for name, part, default in parts if job.switch(f"freeze-{name}", default)]
@@ -67,7 +72,7 @@ def _tuning(job: Migration) -> bool:
     else:
         job.drop({"lora-rank lora-alpha target-modules": "all weights train"})
     dtype = job.overrides["trainer.export_dtype"] = job.choice("torch-dtype", _DTYPES, "bfloat16")
-    if dtype != "bf16":  # Which accelerators compute in anyway.
+    if dtype != "bf16":  # Accelerators compute in bf16 by default.
         job.overrides[f"{FSDP}.mixed_precision.param_dtype"] = dtype
     if kernel := job.text("attn-impl"):
         name = "flash_attention_2" if kernel == "flash_attn" else kernel
@@ -111,12 +116,12 @@ def _data(job: Migration) -> None:
     job.overrides |= {
         "data.filter_overlong_prompts": True,
         "data.skip_bad_rows": not job.switch("strict"),
-        "data.require_answer": False,  # Its rewards read whichever columns they like.
+        "data.require_answer": False,  # ms-swift's rewards read whichever columns they like.
     }
 
 
 def _batches(job: Migration) -> int:
-    """Returns the updates in a step."""
+    """Translates the device counts and batch sizes, and returns the number of optimizer updates in a step."""
     if not job.has("$NPROC_PER_NODE"):
         job.notes.append("NPROC_PER_NODE is not set, so the batch sizes are those of one device. Set it in the file.")
     nodes, per_node = job.count("$NNODES", 1), job.count("$NPROC_PER_NODE", 1)
@@ -206,6 +211,7 @@ def _loss(job: Migration, is_lora: bool) -> None:
 
 
 def _memory(job: Migration, is_lora: bool) -> None:
+    """Translates the DeepSpeed stage, offloading and the other memory settings to FSDP2's."""
     stage = job.text("deepspeed") or "zero0"
     if stage not in ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"):
         job.note("deepspeed", "is taken for zero3: a DeepSpeed config is not read")
@@ -229,6 +235,8 @@ def _memory(job: Migration, is_lora: bool) -> None:
 
 
 def _intervals(job: Migration, updates: int) -> None:
+    """Translates the run's length, the warm-up, and the save, validation and logging intervals into steps."""
+
     def steps(name: str, default: float) -> int:
         given = job.number(name, default)
         if 0 < given < 1:
@@ -244,8 +252,9 @@ def _intervals(job: Migration, updates: int) -> None:
         if (count := steps(name, 0)) > 0:
             job.overrides[key] = count
     strategy, interval = "steps", 500.0
-    for name, key in (("save", "trainer.save_freq"), ("eval", "trainer.test_freq")):  # The second follows the first.
-        strategy = job.choice(f"{name}-strategy", {own: own for own in ("steps", "epoch", "no")}, strategy)
+    # The evaluation strategy and interval default to those of saving.
+    for name, key in (("save", "trainer.save_freq"), ("eval", "trainer.test_freq")):
+        strategy = job.choice(f"{name}-strategy", {option: option for option in ("steps", "epoch", "no")}, strategy)
         every, interval = steps(f"{name}-steps", interval), job.number(f"{name}-steps", interval)
         job.overrides[key] = -1 if strategy == "no" else every
         if strategy == "epoch":
@@ -256,8 +265,11 @@ def _intervals(job: Migration, updates: int) -> None:
     job.overrides["trainer.log_freq"] = max(steps("logging-steps", 5), 1)
 
 
-def _constant_rate(job: Migration) -> None:
-    """Our `constant` warms up, which Transformers' does only under another name."""
+def _constant_lr(job: Migration) -> None:
+    """Translates Transformers' constant learning-rate schedules.
+
+    LookOnce's `constant` has a warm-up, like Transformers' `constant_with_warmup`. Transformers' `constant` has none.
+    """
     if job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant":
         job.overrides[f"{OPTIM}.lr_warmup_steps_ratio"] = 0.0
         job.overrides.pop(f"{OPTIM}.lr_warmup_steps", None)

@@ -1,4 +1,4 @@
-"""`python -m trainer.report RUN [RUN...]`: writes a run's report, or compares several runs."""
+"""The command `python -m trainer.report RUN [RUN...]`, which writes a run's report or compares several runs."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""Reads a run folder, which may be of a run that is going on or was killed."""
+"""Reads a run folder, including that of a run that is still going or was killed."""
 
 import json
 import math
@@ -18,63 +18,72 @@ from trainer.outputs.manifest import FORMAT_VERSION
 from trainer.tracking.messages import STEP
 
 T = TypeVar("T")
-Curve = dict[int, float]  # By step, in order. NaN where the run's number was not finite.
+Curve = dict[int, float]  # A metric's values by step, in order. A value that was not finite is NaN.
 
 _MANIFEST = "manifest.json"
-_SHOWN = ("val-", "timing_s/", "actor/", "critic/score/mean", "response_length/mean", "training/rollout_probs")
-_HEADLINE = re.compile(r"val-core/(?P<set>.*)/(?P<variable>acc|reward)/mean@\d+", re.DOTALL)
+_SHOWN_PREFIXES = ("val-", "timing_s/", "actor/", "critic/score/mean", "response_length/mean", "training/rollout_probs")
+_CORE_METRIC = re.compile(r"val-core/(?P<set>.*)/(?P<variable>acc|reward)/mean@\d+", re.DOTALL)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
-class Headline:
+class CoreMetric:
+    """A validation set's main metric, named `val-core/<set>/<variable>/mean@N`."""
+
     set: str
     variable: str
     metric: str
 
     def aux(self, ending: str) -> str:
+        """Returns the name of a `val-aux` metric that accompanies this one, such as its `ci_low`."""
         return f"val-aux{self.metric.removeprefix('val-core')}/{ending}"
 
 
 @dataclass(frozen=True)
 class ValidatedRow:
+    """One row's result in a validation, read from `val_results/`."""
+
     set: str
-    problem: tuple[str, str, str] | None  # The file's fingerprint, the row in it, and the answer. None: unknown.
-    scores: dict[str, float]  # `acc` and `reward`, where it has them, over its responses.
+    identity: tuple[str, str, str] | None  # The file's fingerprint, the row's index and its answer, if known.
+    scores: dict[str, float]  # The mean `acc` and `reward` of its responses, where it has them.
     failed: bool
 
 
 @dataclass(frozen=True)
 class SampledGroup:
+    """A prompt and its scored responses, read from `samples/`."""
+
     row: int
     prompt: str
     answer: str
-    pictures: list[str]  # JPEG in base64.
+    images: list[str]  # JPEG in base64.
     responses: list[tuple[str, float]]
 
 
 @dataclass(eq=False)
 class SavedRun:
+    """A run's config, manifest and metrics, with access to its validation results and samples."""
+
     folder: Path
-    config: dict[str, Any]  # By dotted key.
-    manifest: dict[str, Any]  # Likewise.
-    data: dict[str, str]  # Each file's fingerprint.
-    model: list[str]  # The fingerprints of its files.
+    config: dict[str, Any]  # Flattened to dotted keys.
+    manifest: dict[str, Any]  # Flattened to dotted keys.
+    data: dict[str, str]  # Each data file's fingerprint.
+    model: list[str]  # The fingerprints of the pretrained model's files.
     curves: dict[str, Curve] = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "SavedRun":
-        manifest = _mapping(folder / _MANIFEST, json.loads)
+        manifest = _read_mapping(folder / _MANIFEST, json.loads)
         if (version := manifest.get("format_version")) != FORMAT_VERSION:
             is_newer = isinstance(version, int) and version > FORMAT_VERSION
             fix = "Upgrade LookOnce." if is_newer else "Name a run's trainer.default_local_dir."
             raise ConfigError(
                 f"{folder} has format version {version!r}, and this LookOnce reads {FORMAT_VERSION}. {fix}"
             )
-        config = dict(flat(_mapping(folder / "config.yaml", yaml.safe_load)))
+        config = dict(flat(_read_mapping(folder / "config.yaml", yaml.safe_load)))
         try:
             data = {label: str(source["fingerprint"]) for label, source in manifest["data"].items()}
             model = sorted(map(str, manifest["model"]["fingerprints"].values()))
@@ -91,27 +100,31 @@ class SavedRun:
         return max(self.steps, default=0)
 
     @property
-    def headlines(self) -> list[Headline]:
-        matches = filter(None, map(_HEADLINE.fullmatch, self.curves))
-        return [Headline(match["set"], match["variable"], match[0]) for match in matches]
+    def core_metrics(self) -> list[CoreMetric]:
+        matches = filter(None, map(_CORE_METRIC.fullmatch, self.curves))
+        return [CoreMetric(match["set"], match["variable"], match[0]) for match in matches]
 
     @property
     def validated_steps(self) -> set[int]:
-        """A step's metrics are written after its rows, so a file without them may be half written."""
-        return self.steps_in("val_results") & {step for own in self.headlines for step in self.curves[own.metric]}
+        """The steps whose validation results are complete.
+
+        A step's metrics are written after its rows, so a results file without metrics may be half written.
+        """
+        return self.steps_in("val_results") & {step for core in self.core_metrics for step in self.curves[core.metric]}
 
     def steps_in(self, subfolder: str) -> set[int]:
+        """Returns the steps that have both a file in `subfolder` and a record in metrics.jsonl."""
         names = (file.stem for file in (self.folder / subfolder).glob("*.jsonl"))
         return {int(name) for name in names if name.isdecimal()} & set(self.steps)
 
     def validation(self, step: int) -> list[ValidatedRow]:
-        return list(self._lines(f"val_results/{step}.jsonl", self._validated_row))
+        return list(self._read_lines(f"val_results/{step}.jsonl", self._validated_row))
 
     def samples(self, step: int) -> Iterator[SampledGroup]:
-        return self._lines(f"samples/{step}.jsonl", _sampled_group)
+        return self._read_lines(f"samples/{step}.jsonl", _sampled_group)
 
     def _read_metrics(self) -> None:
-        records = dict(self._lines("metrics.jsonl", _record))  # Of a step that was taken twice, the later counts.
+        records = dict(self._read_lines("metrics.jsonl", _record))  # A repeated step's last record counts.
         self.steps = sorted(records)
         curves: dict[str, Curve] = defaultdict(dict)
         for step in self.steps:
@@ -121,12 +134,15 @@ class SavedRun:
 
     def _validated_row(self, line: dict[str, Any]) -> ValidatedRow:
         label, _, index = line["where"].rpartition(", row ")
-        problem = (self.data[label], index, json.dumps(line["answer"], sort_keys=True)) if label in self.data else None
-        means = {name: fmean(map(_number, own)) for name in ("acc", "reward") if (own := line["values"].get(name))}
+        identity = (self.data[label], index, json.dumps(line["answer"], sort_keys=True)) if label in self.data else None
+        means = {
+            name: fmean(map(_number, values)) for name in ("acc", "reward") if (values := line["values"].get(name))
+        }
         scores = {name: mean for name, mean in means.items() if math.isfinite(mean)}
-        return ValidatedRow(str(line["set"]), problem, scores, bool(line.get("failed")))
+        return ValidatedRow(str(line["set"]), identity, scores, bool(line.get("failed")))
 
-    def _lines(self, name: str, parse: Callable[[Any], T]) -> Iterator[T]:
+    def _read_lines(self, name: str, parse: Callable[[Any], T]) -> Iterator[T]:
+        """Yields the parsed lines of a JSON Lines file, if it exists. Damaged lines are skipped, with a note."""
         damaged = []
         try:
             with (self.folder / name).open("rb") as file:
@@ -146,7 +162,7 @@ class SavedRun:
 
 
 def run_folders(path: Path) -> list[Path]:
-    """The folder itself, or a sweep's runs."""
+    """Returns the run folders that a path names: the path itself, or the numbered runs of a sweep."""
     if (path / _MANIFEST).exists():
         return [path]
     numbered = [file.parent for file in path.glob(f"*/{_MANIFEST}") if file.parent.name.isdecimal()]
@@ -157,10 +173,12 @@ def run_folders(path: Path) -> list[Path]:
 
 
 def is_own_report(file: Path) -> bool:
+    """Returns whether the path is that of a run folder's report.html."""
     return file.name == "report.html" and file.with_name(_MANIFEST).exists()
 
 
-def _mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+def _read_mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    """Reads a JSON or YAML file that must hold a dictionary."""
     try:
         values = parse(file.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -171,16 +189,17 @@ def _mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
 
 
 def _number(value: Any) -> float:
-    """The limit keeps sums and ranges finite."""
+    """Converts a value to a float. None and huge values become NaN, so that sums and ranges stay finite."""
     return math.nan if value is None or abs(value) > 1e100 else float(value)
 
 
 def _record(line: dict[str, Any]) -> tuple[int, dict[str, float]]:
-    return int(line[STEP]), {name: _number(value) for name, value in line.items() if name.startswith(_SHOWN)}
+    """Returns the step of a line of metrics.jsonl, and those of its metrics that a report shows."""
+    return int(line[STEP]), {name: _number(value) for name, value in line.items() if name.startswith(_SHOWN_PREFIXES)}
 
 
 def _sampled_group(line: dict[str, Any]) -> SampledGroup:
     answer = line["answer"] if isinstance(line["answer"], str) else json.dumps(line["answer"], ensure_ascii=False)
-    pictures = [picture for picture in line["pictures"] if _BASE64.fullmatch(picture)]
+    images = [image for image in line["pictures"] if _BASE64.fullmatch(image)]
     responses = [(str(response["text"]), _number(response["score"])) for response in line["responses"]]
-    return SampledGroup(int(line["row"]), str(line["prompt"]), answer, pictures, responses)
+    return SampledGroup(int(line["row"]), str(line["prompt"]), answer, images, responses)

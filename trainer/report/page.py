@@ -1,4 +1,4 @@
-"""Writes a page: one file, with no script and nothing to fetch."""
+"""Renders the report and the comparison, each as one HTML file with no scripts and no external resources."""
 
 import functools
 import os
@@ -8,27 +8,30 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from trainer.report import charts, panels, sides, summary, text
+from trainer.report import charts, panels, summary, text, variants
 from trainer.report.comparison import Comparison
 from trainer.report.folder import SavedRun
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
-    """Raises `ConfigError` for a folder that it cannot read, and `OSError` if it cannot write."""
+    """Writes a run's report, by default to report.html in its folder, and returns the file's path.
+
+    Raises `ConfigError` if the folder cannot be read, and `OSError` if the file cannot be written.
+    """
     run = SavedRun.read(folder)
-    alone, scores = [sides.Side(0, [run])], summary.set_scores(run)
+    only_variant, scores = [variants.RunVariant(0, [run])], summary.set_scores(run)
     return _write(
         out or folder / "report.html",
         "report.html",
         run=run,
-        name=sides.name_of(run),
-        progress=sides.progress(run),
-        facts=sides.facts(run),
+        name=variants.name_of(run),
+        progress=variants.progress(run),
+        provenance=variants.provenance(run),
         figures=summary.figures(run, scores),
         scores=scores,
         samples=summary.samples(run),
-        charts=panels.charts(alone),
-        phases=panels.phase_bars(alone, per_step=False),
+        charts=panels.charts(only_variant),
+        phases=panels.phase_bars(only_variant, per_step=False),
     )
 
 
@@ -37,13 +40,14 @@ def write_comparison(comparison: Comparison, out: Path) -> Path:
         out,
         "comparison.html",
         comparison=comparison,
-        charts=panels.charts(comparison.sides),
-        phases=panels.phase_bars(comparison.sides, per_step=True),
+        charts=panels.charts(comparison.variants),
+        phases=panels.phase_bars(comparison.variants, per_step=True),
     )
 
 
 @functools.cache
 def _templates() -> jinja2.Environment:
+    """Returns the Jinja environment, which escapes HTML and makes control characters visible in every value."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.report"),
         autoescape=True,
@@ -59,10 +63,11 @@ def _templates() -> jinja2.Environment:
 
 
 def _write(out: Path, template: str, **values: Any) -> Path:
-    draft = out.with_name(f".{out.name}.{os.getpid()}.partial")  # A full disk must not cost the last good page.
+    # The page is staged and then renamed, so that a full disk cannot destroy the last good one.
+    staging = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
-        draft.write_text(_templates().get_template(template).render(values), encoding="utf-8")
-        draft.replace(out)
+        staging.write_text(_templates().get_template(template).render(values), encoding="utf-8")
+        staging.replace(out)
     finally:
-        draft.unlink(missing_ok=True)
+        staging.unlink(missing_ok=True)
     return out

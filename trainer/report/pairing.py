@@ -1,4 +1,4 @@
-"""Finds the validation steps and rows on which two groups of runs can be compared."""
+"""Finds the validation steps and rows on which two sets of runs can be compared."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,49 +9,59 @@ import numpy as np
 
 from trainer.report.folder import SavedRun, ValidatedRow
 
-Problems = dict[tuple[str, str, str], list[ValidatedRow]]  # `file#N` can repeat a row, which still counts once.
+# `file#N` can repeat a row. Its copies are collected under one identity, so that it counts once.
+RowsByIdentity = dict[tuple[str, str, str], list[ValidatedRow]]
 
 
 @dataclass(frozen=True)
-class Paired:
-    set: str  # As the first side names it.
-    variable: str
+class PairedScores:
+    """The scores of two sets of runs on the same rows of one validation set."""
+
+    set: str  # The validation set's name in the first run.
+    variable: str  # "acc" or "reward".
     first: np.ndarray  # [seeds, rows]
-    second: np.ndarray
-    failed: int  # Rows on which some run's reward failed.
+    second: np.ndarray  # [seeds, rows]
+    failed: int  # The number of rows on which any run's reward failed.
 
 
 def last_step(runs: list[SavedRun]) -> int | None:
-    """Of a band, the last that two seeds reached, unless that is before training."""
+    """Returns the validation step at which to judge a set of seeds, or None if none of them validated.
+
+    This is the last step after 0 at which at least two seeds validated. Failing that, it is the last at which any did.
+    """
     counts = Counter(step for run in runs for step in run.validated_steps)
     return max(counts, key=lambda step: (step > 0, counts[step] > 1, step), default=None)
 
 
 def last_common_step(runs: list[SavedRun]) -> int | None:
+    """Returns the last step at which all the runs validated, or None if there is none."""
     return max(set.intersection(*(run.validated_steps for run in runs)), default=None)
 
 
-def pair_rows(first: list[list[ValidatedRow]], second: list[list[ValidatedRow]]) -> Iterator[Paired]:
-    """From each seed's rows, per set: the problems that all have."""
-    runs = [_by_problem(rows) for rows in (*first, *second)]
+def pair_rows(first: list[list[ValidatedRow]], second: list[list[ValidatedRow]]) -> Iterator[PairedScores]:
+    """Yields the paired scores of each validation set, on the rows that every run has.
+
+    `first` and `second` hold each seed's validated rows. Accuracy is compared where rows have it, and otherwise reward.
+    """
+    runs = [_by_identity(rows) for rows in (*first, *second)]
     sets = defaultdict(list)
-    for problem, rows in runs[0].items():
-        if all(problem in run for run in runs):
+    for identity, rows in runs[0].items():
+        if all(identity in run for run in runs):
             for name in dict.fromkeys(row.set for row in rows):
-                sets[name].append(problem)
-    for name, problems in sets.items():
+                sets[name].append(identity)
+    for name, identities in sets.items():
         for variable in ("acc", "reward"):
-            scored = [own for own in problems if all(variable in row.scores for run in runs for row in run[own])]
+            scored = [key for key in identities if all(variable in row.scores for run in runs for row in run[key])]
             if scored:
-                scores = np.array([[fmean(row.scores[variable] for row in run[own]) for own in scored] for run in runs])
-                failed = sum(any(row.failed for run in runs for row in run[own]) for own in problems)
-                yield Paired(name, variable, scores[: len(first)], scores[len(first) :], failed)
+                scores = np.array([[fmean(row.scores[variable] for row in run[key]) for key in scored] for run in runs])
+                failed = sum(any(row.failed for run in runs for row in run[key]) for key in identities)
+                yield PairedScores(name, variable, scores[: len(first)], scores[len(first) :], failed)
                 break
 
 
-def _by_problem(rows: list[ValidatedRow]) -> Problems:
-    problems = defaultdict(list)
+def _by_identity(rows: list[ValidatedRow]) -> RowsByIdentity:
+    copies = defaultdict(list)
     for row in rows:
-        if row.problem:
-            problems[row.problem].append(row)
-    return dict(problems)
+        if row.identity:
+            copies[row.identity].append(row)
+    return dict(copies)

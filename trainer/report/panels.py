@@ -1,4 +1,4 @@
-"""Which curves and timings a page shows, for one run or for several sides."""
+"""Builds a page's charts and timing bars, for one run or for several variants."""
 
 import math
 from collections import defaultdict
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from trainer.report.charts import MAX_POINTS, Chart, Point, Series, draw
-from trainer.report.folder import Curve, Headline, SavedRun
-from trainer.report.sides import Side
+from trainer.report.folder import CoreMetric, Curve, SavedRun
 from trainer.report.text import counted
+from trainer.report.variants import RunVariant
 
 MAX_SET_CHARTS = 12
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
@@ -39,36 +39,44 @@ _BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Checkpoints"}
 
 
 @dataclass(frozen=True)
-class Bar:
-    side: Side
+class PhaseBar:
+    """The time that one variant spent in one phase, such as generation."""
+
+    variant: RunVariant
     seconds: float
-    share: float  # Of its side's time.
-    length: float  # Against the longest bar.
+    fraction: float  # The phase's fraction of the variant's time.
+    length: float  # The bar's length as a fraction of the longest bar's.
 
 
 def finite(curve: Curve) -> Curve:
+    """Returns the curve without its non-finite values."""
     return {step: value for step, value in curve.items() if math.isfinite(value)}
 
 
-def score_name(headline: Headline) -> str:
-    return "Accuracy" if headline.variable == "acc" else "Validation reward"
+def score_name(core_metric: CoreMetric) -> str:
+    return "Accuracy" if core_metric.variable == "acc" else "Validation reward"
 
 
-def charts(sides: list[Side]) -> list[Chart]:
-    runs = [run for side in sides for run in side.runs]
-    headlines = {(own.set, own.variable): own for run in runs for own in run.headlines}
-    drawn = [_validation_chart(headline, sides) for headline in list(headlines.values())[:MAX_SET_CHARTS]]
+def charts(variants: list[RunVariant]) -> list[Chart]:
+    """Returns a chart for each validation set, then one for each training metric that any run recorded."""
+    runs = [run for variant in variants for run in variant.runs]
+    core_metrics = {
+        (core_metric.set, core_metric.variable): core_metric for run in runs for core_metric in run.core_metrics
+    }
+    drawn = [_validation_chart(core_metric, variants) for core_metric in list(core_metrics.values())[:MAX_SET_CHARTS]]
     recorded = {metric for run in runs for metric in run.curves}
     if recorded & {"actor/kl_loss", "actor/reward_kl_penalty"}:
-        recorded.discard("actor/ppo_kl")  # It stands in where a run has no reference.
+        recorded.discard("actor/ppo_kl")  # It is charted only when no run has a KL to the reference.
     for metric, title in _TRAINING.items():
         if metric in recorded:
-            series = [Series(side.letter, side.colour, _over_seeds(side, [metric])) for side in sides]
+            series = [Series(variant.letter, variant.colour, _over_seeds(variant, [metric])) for variant in variants]
             drawn.append(draw(title, _caption(metric, runs), series))
     return list(filter(None, drawn))
 
 
 def phase_seconds(run: SavedRun) -> dict[str, float]:
+    """Returns the total seconds that a run spent in each phase, by the phase's title."""
+
     def total(phase: str) -> float:
         return sum(finite(run.curves.get(f"timing_s/{phase}", {})).values())
 
@@ -77,57 +85,64 @@ def phase_seconds(run: SavedRun) -> dict[str, float]:
     return seconds | {name: total(phase) for phase, name in _BETWEEN_STEPS.items()}
 
 
-def phase_bars(sides: list[Side], per_step: bool) -> dict[str, list[Bar]]:
-    of_sides = []
-    for side in sides:
-        totals = [phase_seconds(run) for run in side.runs]
-        steps = max(sum(len(run.curves.get(STEP_TIME, ())) for run in side.runs), 1) if per_step else 1
-        of_sides.append({name: max(sum(own[name] for own in totals), 0) / steps for name in totals[0]})
-    longest = max(max(own.values()) for own in of_sides)
+def phase_bars(variants: list[RunVariant], per_step: bool) -> dict[str, list[PhaseBar]]:
+    """Returns one bar per variant for each phase that took any time, as totals or as means per step."""
+    by_variant = []
+    for variant in variants:
+        totals = [phase_seconds(run) for run in variant.runs]
+        steps = max(sum(len(run.curves.get(STEP_TIME, ())) for run in variant.runs), 1) if per_step else 1
+        by_variant.append({name: max(sum(total[name] for total in totals), 0) / steps for name in totals[0]})
+    longest = max(max(seconds.values()) for seconds in by_variant)
     return {
         name: [
-            Bar(side, own[name], own[name] / (sum(own.values()) or 1), own[name] / longest)
-            for side, own in zip(sides, of_sides, strict=True)
+            PhaseBar(variant, seconds[name], seconds[name] / (sum(seconds.values()) or 1), seconds[name] / longest)
+            for variant, seconds in zip(variants, by_variant, strict=True)
         ]
-        for name in of_sides[0]
-        if any(own[name] for own in of_sides)
+        for name in by_variant[0]
+        if any(seconds[name] for seconds in by_variant)
     }
 
 
-def _validation_chart(headline: Headline, sides: list[Side]) -> Chart | None:
+def _validation_chart(core_metric: CoreMetric, variants: list[RunVariant]) -> Chart | None:
     series = []
-    for side in sides:
-        run = side.runs[0]
-        # A run's metric is named for its number of responses.
-        alike = [own for own in run.headlines if (own.set, own.variable) == (headline.set, headline.variable)]
-        if len(side.runs) > 1:
-            points = _over_seeds(side, [own.metric for own in alike])
+    for variant in variants:
+        run = variant.runs[0]
+        # A metric's name holds the number of responses (`mean@N`), which may differ between runs.
+        matching = [
+            candidate
+            for candidate in run.core_metrics
+            if (candidate.set, candidate.variable) == (core_metric.set, core_metric.variable)
+        ]
+        if len(variant.runs) > 1:
+            points = _over_seeds(variant, [candidate.metric for candidate in matching])
         else:
-            points = sorted(point for own in alike for point in _with_interval(run, own))
-        series.append(Series(side.letter, side.colour, points))
-    is_one_run = len(sides) == len(sides[0].runs) == 1
-    if is_one_run and (shuffled := _over_seeds(sides[0], [headline.aux("shuffled_images")])):
+            points = sorted(point for candidate in matching for point in _with_interval(run, candidate))
+        series.append(Series(variant.letter, variant.colour, points))
+    is_one_run = len(variants) == len(variants[0].runs) == 1
+    if is_one_run and (shuffled := _over_seeds(variants[0], [core_metric.aux("shuffled_images")])):
         series = [Series("own images", 0, series[0].points), Series("shuffled", 1, shuffled)]
-    has_band = any(len(side.runs) > 1 for side in sides)
+    has_band = any(len(variant.runs) > 1 for variant in variants)
     caption = "range of seeds, or 95% interval" if has_band else "95% interval"
-    return draw(f"{score_name(headline)}: {headline.set}", caption, series)
+    return draw(f"{score_name(core_metric)}: {core_metric.set}", caption, series)
 
 
-def _with_interval(run: SavedRun, headline: Headline) -> list[Point]:
-    lows, highs = (finite(run.curves.get(headline.aux(end), {})) for end in ("ci_low", "ci_high"))
-    scores = finite(run.curves[headline.metric]).items()
+def _with_interval(run: SavedRun, core_metric: CoreMetric) -> list[Point]:
+    """Returns a validation metric's points, each with its 95% confidence interval."""
+    lows, highs = (finite(run.curves.get(core_metric.aux(end), {})) for end in ("ci_low", "ci_high"))
+    scores = finite(run.curves[core_metric.metric]).items()
     return [
         Point(step, score, min(lows.get(step, score), score), max(highs.get(step, score), score))
         for step, score in scores
     ]
 
 
-def _over_seeds(side: Side, metrics: list[str]) -> list[Point]:
+def _over_seeds(variant: RunVariant, metrics: list[str]) -> list[Point]:
+    """Returns the metrics' mean, minimum and maximum over the variant's runs, at each step."""
     values = defaultdict(list)
-    for curve in (run.curves.get(metric, {}) for run in side.runs for metric in metrics):
+    for curve in (run.curves.get(metric, {}) for run in variant.runs for metric in metrics):
         for step, value in finite(curve).items():
             values[step].append(value)
-    return [Point(step, fmean(own), min(own), max(own)) for step, own in sorted(values.items())]
+    return [Point(step, fmean(at_step), min(at_step), max(at_step)) for step, at_step in sorted(values.items())]
 
 
 def _caption(metric: str, runs: list[SavedRun]) -> str:

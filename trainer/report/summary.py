@@ -1,4 +1,4 @@
-"""One run's headline figures, validation table and samples."""
+"""Builds the key figures, the validation table and the sample responses of one run's report."""
 
 import itertools
 import math
@@ -6,18 +6,20 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
-from trainer.report.folder import Headline, SampledGroup, SavedRun
+from trainer.report.folder import CoreMetric, SampledGroup, SavedRun
 from trainer.report.panels import REWARD, STEP_TIME, finite, phase_seconds, score_name
 from trainer.report.text import counted, duration, number
 
 MAX_SET_FIGURES = 3
-_NARROW_TEXT = 200  # Characters that read well in a third of the page.
-_FEWEST_FOR_INTERVAL = 20  # The gain's is the normal one, which is too narrow on fewer rows.
-MAX_STEPS, MAX_GROUPS, MAX_RESPONSES, MAX_PICTURES = 6, 4, 16, 4
+_NARROW_TEXT = 200  # This many characters still read well in a third of the page.
+_MIN_ROWS_FOR_INTERVAL = 20  # The image gain's interval assumes normality, and is too narrow on fewer rows.
+MAX_STEPS, MAX_GROUPS, MAX_RESPONSES, MAX_IMAGES = 6, 4, 16, 4
 
 
 @dataclass(frozen=True)
-class Figure:
+class KeyFigure:
+    """One of the cards at the top of the report."""
+
     title: str
     value: str
     detail: str
@@ -25,96 +27,110 @@ class Figure:
 
 @dataclass(frozen=True)
 class SetScore:
-    headline: Headline
+    """One validation set's line in the report's table: its first and last scores, and its shuffled-image check."""
+
+    core_metric: CoreMetric
     rows: float
     first_step: int
     first: float
     step: int
     score: float
     interval: str
-    shuffled: float
-    gain: float
+    shuffled: float  # The score with the images shuffled between rows.
+    gain: float  # How much higher the score is with the right images.
     gain_interval: str
-    looking: str  # Empty if it was not asked.
+    uses_images: str  # The answer to "Is it looking?", or empty if the run did not shuffle images.
 
 
 @dataclass(frozen=True)
 class ShownGroup:
+    """A sampled group, cut down to the images and responses that the report shows."""
+
     group: SampledGroup
-    pictures: list[str]
-    responses: list[tuple[str, float, int, str]]  # Text, score, copies, and its standing in the group.
-    left_out: int
+    images: list[str]
+    responses: list[tuple[str, float, int, str]]  # Text, score, copies, and "above", "below" or "level" with the mean.
+    left_out: int  # The number of responses that are not shown.
 
     @property
     def is_wide(self) -> bool:
-        return any(len(text) > _NARROW_TEXT for text in (self.group.prompt, *(own[0] for own in self.responses)))
+        """Whether the group's text is too long for a narrow card."""
+        texts = [self.group.prompt, *(text for text, *_ in self.responses)]
+        return any(len(text) > _NARROW_TEXT for text in texts)
 
 
 def set_scores(run: SavedRun) -> list[SetScore]:
-    return [_set_score(run, headline) for headline in run.headlines if finite(run.curves[headline.metric])]
+    return [_set_score(run, core_metric) for core_metric in run.core_metrics if finite(run.curves[core_metric.metric])]
 
 
-def figures(run: SavedRun, scores: list[SetScore]) -> list[Figure]:
+def figures(run: SavedRun, scores: list[SetScore]) -> list[KeyFigure]:
+    """Returns the cards at the top of the report: validation scores, training reward and time."""
     shown = []
-    for own in scores[:MAX_SET_FIGURES]:
-        detail = f"from {number(own.first)}" if own.first_step < own.step else f"at step {own.step:,}"
-        detail += f"; 95%: {own.interval}" if own.interval else ""
-        shown.append(Figure(f"{score_name(own.headline)}: {own.headline.set}", number(own.score), detail))
-        if own.looking and len(scores) == 1:
-            shown.append(Figure("Is it looking?", own.looking, f"{number(own.shuffled)} with the images shuffled"))
+    for result in scores[:MAX_SET_FIGURES]:
+        detail = f"from {number(result.first)}" if result.first_step < result.step else f"at step {result.step:,}"
+        detail += f"; 95%: {result.interval}" if result.interval else ""
+        shown.append(
+            KeyFigure(f"{score_name(result.core_metric)}: {result.core_metric.set}", number(result.score), detail)
+        )
+        if result.uses_images and len(scores) == 1:
+            shown.append(
+                KeyFigure("Is it looking?", result.uses_images, f"{number(result.shuffled)} with the images shuffled")
+            )
     if rewards := list(finite(run.curves.get(REWARD, {})).values()):
         window = math.ceil(len(rewards) / 10)  # One step's batch is too noisy for a headline.
         detail = f"from {number(fmean(rewards[:window]))}" if len(rewards) > 1 else "of the only step"
         detail += f"; means of {window:,} steps" if window > 1 else ""
-        shown.append(Figure("Reward", number(fmean(rewards[-window:])), detail))
+        shown.append(KeyFigure("Reward", number(fmean(rewards[-window:])), detail))
     if seconds := sum(phase_seconds(run).values()):
         steps = finite(run.curves.get(STEP_TIME, {})).values()
         detail = f"{counted(len(steps), 'step')} of {duration(fmean(steps))}" if steps else "validating"
-        shown.append(Figure("Time", duration(seconds), detail))
+        shown.append(KeyFigure("Time", duration(seconds), detail))
     return shown
 
 
 def samples(run: SavedRun) -> dict[int, list[ShownGroup]]:
-    """The last step first."""
+    """Returns the groups to show for up to MAX_STEPS evenly spaced steps, with the last step first."""
     steps = sorted(run.steps_in("samples"), reverse=True)
     if len(steps) > MAX_STEPS:
-        steps = [steps[place * (len(steps) - 1) // (MAX_STEPS - 1)] for place in range(MAX_STEPS)]
-    groups = {step: list(map(_shown, itertools.islice(run.samples(step), MAX_GROUPS))) for step in steps}
-    return {step: own for step, own in groups.items() if own}
+        steps = [steps[index * (len(steps) - 1) // (MAX_STEPS - 1)] for index in range(MAX_STEPS)]
+    groups = {step: list(map(_shown_group, itertools.islice(run.samples(step), MAX_GROUPS))) for step in steps}
+    return {step: shown for step, shown in groups.items() if shown}
 
 
-def _set_score(run: SavedRun, headline: Headline) -> SetScore:
-    curve = finite(run.curves[headline.metric])
+def _set_score(run: SavedRun, core_metric: CoreMetric) -> SetScore:
+    curve = finite(run.curves[core_metric.metric])
     first, last = min(curve), max(curve)
 
     def at_last(metric: str) -> float:
         return run.curves.get(metric, {}).get(last, math.nan)
 
-    def interval(start: str) -> str:
-        low, high = (at_last(headline.aux(start + end)) for end in ("ci_low", "ci_high"))
+    def interval(prefix: str) -> str:
+        low, high = (at_last(core_metric.aux(prefix + end)) for end in ("ci_low", "ci_high"))
         return f"{number(low)} to {number(high)}" if math.isfinite(low + high) else ""
 
-    gain = at_last(headline.aux("image_gain"))
-    looking = "Yes" if at_last(headline.aux("image_gain/ci_low")) > 0 else "No sign of it"
-    if at_last(headline.aux("shuffled_images/rows")) < _FEWEST_FOR_INTERVAL:
-        looking = "Too few rows"
+    gain = at_last(core_metric.aux("image_gain"))
+    uses_images = "Yes" if at_last(core_metric.aux("image_gain/ci_low")) > 0 else "No sign of it"
+    if at_last(core_metric.aux("shuffled_images/rows")) < _MIN_ROWS_FOR_INTERVAL:
+        uses_images = "Too few rows"
     return SetScore(
-        headline,
-        rows=at_last(f"val-aux/{headline.set}/rows"),
+        core_metric,
+        rows=at_last(f"val-aux/{core_metric.set}/rows"),
         first_step=first,
         first=curve[first],
         step=last,
         score=curve[last],
         interval=interval(""),
-        shuffled=at_last(headline.aux("shuffled_images")),
+        shuffled=at_last(core_metric.aux("shuffled_images")),
         gain=gain,
         gain_interval=interval("image_gain/"),
-        looking=looking if math.isfinite(gain) else "",
+        uses_images=uses_images if math.isfinite(gain) else "",
     )
 
 
-def _shown(group: SampledGroup) -> ShownGroup:
-    """Equal responses once, the best first. Of too many, those in the middle go."""
+def _shown_group(group: SampledGroup) -> ShownGroup:
+    """Merges a group's identical responses and sorts them by score, best first.
+
+    If there are too many, those with middling scores are left out.
+    """
     scores = [score for _, score in group.responses if math.isfinite(score)]
     mean = fmean(scores) if len(set(scores)) > 1 else math.nan
     distinct = sorted(Counter(group.responses).items(), key=lambda item: (-item[0][1], -item[1]))
@@ -125,4 +141,4 @@ def _shown(group: SampledGroup) -> ShownGroup:
         for (text, score), copies in distinct
     ]
     left_out = len(group.responses) - sum(copies for _, copies in distinct)
-    return ShownGroup(group, group.pictures[:MAX_PICTURES], responses, left_out)
+    return ShownGroup(group, group.images[:MAX_IMAGES], responses, left_out)

@@ -1,33 +1,39 @@
-"""Numbers, values and other people's text, as a page or a terminal shows them."""
+"""Formats numbers, config values and untrusted text for a page or a terminal."""
 
 import json
 import math
 from typing import Any
 
-# Control characters get their pictures. Surrogates cannot be encoded, and overrides would reverse what follows.
+# ASCII control characters become their Unicode symbols. Other control characters, surrogates (which cannot be encoded)
+# and bidirectional overrides (which would reverse the text after them) become the replacement character.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | dict.fromkeys(
     (*range(0x7F, 0xA0), *range(0xD800, 0xE000), 0x202D, 0x202E), 0xFFFD
 )
 
 
 def visible(text: str) -> str:
+    """Replaces the characters that would be invisible or would garble the output."""
     return text.translate(_VISIBLE)
 
 
 def shortened(text: str, limit: int) -> str:
-    """Keeps the end too, where a response has its answer and a path its name."""
+    """Cuts the middle out of a text that is well over `limit` characters.
+
+    The end is kept, because a response has its answer there and a path its file name.
+    """
     if len(text) <= limit + 40:
         return text
     return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
 
 
 def value_text(value: Any) -> str:
-    """On one line, with white space that could be the difference in quotes."""
+    """Formats a config value on one line. A string with unusual white space is quoted, so that the space shows."""
     is_plain = isinstance(value, str) and value and value == " ".join(value.split())
     return value if is_plain else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def number(value: float, sign: str = "") -> str:
+    """Formats a number with decimals that suit its size, or as "n/a". With `sign="+"`, it always has a sign."""
     if not math.isfinite(value):
         return "n/a"
     if value and not 1e-3 <= abs(value) < 1e7:
@@ -44,4 +50,5 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 step" or "2 steps"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,4 +1,4 @@
-"""What differs between runs, and which of them differ only by seed."""
+"""Sorts runs into variants, whose runs differ only by seed, and lists what differs between them."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from trainer.report.text import counted, value_text
 
 COLOURS = 8
 SEEDS = ("trainer.seed", "actor_rollout_ref.rollout.seed")
-# They change where output goes, or what is kept or watched, and never a score.
+# These keys change where output goes, or what is kept or watched, and never a score.
 _BOOKKEEPING = (
     *OUTPUT_FOLDERS,
     *(f"trainer.{start}" for start in ("project_name", "experiment_name", "log", "wandb.", "save_freq", "test_freq")),
@@ -22,21 +22,26 @@ _BOOKKEEPING = (
     "trainer.val_shuffled_images",
     "global_profiler.",
 )
-_OF_NODE = ("hardware.platform", "hardware.cores")  # A cluster's nodes differ in these, which must not split a band.
+# A cluster's nodes may differ in these keys, which must not split a variant.
+_NODE_KEYS = ("hardware.platform", "hardware.cores")
 _ABSENT, _DATA = "(absent)", "data fingerprints"
 
 
 @dataclass(frozen=True)
-class Side:
-    """One run, or a band of runs that differ only by seed."""
+class RunVariant:
+    """One configuration in a comparison: a single run, or several runs that differ only by seed.
+
+    The report calls several such runs a band.
+    """
 
     number: int
     runs: list[SavedRun]
 
     @property
     def letter(self) -> str:
-        rounds, place = divmod(self.number, len(ascii_uppercase))
-        return ascii_uppercase[place] + str(rounds or "")
+        """The variant's label: A to Z, then A1 and so on."""
+        rounds, index = divmod(self.number, len(ascii_uppercase))
+        return ascii_uppercase[index] + str(rounds or "")
 
     @property
     def colour(self) -> int:
@@ -50,55 +55,68 @@ class Side:
 
 @dataclass(frozen=True)
 class Difference:
+    """A config key or a provenance entry whose value is not the same in all runs."""
+
     name: str
-    values: list[list[str]]  # By side: one value, or each of its runs' if they differ.
+    values: list[list[str]]  # For each variant, one value, or each run's value if they differ.
 
 
 @dataclass(frozen=True)
 class Differences:
+    """Everything that differs between the compared runs."""
+
     settings: list[Difference]
-    facts: list[Difference]
-    bookkeeping: list[Difference]
+    provenance: list[Difference]
+    bookkeeping: list[Difference]  # Config keys that cannot affect scores.
 
 
-def sides_of(runs: list[SavedRun]) -> list[Side]:
-    """A seed that is repeated starts a side of its own, since it would narrow the band's spread."""
+def sort_into_variants(runs: list[SavedRun]) -> list[RunVariant]:
+    """Puts runs that differ only by seed into one variant.
+
+    A run that repeats a variant's seed starts another variant, because it would understate the spread between seeds.
+    """
     bands: list[tuple[dict[str, Any], list[SavedRun]]] = []
     for run in runs:
-        known = _by_content(run) | facts(run)
-        identity = {key: value for key, value in known.items() if not key.startswith(_BOOKKEEPING + SEEDS + _OF_NODE)}
-        for own, band in bands:
-            if own == identity and _seeds(run) not in map(_seeds, band):
+        known = _config_with_fingerprints(run) | provenance(run)
+        identity = {key: value for key, value in known.items() if not key.startswith(_BOOKKEEPING + SEEDS + _NODE_KEYS)}
+        for band_identity, band in bands:
+            if band_identity == identity and _seeds(run) not in map(_seeds, band):
                 band.append(run)
                 break
         else:
             bands.append((identity, [run]))
-    return [Side(number, band) for number, (_, band) in enumerate(bands)]
+    return [RunVariant(number, band) for number, (_, band) in enumerate(bands)]
 
 
-def differences(sides: list[Side]) -> Differences:
-    runs = [run for side in sides for run in side.runs]
-    configs, known = {run: run.config for run in runs}, {run: facts(run) for run in runs}
+def differences(variants: list[RunVariant]) -> Differences:
+    """Returns the config keys and provenance entries that differ between the variants' runs."""
+    runs = [run for variant in variants for run in variant.runs]
+    configs, known = {run: run.config for run in runs}, {run: provenance(run) for run in runs}
 
-    def row(key: str, values: dict[SavedRun, dict[str, Any]]) -> Difference:
-        texts = [[value_text(values[run].get(key, _ABSENT)) for run in side.runs] for side in sides]
-        return Difference(key, [own[:1] if len(set(own)) == 1 else own for own in texts])
+    def difference(key: str, values: dict[SavedRun, dict[str, Any]]) -> Difference:
+        cells = [[value_text(values[run].get(key, _ABSENT)) for run in variant.runs] for variant in variants]
+        return Difference(key, [cell[:1] if len(set(cell)) == 1 else cell for cell in cells])
 
     named = {run: known[run] | {_DATA: _named_fingerprints(run)} for run in runs}
-    in_effect = differing_keys([_by_content(run) for run in runs])
+    in_effect = differing_keys([_config_with_fingerprints(run) for run in runs])
     keys = differing_keys(list(configs.values()))
     settings = [key for key in keys if key in in_effect and not key.startswith(_BOOKKEEPING)]
-    # Bands of the same seeds do not differ in them.
-    has_same_seeds = len(sides) > 1 and len({frozenset(str(_seeds(run)) for run in side.runs) for side in sides}) == 1
+    # The seed is not listed as a difference if every variant has the same set of seeds.
+    has_same_seeds = (
+        len(variants) > 1 and len({frozenset(str(_seeds(run)) for run in variant.runs) for variant in variants}) == 1
+    )
     return Differences(
-        [row(key, configs) for key in settings if not (has_same_seeds and key in SEEDS)],
-        [row(key, named) for key in differing_keys(list(known.values()))],
-        [row(key, configs) for key in keys if key not in settings],
+        [difference(key, configs) for key in settings if not (has_same_seeds and key in SEEDS)],
+        [difference(key, named) for key in differing_keys(list(known.values()))],
+        [difference(key, configs) for key in keys if key not in settings],
     )
 
 
-def facts(run: SavedRun) -> dict[str, Any]:
-    """What the run was made from, by content and not by place."""
+def provenance(run: SavedRun) -> dict[str, Any]:
+    """Returns what a run was made from: its data, model, code, library versions and hardware.
+
+    Files are identified by their fingerprints, not by their paths.
+    """
     manifest = run.manifest
     devices = Counter(map(str, manifest.get("hardware.devices") or ()))
     return {
@@ -106,7 +124,7 @@ def facts(run: SavedRun) -> dict[str, Any]:
         **{key: value for key, value in manifest.items() if key.startswith("rows.")},
         "model fingerprint": _model_fingerprint(run),
         "chat template": str(manifest.get("model.chat_template"))[:12],
-        "code fingerprints": ", ".join(str(own)[:12] for key, own in manifest.items() if key.startswith("code.")),
+        "code fingerprints": ", ".join(str(value)[:12] for key, value in manifest.items() if key.startswith("code.")),
         **{key.partition(".")[2]: value for key, value in manifest.items() if key.startswith("earlier_settings.")},
         "commit": manifest.get("commit"),
         **{key: value for key, value in manifest.items() if key.startswith(("versions.", "hardware."))},
@@ -115,6 +133,7 @@ def facts(run: SavedRun) -> dict[str, Any]:
 
 
 def progress(run: SavedRun) -> str:
+    """Returns how far a run got, as text such as "step 40 of 100"."""
     if run.config.get("trainer.val_only"):
         return "validation only"
     total = run.manifest.get("total_steps") or run.config.get("trainer.total_training_steps")
@@ -124,7 +143,7 @@ def progress(run: SavedRun) -> str:
 
 
 def name_of(run: SavedRun) -> str:
-    """A sweep's run has only a number."""
+    """Returns the name of a run's folder. A sweep's runs are only numbered, so they get the sweep's name too."""
     parent, name = os.path.split(os.path.abspath(run.folder))
     return f"{os.path.basename(parent)}/{name}" if name.isdecimal() else name
 
@@ -141,8 +160,8 @@ def _model_fingerprint(run: SavedRun) -> str:
     return hashlib.sha256(ascii(run.model).encode()).hexdigest()[:12]
 
 
-def _by_content(run: SavedRun) -> dict[str, Any]:
-    """The config with fingerprints for paths: a file that was only moved is no difference."""
+def _config_with_fingerprints(run: SavedRun) -> dict[str, Any]:
+    """Returns the run's config with fingerprints in place of paths, so that a moved file is not a difference."""
 
     def replaced(value: Any) -> Any:
         if isinstance(value, list):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from conf.frozen import Section
 from conf.setting import section, setting
 
 ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "gae")
@@ -16,7 +17,7 @@ Threshold = int | float | str | None
 
 
 @dataclass
-class KLControlConfig:
+class KLControlConfig(Section):
     type: str = setting("fixed", "Whether the coefficient follows the observed KL.", choices=("fixed", "adaptive"))
     kl_coef: float = setting(0.001, "The coefficient of KL in reward, or where it starts.", at_least=0)
     target_kl: float = setting(0.1, "The KL that `adaptive` steers towards.", above=0)
@@ -24,14 +25,14 @@ class KLControlConfig:
 
 
 @dataclass
-class FilterGroupsConfig:
+class FilterGroupsConfig(Section):
     enable: bool = setting(False, "Discard groups whose responses all tie, and draw more prompts.")
     metric: str | None = setting("reward", "What must not tie: `reward`, or a number that the reward returns.")
     max_num_gen_batches: int = setting(10, "Rounds of generation a step. Not positive: until 10 in a row keep nothing.")
 
 
 @dataclass
-class RolloutCorrectionConfig:
+class RolloutCorrectionConfig(Section):
     rollout_is: str | None = setting(None, "Weigh the loss by trainer over engine.", choices=("token", "sequence"))
     rollout_is_threshold: Threshold = setting(2.0, "A cap on the weight, or `lo_hi`, outside which it is zero.")
     rollout_is_batch_normalize: bool = setting(False, "Scale the weights to mean 1.")
@@ -45,13 +46,22 @@ class RolloutCorrectionConfig:
         return bool(self.rollout_is or self.rollout_rs)
 
     @property
+    def uses_reinforce(self) -> bool:
+        return self.bypass_mode and self.loss_type == "reinforce"
+
+    @property
+    def weighs_loss(self) -> bool:
+        """Whether IS weights multiply the loss. Under `bypass_mode`, a clipped loss has that ratio in it already."""
+        return bool(self.rollout_is) and (self.uses_reinforce or not self.bypass_mode)
+
+    @property
     def spans_batch(self) -> bool:
-        """One response's gap then changes another's loss: through the advantages, or the weights' mean."""
+        """Whether one response's mismatch can change another's loss, through the advantages or the weights' mean."""
         return bool(self.rollout_rs or (self.rollout_is and self.rollout_is_batch_normalize))
 
 
 @dataclass
-class AlgorithmConfig:
+class AlgorithmConfig(Section):
     adv_estimator: str = setting("grpo", "How rewards become advantages.", choices=ESTIMATORS, or_import_path=True)
     norm_adv_by_std_in_grpo: bool = setting(True, "Divide GRPO's advantages by the group's deviation.")
     std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)

@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.frozen import Section
 from conf.setting import section, setting
 
 NO_REMOTE_CODE = "No effect: every supported family is part of Transformers, so a checkpoint's code is never run."
 
 
 @dataclass
-class PrepareConfig:
+class PrepareConfig(Section):
     path: str | None = setting(None, "A Python file or `pkg://module` that writes the data files.", is_path=True)
     name: str = setting("prepare", "Its function, called without arguments before the files are read.")
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     # Typed Any because OmegaConf has no `str | list[str]`; both are lists once the config is built.
     train_files: Any = setting(None, "A file or hub id, or a list of them.")
     val_files: Any = setting(None, "The same, for validation; `name=file` names a set. Null: none.")

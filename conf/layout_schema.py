@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from conf.frozen import Section
 from conf.setting import section, setting
 
 STRATEGIES = ("fsdp2", "fsdp", "megatron")
@@ -14,7 +15,7 @@ ALWAYS_CHUNKED = "No effect: logits always exist a chunk at a time, and the back
 
 
 @dataclass
-class MixedPrecisionConfig:
+class MixedPrecisionConfig(Section):
     param_dtype: str | None = setting(
         None, "The type to compute in. Null: the actor's; for it, fp32 on CPU and else bf16.", choices=tuple(DTYPES)
     )
@@ -22,7 +23,7 @@ class MixedPrecisionConfig:
 
 
 @dataclass
-class FSDPConfig:
+class FSDPConfig(Section):
     fsdp_size: int = setting(-1, "Ranks that share one copy of the model. Not positive: all of them.")
     ulysses_sequence_parallel_size: int | None = setting(
         None, "Ranks that split each packed row. Null: the actor's; for it, 1.", at_least=1
@@ -41,7 +42,7 @@ class FSDPConfig:
 
 
 @dataclass
-class PoolConfig:
+class PoolConfig(Section):
     """A role shares the actor's processes unless it is given nodes."""
 
     nnodes: int = setting(0, "Nodes of this role's own pool. 0: colocated with the actor.", at_least=0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.frozen import Section
 from conf.layout_schema import DTYPES
 from conf.setting import setting
 
@@ -10,7 +11,7 @@ _OR_ACTORS = "Null: the actor's; for it, 1."
 
 
 @dataclass
-class MegatronConfig:
+class MegatronConfig(Section):
     tensor_model_parallel_size: int | None = setting(None, f"Ranks that split each layer. {_OR_ACTORS}", at_least=1)
     pipeline_model_parallel_size: int | None = setting(None, f"Stages of layers. {_OR_ACTORS}", at_least=1)
     context_parallel_size: int | None = setting(None, f"Ranks that split each packed row. {_OR_ACTORS}", at_least=1)
@@ -31,7 +32,7 @@ class MegatronConfig:
 
 
 @dataclass
-class RouterReplayConfig:
+class RouterReplayConfig(Section):
     mode: str = setting(
         "disabled",
         "An MoE's update uses the experts that the old pass chose (`R2`), or that the engine chose (`R3`).",

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.frozen import Section
 from conf.setting import section, setting
 
 
 @dataclass
-class RewardFunctionConfig:
+class RewardFunctionConfig(Section):
     path: str | None = setting(
         None, "A Python file or `pkg://module` whose reward replaces `reward.functions`.", is_path=True
     )
@@ -16,7 +17,7 @@ class RewardFunctionConfig:
 
 
 @dataclass
-class OverlongBufferConfig:
+class OverlongBufferConfig(Section):
     enable: bool = setting(False, "DAPO's penalty on training responses that come near the length limit.")
     len: int = setting(0, "Over how many last tokens it grows.", at_least=0)
     penalty_factor: float = setting(1.0, "Its size at the limit.", at_least=0)
@@ -24,18 +25,18 @@ class OverlongBufferConfig:
 
 
 @dataclass
-class RewardShapingConfig:
+class RewardShapingConfig(Section):
     overlong_buffer_cfg: OverlongBufferConfig = section(OverlongBufferConfig)
     max_resp_len: int | None = setting(None, "The penalty's limit. Null: `data.max_response_length`.", at_least=1)
 
 
 @dataclass
-class RewardManagerConfig:
+class RewardManagerConfig(Section):
     name: str = setting("naive", "No effect: the overlong penalty needs only its `enable`.", choices=("naive", "dapo"))
 
 
 @dataclass
-class RewardConfig:
+class RewardConfig(Section):
     functions: list[str] = setting([], "Rewards to add up: built-in names, plugins' names or import paths.")
     weights: list[float] = setting([], "One for each. Empty: all 1.")
     routes: dict[str, Any] = setting({}, "`NAME: {column: values}` applies a reward only to rows with such a value.")

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.frozen import Section
 from conf.layout_schema import LogProbConfig
 from conf.setting import section, setting
 
 
 @dataclass
-class ValidationSamplingConfig:
+class ValidationSamplingConfig(Section):
     n: int = setting(1, "Responses per validation prompt.", at_least=1)
     max_response_length: int | None = setting(None, "Null: `data.max_response_length`.", at_least=1)
     do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
@@ -18,20 +19,20 @@ class ValidationSamplingConfig:
 
 
 @dataclass
-class WeightSyncConfig:
+class WeightSyncConfig(Section):
     update_weights_bucket_megabytes: float = setting(
         2048.0, "MiB of weights sent to the engine at once; a larger tensor goes alone.", above=0
     )
 
 
 @dataclass
-class EngineKwargs:
+class EngineKwargs(Section):
     vllm: dict[str, Any] = setting({}, "Further arguments of vLLM's `EngineArgs`.")
     sglang: dict[str, Any] = setting({}, "Further arguments of SGLang's `ServerArgs`.")
 
 
 @dataclass
-class ServedEngineConfig:
+class ServedEngineConfig(Section):
     """What only vLLM and SGLang read."""
 
     tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)

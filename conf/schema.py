@@ -6,6 +6,7 @@ from typing import Any
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.architectures import ARCHITECTURES
 from conf.data_schema import NO_REMOTE_CODE, DataConfig
+from conf.frozen import Section
 from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, LogProbConfig, PoolConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import RewardConfig
@@ -48,14 +49,14 @@ for _role, _section in (
 
 
 @dataclass
-class OverrideConfig:
+class OverrideConfig(Section):
     attn_implementation: str | None = setting(
         None, "`sdpa` or `eager`: a GPU too takes the portable attention and plain norms."
     )
 
 
 @dataclass
-class LoraConfig:
+class LoraConfig(Section):
     lora_rank: int = setting(0, "Train adapters of this rank in place of the weights. 0: no LoRA.", at_least=0)
     lora_alpha: float = setting(16.0, "An adapter's output is scaled by this over the rank.", above=0)
     target_modules: Any = setting(
@@ -95,7 +96,7 @@ class ModelConfig(LoraConfig):
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(Section):
     lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
     weight_decay: float = setting(0.01, "Decoupled decay, on every trained parameter.", at_least=0)
@@ -108,12 +109,12 @@ class OptimConfig:
 
 
 @dataclass
-class PolicyLossConfig:
+class PolicyLossConfig(Section):
     loss_mode: str = setting("vanilla", "The per-token policy loss.", choices=POLICY_LOSSES, or_import_path=True)
 
 
 @dataclass
-class ActorConfig:
+class ActorConfig(Section):
     strategy: str = setting("fsdp2", "The training backend; `fsdp` means `fsdp2`.", choices=STRATEGIES)
     fsdp_config: FSDPConfig = section(FSDPConfig)
     megatron: MegatronConfig = section(MegatronConfig)
@@ -152,7 +153,7 @@ class RefConfig(LogProbConfig):
 
 
 @dataclass
-class ActorRolloutRefConfig:
+class ActorRolloutRefConfig(Section):
     hybrid_engine: bool = setting(True, "Off: the engine gets a pool of its own, of one node unless it names more.")
     model: ModelConfig = section(ModelConfig)
     actor: ActorConfig = section(ActorConfig)
@@ -161,7 +162,7 @@ class ActorRolloutRefConfig:
 
     def __post_init__(self) -> None:
         if self.actor.freeze_vision_tower:
-            self.model.freeze = list(dict.fromkeys([*self.model.freeze, "vision", "aligner"]))
+            self.model = replace(self.model, freeze=list(dict.fromkeys([*self.model.freeze, "vision", "aligner"])))
 
 
 @dataclass
@@ -187,7 +188,7 @@ class CriticConfig(PoolConfig):
 
 
 @dataclass
-class RayInitConfig:
+class RayInitConfig(Section):
     address: str | None = setting(
         "${oc.env:RAY_ADDRESS,null}", "A running cluster to join. Null: start one, on loopback."
     )
@@ -204,12 +205,12 @@ class RayInitConfig:
 
 
 @dataclass
-class RayConfig:
+class RayConfig(Section):
     ray_init: RayInitConfig = section(RayInitConfig)
 
 
 @dataclass
-class Config:
+class Config(Section):
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
@@ -238,6 +239,12 @@ class Config:
     def needs_reference(self) -> bool:
         uses_kl = self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
         return uses_kl and not self.trainer.val_only
+
+    @property
+    def roles(self) -> frozenset[str]:
+        """The roles that the run starts a worker group for."""
+        optional = {"ref": self.needs_reference, "critic": self.needs_critic}
+        return frozenset({"actor", "rollout", "reward", *(role for role, is_needed in optional.items() if is_needed)})
 
     @property
     def reference_is_actor(self) -> bool:

@@ -2,24 +2,25 @@
 
 from dataclasses import dataclass
 
+from conf.frozen import Section
 from conf.layout_schema import DTYPES
 from conf.setting import section, setting
 
 
 @dataclass
-class WandbConfig:
+class WandbConfig(Section):
     host: str | None = setting(None, "The URL of your own W&B server. Null: `WANDB_BASE_URL`, else the public one.")
     group: str | None = setting(None, "The group that the run joins in W&B.")
 
 
 @dataclass
-class ProfilerConfig:
+class ProfilerConfig(Section):
     steps: list[int] | None = setting(None, "Steps of which each rank writes a trace to the run folder.", at_least=1)
     tool: str = setting("torch", "No effect: traces always come from PyTorch's profiler.", choices=("torch",))
 
 
 @dataclass
-class ModeConfig:
+class ModeConfig(Section):
     trainer_mode: str = setting(
         "sync",
         "`separate_async`: an engine with a pool of its own generates the next batch while this one trains.",
@@ -28,7 +29,7 @@ class ModeConfig:
 
 
 @dataclass
-class TrainerConfig:
+class TrainerConfig(Section):
     device: str = setting("cpu", "Set by the `device` group.", choices=("cpu", "cuda", "npu"))
     executor: str = setting("ray", "`inline` runs the workers in the driver's process.", choices=("ray", "inline"))
     nnodes: int = setting(1, "Nodes that train.", at_least=1)

@@ -1,101 +1,81 @@
-"""What a step knows about its responses: first as they were generated, then as tensors to learn from."""
+"""The records that carry a group of responses through a step, from generation to the update."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
+from typing import Self
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
+import numpy as np
 
 from trainer.data.rows import Row
-from workers.batch import Group, TokenLogProbs
+from workers.batch import Group, Prompt, Response
 
 
 @dataclass(frozen=True)
 class Reward:
-    score: float
-    parts: dict[str, float] = field(default_factory=dict)  # Unweighted, of each reward that applied.
-    details: dict[str, float] = field(default_factory=dict)  # The other numbers that they returned.
+    """The combined result of all reward functions for one response."""
+
+    score: float  # The weighted sum of the parts, plus any overlong penalty.
+    parts: dict[str, float] = field(default_factory=dict)  # The unweighted value of each reward that applied.
+    details: dict[str, float] = field(default_factory=dict)  # Other numbers that the rewards returned, such as `acc`.
     failed: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
+class Sample:
+    """One response, and all that a step computes for it.
+
+    The step's stages fill in the fields, and reading one before its stage has run raises an AttributeError.
+    The arrays are float32 [response tokens] unless stated, and have no padding.
+    """
+
+    response: Response
+    text: str = field(init=False)
+    reward: Reward = field(init=False)
+    old_log_probs: np.ndarray = field(init=False)  # The actor's, before the update. The engine's are in `response`.
+    entropy: np.ndarray = field(init=False)
+    ref_log_probs: np.ndarray = field(init=False)
+    values: np.ndarray = field(init=False)
+    kl_penalty: np.ndarray | None = field(init=False, default=None)  # float64, under `use_kl_in_reward`
+    accepted_mask: np.ndarray = field(init=False)  # bool: the loss mask, minus what rejection sampling removes
+    advantages: np.ndarray = field(init=False)
+    returns: np.ndarray = field(init=False)
+    is_weights: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.accepted_mask = self.response.loss_mask
+
+
+@dataclass(eq=False, repr=False)
 class Rollout:
-    """A group with the row that it came from, and each response's text and reward."""
+    """A dataset row, its prompt and the samples that were generated for it: one group."""
 
     row: Row
-    group: Group
-    texts: list[str]
-    rewards: list[Reward]
-
-
-@dataclass
-class Experience:
-    """Tensors are [groups x n, longest response], group after group. The step fills them in as it goes."""
-
-    groups: list[Group]
-    mask: Tensor  # bool: the tokens that carry a loss, before rejection
-    kept: Tensor  # bool: the same, after rejection
-    rollout_log_probs: Tensor
-    # The trainer's own view of each token, from whichever pass meets it first.
-    trainer_log_probs: Tensor
-    entropy: Tensor
-    advantages: Tensor
-    returns: Tensor
-    ref_log_probs: Tensor | None = None
-    values: Tensor | None = None
-    weights: Tensor | None = None  # Rollout correction's.
+    prompt: Prompt
+    samples: list[Sample]
+    baseline: float | None = None  # The score of the greedy response, for ReMax.
 
     @classmethod
-    def of(cls, groups: list[Group]) -> "Experience":
-        responses = [response for group in groups for response in group.responses]
-        mask = _padded(response.loss_mask for response in responses)
-        log_probs = _padded(response.log_probs for response in responses)
-        return cls(groups, mask, mask, log_probs, *(torch.zeros(mask.shape) for _ in range(4)))
+    def from_group(cls, row: Row, group: Group) -> Self:
+        return cls(row, group.prompt, list(map(Sample, group.responses)))
 
     @property
-    def group_size(self) -> int:
-        return len(self.groups[0].responses)
-
-    def rows_of(self, groups: Sequence[int]) -> Tensor:
-        return torch.arange(len(self.mask)).view(len(self.groups), -1)[list(groups)].flatten()
-
-    def select(self, groups: Sequence[int]) -> "Experience":
-        rows = self.rows_of(groups)
-        values = {member.name: getattr(self, member.name) for member in fields(self)}
-        tensors = {name: value[rows] for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(self, groups=[self.groups[index] for index in groups], **tensors)
-
-    def mini_batches(self, prompts: int) -> list[range]:
-        return [range(len(self.groups))[start : start + prompts] for start in range(0, len(self.groups), prompts)]
-
-    def join(self, pieces: Iterable[Tensor]) -> Tensor:
-        """Pieces of [some responses, any width] -> one tensor as wide as the others here."""
-        return torch.cat([pad(piece, (0, self.mask.shape[1] - piece.shape[1])) for piece in pieces])
-
-    def observe(self, groups: Sequence[int], outputs: list[TokenLogProbs]) -> None:
-        """Keep what a pass of the actor over these groups gave."""
-        if groups:
-            rows = self.rows_of(groups)
-            self.trainer_log_probs[rows] = self.join(output.log_probs for output in outputs)
-            self.entropy[rows] = self.join(output.entropy for output in outputs)
+    def group(self) -> Group:
+        """The prompt and the responses, in the form that workers take."""
+        return Group(self.prompt, tuple(sample.response for sample in self.samples))
 
     @property
-    def gaps(self) -> Tensor:
-        """float64: the trainer's log-probs less the engine's."""
-        return self.trainer_log_probs.double() - self.rollout_log_probs
-
-    def on_last_tokens(self, scores: Tensor) -> Tensor:
-        """[responses] -> token rewards, with each score on its response's last token."""
-        last = torch.tensor([len(response) - 1 for group in self.groups for response in group.responses])
-        return scores.new_zeros(self.mask.shape).scatter(1, last[:, None], scores[:, None])
+    def scores(self) -> list[float]:
+        return [sample.reward.score for sample in self.samples]
 
 
-def scores_of(rollouts: list[Rollout]) -> Tensor:
-    """float64 [responses]."""
-    return torch.tensor([reward.score for rollout in rollouts for reward in rollout.rewards], dtype=torch.float64)
+def samples_of(rollouts: Iterable[Rollout]) -> list[Sample]:
+    return [sample for rollout in rollouts for sample in rollout.samples]
 
 
-def _padded(rows: Iterable[Sequence[float]]) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+def groups_of(rollouts: Iterable[Rollout]) -> list[Group]:
+    return [rollout.group for rollout in rollouts]
+
+
+def mini_batches(rollouts: Sequence[Rollout], size: int) -> list[Sequence[Rollout]]:
+    """Cuts a batch into mini-batches of `size` groups, in order. The last may be smaller."""
+    return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]

@@ -1,4 +1,4 @@
-"""A job that passed its checks, with what they loaded."""
+"""The `Job`: a frozen config that has passed its checks, with the data and model descriptions that they loaded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,10 @@ from workers.reward.registry import RewardSpec
 
 @dataclass(frozen=True)
 class Job:
+    """All that the driver knows about a run before any worker starts."""
+
     config: Config
-    models: dict[str, MetaModel]  # Of the actor, and of the critic if there is one.
+    models: dict[str, MetaModel]  # The actor's model, and the critic's if there is one, without weights.
     processor: Any
     encoder: PromptEncoder
     rewards: list[RewardSpec]
@@ -35,7 +37,7 @@ class Job:
 
     @property
     def prompts(self) -> PromptStats:
-        return PromptStats.of(self.train_rows, self.val_rows)
+        return PromptStats.from_datasets(self.train_rows, self.val_rows)
 
     @property
     def total_steps(self) -> int:
@@ -43,6 +45,7 @@ class Job:
 
 
 def total_steps(config: Config, training_rows: int) -> int:
+    """Returns the number of steps: `total_training_steps` if it is set, and otherwise the epochs' whole batches."""
     trainer = config.trainer
     if trainer.val_only:
         return 0

@@ -1,4 +1,4 @@
-"""`python -m trainer.main_ppo ARGS`: compose, check, launch."""
+"""The training command, `python -m trainer.main_ppo ARGS`. It composes each run's config and launches the run."""
 
 import os
 import signal
@@ -11,17 +11,17 @@ from conf.schema import Config
 from trainer.cli.compose import compose_runs
 from trainer.cli.sweep import RunResult, expect_outcomes, sweep_table
 from trainer.watchdog.signals import Stopped
-from workers.output import outlive_readers
+from workers.output import ignore_broken_pipes
 
 EXIT_WITHIN_S = 10
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the exit status. A sweep goes on past a bad run and reports the first bad status; a signal ends it."""
+    """Trains, and returns the exit status. A sweep continues past a bad run and returns the first bad status."""
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
-    except ConfigError as refusal:
-        return _report(refusal)
+    except ConfigError as error:
+        return _report(error)
     outcomes = expect_outcomes(runs)
     try:
         statuses = [_run(config, outcome, len(runs) > 1) for config, outcome in zip(runs, outcomes, strict=True)]
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _run(config: Config, outcome: RunResult, in_sweep: bool) -> int:
-    from trainer.run.launch import launch  # Seconds of imports, which a refused command line skips.
+    from trainer.run.launch import launch  # This import takes seconds, which a bad command line is spared.
 
     outcome.status, status = "interrupted", 0
     try:
@@ -57,7 +57,7 @@ def _report(error: ConfigError | RunFailure) -> int:
 
 
 def _exit(status: int) -> None:
-    """Python waits for every thread, and one may be stuck for good, as on a disk that hangs."""
+    """Exits, by force if need be. Python waits for every thread, and one may be stuck for good on a hung disk."""
     sys.stdout.flush()
     deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [status])
     deadline.daemon = True
@@ -66,5 +66,5 @@ def _exit(status: int) -> None:
 
 
 if __name__ == "__main__":
-    outlive_readers()
+    ignore_broken_pipes()
     _exit(main(sys.argv[1:]))

@@ -13,6 +13,8 @@ from workers.training.factory import open_backend
 
 
 class ActorWorker(ModelWorker[TokenLogProbs]):
+    """Computes log-probs, trains the policy, and supplies its weights to the rollout engine."""
+
     def __init__(
         self,
         worker_process: WorkerProcess,
@@ -21,13 +23,13 @@ class ActorWorker(ModelWorker[TokenLogProbs]):
         temperature: float,
         merged_scales: dict[str, float],
     ) -> None:
-        """`merged_scales` has the layers whose adapters the engine wants merged."""
+        """`merged_scales` has the LoRA scale of each layer whose adapter is merged before it is sent to the engine."""
         self.rank = RankContext.of(worker_process)
         self.backend = open_backend(spec, self.rank, optim, temperature)
         self._merged = merged_scales
 
     def weights_for_engine(self, names: list[str]) -> dict[str, Tensor]:
-        """Whole, on every rank."""
+        """Returns the named weights unsharded on every rank, with LoRA adapters merged where the engine needs that."""
         bucket = self.backend.gather(names)
         for name, weight in bucket.items():
             if (layer := name.removesuffix(".weight")) in self._merged:
@@ -36,7 +38,7 @@ class ActorWorker(ModelWorker[TokenLogProbs]):
         return bucket
 
     def send_weights(self, names: list[str]) -> None:
-        """To an engine in another pool. All ranks gather, and the first sends."""
+        """Broadcasts the named weights to an engine in another pool. All ranks gather them, and rank 0 sends."""
         bucket = self.weights_for_engine(names)
         if self.rank.index == 0:
             self.rank.weight_update_group.send(bucket.values())

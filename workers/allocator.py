@@ -23,7 +23,7 @@ def set_cuda_defaults() -> None:
     torch._C._accelerator_setAllocatorSettings(os.environ[variable])  # PyTorch may have read the variable by now.
 
 
-def for_engine(environment: dict[str, str], sleeps: bool) -> dict[str, str]:
+def allocator_environment(environment: dict[str, str], sleeps: bool) -> dict[str, str]:
     """Returns `environment` without the allocator defaults of a rank, for an engine's process.
 
     If the engine `sleeps`, expandable segments are turned off even where the user asked for them, since it cannot have

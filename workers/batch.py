@@ -1,8 +1,8 @@
-"""What travels between the driver and the workers. The group is the unit of both data and compute."""
+"""The data that travels between the driver and the workers: prompts, responses, model outputs and the objective."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -13,47 +13,57 @@ from workers.pixels import Normalization
 
 @dataclass(frozen=True)
 class VisionInput:
-    """What the vision tower encodes on its own: an image, one tile of it, or a stretch of video."""
+    """One input of the vision tower: an image, one tile of an image, or some frames of a video."""
 
     key: str  # A hash of the pixels, their normalization and the grid.
-    grid: tuple[int, int, int]  # Patches in time, height and width.
-    pixels: ObjectRef[np.ndarray]  # uint8, resized and laid out by the family's processor.
-    time_step: float = 1.0  # Positions from one frame of the grid to the next.
+    grid: tuple[int, int, int]  # The number of patches in time, height and width.
+    pixels: ObjectRef[np.ndarray]  # uint8, resized and laid out by the family's processor
+    time_step: float = 1.0  # How far the time position advances from one frame of the grid to the next.
     normalization: Normalization = field(default_factory=Normalization)
 
 
 @dataclass(frozen=True)
 class Prompt:
-    row: int  # Its position in the loaded files, before filtering.
-    token_ids: Tensor  # [tokens], placeholders expanded
-    image_mask: Tensor  # [tokens] bool: where image features replace the embedding
+    """A tokenized prompt with its images."""
+
+    row: int  # The position of its row in the loaded files, before filtering.
+    token_ids: Tensor  # [tokens], with the image placeholders expanded
+    image_mask: Tensor  # [tokens] bool: where image features replace the token's embedding
     positions: Tensor  # [axes, tokens]: three axes under M-RoPE, else one
-    images: tuple[VisionInput, ...]  # In the order of their slots.
-    repeat: int = 0  # How often the row came earlier in its batch; each time gets its own draws.
-    experts: Tensor | None = None  # uint8 [tokens, layers, experts a token], to replay
+    images: tuple[VisionInput, ...]  # In the order in which they appear.
+    repeat: int = 0  # How often the same row came earlier in the batch. Each repeat is sampled with its own seeds.
+    experts: Tensor | None = None  # uint8 [tokens, layers, experts per token], for routing replay
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
     def next_position(self) -> int:
-        """Where every response starts, on all axes. A prompt ends in text."""
+        """The position of each response's first token. It is the same on all axes, since a prompt ends in text."""
         return int(self.positions[0, -1]) + 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Response:
-    token_ids: list[int]  # The stop token included.
-    log_probs: list[float]  # Of the distribution that the engine sampled from.
-    loss_mask: list[bool]  # False on tokens that the policy did not choose.
-    truncated: bool = False  # The length limit ended it, not a stop token.
-    experts: Tensor | None = None  # As the prompt's, for every token but the last.
+    """A generated response, without padding. It holds NumPy arrays, which pickle much faster than tensors or lists."""
+
+    token_ids: np.ndarray  # int32 [tokens], the stop token included
+    log_probs: np.ndarray  # float32 [tokens], under the distribution that the engine sampled from
+    loss_mask: np.ndarray  # bool [tokens]: False on tokens that the policy did not choose
+    truncated: bool = False  # True if the length limit ended it, and not a stop token.
+    experts: Tensor | None = None  # uint8 [tokens - 1, layers, experts per token], for routing replay
 
     @classmethod
     def sampled(
-        cls, token_ids: list[int], log_probs: list[float], stop_tokens: Container[int], experts: Tensor | None = None
-    ) -> "Response":
-        return cls(token_ids, log_probs, [True] * len(token_ids), token_ids[-1] not in stop_tokens, experts)
+        cls,
+        token_ids: Sequence[int] | np.ndarray,
+        log_probs: Sequence[float] | np.ndarray,
+        stop_tokens: Container[int],
+        experts: Tensor | None = None,
+    ) -> Self:
+        """Returns a response all of whose tokens the policy chose. It copies the arrays."""
+        ids, truncated = np.array(token_ids, np.int32), int(token_ids[-1]) not in stop_tokens
+        return cls(ids, np.array(log_probs, np.float32), np.ones(len(ids), bool), truncated, experts)
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -61,26 +71,28 @@ class Response:
 
 @dataclass(frozen=True)
 class Group:
+    """A prompt with its responses. It stays whole through dispatch and packing, so the prompt is computed once."""
+
     prompt: Prompt
     responses: tuple[Response, ...]
 
 
 class GenerationOutput(NamedTuple):
-    """An engine's answer to one prompt."""
+    """What an engine returns for one prompt."""
 
     responses: tuple[Response, ...]
     prompt_experts: Tensor | None = None
 
 
 class TokenLogProbs(NamedTuple):
-    """A policy's view of whole responses, zero past each one's end."""
+    """A policy's output for a micro-batch. Both tensors are zero past each response's end."""
 
     log_probs: Tensor  # [responses, longest]
     entropy: Tensor  # [responses, longest]
 
 
 class TokenValues(NamedTuple):
-    """A critic's view: the value of the state before each token, zero past each response's end."""
+    """A critic's output for a micro-batch: the value of the state before each token, zero past each response's end."""
 
     values: Tensor  # [responses, longest]
 
@@ -90,10 +102,13 @@ Output_contra = TypeVar("Output_contra", contravariant=True)
 
 
 class Objective(Protocol[Output_contra]):
-    """The loss of one mini-batch. The driver builds it, so workers hold no RL formula."""
+    """The loss as a function of a model's output. The driver builds it, so the workers hold no RL formula."""
 
-    def __call__(self, responses: Sequence[int], output: Output_contra, /) -> tuple[Tensor, dict[str, Tensor]]:
-        """The share of the loss, and of each metric, that falls to these responses of the mini-batch.
+    def select(self, responses: Sequence[int], /) -> Self:
+        """Returns the objective of some of the responses, given by index. Each micro-batch is sent only its own."""
 
-        Shares are divided by the mini-batch's own totals, so they add up under any split.
+    def __call__(self, output: Output_contra, /) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns these responses' terms of the loss and of each metric.
+
+        The terms are divided by the whole mini-batch's counts, so they add up to the same under any split.
         """

@@ -10,5 +10,7 @@ from workers.training.factory import open_backend
 
 
 class CriticWorker(ModelWorker[TokenValues]):
+    """Computes a value for each response token, and trains the value model."""
+
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, optim: OptimConfig) -> None:
         self.backend = open_backend(spec, RankContext.of(worker_process), optim, temperature=1.0)

@@ -15,7 +15,7 @@ from workers.nvidia import unusable_gpu
 
 Tensors = tuple[torch.Tensor, ...]
 # Captures a function's kernels. Returns a function that replays them, and the output tensors that each replay fills.
-Recorder = Callable[[Callable[[], Tensors]], tuple[Callable[[], None], Tensors]]
+GraphCapturer = Callable[[Callable[[], Tensors]], tuple[Callable[[], None], Tensors]]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def dtype_named(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name])
 
 
-def widens_products(tensor: torch.Tensor) -> bool:
+def has_fp32_matmul_output(tensor: torch.Tensor) -> bool:
     """Returns whether a matmul of tensors like this one can give fp32 output directly from 16-bit inputs.
 
     That holds on CUDA, from Ampere on.
@@ -94,9 +94,9 @@ def widens_products(tensor: torch.Tensor) -> bool:
     return tensor.itemsize == 2 and tensor.device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
 
 
-def product_in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def bmm_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Returns the `bmm` of two 16-bit tensors in fp32."""
-    if widens_products(left):
+    if has_fp32_matmul_output(left):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return left.float().bmm(right.float())
 
@@ -142,7 +142,7 @@ class Device:
         """Whether experts should use PyTorch's `grouped_mm`. torch_npu has no kernel for it."""
         return self.kind != "npu"
 
-    def recorder(self, has_experts: bool) -> Recorder | None:
+    def graph_capturer(self, has_experts: bool) -> GraphCapturer | None:
         """Returns the function that captures a CUDA graph, or None if the model cannot be captured on this device.
 
         Experts prevent capture, except in bf16 on Hopper and Blackwell: elsewhere their grouped matmul reads its sizes

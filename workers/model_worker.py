@@ -1,10 +1,12 @@
-"""What the actor, the reference and the critic all do: hand the driver's calls to a training backend."""
+"""The base class of the actor, reference and critic workers."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic
 
-from workers.batch import Objective, Output
+import numpy as np
+
+from workers.batch import Output
 from workers.models.routing import Routes
 from workers.object_ref import ObjectRef
 from workers.training.backend import RankUpdate, TrainingBackend
@@ -12,19 +14,24 @@ from workers.training.balance import MicroBatch
 
 
 class ModelWorker(Generic[Output]):
+    """Fetches this rank's micro-batches, and passes the driver's calls on to a training backend."""
+
     backend: TrainingBackend[Output]
 
-    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[Output]:
+    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[np.ndarray]:
+        """Runs a forward pass without gradient. See `TrainingBackend.infer` for the result."""
         return self.backend.infer(batches.get())
 
-    def infer_and_record_routes(self, batches: ObjectRef[Sequence[MicroBatch]]) -> tuple[list[Output], list[Routes]]:
+    def infer_and_record_routes(
+        self, batches: ObjectRef[Sequence[MicroBatch]]
+    ) -> tuple[list[np.ndarray], list[Routes]]:
+        """Runs a forward pass, and also returns the experts that the routers chose in each micro-batch."""
         routes: list[Routes] = []
         return self.backend.infer(batches.get(), routes), routes
 
-    def update(
-        self, batches: ObjectRef[Sequence[MicroBatch]], objective: ObjectRef[Objective[Output]], lr: float
-    ) -> RankUpdate[Output]:
-        return self.backend.update(batches.get(), objective.get(), lr)
+    def update(self, batches: ObjectRef[Sequence[MicroBatch]], lr: float) -> RankUpdate:
+        """Takes one optimizer step on the micro-batches' objectives."""
+        return self.backend.update(batches.get(), lr)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         self.backend.save(folder, with_optimizer)

@@ -13,7 +13,7 @@ class _BrokenPipeTolerantFile(io.FileIO):
             return len(data)
 
 
-def outlive_readers() -> None:
+def ignore_broken_pipes() -> None:
     """Makes stdout and stderr discard what is written to a broken pipe, for the rest of the process."""
     for name in ("stdout", "stderr"):
         if old := getattr(sys, name):

@@ -1,4 +1,4 @@
-"""What the roles in one process share: its device, its place among the pool's ranks, and the feature cache."""
+"""The parallel context of a model process: its device, its process groups and its feature cache."""
 
 import contextlib
 import socket
@@ -26,38 +26,40 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 
 
 class ColocatedRole(Protocol):
+    """A role that takes turns with others on one device."""
+
     def release_device(self) -> None:
-        """Another role takes the device: free what the config says to."""
+        """Offloads or frees what the config says to, because another role is about to use the device."""
 
 
 class MissRecordingCache(FeatureCache):
-    """Only the rank knows which images a frozen tower had to compute, and the FLOP count needs them."""
+    """A feature cache that records its misses, since the FLOP count includes the images that had to be computed."""
 
     def __init__(self, capacity_bytes: int) -> None:
         super().__init__(capacity_bytes)
-        self.missed: list[str] = []  # Each key ends in its image's own.
+        self.missed: list[str] = []  # Each cache key ends in the key of its image.
 
     def enter_step(self, step: int) -> None:
         super().enter_step(step)
         self.missed = []
 
     def fetch(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        def noted() -> list[Tensor]:
+        def record_and_compute() -> list[Tensor]:
             self.missed.append(key)
             return compute()
 
-        return super().fetch(key, noted)
+        return super().fetch(key, record_and_compute)
 
     def missed_grids(self, groups: Iterable[Group]) -> list[Grid]:
-        """One for each miss of an image of these groups."""
+        """Returns the image's grid for each recorded miss that belongs to these groups."""
         grids = {image.key: image.grid for group in groups for image in group.prompt.images}
-        return [grid for key in self.missed for own, grid in grids.items() if key.endswith(own)]
+        return [grid for key in self.missed for image_key, grid in grids.items() if key.endswith(image_key)]
 
 
 class RankContext:
-    """The first worker of every model process."""
+    """The state that all roles in one model process have in common. It is created before any of them."""
 
-    weight_update_group: WeightUpdateGroup  # From the actor to an engine in another pool.
+    weight_update_group: WeightUpdateGroup  # It carries weights from the actor to an engine in another pool.
 
     def __init__(self, worker_process: WorkerProcess, size: int, device: Device, feature_cache_gb: float) -> None:
         self.worker_process = worker_process
@@ -88,45 +90,47 @@ class RankContext:
         return self.worker_process.address
 
     def open_store(self, addresses: list[str]) -> StoreAddress | None:
-        """The first rank opens it."""
+        """Opens a rendezvous store for the ranks at `addresses` on rank 0, and returns None on the other ranks."""
         return None if self.index else self.rendezvous.open(addresses)
 
-    def join(self, point: StoreAddress | None) -> None:
-        """All ranks call it together. One that is alone needs no `point`."""
-        self._store = point.connect(self.size) if point else dist.HashStore()
+    def init_process_group(self, store: StoreAddress | None) -> None:
+        """Creates the pool's process group. All ranks call it together; a single rank needs no `store`."""
+        self._store = store.connect(self.size) if store else dist.HashStore()
         backend = HARDWARE[self.device.kind].collectives
         dist.init_process_group(
             backend, store=self._store, rank=self.index, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
         )
 
-    def join_if_alone(self) -> None:
+    def ensure_process_group(self) -> None:
+        """Creates a process group for a pool of one rank, which gets none until something needs it."""
         if self._store is None:
-            self.join(None)
+            self.init_process_group(None)
 
-    def join_weight_update_group(self, member: int | None, point: StoreAddress, members: int) -> None:
+    def join_weight_update_group(self, member: int | None, store: StoreAddress, members: int) -> None:
+        """Joins the weight-update group with rank `member`. A rank whose `member` is None stays out."""
         if member is not None:
-            self.weight_update_group = WeightUpdateGroup(point, member, members, self.device.kind)
+            self.weight_update_group = WeightUpdateGroup(store, member, members, self.device.kind)
 
-    def exchange(self, value: T) -> list[T]:
-        """Every rank's value, once all have called."""
+    def all_gather(self, value: T) -> list[T]:
+        """Returns the value that each rank passed, once all ranks have called."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def mesh(self, name: str, inner: int) -> DeviceMesh:
-        """Dimension `name` joins runs of `inner` neighbours, who share a node if they fit on one."""
-        self.join_if_alone()
+        """Returns a device mesh whose last dimension, `name`, has `inner` consecutive ranks, to keep it on a node."""
+        self.ensure_process_group()
         if (name, inner) not in self._meshes:
             shape = {"across": self.size // inner, name: inner} if inner < self.size else {name: inner}
             mesh = init_device_mesh(self.device.kind, tuple(shape.values()), mesh_dim_names=tuple(shape))
-            for group in mesh.get_all_groups():  # They do not inherit the world's.
+            for group in mesh.get_all_groups():  # A mesh's groups do not inherit the default group's timeout.
                 _set_timeout(COLLECTIVE_TIMEOUT, group)
             self._meshes[name, inner] = mesh
         return self._meshes[name, inner]
 
     def acquire_device(self, role: ColocatedRole) -> None:
-        """Roles move off the device only when another needs it, so a role's passes in a row move nothing."""
+        """Gives the device to `role`, and has its last holder release it. Repeated calls by one role move nothing."""
         if self._device_holder is not None and self._device_holder is not role:
             self._device_holder.release_device()
         self._device_holder = role
@@ -153,7 +157,7 @@ class RankContext:
     def take_memory_peaks(self) -> dict[str, float]:
         return self.device.take_memory_peaks()
 
-    def sees(self, path: Path) -> bool:
+    def path_exists(self, path: Path) -> bool:
         return path.exists()
 
     def close(self) -> None:

@@ -1,6 +1,8 @@
-"""The reference role: the starting checkpoint, never trained."""
+"""The reference role: the pretrained model, which never trains."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from workers.batch import TokenLogProbs
 from workers.cluster.worker_process import WorkerProcess
@@ -13,13 +15,15 @@ from workers.training.factory import open_backend
 
 
 class RefWorker(ModelWorker[TokenLogProbs]):
+    """Computes reference log-probs with a frozen copy of the model."""
+
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, temperature: float) -> None:
-        # What the actor keeps frozen is the same here, so a colocated one's cached features are ours too.
+        # The actor's frozen vision tower equals this model's, so colocated roles use one feature cache.
         self.backend = open_backend(spec, RankContext.of(worker_process), None, temperature)
 
 
 class LoraRefWorker(ModelWorker[TokenLogProbs]):
-    """Under LoRA: the colocated actor's own model, with its adapters off."""
+    """Computes reference log-probs with the colocated actor's model, by switching its LoRA adapters off."""
 
     def __init__(self, worker_process: WorkerProcess) -> None:
         self.backend, self.policy = (
@@ -27,7 +31,7 @@ class LoraRefWorker(ModelWorker[TokenLogProbs]):
             worker_process.workers["actor"].backend.root,
         )
 
-    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[TokenLogProbs]:
+    def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[np.ndarray]:
         from workers.models.loading.lora import adapters_off  # PEFT takes seconds to import.
 
         with adapters_off(self.policy):

@@ -47,7 +47,7 @@ def main(folder: Path, rows: int) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     kept = job.train_rows
     for row in (kept[position] for position in np.linspace(0, len(kept) - 1, SAMPLED, dtype=int)):
-        if job.encoder.lengths([job.encoder.meta_model(row)]) != [len(job.encoder.encode(row, LocalRef))]:
+        if job.encoder.lengths([job.encoder.length_inputs(row)]) != [len(job.encoder.encode(row, LocalRef))]:
             sys.exit(f"{row.where}: the length from its header is not the processor's.")
     print(
         f"{rows:,} rows: {seconds[0]:.1f} s, or {seconds[1]:.1f} s when cached; peak {peak:.2f} GiB; "

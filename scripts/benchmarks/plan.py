@@ -13,9 +13,8 @@ from trainer.cli.compose import compose_runs
 from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
 from trainer.plan.layout_check import LayoutCheck
-from trainer.roles.data_loader import DataLoader
 from trainer.roles.worker_groups import Roles
-from trainer.step.ppo import Loop
+from trainer.step.ppo import PPOStep
 from workers.cluster.executors import open_executor
 from workers.cluster.group import WorkerGroup
 from workers.cluster.loopback import prepare_environment
@@ -63,10 +62,10 @@ def measure(folder: Path, name: str, shape: Shape, side: int, further: str) -> t
         roles = Roles(job, executor)
         gauges = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauges.wait_until_started()
-        roles.start(on_start=lambda workers: None)
-        loop = Loop(job, roles, DataLoader(job, roles.pools["actor"]))
+        roles.start()
+        algorithm = PPOStep(job, roles)
         for step in (1, 2):
-            loop.run_step(step, StepMetrics(step))
+            algorithm.run(step, StepMetrics(step))
         peak = max(reading["peak"] for reading in gauges.broadcast(Gauge.read))
     return max(use.total for use in phases.values()), peak
 

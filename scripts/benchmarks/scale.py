@@ -14,9 +14,8 @@ from scripts.benchmark import MODEL, PROMPTS_PER_STEP, WORKLOADS, Workload, look
 from trainer.cli.compose import compose_runs
 from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
-from trainer.roles.data_loader import DataLoader
 from trainer.roles.worker_groups import Roles
-from trainer.step.ppo import Loop
+from trainer.step.ppo import PPOStep
 from workers.cluster.executors import open_executor
 from workers.cluster.group import WorkerGroup
 from workers.cluster.loopback import prepare_environment
@@ -79,13 +78,13 @@ def measure(scratch: Path, workload: Workload, factor: int, variables: dict[str,
     job, readings = check_job(config), []
     with open_executor("ray", config.ray_kwargs.ray_init) as executor:
         roles = Roles(job, executor)
-        roles.start(on_start=lambda workers: None)
+        roles.start()
         gauge = WorkerGroup("gauge", roles.pools["actor"], Gauge)
-        loop = Loop(job, roles, DataLoader(job, roles.pools["actor"]))
+        algorithm = PPOStep(job, roles)
         for step in range(1, steps + 1):
             start = time.perf_counter()
             roles.enter_step(step)
-            loop.run_step(step, StepMetrics(step))
+            algorithm.run(step, StepMetrics(step))
             seconds = time.perf_counter() - start
             ((working, activations),) = gauge.broadcast(Gauge.take)
             readings.append((seconds, 1 - working / seconds, activations))

@@ -11,9 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from trainer.cli.compose import compose_runs
 from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
-from trainer.roles.data_loader import DataLoader
 from trainer.roles.worker_groups import Roles
-from trainer.step.ppo import Loop
+from trainer.step.ppo import PPOStep
 from workers.cluster.executors import open_executor
 from workers.cluster.group import WorkerGroup
 from workers.cluster.loopback import prepare_environment
@@ -69,9 +68,9 @@ def measure(model: Path, ranks: int) -> dict[str, int]:
         roles = Roles(job, executor)
         gauges = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauges.wait_until_started()
-        roles.start(on_start=lambda workers: None)
+        roles.start()
         gauges.broadcast(Gauge.after_loading)
-        Loop(job, roles, DataLoader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
+        PPOStep(job, roles).run(1, StepMetrics(1))
         readings = gauges.broadcast(Gauge.read)
     sizes = {name: math.prod(shape) for name, shape in job.models["actor"].shapes.items()}
     layer = 4 * sum(size for name, size in sizes.items() if ".layers.0." in name)

@@ -20,8 +20,9 @@ from PIL import Image
 from conf.architectures import ARCHITECTURES, Architecture
 from conf.schema import Config
 from scripts.benchmark import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
-from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.objective import PolicyObjective
+from trainer.algorithms.padding import unpad
 from trainer.cli.compose import compose_runs
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
@@ -30,7 +31,7 @@ from trainer.metrics.flops import FlopCount
 from trainer.metrics.throughput import known_peak
 from trainer.roles.model_group import ModelWorkerGroup, UpdateResult
 from workers.actor import ActorWorker
-from workers.batch import Group, Prompt, Response, TokenLogProbs
+from workers.batch import Group, Prompt, Response
 from workers.cluster.group import WorkerGroup
 from workers.cluster.inline import InlineExecutor
 from workers.device import Device
@@ -150,9 +151,9 @@ class Inputs:
         return [Group(prompt, tuple(map(response, token_ids, lengths))) for prompt, token_ids, lengths in columns]
 
     def objective(self, batch: Batch) -> PolicyObjective:
-        mask = batch.mask.flatten(0, 1)
-        totals = Totals.of(mask, mask, mask.shape[1])
-        return PolicyObjective(self.actor, totals, mask, batch.advantages.view(-1, 1) * mask, None)
+        mask, lengths = batch.mask.flatten(0, 1), batch.lengths.flatten().tolist()
+        masks, advantages = unpad(mask, lengths), unpad(batch.advantages.view(-1, 1) * mask, lengths)
+        return PolicyObjective(self.actor, LossNormalizer.count(masks, masks, mask.shape[1]), masks, advantages)
 
 
 def configure(case: Case, changes: dict[str, object]) -> Config:
@@ -185,11 +186,11 @@ class LookOnceSide:
         self.spec, limit = model_specs(config)["actor"], micro_batch_limits(config)["actor"]
         self.meta_model = MetaModel(self.spec.builder())
         self.inputs = Inputs(config, self.meta_model.builder.pretrained)
-        self.updates: list[UpdateResult[TokenLogProbs]] = []
+        self.updates: list[UpdateResult] = []
         self.executor = InlineExecutor({})
         WorkerGroup(ROLE, self.executor.models, RankContext, 1, self.spec.device, self.spec.config.feature_cache_gb)
         workers = WorkerGroup("actor", self.executor.models, ActorWorker, self.spec, self.roles.actor.optim, 1.0, {})
-        self.actor: ModelWorkerGroup[TokenLogProbs] = ModelWorkerGroup(workers, self.spec, self.executor, limit, limit)
+        self.actor = ModelWorkerGroup(workers, self.spec, self.executor, limit, limit)
 
     def start_engine(self, stop_tokens: list[int], enforce_eager: bool = False) -> None:
         """Replaces any earlier engine, and gives the new one the actor's weights."""
@@ -206,7 +207,7 @@ class LookOnceSide:
         sampling = SamplingParams(workload.n, workload.response_length, 0, 1, ignore_eos=True)
         return lambda: self.engine.broadcast(NativeEngine.generate, prompts, sampling)
 
-    def flops(self, update: UpdateResult[TokenLogProbs]) -> float:
+    def flops(self, update: UpdateResult) -> float:
         return FlopCount(self.meta_model).of_update(update.micro_batches, update.cache_misses)
 
     def close(self) -> None:

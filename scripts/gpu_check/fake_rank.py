@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from conf.frozen import with_values
 from conf.schema import Config
 from scripts.benchmark import Workload
 from scripts.benchmarks.stock import RATE, ROLES, Batch, Case, Inputs, Work, configure, write_config
@@ -49,7 +50,8 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     # The plan expects a full micro-batch, so the responses are made as long as that allows.
     limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
     prompt = len(inputs.prompts(next(case.batches(seed=0)))[0])
-    config.data.max_response_length = length = (limit.tokens // GROUPS_AT_ONCE - prompt) // workload.n
+    length = (limit.tokens // GROUPS_AT_ONCE - prompt) // workload.n
+    config = with_values(config, {"data.max_response_length": length})
     case = replace(case, workload=replace(workload, response_length=length))
     planned = LayoutCheck(config, {"actor": meta_model}, prompt).memory().pools["actor"].phases["actor"].total / GIB
     yield {"planned_gib": planned}
@@ -60,8 +62,9 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     def update(batch: Batch) -> Work:
         (batches,) = dispatch(inputs.groups(batch), 1, limit, spec.config.share_prefix)
         flops.append(FlopCount(meta_model).of_update([one.groups for one in batches], []) / spec.sequence_size)
-        objective = LocalRef(inputs.objective(batch))
-        return lambda: expect(actor.update(LocalRef(batches), objective, RATE).applied, "The gradient was not finite.")
+        objective = inputs.objective(batch)
+        batches = [replace(one, objective=objective.select(one.responses)) for one in batches]
+        return lambda: expect(actor.update(LocalRef(batches), RATE).applied, "The gradient was not finite.")
 
     # In PyTorch 2.11 the fake group leaves these two outputs unwritten, and a NaN there would skip AdamW's step.
     with mock.patch.multiple(dist, reduce_scatter_tensor=_copy_own_part, all_to_all_single=_copy_own_part):
@@ -77,7 +80,7 @@ def _layout(machine: Machine, case: Case, model: str) -> Config:
     changes: dict[str, object] = {"model": model, "device": "gpu", "trainer.n_gpus_per_node": RANKS}
     changes |= {f"{ROLES}.rollout.n": case.workload.n, f"{ROLES}.actor.use_dynamic_bsz": True}
     config = configure(case, changes | machine.pick({}, {f"{ROLES}.actor.ppo_max_token_len_per_gpu": 256}))
-    config.trainer.device = machine.device.kind
+    config = with_values(config, {"trainer.device": machine.device.kind})
     return config
 
 

@@ -59,7 +59,7 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
 def graphs(machine: Machine, name: str) -> Iterator[Figures]:
     """Decodes with and without graphs. In bf16 the two may draw different tokens, so each is held to the oracle."""
     folder, family = machine.scratch / name, {"graphs_dense": DENSE, "graphs_moe": MOE}[name]
-    if not machine.device.recorder(family == MOE):
+    if not machine.device.graph_capturer(family == MOE):
         raise Skip("The engine records no graph of such a model on this GPU.")
     dumps = []
     with tiny_job(machine, folder, family) as settings, timing_recordings() as recordings:

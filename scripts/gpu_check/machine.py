@@ -18,7 +18,7 @@ from scripts.gpu_check.bundle import commit
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.stages import PRELOADED
 from tests.support.gpu_stand_ins import ListRecorder, flash_on_cpu, wide_products_on_cpu
-from workers.device import Device, Recorder, Tensors, count_devices, device_memory, gpu_problem
+from workers.device import Device, GraphCapturer, Tensors, count_devices, device_memory, gpu_problem
 
 T = TypeVar("T")
 GIB = 2**30
@@ -63,17 +63,17 @@ def use_stand_ins() -> None:
     _STAND_INS.enter_context(flash_on_cpu())
     _STAND_INS.enter_context(mock.patch.object(Device, "has_flash", True))
     _STAND_INS.enter_context(wide_products_on_cpu())
-    _STAND_INS.enter_context(mock.patch("workers.models.log_probs.widens_products", lambda tensor: True))
-    _STAND_INS.enter_context(mock.patch.object(Device, "recorder", lambda *_: ListRecorder().record))
+    _STAND_INS.enter_context(mock.patch("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True))
+    _STAND_INS.enter_context(mock.patch.object(Device, "graph_capturer", lambda *_: ListRecorder().record))
 
 
 @contextlib.contextmanager
 def timing_recordings() -> Iterator[list[float]]:
     """Collects the seconds that each graph takes to record, in the engines that are made meanwhile."""
     seconds: list[float] = []
-    find_recorder = Device.recorder
+    find_recorder = Device.graph_capturer
 
-    def find_timed_recorder(device: Device, has_experts: bool) -> Recorder | None:
+    def find_timed_recorder(device: Device, has_experts: bool) -> GraphCapturer | None:
         if not (record := find_recorder(device, has_experts)):
             return None
 
@@ -86,7 +86,7 @@ def timing_recordings() -> Iterator[list[float]]:
 
         return record_and_time
 
-    with mock.patch.object(Device, "recorder", find_timed_recorder):
+    with mock.patch.object(Device, "graph_capturer", find_timed_recorder):
         yield seconds
 
 

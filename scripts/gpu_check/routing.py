@@ -26,11 +26,13 @@ def collecting_routes() -> Iterator[list[Routes]]:
     by_update: list[Routes] = []
     update = ModelWorkerGroup.update
 
-    def note_and_update(role: ModelWorkerGroup[Any], groups: list[Group], *arguments: Any) -> Any:
+    def note_and_update(role: ModelWorkerGroup, groups: list[Group], *arguments: Any) -> Any:
         by_update.append({})
         for prompt, response in ((group.prompt, response) for group in groups for response in group.responses):
             if prompt.experts is not None and response.experts is not None:
-                by_update[-1][prompt.row, tuple(response.token_ids)] = torch.cat([prompt.experts, response.experts])
+                by_update[-1][prompt.row, tuple(response.token_ids.tolist())] = torch.cat(
+                    [prompt.experts, response.experts]
+                )
         return update(role, groups, *arguments)
 
     with mock.patch.object(ModelWorkerGroup, "update", note_and_update):

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -40,7 +41,11 @@ def padded(samples, name):
     return pad_sequence([torch.tensor(sample[name], dtype=dtype) for sample in samples], batch_first=True)
 
 
+def ragged(samples, name):
+    return [np.array(sample[name], bool if name in ("mask", "real") else float) for sample in samples]
+
+
 def group(row, prompt_length, *response_lengths):
     tokens = torch.zeros(prompt_length, dtype=torch.long)
-    responses = tuple(Response([0] * length, [0.0] * length, [True] * length) for length in response_lengths)
+    responses = tuple(Response.sampled([0] * length, [0.0] * length, ()) for length in response_lengths)
     return Group(Prompt(row, tokens, tokens.bool(), tokens[None], ()), responses)

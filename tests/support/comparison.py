@@ -75,7 +75,7 @@ def assert_run_equals_oracle(run, oracle, plain_sampling=True, gradients_by_norm
     if run.update_log_probs and not any(record.get("perf/saved_tokens/zero_advantage") for record in run.metrics):
         expected = [log_probs for update in updates for log_probs in update.log_probs]
         for actual, log_probs in zip(run.update_log_probs, expected, strict=True):
-            assert (actual[: len(log_probs)] - log_probs).abs().max() <= BOUND
+            assert (actual - log_probs).abs().max() <= BOUND
     if not (gradients_by_norm_only or run.has_ray_option):
         assert run.gradients, "The run shows no gradients. If it cannot, pass gradients_by_norm_only=True."
         for actual, update in zip(run.critic_gradients, getattr(oracle, "critic_updates", []), strict=True):

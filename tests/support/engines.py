@@ -24,7 +24,7 @@ class Rig:
     def __init__(self, roles, executor, witness):
         self.roles, self.witness = roles, witness
         self.prompts = prompts_of(roles.job)
-        self.engine, self.actor = (executor.models.host.workers[role] for role in ("rollout", "actor"))
+        self.engine, self.actor = (executor.models.process.workers[role] for role in ("rollout", "actor"))
 
     def generate(self, prompts=None, **changes):
         """As lines of a rollout dump."""
@@ -33,11 +33,11 @@ class Rig:
             {
                 "row": group.prompt.row,
                 "prompt_ids": group.prompt.token_ids.tolist(),
-                "response_ids": response.token_ids,
-                "rollout_log_probs": response.log_probs,
+                "response_ids": response.token_ids.tolist(),
+                "rollout_log_probs": response.log_probs.tolist(),
                 "truncated": response.truncated,
             }
-            for group in self.roles.generate(prompts or self.prompts, sampling)
+            for group in self.roles.rollout.generate(prompts or self.prompts, sampling)
             for response in group.responses
         ]
 
@@ -62,5 +62,5 @@ def running(settings, folder):
     job = checked_job({**settings, "trainer.executor": "inline"})
     with contextlib.closing(InlineExecutor({"LOOKONCE_TEST_WITNESS": str(witness)})) as executor:
         roles = Roles(job, executor)
-        roles.start(on_start=lambda workers: None)
+        roles.start()
         yield Rig(roles, executor, witness)

@@ -118,7 +118,7 @@ def run_on_forked_ranks(folder, settings):
     gradients = []
     with (
         mock.patch(
-            "trainer.run.restarts.open_executor", lambda _, init: contextlib.closing(ForkedExecutor(gradients, init))
+            "trainer.run.launch.open_executor", lambda _, init: contextlib.closing(ForkedExecutor(gradients, init))
         ),
         mock.patch("trainer.layout.placement.count_devices", lambda kind: 8),
     ):

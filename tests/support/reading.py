@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
+
 from tests.support.runs import as_arguments
 from trainer.cli.compose import compose_runs
 from trainer.plan.check import check_job
-from trainer.rewards.aggregate import RewardAggregator, run_settings
+from trainer.rewards.aggregate import RewardAggregator
+from trainer.rewards.requests import run_settings
 from workers.object_ref import LocalRef
 from workers.reward.messages import Problem, RewardRequest
 from workers.reward.registry import resolve_rewards
@@ -27,7 +30,7 @@ def rows_of(dataset):
 
 
 def lengths_of(job):
-    return job.encoder.lengths(list(map(job.encoder.meta_model, rows_of(job.train_rows))))
+    return job.encoder.lengths(list(map(job.encoder.length_inputs, rows_of(job.train_rows))))
 
 
 def prompts_of(job):
@@ -36,7 +39,7 @@ def prompts_of(job):
 
 def group(responses, answer="7", source="tests", **columns):
     problem = Problem("here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3)
-    return [RewardRequest(problem, text, f"{text}<eos>", [5] * len(text), truncated=False) for text in responses]
+    return [RewardRequest(problem, text, f"{text}<eos>", np.full(len(text), 5), truncated=False) for text in responses]
 
 
 class Pool:
@@ -44,15 +47,16 @@ class Pool:
 
     def __init__(self, settings):
         (config,) = compose_runs(as_arguments({"device": "cpu", "data.train_files": "/unread.parquet", **settings}))
-        self.worker = RewardWorker(None, config.reward, run_settings(config, 9, frozenset({"rare"})))
-        self.tally = RewardAggregator(resolve_rewards(config.reward), config.reward.fallback_score)
+        self.worker = RewardWorker(None, config.reward, run_settings(config, 9, frozenset({"rare"})), None)
+        self.aggregator = RewardAggregator(resolve_rewards(config.reward), config.reward.fallback_score)
 
     def rewards(self, *groups):
-        return [reward for of_group in self.tally.combine(groups, self.worker.score(groups)) for reward in of_group]
+        rewards = self.aggregator.combine([group[0].problem.where for group in groups], self.worker.score(groups))
+        return [reward for group_rewards in rewards for reward in group_rewards]
 
     def scores(self, *groups):
         return [reward.score for reward in self.rewards(*groups)]
 
     def failures(self):
-        counts = self.tally.take_counts()
+        counts = self.aggregator.take_counts()
         return {name.split("/")[-1]: count for name, count in counts.items() if count and "rewards/failures" in name}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+import torch
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
@@ -18,7 +19,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tests.support.oracle import plain_name
 from trainer.main_ppo import main
 from trainer.roles.model_group import ModelWorkerGroup
-from workers.batch import TokenLogProbs
 from workers.models.packed_model import PackedModel
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
@@ -57,7 +57,7 @@ class Run:
     status: int = 0
     gradients: list = field(default_factory=list)  # Per optimizer step, after clipping, by name.
     critic_gradients: list = field(default_factory=list)
-    update_log_probs: list = field(default_factory=list)  # Per response of each update, padded.
+    update_log_probs: list = field(default_factory=list)  # Per response of each update.
     has_ray_option: bool = False  # `pytest --ray` moved its ranks out of sight.
 
     @property
@@ -103,7 +103,7 @@ def run_in_process(folder, settings, gradients):
 
     def watched(group, *arguments):
         result = update(group, *arguments)
-        run.update_log_probs += [output.log_probs[0] for output in result.outputs if isinstance(output, TokenLogProbs)]
+        run.update_log_probs += [] if group.spec.is_critic else [torch.tensor(output[0]) for output in result.outputs]
         return result
 
     folders = {"trainer.default_local_dir": folder, "trainer.rollout_data_dir": folder / "rollouts"}

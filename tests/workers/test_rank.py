@@ -21,7 +21,7 @@ rank = RankContext(WorkerProcess(0 if child else 1), 2, Device.of_kind("cpu", No
 point = rank.open_store(["127.0.0.1", "other"])
 if child:
     os.write(send, repr(point).encode())
-rank.join(point or eval(os.read(receive, 100)))
+rank.init_process_group(point or eval(os.read(receive, 100)))
 total = torch.tensor(rank.index + 1)
 dist.all_reduce(total)
 if child:  # An engine's process joins a store that its rank keeps, by the URL alone.

@@ -1,81 +1,87 @@
-"""The loss of one mini-batch, as the function of log-probs or values that workers are handed.
+"""The actor's and the critic's loss on a mini-batch, as functions that the driver sends to the workers.
 
-An objective's tensors are [responses of the mini-batch, longest].
+An objective holds one unpadded array for each response, and the worker pads those of one micro-batch.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from conf.algorithm_schema import RolloutCorrectionConfig
 from conf.schema import ActorConfig
-from trainer.algorithms import correction
-from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.correction import accepted_mask, bounded_weights
 from trainer.algorithms.kl import estimate_kl
+from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.losses import LossInput, TokenLosses, clipped_value_loss, find_policy_loss, reinforce
+from trainer.algorithms.padding import Ragged, pad
 from workers.batch import TokenLogProbs, TokenValues
 
 
 @dataclass(frozen=True)
-class PendingWeights:
-    """Importance weights of responses whose old log-probs will come from the update's own forward."""
+class PerResponseObjective:
+    """The base of objectives in which every field that is a list has one item for each response."""
 
-    config: RolloutCorrectionConfig
-    engine_log_probs: Tensor
+    def select(self, responses: Sequence[int]) -> Self:
+        lists: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, list)}
+        return replace(self, **{name: [items[index] for index in responses] for name, items in lists.items()})
 
 
 @dataclass(frozen=True)
-class PolicyObjective:
+class PolicyObjective(PerResponseObjective):
+    """The policy loss, with the entropy bonus and the KL loss."""
+
     config: ActorConfig
-    totals: Totals
-    mask: Tensor  # After rejection.
-    advantages: Tensor
-    old_log_probs: Tensor | None  # None: the weights have not moved since they generated, so this pass's own.
-    ref_log_probs: Tensor | None = None
-    weights: Tensor | PendingWeights | None = None
-    # Set when `old_log_probs` are the engine's; correction then happens here, against the current policy.
-    bypass: RolloutCorrectionConfig | None = None
-    bypass_normaliser: float = 1.0
+    normalizer: LossNormalizer
+    mask: Ragged  # bool: the tokens that rejection sampling accepted
+    advantages: Ragged
+    # The log-probs that the ratio is taken against. None means on-policy: they are this pass's own, detached.
+    old_log_probs: Ragged | None = None
+    ref_log_probs: Ragged | None = None
+    is_weights: Ragged | None = None
+    # If set, rollout correction is computed here, from this pass's log-probs and `rollout_log_probs`.
+    correction: RolloutCorrectionConfig | None = None
+    rollout_log_probs: Ragged | None = None
+    is_weight_normalizer: float = 1.0
 
-    def __call__(self, responses: Sequence[int], scores: TokenLogProbs) -> tuple[Tensor, dict[str, Tensor]]:
-        config, totals, log_probs = self.config, self.totals, scores.log_probs
+    def __call__(self, output: TokenLogProbs) -> tuple[Tensor, dict[str, Tensor]]:
+        config, normalizer, log_probs = self.config, self.normalizer, output.log_probs
+        mask = _padded(self.mask, log_probs)
+        old_log_probs = log_probs.detach() if self.old_log_probs is None else _padded(self.old_log_probs, log_probs)
+        policy_mask, is_weights = self._rollout_correction(log_probs.detach(), mask)
 
-        def own(whole: Tensor) -> Tensor:
-            return _rows(whole, responses, like=log_probs)
-
-        mask = policy_mask = own(self.mask)
-        old = log_probs.detach() if self.old_log_probs is None else own(self.old_log_probs)
-        weights = own(self.weights) if isinstance(self.weights, Tensor) else 1.0
-        if isinstance(self.weights, PendingWeights):
-            weights = correction.bounded_weights(old - own(self.weights.engine_log_probs), mask, self.weights.config)
-        if self.bypass is not None:
-            gaps = log_probs.detach() - old
-            policy_mask = correction.kept_tokens(gaps, mask, self.bypass)
-            # Any other loss has this ratio in it already.
-            if self.bypass.rollout_is and self.bypass.loss_type == "reinforce":
-                weights = correction.bounded_weights(gaps, mask, self.bypass) / self.bypass_normaliser
-
-        losses, reported = self._token_losses(LossInput(log_probs, old, own(self.advantages), policy_mask))
-        never = torch.zeros_like(mask)
-        reported = {"pg_clipfrac": never, "pg_clipfrac_lower": never, "ppo_kl": old - log_probs, **reported}
-        metrics = {name: totals.mean_share(values, policy_mask) for name, values in reported.items()}
+        inputs = LossInput(log_probs, old_log_probs, _padded(self.advantages, log_probs), policy_mask)
+        losses, reported = self._token_losses(inputs)
+        zeros = torch.zeros_like(mask)
+        reported = {"pg_clipfrac": zeros, "pg_clipfrac_lower": zeros, "ppo_kl": old_log_probs - log_probs, **reported}
+        metrics = {name: normalizer.mean_term(values, policy_mask) for name, values in reported.items()}
 
         mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
-        loss = metrics["pg_loss"] = totals.loss_share(weights * losses, policy_mask, mode)
+        loss = metrics["pg_loss"] = normalizer.loss_term(is_weights * losses, policy_mask, mode)
         if config.entropy_coeff:
-            loss = loss - config.entropy_coeff * totals.loss_share(scores.entropy, mask, config.loss_agg_mode)
+            loss = loss - config.entropy_coeff * normalizer.loss_term(output.entropy, mask, config.loss_agg_mode)
         if config.use_kl_loss:
-            assert self.ref_log_probs is not None
-            kl = estimate_kl(log_probs, own(self.ref_log_probs), config.kl_loss_type)
-            metrics["kl_loss"] = totals.loss_share(kl, mask, config.loss_agg_mode)
+            kl = estimate_kl(log_probs, _padded(self.ref_log_probs, log_probs), config.kl_loss_type)
+            metrics["kl_loss"] = normalizer.loss_term(kl, mask, config.loss_agg_mode)
             loss = loss + config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics
 
+    def _rollout_correction(self, log_probs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Returns the mask and the IS weights of the policy loss."""
+        if not (config := self.correction):
+            return mask, 1.0 if self.is_weights is None else _padded(self.is_weights, log_probs)
+        log_ratio = log_probs - _padded(self.rollout_log_probs, log_probs)
+        accepted = accepted_mask(log_ratio, mask, config)
+        if not config.weighs_loss:
+            return accepted, 1.0
+        return accepted, bounded_weights(log_ratio, mask, config) / self.is_weight_normalizer
+
     def _token_losses(self, inputs: LossInput) -> TokenLosses:
+        """Calls the configured loss function, and checks the shapes that it returns."""
         name = self.config.policy_loss.loss_mode
-        function = reinforce if self.bypass and self.bypass.loss_type == "reinforce" else find_policy_loss(name)
+        function = reinforce if self.correction and self.correction.uses_reinforce else find_policy_loss(name)
         result = function(inputs, self.config)
         losses, reported = result if isinstance(result, tuple) else (result, {})
         for tensor in (losses, *reported.values()):
@@ -88,26 +94,26 @@ class PolicyObjective:
 
 
 @dataclass(frozen=True)
-class ValueObjective:
-    clip_range: float
-    mode: str
-    totals: Totals
-    mask: Tensor  # After rejection.
-    old_values: Tensor
-    returns: Tensor
+class ValueObjective(PerResponseObjective):
+    """PPO's clipped value loss."""
 
-    def __call__(self, responses: Sequence[int], output: TokenValues) -> tuple[Tensor, dict[str, Tensor]]:
+    clip_range: float
+    loss_agg_mode: str
+    normalizer: LossNormalizer
+    mask: Ragged  # bool: the tokens that rejection sampling accepted
+    old_values: Ragged
+    returns: Ragged
+
+    def __call__(self, output: TokenValues) -> tuple[Tensor, dict[str, Tensor]]:
         values = output.values
-        mask, old_values, returns = (
-            _rows(whole, responses, values) for whole in (self.mask, self.old_values, self.returns)
-        )
+        mask, old_values, returns = (_padded(arrays, values) for arrays in (self.mask, self.old_values, self.returns))
         losses, reported = clipped_value_loss(values, old_values, returns, self.clip_range)
-        loss = self.totals.loss_share(losses, mask, self.mode)
-        metrics = {
-            name: self.totals.mean_share(value, mask) for name, value in {**reported, "vpred_mean": values}.items()
-        }
+        loss = self.normalizer.loss_term(losses, mask, self.loss_agg_mode)
+        reported["vpred_mean"] = values
+        metrics = {name: self.normalizer.mean_term(value, mask) for name, value in reported.items()}
         return loss, {**metrics, "vf_loss": loss}
 
 
-def _rows(whole: Tensor, responses: Sequence[int], like: Tensor) -> Tensor:
-    return whole[list(responses), : like.shape[1]].to(like.device)
+def _padded(arrays: Ragged | None, like: Tensor) -> Tensor:
+    assert arrays is not None
+    return pad(arrays).to(like.device)

@@ -1,4 +1,4 @@
-"""The learning rate of each step. It moves once a step, however many updates the step has."""
+"""The learning-rate schedule. The rate changes once a step, however many updates the step has."""
 
 import math
 
@@ -6,7 +6,7 @@ from conf.schema import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """`step` counts from 1. A warm-up starts at 0, as in verl and Transformers."""
+    """Returns the learning rate of a step, counted from 1. A warm-up starts at 0, as in verl and Transformers."""
     done = step - 1
     warmup = config.lr_warmup_steps if config.lr_warmup_steps > 0 else int(config.lr_warmup_steps_ratio * total_steps)
     if done < warmup:

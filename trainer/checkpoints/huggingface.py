@@ -21,7 +21,7 @@ from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
 from workers.training import dcp
 
-SMALL_FILES = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
+HF_CONFIG_FOLDER = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
 FILE_BYTES = 2**30
 
 Reader = Callable[[Sequence[str]], dict[str, Tensor]]
@@ -43,7 +43,7 @@ def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = Non
 
     staging = staging_path(out.parent)
     try:
-        shutil.copytree(saved.folder / SMALL_FILES, staging)
+        shutil.copytree(saved.folder / HF_CONFIG_FOLDER, staging)
         _set_config_dtype(staging / "config.json", dtype)
         if actor["lora_scales"]:
             pretrained, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)

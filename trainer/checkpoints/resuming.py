@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a run goes on from, and refuses one that is not this job's."""
+"""Finds the checkpoint that a run resumes from, and refuses one that does not fit the job."""
 
 import logging
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from workers.models.loading.meta_model import MetaModel
 log = logging.getLogger(__name__)
 
 _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
-# Sections that do not change what is learnt, and their keys that do.
-_OF_RUNNING = ("trainer.", "ray_kwargs.", "global_profiler.")
-_OF_TRAINING = ("trainer.seed", "trainer.v1.trainer_mode")
+# The keys in these sections do not change what is learnt, except for those that follow.
+_RUNTIME_SECTIONS = ("trainer.", "ray_kwargs.", "global_profiler.")
+_TRAINING_KEYS = ("trainer.seed", "trainer.v1.trainer_mode")
 
 
 def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
+    """Returns the checkpoint to resume from under `trainer.resume_mode`, or None to start from the beginning."""
     trainer = job.config.trainer
     if trainer.resume_mode == "auto" and list_checkpoints(Path(trainer.default_local_dir)):
         saved = Checkpoint.open(Path(trainer.default_local_dir))
@@ -27,14 +28,14 @@ def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
         saved = Checkpoint.open(Path(trainer.resume_from_path))
     else:
         return None
-    for problem in _misfits(job, saved):
+    for problem in _mismatches(job, saved):
         raise ConfigError(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
     if changed := _changed_settings(job, saved):
         # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
-        is_used_up = saved.step == job.total_steps and not trainer.val_only
-        of_training = list(filter(_is_of_training, changed))
-        if of_training and (in_sweep or is_used_up) and saved.folder.parent == Path(trainer.default_local_dir):
-            raise ConfigError(f"{saved.folder} is of a run with another {', '.join(of_training)}. {_OR_START_ANEW}")
+        is_finished = saved.step == job.total_steps and not trainer.val_only
+        training_keys = list(filter(_affects_training, changed))
+        if training_keys and (in_sweep or is_finished) and saved.folder.parent == Path(trainer.default_local_dir):
+            raise ConfigError(f"{saved.folder} is of a run with another {', '.join(training_keys)}. {_OR_START_ANEW}")
         log.warning("Since %s was saved, these settings changed: %s.", saved.folder.name, ", ".join(changed))
     if not trainer.val_only and saved.description["training_rows"] != len(job.train_rows):
         before, now = saved.description["training_rows"], len(job.train_rows)
@@ -43,19 +44,19 @@ def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
 
 
 def earlier_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
-    """What the checkpoint was trained with, where this job's config says otherwise."""
+    """Returns the training settings that earlier steps used and this job has changed, for the manifest."""
     changed = _changed_settings(job, saved).items()
-    own = {f"{key} up to step {saved.step}": value for key, value in changed if _is_of_training(key)}
-    return saved.description.get("earlier_settings", {}) | own
+    settings = {f"{key} up to step {saved.step}": value for key, value in changed if _affects_training(key)}
+    return saved.description.get("earlier_settings", {}) | settings
 
 
-def _misfits(job: Job, saved: Checkpoint) -> Iterator[str]:
+def _mismatches(job: Job, saved: Checkpoint) -> Iterator[str]:
     if not saved.description["resumable"]:
         yield "it holds only weights. Export it, and set actor_rollout_ref.model.path to the result."
     if saved.step > job.total_steps and not job.config.trainer.val_only:
         yield f"it is of step {saved.step}, and this run ends at {job.total_steps}. Raise trainer.total_training_steps."
     for role, model in job.models.items():
-        before, now = saved.description["models"].get(role), identity(model)
+        before, now = saved.description["models"].get(role), model_identity(model)
         if before is None:
             yield f"it has no {role}."
         elif not model.builder.pretrained.has_files(before["fingerprints"]):
@@ -68,17 +69,17 @@ def _misfits(job: Job, saved: Checkpoint) -> Iterator[str]:
 
 
 def _changed_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
-    """With their old values. A key that only one side has is not counted."""
+    """Returns the old value of each key that has changed. A key that only one of the configs has is left out."""
     before, now = dict(flat(saved.description["config"])), dict(flat(saved_config(job.config)))
     return {key: before[key] for key in now if key in before and before[key] != now[key]}
 
 
-def _is_of_training(key: str) -> bool:
-    return key in _OF_TRAINING or not key.startswith(_OF_RUNNING)
+def _affects_training(key: str) -> bool:
+    return key in _TRAINING_KEYS or not key.startswith(_RUNTIME_SECTIONS)
 
 
-def identity(model: MetaModel) -> dict[str, Any]:
-    """A checkpoint fits only a model that agrees in all of this but the path."""
+def model_identity(model: MetaModel) -> dict[str, Any]:
+    """Describes a model for a checkpoint, which fits only a model that matches in everything but the path."""
     builder = model.builder
     return {
         "path": builder.config.path,

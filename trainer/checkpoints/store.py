@@ -78,7 +78,7 @@ def remove_staging_dirs(run_folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def describe(staging: Path, description: dict[str, Any]) -> Checkpoint:
+def write_description(staging: Path, description: dict[str, Any]) -> Checkpoint:
     """Writes `checkpoint.json` into a staging folder, and returns the checkpoint, which is not yet committed."""
     description = {"format_version": FORMAT_VERSION, **description}
     (staging / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")

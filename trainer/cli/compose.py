@@ -23,6 +23,7 @@ import conf
 import recipe
 from conf.build import SCHEMA, build_config
 from conf.errors import ConfigError
+from conf.frozen import freeze
 from conf.layouts import layout_for
 from conf.paths import cache_dir
 from conf.schema import Config
@@ -108,7 +109,7 @@ def _build(composed: DictConfig, defer_conflicts: bool) -> Config:
         keep_dumps_apart(config, ConfigStore.instance().load(f"recipe/{name}.yaml").node)
     if in_sweep:
         _give_own_folders(config, HydraConfig.get().job.num)
-    return config
+    return freeze(config)
 
 
 def _register(typed: set[str]) -> None:

@@ -26,7 +26,7 @@ class RunResult:
 
 
 def expect_outcomes(runs: list[Config]) -> list[RunResult]:
-    """Call it before the first launch, which fills in settings."""
+    """Returns a row of the table for each run, with the settings in which the runs differ."""
     values = [dict(flat(asdict(config))) for config in runs]
     keys = [key for key in {key: None for own in values for key in own} if key not in OUTPUT_FOLDERS]
     differing = [key for key in differing_keys(values) if key in keys]

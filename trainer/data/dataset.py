@@ -38,12 +38,12 @@ class Dataset:
         self.prompt_lengths = np.zeros(0, dtype=int)  # [rows], in tokens.
         self.has_videos = self.has_images = False
         self._problems: list[str] = []
-        self.parts = [
+        self.selections = [
             self._drop_unusable(selection, LengthCache(selection.source, encoder)) for selection in selections
         ]
         if self._problems:
             raise self._config_error()
-        self._starts = [0, *itertools.accumulate(len(selection.indices) for selection in self.parts)]
+        self._starts = [0, *itertools.accumulate(len(selection.indices) for selection in self.selections)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -63,7 +63,7 @@ class Dataset:
     def _locate(self, position: int) -> tuple[FileSelection, int]:
         """Returns the selection that holds the row at `position`, and the row's index in its file."""
         number = bisect.bisect_right(self._starts, position) - 1
-        return self.parts[number], int(self.parts[number].indices[position - self._starts[number]])
+        return self.selections[number], int(self.selections[number].indices[position - self._starts[number]])
 
     def _read(self, selection: FileSelection, index: int) -> Row:
         return self.reader.read(
@@ -141,7 +141,7 @@ class PromptStats(NamedTuple):
     image_tokens: float  # An upper bound on the mean: the mean prompt length, or 0 for a dataset without images.
 
     @classmethod
-    def of(cls, *datasets: Dataset) -> Self:
+    def from_datasets(cls, *datasets: Dataset) -> Self:
         """Returns the largest value of each statistic over the datasets."""
         means = (dataset.prompt_lengths.mean() if dataset.has_images and len(dataset) else 0 for dataset in datasets)
         return cls(max(dataset.longest_prompt for dataset in datasets), float(max(means)))

@@ -33,7 +33,7 @@ class LengthCache:
         """Queues a row for measuring, unless its cached length is valid. Raises BadRow if it cannot be measured."""
         checksum = _checksum(row)
         if self.entries[index, 1] != checksum:
-            self._queued[index] = self.encoder.meta_model(row), checksum
+            self._queued[index] = self.encoder.length_inputs(row), checksum
 
     def lengths(self, indices: list[int]) -> list[int]:
         """Measures the queued rows in one batch, and returns the lengths of rows that were passed to `request`."""

@@ -27,11 +27,11 @@ class PreprocessRequest:
     """
 
     row: Row
-    pictures_of: Row | None  # If set, this row's images and videos replace those of `row`.
+    images_from: Row | None  # If set, this row's images and videos replace those of `row`.
 
     @classmethod
-    def of(cls, row: Row, pictures_of: Row | None) -> Self:
-        return cls(_portable(row), pictures_of and _portable(pictures_of))
+    def from_row(cls, row: Row, images_from: Row | None) -> Self:
+        return cls(_portable(row), images_from and _portable(images_from))
 
 
 def _portable(row: Row) -> Row:
@@ -54,23 +54,23 @@ class Preprocessor:
 
     def __init__(self, worker_process: WorkerProcess, processor: Any, family: Family, config: DataConfig) -> None:
         self.encoder = PromptEncoder(processor, family, config)
-        self.share = worker_process.share
+        self.put_object = worker_process.share
         count = config.dataloader_num_workers
         self.threads = ThreadPoolExecutor(count, initializer=_use_one_torch_thread) if count else None
         self._batches: dict[int, list[Callable[[], Prompt | BadRow]]] = {}
 
-    def begin(self, orders: list[PreprocessRequest], ticket: int) -> None:
+    def submit(self, requests: list[PreprocessRequest], batch_id: int) -> None:
         """Queues a batch for encoding, under an id by which `collect` fetches it.
 
         With `data.dataloader_num_workers=0`, the encoding happens in `collect`.
         """
-        jobs = [functools.partial(self._encode, order) for order in orders]
-        self._batches[ticket] = [self.threads.submit(job).result if self.threads else job for job in jobs]
+        jobs = [functools.partial(self._encode, request) for request in requests]
+        self._batches[batch_id] = [self.threads.submit(job).result if self.threads else job for job in jobs]
 
-    def collect(self, ticket: int) -> list[Prompt | BadRow]:
+    def collect(self, batch_id: int) -> list[Prompt | BadRow]:
         """Waits for a queued batch, and returns each row's prompt or error, in order."""
         prompts = []
-        for result in self._batches.pop(ticket):
+        for result in self._batches.pop(batch_id):
             prompts.append(result())
             progress.tick()
         return prompts
@@ -79,8 +79,8 @@ class Preprocessor:
         if self.threads:
             self.threads.shutdown(wait=False, cancel_futures=True)
 
-    def _encode(self, order: PreprocessRequest) -> Prompt | BadRow:
+    def _encode(self, request: PreprocessRequest) -> Prompt | BadRow:
         try:
-            return self.encoder.encode(order.row, self.share, order.pictures_of)
+            return self.encoder.encode(request.row, self.put_object, request.images_from)
         except BadRow as error:
             return error

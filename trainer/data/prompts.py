@@ -74,7 +74,7 @@ class PromptEncoder:
         encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [len(encoding) + image_tokens for encoding, (_, image_tokens) in zip(encodings, inputs, strict=True)]
 
-    def meta_model(self, row: Row) -> LengthInputs:
+    def length_inputs(self, row: Row) -> LengthInputs:
         """Returns what `lengths` needs to measure a row's prompt, without decoding any image."""
         if row.videos and not self.family.reads_video:
             raise BadRow("this model family reads no video")
@@ -89,7 +89,7 @@ class PromptEncoder:
         return text, image_tokens
 
     def encode(
-        self, row: Row, share: Callable[[np.ndarray], ObjectRef[np.ndarray]], pictures_of: Row | None = None
+        self, row: Row, put_object: Callable[[np.ndarray], ObjectRef[np.ndarray]], images_from: Row | None = None
     ) -> Prompt:
         """Returns the row's prompt: its token ids, positions and images. The pixels go into the object store.
 
@@ -97,8 +97,8 @@ class PromptEncoder:
         that only the pixels change.
         """
         clips = [plan_clip(video, self.config) for video in row.videos]
-        if pictures_of:
-            images, videos = self._substitute_media(row, clips, pictures_of)
+        if images_from:
+            images, videos = self._substitute_media(row, clips, images_from)
         else:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
         media: dict[str, Any] = {"images": [images], "images_kwargs": dict(_KEEP_UINT8)} if images else {}
@@ -115,7 +115,7 @@ class PromptEncoder:
             digest = hashlib.sha256(array.data)
             digest.update(repr(normalization).encode())
             key = f"{piece.grid}{digest.hexdigest()}"
-            inputs.append(VisionInput(key, piece.grid, share(array), piece.time_step, normalization))
+            inputs.append(VisionInput(key, piece.grid, put_object(array), piece.time_step, normalization))
         token_ids = processed["input_ids"][0]
         image_mask = torch.isin(token_ids, self._image_token_ids)
         return Prompt(row.number, token_ids, image_mask, self.family.positions(image_mask, pieces), tuple(inputs))

@@ -34,7 +34,7 @@ class RowSampler:
         batch = min(math.ceil(rows_used / self.batch_size), self.batches_per_epoch)
         self.batches_drawn = epoch * self.batches_per_epoch + batch
 
-    def upcoming(self) -> list[int]:
+    def peek(self) -> list[int]:
         """Returns the next batch without advancing, so that the batch can be prefetched."""
         epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
         order = (

@@ -20,16 +20,16 @@ def holds_training(run_folder: Path) -> bool:
     return has_steps or bool(list_checkpoints(run_folder)) or any(run_folder.glob("final*"))
 
 
-def present(run_folder: Path, names: tuple[str, ...]) -> dict[Path, Path]:
+def existing_files(run_folder: Path, names: tuple[str, ...]) -> dict[Path, Path]:
     """Maps each of `names` that exists in the run folder to its path within the archive."""
     return {run_folder / name: Path(name) for name in names if (run_folder / name).exists()}
 
 
-def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | None) -> dict[Path, Path]:
+def files_after_step(run_folder: Path, dump_folders: dict[str, Path], step: int | None) -> dict[Path, Path]:
     """Maps each file of a step after `step` to its path within the archive. If `step` is None, all steps count."""
     last_kept = -1 if step is None else step
     moves = {path: Path(path.name) for number, path in list_checkpoints(run_folder).items() if number > last_kept}
-    moves |= present(run_folder, (LATEST,) if moves else ())
+    moves |= existing_files(run_folder, (LATEST,) if moves else ())
     for name, folder in ({name: run_folder / name for name in (VALIDATION, SAMPLES)} | dump_folders).items():
         numbered = (file for file in folder.glob("*.jsonl") if file.stem.isdecimal())
         moves |= {file: Path(name, file.name) for file in numbered if int(file.stem) > last_kept}
@@ -41,7 +41,7 @@ def later_files(run_folder: Path, dump_folders: dict[str, Path], step: int | Non
     return moves
 
 
-def set_aside(run_folder: Path, moves: dict[Path, Path], step: int | None) -> None:
+def move_to_archive(run_folder: Path, moves: dict[Path, Path], step: int | None) -> None:
     """Moves the files in `moves` to a new archive folder.
 
     If `step` is given, the metrics file is copied instead, and keeps its lines up to that step.

@@ -1,4 +1,4 @@
-"""A progress bar, and one line a step."""
+"""The console output: a progress bar, and one line for each step."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from tqdm import tqdm
 from trainer.job import Job
 from trainer.layout.placement import pool_shapes
 
-# Label, metric and format; a step shows those that it has.
+# Each column's label, metric and format. A step's line leaves out the metrics that it lacks.
 _COLUMNS = (
     ("reward", "critic/score/mean", "{:.3f}"),
     ("length", "response_length/mean", "{:.1f}"),
@@ -23,6 +23,8 @@ _COLUMNS = (
 
 
 class Console:
+    """A context manager that prints a summary of the job, and then each step's main metrics."""
+
     def __init__(self, job: Job, folder: Path, first_step: int) -> None:
         self.total_steps = job.total_steps
         config = job.config

@@ -39,7 +39,7 @@ _PACKAGES = (
 def describe_job(job: "Job") -> dict[str, Any]:
     """Returns a job's manifest. The lists of devices and workers are left empty, to be filled once they start."""
     splits = {"train": job.train_rows, "val": job.val_rows}
-    sources = [part.source for rows in splits.values() for part in rows.parts]
+    sources = [part.source for rows in splits.values() for part in rows.selections]
     return {
         "format_version": FORMAT_VERSION,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},

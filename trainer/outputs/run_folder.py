@@ -1,4 +1,4 @@
-"""The files of `trainer.default_local_dir`."""
+"""Locks and writes the run folder, `trainer.default_local_dir`."""
 
 import contextlib
 import fcntl
@@ -8,18 +8,20 @@ import math
 import os
 import secrets
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
 from omegaconf import OmegaConf
 
 from conf.errors import ConfigError
+from conf.frozen import with_values
 from conf.saved import saved_config
+from conf.schema import Config
 from trainer.checkpoints.resuming import earlier_settings
 from trainer.checkpoints.store import Checkpoint, list_checkpoints, remove_staging_dirs
 from trainer.job import Job
-from trainer.outputs.archive import METRICS, holds_training, later_files, present, set_aside
+from trainer.outputs.archive import METRICS, existing_files, files_after_step, holds_training, move_to_archive
 from trainer.outputs.manifest import describe_job
 from workers.cluster.worker_process import WorkerInfo
 
@@ -29,37 +31,39 @@ _REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported", "repo
 
 
 class RunFolder:
-    """A context in which no other run can use the folder. Nothing in it changes before `open`."""
+    """A context manager that keeps other runs out of the folder. Nothing in the folder changes before `open`."""
 
     def __init__(self, job: Job, start: Checkpoint | None) -> None:
-        self.job = job
         self.start = start
         trainer = job.config.trainer
         self.path = Path(trainer.default_local_dir)
-        is_own = start is not None and start.folder.parent.resolve() == self.path.resolve()
-        # What the folder holds up to this step is this run's own past.
-        self.resumed_step = start.step if start and is_own and not trainer.val_only else None
-        if trainer.val_only and holds_training(self.path):
+        is_from_here = start is not None and start.folder.parent.resolve() == self.path.resolve()
+        # The folder's files up to this step belong to this run, and are kept.
+        self.resumed_step = start.step if start and is_from_here and not trainer.val_only else None
+        changes = {}
+        if trainer.val_only and holds_training(self.path):  # A subfolder keeps the training run's files as they are.
             name = f"validation_of_step_{start.step if start else 0}"
             if not start:
                 log.warning("Validating the starting model, not what was trained in %s.", self.path)
             self.path /= name
-            trainer.validation_data_dir = trainer.validation_data_dir and str(Path(trainer.validation_data_dir, name))
+            if trainer.validation_data_dir:
+                changes["trainer.validation_data_dir"] = str(Path(trainer.validation_data_dir, name))
         self.final, self.unexported = self.path / "final", self.path / "final.unexported"
         self.manifest = describe_job(job)
         self.manifest["resumed_from"] = str(start.folder) if start else None
         self.earlier_settings = self.manifest["earlier_settings"] = earlier_settings(job, start) if start else {}
-        if trainer.val_only and start:  # So that config.yaml repeats this validation in another folder.
-            trainer.resume_from_path = str(start.folder)
+        if trainer.val_only and start:  # Then config.yaml repeats this validation in any other folder too.
+            changes["trainer.resume_from_path"] = str(start.folder)
+        self.job = replace(job, config=with_values(job.config, changes))
         self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
         self.manifest["restarts"] = []
         self._lock: int | None = None
         self.is_open = False
 
     def __enter__(self) -> Self:
-        self._keep_origins()
+        self._refuse_to_replace_inputs()
         if self.path.is_dir():
-            self._claim()
+            self._lock_folder()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -69,31 +73,33 @@ class RunFolder:
             os.close(self._lock)
 
     def is_finished(self) -> bool:
+        """Returns whether the folder already holds this job's last step and its exported model."""
         return self.resumed_step == self.job.total_steps and self.final.exists() and not self._later_than_start()
 
-    def open(self) -> None:
+    def open(self, config: Config) -> None:
+        """Archives the files that this run would replace, and writes `config.yaml` and the manifest."""
         if self.is_open:
             return
         try:
             for folder in (self.path, *self._dump_folders().values()):
                 folder.mkdir(parents=True, exist_ok=True)
-            self._claim()
-            set_aside(self.path, self._replaced(), self.resumed_step)
+            self._lock_folder()
+            move_to_archive(self.path, self._replaced(), self.resumed_step)
             remove_staging_dirs(self.path)
-            OmegaConf.save(OmegaConf.create(saved_config(self.job.config)), self.path / "config.yaml")
+            OmegaConf.save(OmegaConf.create(saved_config(config)), self.path / "config.yaml")
             self._write_manifest()
         except OSError as error:
             raise ConfigError(f"Cannot write the run's files: {error}. Choose another folder for them.") from None
         self.is_open = True
 
     def rewind(self, cause: str) -> Checkpoint | None:
-        """For a restart: back to the last checkpoint, or to where the run began if it has saved none."""
-        own = Checkpoint.open(self.path) if self.is_open and list_checkpoints(self.path) else None
-        start, step = own or self.start, own.step if own else None
+        """Archives what came after the last checkpoint, and returns the checkpoint to restart from, if there is one."""
+        latest = Checkpoint.open(self.path) if self.is_open and list_checkpoints(self.path) else None
+        start, step = latest or self.start, latest.step if latest else None
         self.manifest["workers"] = []
         self.manifest["restarts"].append({"from_step": start.step if start else 0, "cause": cause})
         if self.is_open:
-            set_aside(self.path, later_files(self.path, self._dump_folders(), step), step)
+            move_to_archive(self.path, files_after_step(self.path, self._dump_folders(), step), step)
             remove_staging_dirs(self.path)
             self._write_manifest()
         return start
@@ -107,11 +113,11 @@ class RunFolder:
         self._write_manifest()
 
     def append_metrics(self, record: dict[str, float]) -> None:
-        """JSON has no NaN or infinity; they become null."""
+        """Appends a line to `metrics.jsonl`. NaN and infinity become null, since JSON has neither."""
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
             print(line, file=file, flush=True)
-            os.fsync(file.fileno())  # Or a power cut could leave a checkpoint without its line.
+            os.fsync(file.fileno())  # Otherwise a power cut could leave a checkpoint without its step's metrics.
 
     def write_rows(self, kind: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         (self.path / kind).mkdir(exist_ok=True)
@@ -119,19 +125,19 @@ class RunFolder:
         (self.path / kind / f"{step}.jsonl").write_text(lines, encoding="utf-8")
 
     def _resumed_id(self) -> str | None:
-        """Trackers know a run by it. A start from another folder's checkpoint is a branch, and gets its own."""
+        """Returns the id by which trackers know a resumed run. A start from another folder's checkpoint has none."""
         if self.resumed_step is not None:
             with contextlib.suppress(OSError, ValueError):
                 return json.loads((self.path / "manifest.json").read_text(encoding="utf-8")).get("run_id")
         return None
 
     def _write_manifest(self) -> None:
-        draft = self.path / "manifest.json.partial"
-        draft.write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.path / "manifest.json")
+        staging = self.path / "manifest.json.partial"
+        staging.write_text(json.dumps(self.manifest, indent=2) + "\n", encoding="utf-8")
+        staging.replace(self.path / "manifest.json")
 
-    def _claim(self) -> None:
-        """The lock ends with the process, however that ends. Some network file systems have none."""
+    def _lock_folder(self) -> None:
+        """Takes a lock that ends with the process. It only warns on a network file system that has no locks."""
         try:
             if self._lock is None:
                 self._lock = os.open(self.path, os.O_RDONLY)
@@ -145,21 +151,23 @@ class RunFolder:
         except OSError as error:
             log.warning("Cannot lock %s (%s). Start no second run in it.", self.path, error)
 
-    def _keep_origins(self) -> None:
-        sources = [model.builder for model in self.job.models.values()]
-        origins = [builder.pretrained.folder for builder in sources]
+    def _refuse_to_replace_inputs(self) -> None:
+        """Refuses a run that would archive or delete the model, adapter or checkpoint that it starts from."""
+        builders = [model.builder for model in self.job.models.values()]
+        origins = [builder.pretrained.folder for builder in builders]
         origins += [self.start.folder] if self.start and self.resumed_step is None else []
-        origins += [Path(adapter) for builder in sources if (adapter := builder.config.lora_adapter_path)]
+        origins += [Path(adapter) for builder in builders if (adapter := builder.config.lora_adapter_path)]
         # A checkpoint may be pruned, and a model that was exported into it would go too.
-        doomed = [*self._replaced(), *list_checkpoints(self.path).values()]
+        replaced = [*self._replaced(), *list_checkpoints(self.path).values()]
         for origin in origins:
-            if any(origin.resolve().is_relative_to(path.resolve()) for path in doomed):
+            if any(origin.resolve().is_relative_to(path.resolve()) for path in replaced):
                 raise ConfigError(
                     f"The run would replace what it starts from, {origin}. Change trainer.default_local_dir."
                 )
 
     def _replaced(self) -> dict[Path, Path]:
-        return self._later_than_start() | present(self.path, _REWRITTEN)
+        """Returns the files that this run would overwrite, each with its place in the archive."""
+        return self._later_than_start() | existing_files(self.path, _REWRITTEN)
 
     def _dump_folders(self) -> dict[str, Path]:
         trainer = self.job.config.trainer
@@ -169,4 +177,4 @@ class RunFolder:
         return {name: Path(folder) for name, folder in dumps.items() if folder}
 
     def _later_than_start(self) -> dict[Path, Path]:
-        return later_files(self.path, self._dump_folders(), self.resumed_step)
+        return files_after_step(self.path, self._dump_folders(), self.resumed_step)

@@ -1,13 +1,18 @@
 """Runs the checks before a job starts, and returns the checked `Job`."""
 
+from dataclasses import replace
+
 from conf.schema import Config
 from trainer.job import Job
+from trainer.layout.placement import fit_to_cluster
+from trainer.plan.layout_check import check_layout
 from trainer.plan.preflight import Preflight
 from trainer.plan.reward_check import check_rewards
+from workers.cluster.group import Launcher
 
 
 def check_job(config: Config) -> Job:
-    """The download of the weights comes last."""
+    """Runs every check, raises all problems in one `ConfigError`, and only then downloads the weights."""
     preflight = Preflight(config, strict=True)
     # A CPU reserves nothing, and its first step calls the rewards soon enough.
     if config.trainer.device != "cpu" and not preflight.checks.problems:
@@ -16,4 +21,14 @@ def check_job(config: Config) -> Job:
     assert preflight.models and preflight.encoder and preflight.rewards and preflight.rows
     for model in preflight.models.values():
         model.check_weights()
-    return Job(config, preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)
+    return Job(
+        preflight.config, preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows
+    )
+
+
+def fit_job_to_cluster(job: Job, executor: Launcher) -> Job:
+    """Returns the job with its final number of ranks. If that was unknown until now, it checks the layout too."""
+    config = fit_to_cluster(job.config, executor)
+    if not job.config.trainer.n_gpus_per_node:
+        check_layout(config, job.models, job.prompts)
+    return replace(job, config=config)

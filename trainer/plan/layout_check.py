@@ -1,5 +1,6 @@
 """Judges a job's layout, and proposes others where it does not work."""
 
+import copy
 import logging
 
 from conf.schema import Config
@@ -53,13 +54,19 @@ class LayoutCheck:
         found = self.judge()
         if refused := [finding.text for finding in found if finding.verdict == CheckStatus.REFUSES]:
             checks.problems += refused
-            checks.fixes = nearest(self.config, self.judge, CheckStatus.TIGHT, count=3, at_worst=CheckStatus.OVERFLOWS)
+            checks.fixes = self._nearest(CheckStatus.TIGHT, count=3, at_worst=CheckStatus.OVERFLOWS)
         elif warned := [finding.text for finding in found if finding.verdict > CheckStatus.HOLDS]:
-            fixes = nearest(self.config, self.judge, CheckStatus.HOLDS, count=2, at_worst=CheckStatus.HOLDS)
+            fixes = self._nearest(CheckStatus.HOLDS, count=2, at_worst=CheckStatus.HOLDS)
             advice = ["For more room, add one line to the command:", *(f"  {fix}" for fix in fixes)]
             warned[-1] = "\n".join([warned[-1], *(advice if fixes else ["Shorten the prompts or the responses."])])
             for text in warned:
                 log.warning("%s", text)
+
+    def _nearest(self, wanted: CheckStatus, count: int, at_worst: CheckStatus) -> list[str]:
+        """Searches for layouts that work, on a copy of the config, since the search changes it in place."""
+        scratch = copy.copy(self)
+        scratch.config = copy.deepcopy(self.config)
+        return nearest(scratch.config, scratch.judge, wanted, count, at_worst)
 
 
 def check_layout(config: Config, models: dict[str, MetaModel], prompts: PromptStats) -> None:

@@ -16,7 +16,7 @@ from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import FileSelection, open_selections
 from trainer.job import total_steps
 from trainer.layout.engine import check_engine_installed, engine_problems, length_problems
-from trainer.layout.placement import check_local_hardware
+from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
 from trainer.layout.specs import check_megatron_installed, strategy_problems
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
@@ -32,10 +32,9 @@ log = logging.getLogger(__name__)
 class Preflight:
     def __init__(self, config: Config, strict: bool) -> None:
         """`strict` is for a job that is about to start here."""
-        self.config = config
         self.checks = checks = CheckResults(strict)
         checks.problems += [*conflicts(config), *tracker_conflicts(config)]
-        self._check_hardware()
+        self.config = config = self._fit_to_hardware(config)
         self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
         self.parts = checks.attempt("The data", self._open_data)
         checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
@@ -48,7 +47,7 @@ class Preflight:
         if self.rows:
             checks.problems += self._row_problems(*self.rows)
         if self.models:
-            prompts = PromptStats.of(*self.rows) if self.rows else None
+            prompts = PromptStats.from_datasets(*self.rows) if self.rows else None
             checks.problems += (of_strategy := list(strategy_problems(config, self.models)))
             checks.problems += engine_problems(config, self.models["actor"])
             checks.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
@@ -63,16 +62,15 @@ class Preflight:
             checks.note("The trackers", ResourceUnavailable(missing))
         self._warn_of_idle_settings()
 
-    def _check_hardware(self) -> None:
-        trainer, typed = self.config.trainer, self.config.trainer.n_gpus_per_node
+    def _fit_to_hardware(self, config: Config) -> Config:
+        """Returns the config with its ranks per node filled in. A run that joins a cluster fills them in later."""
         try:
-            check_local_hardware(self.config)
-        except ConfigError as refusal:
-            self.checks.note("The hardware", refusal)
-            has_one = trainer.device == "cpu" or trainer.executor == "inline"
-            trainer.n_gpus_per_node = typed or (1 if has_one else USUAL_RANKS_PER_NODE)
-        if not self.checks.strict:  # A real run asks the cluster that it joins.
-            trainer.n_gpus_per_node = trainer.n_gpus_per_node or USUAL_RANKS_PER_NODE
+            config = fit_to_local_hardware(config)
+        except ConfigError as error:
+            self.checks.note("The hardware", error)
+            has_one = config.trainer.device == "cpu" or config.trainer.executor == "inline"
+            return with_ranks_per_node(config, 1 if has_one else USUAL_RANKS_PER_NODE)
+        return config if self.checks.strict else with_ranks_per_node(config, USUAL_RANKS_PER_NODE)
 
     def _open_data(self) -> tuple[list[FileSelection], list[FileSelection]]:
         data = self.config.data
@@ -100,7 +98,7 @@ class Preflight:
         data = self.config.data
         for name, rows in (("training", training), ("validation", validation)):
             overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
-            if rows.parts and not len(rows):
+            if rows.selections and not len(rows):
                 yield (
                     f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
                     f"{bad} are bad. Raise that limit, or set data.skip_bad_rows=false to see why."

@@ -11,12 +11,11 @@ from trainer.data.prompts import PromptEncoder
 from trainer.job import total_steps
 from trainer.layout.placement import runs_on_driver_packages
 from trainer.plan.preflight import Preflight
-from trainer.rewards.aggregate import run_settings
-from trainer.rewards.requests import requests_for
+from trainer.rewards.requests import run_settings, tokenized_group
 from workers.batch import Group, Response
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
-from workers.reward.messages import RewardRequest, RewardResult
+from workers.reward.messages import RewardResult, TokenizedGroup
 from workers.reward.sandbox import gpu_advice
 from workers.reward.worker import RewardWorker
 
@@ -57,9 +56,11 @@ def _trials(preflight: Preflight) -> list[RewardCheck]:
     config, (training, validation) = preflight.config, preflight.rows
     groups = _requests(training if len(training) else validation, preflight.encoder)
     facts = run_settings(config, total_steps(config, len(training)), frozenset(training.columns | validation.columns))
-    worker = RewardWorker(cast(WorkerProcess, None), config.reward, facts)
+    worker = RewardWorker(
+        cast(WorkerProcess, None), config.reward, facts, preflight.encoder.tokenizer.backend_tokenizer
+    )
     try:
-        scored = worker.score(groups)
+        scored = [group.results for group in worker.decode_and_score(groups)]
     finally:
         worker.close()
     trials = []
@@ -83,10 +84,10 @@ def _is_of_this_machine(cause: str) -> bool:
     return any(word in name for word in ("Import", "ModuleNotFound", "FileNotFound", "Connect", "URLError", "Timeout"))
 
 
-def _requests(rows: Dataset, encoder: PromptEncoder) -> list[list[RewardRequest]]:
+def _requests(rows: Dataset, encoder: PromptEncoder) -> list[TokenizedGroup]:
     """Of each file, since rewards may be routed by source."""
     groups, start = [], 0
-    for part in rows.parts:
+    for part in rows.selections:
         for position in range(start, start + min(ROWS_PER_FILE, len(part.indices))):
             row = rows[position]
             try:
@@ -99,7 +100,7 @@ def _requests(rows: Dataset, encoder: PromptEncoder) -> list[list[RewardRequest]
                 ) from None
             texts = (f"<think>Let me see.</think> \\boxed{{{row.answer}}}", NO_ANSWER)
             tokens = (encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts)
-            responses = tuple(Response(ids, [0.0] * len(ids), [True] * len(ids)) for ids in tokens)
-            groups.append(requests_for(encoder, row, Group(prompt, responses), step=1))
+            responses = tuple(Response.sampled(ids, [0.0] * len(ids), stop_tokens=ids[-1:]) for ids in tokens)
+            groups.append(tokenized_group(encoder, row, Group(prompt, responses), step=1))
         start += len(part.indices)
     return groups

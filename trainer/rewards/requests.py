@@ -1,12 +1,18 @@
-"""What the reward workers are told about a group. Only here do responses become text."""
+"""Builds the messages that the driver sends to the reward workers."""
 
+from conf.schema import Config
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from workers.batch import Group
-from workers.reward.messages import Problem, RewardRequest
+from workers.reward.messages import Problem, RunSettings, TokenizedGroup
 
 
-def requests_for(encoder: PromptEncoder, row: Row, group: Group, step: int) -> list[RewardRequest]:
+def run_settings(config: Config, total_steps: int, columns: frozenset[str]) -> RunSettings:
+    return RunSettings(config.data.max_response_length, config.actor_rollout_ref.rollout.n, total_steps, columns)
+
+
+def tokenized_group(encoder: PromptEncoder, row: Row, group: Group, step: int) -> TokenizedGroup:
+    """Describes a group for the reward workers. The responses stay token ids, so the driver decodes nothing."""
     problem = Problem(
         where=row.where,
         data_source=row.data_source,
@@ -19,13 +25,5 @@ def requests_for(encoder: PromptEncoder, row: Row, group: Group, step: int) -> l
         prompt_ids=group.prompt.token_ids.tolist(),
         step=step,
     )
-    return [
-        RewardRequest(
-            problem,
-            response=encoder.decode(response.token_ids),
-            raw_response=encoder.decode(response.token_ids, keep_special=True),
-            response_ids=response.token_ids,
-            truncated=response.truncated,
-        )
-        for response in group.responses
-    ]
+    responses = group.responses
+    return TokenizedGroup(problem, [item.token_ids for item in responses], [item.truncated for item in responses])

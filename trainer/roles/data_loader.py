@@ -1,4 +1,4 @@
-"""Reads a batch's rows, and has the actor's ranks decode them ahead of the step that needs them."""
+"""Reads a batch's rows on the driver, and has the actor's ranks preprocess them ahead of the step that needs them."""
 
 import itertools
 import logging
@@ -6,88 +6,92 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
+from conf.data_schema import DataConfig
 from conf.errors import RunFailure
 from trainer.data.dataset import Dataset
 from trainer.data.errors import BadRow
 from trainer.data.preprocessor import Preprocessor, PreprocessRequest
 from trainer.data.rows import Row
-from trainer.job import Job
 from workers.batch import Prompt
 from workers.buckets import even_slices
 from workers.cluster.group import Pool, WorkerGroup
 from workers.liveness import progress
+from workers.models.families import Family
 
 log = logging.getLogger(__name__)
 
 ROLE = "loader"
-Batch = tuple[list[Row], list[Prompt]]
+PromptBatch = tuple[list[Row], list[Prompt]]
 
 
 class RowFailure(RunFailure):
-    """A row turned out bad only when it was drawn."""
+    """A row passed the checks before the run, and turned out bad when it was loaded."""
 
 
 class DataLoader:
-    def __init__(self, job: Job, pool: Pool) -> None:
-        self.config = job.config.data
-        self.decoders = WorkerGroup(ROLE, pool, Preprocessor, job.processor, job.encoder.family, self.config)
-        self.decoders.wait_until_started()
-        self.tickets = itertools.count()
+    """Turns rows into prompts in the background. The pixels go to the object store, and never reach the driver."""
 
-    def start(
+    def __init__(self, pool: Pool, config: DataConfig, processor: Any, family: Family) -> None:
+        self.config = config
+        self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, processor, family, config)
+        self.preprocessors.wait_until_started()
+        self.batch_ids = itertools.count()
+
+    def submit(
         self, rows: Dataset, positions: Sequence[int], images_from: Mapping[int, int] | None = None
     ) -> "BatchFuture":
-        """`images_from` has, by position, the row whose pictures a prompt gets in place of its own."""
+        """Starts reading the rows at `positions`. `images_from` maps each to a row whose images replace its own."""
 
         def read(position: int) -> tuple[Row, PreprocessRequest] | BadRow:
             progress.tick()
             try:
                 row = rows[position]
-                return row, PreprocessRequest.of(row, rows[images_from[position]] if images_from else None)
+                return row, PreprocessRequest.from_row(row, rows[images_from[position]] if images_from else None)
             except BadRow as problem:
                 return problem
 
         threads = ThreadPoolExecutor(self.config.dataloader_num_workers or 1)
-        readings = threads.map(read, positions)
+        reads = threads.map(read, positions)
         threads.shutdown(wait=False)
-        return BatchFuture(self, list(map(rows.where, positions)), readings)
+        return BatchFuture(self, list(map(rows.where, positions)), reads)
 
 
 class BatchFuture:
-    """A batch on its way: the driver's threads read it, and the ranks' threads then decode it."""
+    """A batch that is being loaded: first the driver's threads read it, and then the ranks' threads preprocess it."""
 
     def __init__(
-        self, loader: DataLoader, places: list[str], readings: Iterator[tuple[Row, PreprocessRequest] | BadRow]
+        self, loader: DataLoader, locations: list[str], reads: Iterator[tuple[Row, PreprocessRequest] | BadRow]
     ) -> None:
-        self.decoders, self.ticket = loader.decoders, next(loader.tickets)
+        self.preprocessors, self.batch_id = loader.preprocessors, next(loader.batch_ids)
         self.skips_bad_rows = loader.config.skip_bad_rows
-        self.places = places
-        self._readings = readings
+        self.locations = locations
+        self._reads = reads
         self._rows: list[Row | BadRow] | None = None
-        self._batch: Batch | None = None
+        self._batch: PromptBatch | None = None
 
-    def hand_over(self) -> list[Row | BadRow]:
-        """Waits for the reading, and starts the decoding. The actor's ranks must have no call under way."""
+    def start_preprocessing(self) -> list[Row | BadRow]:
+        """Waits for the rows, and sends them to the actor's ranks, which must have no call under way."""
         if self._rows is None:
-            readings = list(self._readings)
-            self._rows = [reading if isinstance(reading, BadRow) else reading[0] for reading in readings]
-            orders = [reading[1] for reading in readings if not isinstance(reading, BadRow)]
-            shares = even_slices(len(orders), len(self.decoders.pool))
-            self.decoders.each(Preprocessor.begin, [orders[share] for share in shares], self.ticket)()
+            reads = list(self._reads)
+            self._rows = [read if isinstance(read, BadRow) else read[0] for read in reads]
+            requests = [read[1] for read in reads if not isinstance(read, BadRow)]
+            by_rank = [requests[part] for part in even_slices(len(requests), len(self.preprocessors.pool))]
+            self.preprocessors.each(Preprocessor.submit, by_rank, self.batch_id)()
         return self._rows
 
-    def result(self) -> Batch:
-        """A row that turns out bad only now, and may be skipped, leaves the batch one short."""
+    def result(self) -> PromptBatch:
+        """Waits for the rows and their prompts. Under `data.skip_bad_rows`, a bad row leaves the batch one short."""
         if self._batch is None:
-            rows, seen = self.hand_over(), Counter[int]()
-            prompts = itertools.chain(*self.decoders.broadcast(Preprocessor.collect, self.ticket))
+            rows, seen = self.start_preprocessing(), Counter[int]()
+            prompts = itertools.chain(*self.preprocessors.broadcast(Preprocessor.collect, self.batch_id))
             self._batch = ([], [])
-            for place, row in zip(self.places, rows, strict=True):
+            for location, row in zip(self.locations, rows, strict=True):
                 if isinstance(row, BadRow):
-                    self._skip_or_fail(f"{place}: {row}")
+                    self._skip_or_fail(f"{location}: {row}")
                 elif isinstance(prompt := next(prompts), BadRow):
-                    self._skip_or_fail(f"{place}: {prompt}")
+                    self._skip_or_fail(f"{location}: {prompt}")
                 else:
                     self._batch[0].append(row)
                     self._batch[1].append(replace(prompt, repeat=seen[row.number]))

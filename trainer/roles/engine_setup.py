@@ -1,4 +1,4 @@
-"""Which worker generates, how it is set up, and which tensors it is sent."""
+"""Chooses the rollout engine's worker class and arguments, and the tensors that weight sync sends it."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -20,21 +20,23 @@ from workers.rollout.servers.messages import Adapter
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """How to start the rollout engine and keep its weights up to date."""
+
     worker: type[Engine]
-    arguments: tuple[Any, ...]  # After the model's spec.
-    shapes: Shapes  # Of all that it takes, in the order of sending.
-    changing: set[str]  # What it needs again after an update.
+    arguments: tuple[Any, ...]  # The worker's constructor arguments after the model's spec.
+    shapes: Shapes  # All tensors that the engine takes, in the order in which they are sent.
+    changing: set[str]  # The tensors that it needs again after each update.
     bucket_bytes: float
     replica_size: int = 1
-    merged_scales: dict[str, float] = field(default_factory=dict)  # By layer, if adapters are sent merged.
+    merged_scales: dict[str, float] = field(default_factory=dict)  # Each layer's LoRA scale, if they are sent merged.
 
 
 def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
-    """`device_bytes` is the size of the engine's smallest device, once the ranks have said it."""
+    """Builds the setup of a job's engine. `device_bytes` is the memory of its smallest device, if that is known."""
     config, meta_model = job.config, job.models["actor"]
     rollout, adapters = config.actor_rollout_ref.rollout, meta_model.builder.adapters
     if config.trainer.device != "cpu":
-        rollout = _with_share(rollout, engine_share(config, job.models, job.prompts, device_bytes))
+        rollout = _with_memory_fraction(rollout, engine_share(config, job.models, job.prompts, device_bytes))
     declared = (job.encoder.tokenizer.eos_token_id, *job.pretrained.stop_tokens)
     stop_tokens = [token for token in declared if token is not None]
     shapes, changing = meta_model.shapes, set(meta_model.trained)
@@ -57,7 +59,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
         changing = {name for name in shapes if name.startswith(blocks)}
     pools, data = pool_shapes(config), config.data
-    served = EngineJob(
+    engine_job = EngineJob(
         shapes=shapes,
         adapter=adapter,
         stop_tokens=stop_tokens,
@@ -70,21 +72,23 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )
     size = rollout.tensor_model_parallel_size
-    return EngineSetup(EngineClient, (rollout, served), shapes, changing, bucket_bytes, size, scales if merges else {})
+    return EngineSetup(
+        EngineClient, (rollout, engine_job), shapes, changing, bucket_bytes, size, scales if merges else {}
+    )
 
 
-def _with_share(rollout: RolloutConfig, share: float) -> RolloutConfig:
-    """A copy. The engine's own argument for its share has been taken as the limit, and must not win again."""
-    own = copy.deepcopy(replace(rollout, gpu_memory_utilization=share))
-    if kind := KINDS.get(own.name):
-        options = getattr(own.engine_kwargs, kind.name)
+def _with_memory_fraction(rollout: RolloutConfig, fraction: float) -> RolloutConfig:
+    """Returns a copy with that `gpu_memory_utilization`, and without the entry of `engine_kwargs` that would win."""
+    rollout = copy.deepcopy(replace(rollout, gpu_memory_utilization=fraction))
+    if kind := KINDS.get(rollout.name):
+        options = getattr(rollout.engine_kwargs, kind.name)
         if isinstance(options.get(kind.share_option), int | float):
             del options[kind.share_option]
-    return own
+    return rollout
 
 
 def _adapter_for(kind: EngineCapabilities, meta_model: MetaModel, scales: dict[str, float]) -> Adapter | None:
-    """None if the engine cannot apply it."""
+    """Describes the LoRA adapter for the engine, or returns None if the engine cannot apply it unmerged."""
     _, decoder = meta_model.builder.pretrained.family.layers(meta_model.model)
     prefix = next(name for name, module in meta_model.model.named_modules() if module is decoder)
     sizes = {(meta_model.shapes[adapter_names(layer)[0]][0], scale) for layer, scale in scales.items()}

@@ -1,13 +1,15 @@
-"""The driver's side of the actor, the reference or the critic: deals out a pass, and puts its results back in order."""
+"""The driver's handle on the actor, the reference or the critic: it dispatches a batch and collects the outputs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
-from trainer.roles.routing_replay import with_routes, without_routes
-from workers.batch import Group, Objective, Output
+import numpy as np
+
+from trainer.roles.routing_replay import with_routes
+from workers.batch import Group, Objective, Response
 from workers.cluster.group import Launcher, WorkerGroup
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
@@ -17,66 +19,82 @@ from workers.specs.model import ModelSpec
 from workers.training.balance import MicroBatch, dispatch
 from workers.training.micro_batches import MicroBatchLimit
 
+# The micro-batches of each data-parallel rank.
+Dispatched = list[list[MicroBatch]]
+
+_NOT_SENT = np.zeros(0)
+
 
 @dataclass(frozen=True)
-class PassResult(Generic[Output]):
-    outputs: list[Output]  # One per response, in order, each [1, at least its length].
-    tokens: int  # How many went through the decoder.
+class InferResult:
+    """The result of a forward pass over a batch."""
+
+    # One array for each response, in order. It is [2, tokens] of log-probs and entropy, or [1, tokens] of values.
+    outputs: list[np.ndarray]
+    tokens: int  # How many tokens went through the decoder.
 
 
 @dataclass(frozen=True)
-class UpdateResult(PassResult[Output]):
-    """Its outputs are those from before the step."""
+class UpdateResult(InferResult):
+    """The result of an optimizer step. Its outputs are those of the weights before the step."""
 
-    metrics: dict[str, float]  # The objective's, with `loss` and the unclipped `grad_norm`.
+    metrics: dict[str, float]  # The objective's metrics, with `loss` and the unclipped `grad_norm`.
     applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
-    micro_batches: list[list[Group]]  # As they were computed: a split group has its prompt in each part.
-    cache_misses: list[Grid]  # Of the images that a frozen tower computed, on any rank.
+    micro_batches: list[list[Group]]  # As they were computed: each part of a split group has the prompt.
+    cache_misses: list[Grid]  # The images that a frozen vision tower had to compute, on any rank.
 
 
-class ModelWorkerGroup(Generic[Output]):
+class ModelWorkerGroup:
+    """Runs forward passes and optimizer steps on all ranks of one model."""
+
     def __init__(
         self,
         workers: WorkerGroup[Any],
         spec: ModelSpec,
         executor: Launcher,
-        score_limit: MicroBatchLimit,
+        infer_limit: MicroBatchLimit,
         update_limit: MicroBatchLimit,
-        replays: bool = False,
+        replays_routes: bool = False,
     ) -> None:
-        """Unless it `replays`, the model's routers choose for themselves."""
-        self.replays = replays
+        """Unless `replays_routes` is set, recorded experts are not sent, and the model's routers choose freely."""
         self.workers = workers
         self.spec = spec
-        self.share = executor.share
-        self.score_limit = score_limit
+        self.executor = executor
+        self.infer_limit = infer_limit
         self.update_limit = update_limit
-        self.version = 0  # Goes up whenever the weights may have changed.
+        self.replays_routes = replays_routes
+        self.version = 0  # It goes up whenever the weights may have changed.
 
-    def infer(self, groups: list[Group]) -> PassResult[Output]:
-        dispatched = self._dispatch(groups, self.score_limit)
-        return self._join(dispatched, self.workers.each(ModelWorker.infer, self._shared(dispatched))())
+    def infer(self, groups: list[Group]) -> InferResult:
+        """Computes each response's log-probs and entropy, or a critic's values, without gradient."""
+        dispatched = self._dispatch(groups, self.infer_limit)
+        outputs = self.workers.each(ModelWorker.infer, self._put(dispatched))()
+        return _collect(dispatched, outputs[self._output_ranks])
 
-    def infer_and_record_routes(self, groups: list[Group], layers: int) -> tuple[PassResult[Output], list[Group]]:
-        """Also the groups again, with the experts that this pass chose."""
-        dispatched = self._dispatch(groups, self.score_limit)
-        outputs, routes = zip(
-            *self.workers.each(ModelWorker.infer_and_record_routes, self._shared(dispatched))(), strict=True
-        )
-        return self._join(dispatched, outputs), with_routes(groups, dispatched, routes, layers)
+    def infer_and_record_routes(self, groups: list[Group]) -> tuple[InferResult, list[Group]]:
+        """Runs `infer`, and also returns the groups with the experts that the routers chose."""
+        dispatched = self._dispatch(groups, self.infer_limit)
+        results = self.workers.each(ModelWorker.infer_and_record_routes, self._put(dispatched))()
+        outputs, routes = zip(*results, strict=True)
+        routed = with_routes(groups, self._for_every_rank(dispatched), routes)
+        return _collect(dispatched, outputs[self._output_ranks]), routed
 
-    def update(self, groups: list[Group], objective: Objective[Output], lr: float) -> UpdateResult[Output]:
-        dispatched = self._dispatch(groups, self.update_limit)
-        updates = self.workers.each(ModelWorker.update, self._shared(dispatched), self.share(objective), lr)()
+    def update(self, groups: list[Group], objective: Objective[Any], lr: float) -> UpdateResult:
+        """Takes one optimizer step. Each micro-batch is sent only its own responses' part of the objective."""
+        dispatched = [
+            [replace(batch, objective=objective.select(batch.responses)) for batch in batches]
+            for batches in self._dispatch(groups, self.update_limit)
+        ]
+        updates = self.workers.each(ModelWorker.update, self._put(dispatched), lr)()
         self.version += 1
         metrics: dict[str, float] = defaultdict(float, grad_norm=updates[0].grad_norm)
-        for update in updates[self._reporting]:
-            for name, share in update.shares.items():
-                metrics[name] += share
-        joined = self._join(dispatched, [update.outputs for update in updates])
-        computed = [batch.groups for batches in dispatched[self._reporting] for batch in batches]
-        cache_misses = [grid for update in updates for grid in update.cache_misses]
-        return UpdateResult(joined.outputs, joined.tokens, dict(metrics), updates[0].applied, computed, cache_misses)
+        for update in updates[self._output_ranks]:
+            for name, term in update.metrics.items():
+                metrics[name] += term
+        inferred = _collect(dispatched, [update.outputs for update in updates[self._output_ranks]])
+        computed = [batch.groups for batches in dispatched for batch in batches]
+        misses = [grid for update in updates for grid in update.cache_misses]
+        return UpdateResult(inferred.outputs, inferred.tokens, dict(metrics), updates[0].applied, computed, misses)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         self.workers.broadcast(ModelWorker.save, folder, with_optimizer)
@@ -85,29 +103,43 @@ class ModelWorkerGroup(Generic[Output]):
         self.workers.broadcast(ModelWorker.load, folder)
         self.version += 1
 
-    def _dispatch(self, groups: list[Group], limit: MicroBatchLimit) -> list[list[MicroBatch]]:
-        """By rank. Neighbours that split a row get the same micro-batches, and add up their token budgets."""
-        spec, size = self.spec, self.spec.ranks_per_micro_batch
+    def _dispatch(self, groups: list[Group], limit: MicroBatchLimit) -> Dispatched:
+        spec = self.spec
+        # Ranks that shard a sequence add up their token budgets.
         limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
-        groups = groups if self.replays else list(map(without_routes, groups))
-        dispatched = dispatch(groups, len(self.workers.pool) // size // spec.stages, limit, spec.config.share_prefix)
-        return [batches for batches in dispatched for _ in range(size)] * spec.stages
+        data_ranks = len(self.workers.pool) // spec.ranks_per_micro_batch // spec.stages
+        return dispatch(list(map(self._model_inputs, groups)), data_ranks, limit, spec.config.share_prefix)
 
-    def _shared(self, dispatched: list[list[MicroBatch]]) -> list[ObjectRef[list[MicroBatch]]]:
-        """What several ranks get is stored once."""
-        stored = {key: self.share(batches) for key, batches in {id(own): own for own in dispatched}.items()}
-        return [stored[id(batches)] for batches in dispatched]
+    def _model_inputs(self, group: Group) -> Group:
+        """Returns the group with only what a rank reads: token ids, images and any experts to replay."""
+        replays = self.replays_routes
+        responses = (
+            Response(response.token_ids, _NOT_SENT, _NOT_SENT, experts=response.experts if replays else None)
+            for response in group.responses
+        )
+        return Group(group.prompt if replays else replace(group.prompt, experts=None), tuple(responses))
+
+    def _put(self, dispatched: Dispatched) -> list[ObjectRef[list[MicroBatch]]]:
+        """Stores each data-parallel rank's micro-batches once, and returns the reference that each rank gets."""
+        return self._for_every_rank(list(map(self.executor.share, dispatched)))
+
+    def _for_every_rank(self, per_data_rank: list[Any]) -> list[Any]:
+        """Repeats each data-parallel rank's item for its tensor-, sequence- and pipeline-parallel ranks."""
+        return [item for item in per_data_rank for _ in range(self.spec.ranks_per_micro_batch)] * self.spec.stages
 
     @property
-    def _reporting(self) -> slice:
-        """One rank of the last stage for each row."""
+    def _output_ranks(self) -> slice:
+        """Selects one rank of the last pipeline stage for each data-parallel rank."""
         return slice(-len(self.workers.pool) // self.spec.stages, None, self.spec.ranks_per_micro_batch)
 
-    def _join(self, dispatched: list[list[MicroBatch]], outputs: Sequence[list[Output]]) -> PassResult[Output]:
-        by_response, tokens = {}, 0
-        for batches, of_rank in list(zip(dispatched, outputs, strict=True))[self._reporting]:
-            for batch, output in zip((batch for batch in batches if batch.groups), of_rank, strict=True):
-                tokens += sum(map(packed_length, batch.groups))
-                for row, response in enumerate(batch.responses):
-                    by_response[response] = type(output)(*(tensor[row, None] for tensor in output))
-        return PassResult([by_response[response] for response in range(len(by_response))], tokens)
+
+def _collect(dispatched: Dispatched, outputs: Sequence[list[np.ndarray]]) -> InferResult:
+    """Cuts the micro-batches' outputs into responses, and puts those back in the batch's order."""
+    by_response: dict[int, np.ndarray] = {}
+    tokens = 0
+    for batches, rank_outputs in zip(dispatched, outputs, strict=True):
+        for batch, output in zip((batch for batch in batches if batch.groups), rank_outputs, strict=True):
+            tokens += sum(map(packed_length, batch.groups))
+            ends = np.cumsum(batch.response_lengths)
+            by_response.update(zip(batch.responses, np.split(output, ends[:-1], axis=1), strict=True))
+    return InferResult([by_response[response] for response in range(len(by_response))], tokens)

@@ -1,4 +1,4 @@
-"""Puts the experts that a pass chose back on its prompts and responses."""
+"""Routing replay (R2): attaches the experts that a forward pass chose to the prompts and responses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,42 +13,48 @@ from workers.training.balance import MicroBatch
 
 
 def with_routes(
-    groups: list[Group], dispatched: Sequence[Sequence[MicroBatch]], routes: Sequence[Sequence[Routes]], layers: int
+    groups: list[Group], dispatched: Sequence[Sequence[MicroBatch]], routes: Sequence[Sequence[Routes]]
 ) -> list[Group]:
-    """`dealt` and `routes` are by rank. A prompt that was computed more than once keeps its first response's."""
-    rows: dict[int, tuple[MicroBatch, list[Routes]]] = {}
-    for batches, of_rank in zip(dispatched, routes, strict=True):
-        for batch, seen in zip(batches, of_rank, strict=True):
+    """Returns the groups with the recorded experts. `dispatched` and `routes` are indexed by rank and micro-batch.
+
+    A prompt that was computed more than once gets the experts of the pass that had its first response.
+    """
+    # Several ranks may each report some tokens or layers of one micro-batch, which its first response identifies.
+    reports: dict[int, tuple[MicroBatch, list[Routes]]] = {}
+    for batches, rank_routes in zip(dispatched, routes, strict=True):
+        for batch, report in zip(batches, rank_routes, strict=True):
             if batch.groups:
-                rows.setdefault(batch.responses[0], (batch, []))[1].append(seen)
-    by_response: dict[int, tuple[Tensor, Tensor]] = {}  # Its prompt's experts, and its own.
-    for batch, seen_by_ranks in rows.values():
-        places = iter(batch.responses)
-        row = _whole_row(seen_by_ranks, sum(map(packed_length, batch.groups)), layers)
-        for group, own in zip(batch.groups, row.split(list(map(packed_length, batch.groups))), strict=True):
-            prompt, *responses = own.split([len(group.prompt), *(len(response) - 1 for response in group.responses)])
-            # Copied: a view would be sent with all of the memory behind it.
-            by_response |= {next(places): (prompt, response.clone()) for response in responses}
-    remaining, routed = iter(sorted(by_response)), []
+                reports.setdefault(batch.responses[0], (batch, []))[1].append(report)
+
+    prompt_experts: dict[int, Tensor] = {}  # Both are keyed by the response's index in the batch.
+    response_experts: dict[int, Tensor] = {}
+    for batch, batch_reports in reports.values():
+        indices, lengths = iter(batch.responses), list(map(packed_length, batch.groups))
+        for group, experts in zip(batch.groups, _join(batch_reports, sum(lengths)).split(lengths), strict=True):
+            prompt, *responses = experts.split([len(group.prompt), *(len(item) - 1 for item in group.responses)])
+            for response in responses:
+                index = next(indices)
+                prompt_experts[index], response_experts[index] = prompt, response
+
+    routed, first = [], 0
     for group in groups:
-        found = [by_response[next(remaining)] for _ in group.responses]
-        paired = zip(group.responses, found, strict=True)
-        routed_responses = tuple(replace(response, experts=own) for response, (_, own) in paired)
-        routed.append(Group(replace(group.prompt, experts=found[0][0].clone()), routed_responses))
+        # They are cloned, because a view would be pickled with all of the memory behind it.
+        routed_responses = tuple(
+            replace(response, experts=response_experts[index].clone())
+            for index, response in enumerate(group.responses, first)
+        )
+        routed.append(Group(replace(group.prompt, experts=prompt_experts[first].clone()), routed_responses))
+        first += len(group.responses)
     return routed
 
 
-def without_routes(group: Group) -> Group:
-    if group.prompt.experts is None:
-        return group
-    return Group(replace(group.prompt, experts=None), tuple(replace(own, experts=None) for own in group.responses))
-
-
-def _whole_row(seen_by_ranks: list[Routes], tokens: int, layers: int) -> Tensor:
-    per_token = next(experts for seen in seen_by_ranks for experts in seen.by_layer.values()).shape[1]
-    row = torch.full((tokens, layers, per_token), FREE, dtype=torch.uint8)
-    for seen in seen_by_ranks:
-        for layer, experts in seen.by_layer.items():
-            own = row[seen.first_token : seen.first_token + len(experts), layer]
-            own.copy_(experts[: len(own)])
-    return row
+def _join(reports: list[Routes], tokens: int) -> Tensor:
+    """Joins the ranks' reports on one micro-batch into uint8 [tokens, layers, experts per token]."""
+    per_token = next(experts for report in reports for experts in report.by_layer.values()).shape[1]
+    layers = 1 + max(layer for report in reports for layer in report.by_layer)
+    joined = torch.full((tokens, layers, per_token), FREE, dtype=torch.uint8)
+    for report in reports:
+        for layer, experts in report.by_layer.items():
+            target = joined[report.first_token : report.first_token + len(experts), layer]
+            target.copy_(experts[: len(target)])
+    return joined

@@ -1,6 +1,7 @@
-"""One run from start to end: check, start the workers, train, export, report."""
+"""One run from start to end: check the job, take the run folder and the cluster, train, export, report."""
 
 import contextlib
+import functools
 import logging
 import shutil
 from collections.abc import Callable
@@ -13,20 +14,23 @@ from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import Checkpoint
 from trainer.outputs.archive import METRICS
 from trainer.outputs.run_folder import RunFolder
-from trainer.plan.check import check_job
+from trainer.plan.check import check_job, fit_job_to_cluster
 from trainer.report.page import write_report
-from trainer.run.restarts import Training
+from trainer.run.restarts import Supervisor
+from trainer.step.log_prob_check import LogProbCheck
+from trainer.step.ppo import PPOStep
 from trainer.tracking.trackers import Trackers
 from trainer.watchdog.monitor import Watchdog
 from trainer.watchdog.phases import EXPORT
 from trainer.watchdog.signals import StopRequests
+from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
 
 log = logging.getLogger(__name__)
 
 
 def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], None] = lambda _: None) -> None:
-    """`on_folder` gets the run folder once what it holds is this run's."""
+    """Runs one job. `on_folder` is called with the run folder once its contents belong to this run."""
     if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     with contextlib.ExitStack() as stack:
@@ -34,20 +38,28 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
             job = check_job(config)
         start = find_start(job, in_sweep)
         stop = stack.enter_context(StopRequests())
-        folder, trackers = stack.enter_context(RunFolder(job, start)), stack.enter_context(Trackers(config, in_sweep))
+        folder = stack.enter_context(RunFolder(job, start))
+        job = folder.job  # A validation of a trained run has its own output folders.
         if folder.is_finished():
             on_folder(folder.path)
             print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
             return
-        stack.callback(_report, folder)
+        trackers_context = stack.enter_context(contextlib.ExitStack())  # The report does not wait for their uploads.
+        stack.callback(_write_report, folder)
         with Watchdog(config.trainer, folder.path) as watchdog:
-            if last := Training(job, folder, trackers, watchdog, stop, on_folder).run(start):
+            with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
+                job = fit_job_to_cluster(job, executor)
+                trackers = trackers_context.enter_context(Trackers(job.config, in_sweep))
+                make_step = functools.partial(PPOStep, job, log_prob_check=LogProbCheck.from_config(job.config))
+                supervisor = Supervisor(job, make_step, executor, folder, trackers, watchdog, stop, on_folder)
+                last = supervisor.train_with_restarts(start)
+            if last:
                 watchdog.enter(EXPORT)
                 _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
 
 
-def _report(folder: RunFolder) -> None:
-    """Also of a run that failed or was stopped, whose own error must not be lost."""
+def _write_report(folder: RunFolder) -> None:
+    """Writes the report, also for a run that failed or was stopped. It only warns, so the run's own error is kept."""
     if folder.is_open and (folder.path / METRICS).is_file():
         try:
             print(f"The report is in {write_report(folder.path)}")

@@ -1,50 +1,83 @@
-"""What goes into a checkpoint: the models' tensors, and all that resuming or exporting needs beside them."""
+"""Saves checkpoints: the models' tensors, and all that resuming or exporting needs beside them."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from conf.saved import saved_config
-from trainer.checkpoints.huggingface import SMALL_FILES
-from trainer.checkpoints.resuming import identity
-from trainer.checkpoints.store import Checkpoint, describe, staging_path
+from trainer.checkpoints.huggingface import HF_CONFIG_FOLDER
+from trainer.checkpoints.resuming import model_identity
+from trainer.checkpoints.store import Checkpoint, commit, staging_path, write_description
 from trainer.job import Job
+from trainer.outputs.run_folder import RunFolder
 from trainer.roles.worker_groups import Roles
+from trainer.step.protocol import Step
 
 
-def write_models(job: Job, roles: Roles, run_folder: Path, resumable: bool) -> Path:
-    """Into a new folder that no run would resume from. If not `resumable`, only what an export reads."""
-    draft = staging_path(run_folder)
-    small_files = draft / SMALL_FILES
-    small_files.mkdir(parents=True)
-    for role, group in roles.trained.items():
-        if resumable or role == "actor":
-            group.save(draft / role, with_optimizer=resumable)
-    job.processor.save_pretrained(small_files)
-    for name in ("config.json", "generation_config.json"):
-        if (job.pretrained.folder / name).exists():
-            shutil.copyfile(job.pretrained.folder / name, small_files / name)
-    if adapters := job.models["actor"].builder.adapters:
-        adapters.save_settings(job.models["actor"].model, small_files / "adapter")
-    return draft
+class CheckpointSaver:
+    """Writes a checkpoint into a staging folder, and commits it by renaming, so that none is ever half written."""
 
+    def __init__(self, job: Job, roles: Roles, algorithm: Step, folder: RunFolder) -> None:
+        self.job = job
+        self.roles = roles
+        self.algorithm = algorithm
+        self.folder = folder
+        keep, keep_critic = job.config.trainer.max_actor_ckpt_to_keep, job.config.trainer.max_critic_ckpt_to_keep
+        self.keep = keep and max(keep, keep_critic or 0)
 
-def finish(
-    draft: Path, job: Job, step: int, loop_state: dict[str, Any] | None, earlier_settings: dict[str, Any]
-) -> Checkpoint:
-    models = {role: identity(model) for role, model in job.models.items() if (draft / role).exists()}
-    description = {"step": step, "resumable": loop_state is not None, "loop": loop_state, "models": models}
-    description |= {"config": saved_config(job.config), "training_rows": len(job.train_rows)}
-    return describe(draft, {**description, "earlier_settings": earlier_settings, "export": _export_notes(job)})
+    def stage(self, step: int) -> Path:
+        """Writes the tensors of a resumable checkpoint into a new staging folder, and returns that folder."""
+        staging = self._write_models(resumable=True)
+        self.algorithm.save(staging, step)
+        return staging
 
+    def commit(self, staging: Path, step: int) -> Checkpoint:
+        """Turns a staging folder into `global_step_N`, and removes the checkpoints that are too old to keep."""
+        return commit(self._write_description(staging, step, self.algorithm.state_dict()), self.keep)
 
-def _export_notes(job: Job) -> dict[str, Any]:
-    """An export keeps the starting checkpoint's names and expert layout, which its user's tools are known to read."""
-    stored = job.pretrained.weights
-    names = [name for name in job.models["actor"].shapes if ".lora_" not in name]
-    # Transformers tells the layouts apart by shape, and would misread a square tensor.
-    is_ambiguous = any(len({*stored.shapes[name][-2:]}) == 1 for name in stored.transposed)
-    return {
-        "stored_as": {name: stored.places[name][1] for name in names},
-        "transposed": [] if is_ambiguous else sorted(stored.transposed),
-    }
+    def save_final_weights(self) -> Checkpoint:
+        """Saves only the actor's weights, for the export at the end of a run whose last step has no checkpoint."""
+        staging = self._write_models(resumable=False)
+        checkpoint = self._write_description(staging, self.job.total_steps, None)
+        return replace(checkpoint, folder=staging.rename(self.folder.unexported))
+
+    def _write_models(self, resumable: bool) -> Path:
+        job, staging = self.job, staging_path(self.folder.path)
+        hf_config = staging / HF_CONFIG_FOLDER
+        hf_config.mkdir(parents=True)
+        for role, workers in self.roles.trained.items():
+            if resumable or role == "actor":
+                workers.save(staging / role, with_optimizer=resumable)
+        job.processor.save_pretrained(hf_config)
+        for name in ("config.json", "generation_config.json"):
+            if (job.pretrained.folder / name).exists():
+                shutil.copyfile(job.pretrained.folder / name, hf_config / name)
+        if adapters := job.models["actor"].builder.adapters:
+            adapters.save_settings(job.models["actor"].model, hf_config / "adapter")
+        return staging
+
+    def _write_description(self, staging: Path, step: int, state: dict[str, Any] | None) -> Checkpoint:
+        job = self.job
+        description = {
+            "step": step,
+            "resumable": state is not None,
+            "loop": state,
+            "models": {role: model_identity(model) for role, model in job.models.items() if (staging / role).exists()},
+            "config": saved_config(job.config),
+            "training_rows": len(job.train_rows),
+            "earlier_settings": self.folder.earlier_settings,
+            "export": self._export_format(),
+        }
+        return write_description(staging, description)
+
+    def _export_format(self) -> dict[str, Any]:
+        """Records the pretrained model's tensor names and expert layout, so that an export keeps them."""
+        stored = self.job.pretrained.weights
+        names = [name for name in self.job.models["actor"].shapes if ".lora_" not in name]
+        # Transformers tells the expert layouts apart by shape, and would misread a square tensor.
+        is_ambiguous = any(len({*stored.shapes[name][-2:]}) == 1 for name in stored.transposed)
+        return {
+            "stored_as": {name: stored.places[name][1] for name in names},
+            "transposed": [] if is_ambiguous else sorted(stored.transposed),
+        }

@@ -1,26 +1,30 @@
-"""Holds the engine's log-probs against the trainer's: a gap stops the first step, and warns in later ones."""
+"""Checks the train-inference mismatch. A large one ends the run in its first step, and warns in later steps."""
 
 import logging
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from conf.errors import RunFailure
 from conf.schema import Config
-from trainer.experience import Experience
+from trainer.experience import Rollout, groups_of
+from trainer.layout.specs import model_specs
 from trainer.roles.worker_groups import Roles
+from trainer.step.inference import set_old_log_probs
 from trainer.step.sampling_params import training_sampling
-from workers.batch import Group
+from workers.rollout.engine import SamplingParams
 
 log = logging.getLogger(__name__)
 
-# Of the mean gap per token, at temperature 1.
+# The largest mean absolute difference of log-probs that each compute dtype may show, at temperature 1.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
-STEADY_TOKENS = 64  # A mean over fewer is noisier, and is allowed more.
+STEADY_TOKENS = 64  # A mean over fewer tokens is noisier, and gets a larger tolerance.
 PROBE_PROMPTS, PROBE_TOKENS = 8, 32
-GROWTH = 3
+GROWTH = 3  # A later step warns if its difference is this many times the last one reported.
 
 _CAUSES = """The usual causes:
   - a tensor that did not reach the engine, or arrived in another layout;
@@ -30,61 +34,82 @@ _CAUSES = """The usual causes:
 If the gap is expected, raise actor_rollout_ref.rollout.agreement_tolerance."""
 
 
-class Agreement:
-    """Only plain temperature sampling from the present weights can be compared. Then a step's own numbers serve."""
+@dataclass
+class LogProbCheck:
+    """Compares the engine's log-probs with the trainer's.
 
-    def __init__(self, config: Config, roles: Roles) -> None:
-        self.config = config
-        self.roles = roles
-        rollout = config.actor_rollout_ref.rollout
-        by_precision = TOLERANCES[roles.actor.spec.device.compute_dtype] / min(rollout.temperature, 1)
-        self.tolerance = rollout.agreement_tolerance or by_precision
-        self.is_comparable = training_sampling(config, 0, 0).is_plain and not config.is_async
-        self.alarm: float | None = None  # The gap that warns, once the first check has passed.
+    A step's own rollouts can be compared only if they come from the current weights, without top-k, top-p or a
+    repetition penalty. Otherwise the first step generates a few short responses of that kind as a probe.
+    """
 
-    def probe_if_needed(self, groups: list[Group], step: int) -> None:
-        """Otherwise a few of the first step's prompts are answered once more, plainly."""
-        if self.is_comparable or self.alarm is not None:
+    sampling: SamplingParams
+    tolerance: float
+    needs_probe: bool
+    groups_compared: int | None  # How many leading groups get their old log-probs before any update. None: all.
+    warning_threshold: float | None = None  # It is set once the first check has passed.
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor
+        sampling, dtype = training_sampling(config), model_specs(config)["actor"].device.compute_dtype
+        return cls(
+            sampling,
+            tolerance=rollout.agreement_tolerance or TOLERANCES[dtype] / min(rollout.temperature, 1),
+            needs_probe=config.is_async or not sampling.is_plain,
+            groups_compared=actor.ppo_mini_batch_size if config.algorithm.rollout_correction.bypass_mode else None,
+        )
+
+    def before_first_update(self, roles: Roles, rollouts: Sequence[Rollout], step: int) -> None:
+        """Runs the probe, if it is needed and has not run yet, on the prompts that have the most images."""
+        if not self.needs_probe or self.warning_threshold is not None:
             return
-        prompts = sorted((group.prompt for group in groups), key=lambda prompt: -len(prompt.images))[:PROBE_PROMPTS]
-        sampling = replace(training_sampling(self.config, step, 0), n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
+        chosen = sorted(rollouts, key=lambda rollout: -len(rollout.prompt.images))[:PROBE_PROMPTS]
+        sampling = replace(self.sampling, step=step, n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, PROBE_TOKENS))
-        batch = Experience.of(self.roles.generate(prompts, sampling))
-        batch.observe(range(len(prompts)), self.roles.actor.infer(batch.groups).outputs)
-        self._check(batch, step)
+        groups = roles.rollout.generate([rollout.prompt for rollout in chosen], sampling)
+        probes = list(map(Rollout.from_group, [rollout.row for rollout in chosen], groups))
+        set_old_log_probs(probes, roles.actor.infer(groups_of(probes)).outputs)
+        self._first_check(probes, step)
 
-    def watch(self, batch: Experience, step: int) -> None:
-        """After the step's passes, and before anything of it is saved."""
-        if not self.is_comparable:
+    def after_update(self, rollouts: Sequence[Rollout], step: int) -> None:
+        """Compares the step's own rollouts, if they allow it. It runs before the step's weights can be saved."""
+        if self.needs_probe:
             return
-        if self.config.algorithm.rollout_correction.bypass_mode:  # Later mini-batches met updated weights.
-            batch = batch.select(batch.mini_batches(self.config.actor_rollout_ref.actor.ppo_mini_batch_size)[0])
-        if self.alarm is None:
-            self._check(batch, step)
-        elif (gap := _gaps(batch).sum().item() / batch.mask.sum().item()) > self.alarm:
-            log.warning("At step %d the engine's log-probs are %.2g from the trainer's. %s", step, gap, _CAUSES)
-            self.alarm = GROWTH * gap
+        rollouts = rollouts[: self.groups_compared]
+        if self.warning_threshold is None:
+            self._first_check(rollouts, step)
+        elif (mean := sum(map(_difference, rollouts)) / sum(map(_tokens, rollouts))) > self.warning_threshold:
+            log.warning("At step %d the engine's log-probs are %.2g from the trainer's. %s", step, mean, _CAUSES)
+            self.warning_threshold = GROWTH * mean
 
-    def _check(self, batch: Experience, step: int) -> None:
-        gaps, tokens = (own.view(len(batch.groups), -1).sum(dim=1) for own in (_gaps(batch), batch.mask))
-        excess = [self._excess(*of_row) for of_row in zip(gaps.tolist(), tokens.tolist(), strict=True)]
-        worst, total = excess.index(max(excess)), (gaps.sum().item(), tokens.sum().item())
-        if max(excess[worst], self._excess(*total)) > 1:
-            prompt = batch.groups[worst].prompt
+    def _first_check(self, rollouts: Sequence[Rollout], step: int) -> None:
+        """Ends the run if the mean difference is above the tolerance, on any one group or on all together."""
+        differences, tokens = list(map(_difference, rollouts)), list(map(_tokens, rollouts))
+        excess = list(map(self._excess, differences, tokens))
+        worst, mean = excess.index(max(excess)), sum(differences) / sum(tokens)
+        if max(excess[worst], self._excess(sum(differences), sum(tokens))) > 1:
+            prompt = rollouts[worst].prompt
             raise RunFailure(
                 f"At step {step} the engine and the trainer disagree. Their log-probs differ by "
-                f"{gaps[worst] / tokens[worst]:.2g} a token on row {prompt.row} ({len(prompt)} tokens, "
-                f"{len(prompt.images)} images) and by {total[0] / total[1]:.2g} on all rows; the tolerance is "
+                f"{differences[worst] / tokens[worst]:.2g} a token on row {prompt.row} ({len(prompt)} tokens, "
+                f"{len(prompt.images)} images) and by {mean:.2g} on all rows; the tolerance is "
                 f"{self.tolerance:.2g}. {_CAUSES}"
             )
-        self.alarm = max(GROWTH * total[0] / total[1], self.tolerance / 2)
+        self.warning_threshold = max(GROWTH * mean, self.tolerance / 2)
 
-    def _excess(self, gap_sum: float, tokens: float) -> float:
-        """Above 1, the gap is too large."""
-        return gap_sum / tokens / (self.tolerance * math.sqrt(max(STEADY_TOKENS / tokens, 1)))
+    def _excess(self, difference: float, tokens: int) -> float:
+        """Returns the mean difference as a multiple of what is allowed for so many tokens."""
+        return difference / tokens / (self.tolerance * math.sqrt(max(STEADY_TOKENS / tokens, 1)))
 
 
-def _gaps(batch: Experience) -> Tensor:
-    """[responses, longest], zero where there is no token."""
-    gaps = (batch.trainer_log_probs - batch.rollout_log_probs).abs().nan_to_num(math.inf, math.inf)
-    return gaps.where(batch.mask, 0)
+def _difference(rollout: Rollout) -> float:
+    """Sums the absolute differences of the log-probs over a group's tokens. A NaN counts as infinite."""
+    total = sum(
+        float(np.abs(sample.old_log_probs - sample.response.log_probs)[sample.response.loss_mask].sum())
+        for sample in rollout.samples
+    )
+    return math.inf if math.isnan(total) else total
+
+
+def _tokens(rollout: Rollout) -> int:
+    return sum(int(np.count_nonzero(sample.response.loss_mask)) for sample in rollout.samples)

@@ -1,123 +1,129 @@
-"""One step of the algorithm: generate, score, estimate advantages, update."""
+"""One step of GRPO, PPO and their relatives: generate, score, estimate advantages, update."""
 
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from trainer.algorithms import correction
-from trainer.algorithms.advantages import AdvantageInput, estimate
-from trainer.algorithms.kl import KLPenalty
-from trainer.experience import Experience, Rollout, scores_of
+from trainer.algorithms.kl import KLController
+from trainer.checkpoints.store import Checkpoint
+from trainer.experience import Rollout, groups_of
 from trainer.job import Job
+from trainer.metrics.batch import batch_metrics
+from trainer.metrics.flops import FlopCount
 from trainer.metrics.step import StepMetrics
-from trainer.outputs.dumps import dump_rollouts
-from trainer.roles.data_loader import DataLoader
+from trainer.outputs.dumps import RolloutDump
 from trainer.roles.worker_groups import Roles
-from trainer.step.log_prob_check import Agreement
-from trainer.step.nonfinite import Health
-from trainer.step.rollouts import Collector
-from trainer.step.updates import Updates
+from trainer.step.actor_update import ActorUpdate
+from trainer.step.advantages import apply_kl_penalty, apply_rejection, compute_advantages
+from trainer.step.critic_update import CriticUpdate
+from trainer.step.inference import compute_old_log_probs, compute_ref_log_probs, compute_values
+from trainer.step.log_prob_check import LogProbCheck
+from trainer.step.nonfinite import NonFiniteGuard
+from trainer.step.optimizer_step import OptimizerStep
+from trainer.step.rollouts import RolloutCollector
+from trainer.step.step_plan import StepPlan
+from trainer.step.validation import ValidationResult, Validator
 
 
-class Loop:
-    def __init__(self, job: Job, roles: Roles, loader: DataLoader) -> None:
-        self.job = job
-        self.config = job.config
-        self.roles = roles
-        self.collector = Collector(job, roles, loader)
-        self.agreement = Agreement(job.config, roles)
-        self.health = Health(job.config.trainer.max_nonfinite_steps)
-        self.updates = Updates(job, roles, self.health)
-        self.kl_penalty = KLPenalty(job.config.algorithm)
+class PPOStep:
+    """The `Step` of all policy-gradient algorithms. `run` is the algorithm; the constructor wires up its stages."""
 
-    def run_step(self, step: int, metrics: StepMetrics) -> list[Rollout]:
-        config, algorithm = self.config, self.config.algorithm
-        bypass, saving = algorithm.rollout_correction.bypass_mode, config.trainer.skip_unneeded_work
-        trains_actor = step >= config.trainer.critic_warmup
-
-        rows, groups, scoring = self.collector.collect(step, metrics)
-        if not groups:
-            dump_rollouts(config.trainer.rollout_data_dir, step, [], self.job)
-            return []
-        batch = Experience.of(groups)
-        self.agreement.probe_if_needed(groups, step)
-        baselines = None
-        if algorithm.adv_estimator == "remax":
-            baselines = self.collector.start_baselines(rows, groups, step, metrics)
-        if config.is_async:  # The step has no more use for the engine.
-            self.collector.start_ahead(step + 1, metrics)
-
-        # While the rewards are scored. If nothing reads the old pass before the update, the update supplies it.
-        is_read_early = (
-            algorithm.use_kl_in_reward or algorithm.rollout_correction.spans_batch or config.replay_mode == "R2"
+    def __init__(self, job: Job, roles: Roles, log_prob_check: LogProbCheck | None = None) -> None:
+        """A restarted run passes the `log_prob_check` that it had, so that the first step's check is not repeated."""
+        config, actor = job.config, job.config.actor_rollout_ref.actor
+        self.roles, self.algorithm, self.data = roles, config.algorithm, config.data
+        self.plan, self.warmup_plan = (StepPlan.from_config(config, updates_actor) for updates_actor in (True, False))
+        self.critic_warmup = config.trainer.critic_warmup
+        self.logs_mismatch = config.actor_rollout_ref.rollout.calculate_log_probs
+        self.collector = RolloutCollector.from_job(job, roles)
+        self.validator = Validator.from_job(job, roles)
+        self.dump = RolloutDump(config.trainer.rollout_data_dir, job.encoder, self.logs_mismatch)
+        self.log_prob_check = log_prob_check or LogProbCheck.from_config(config)
+        self.kl_controller = KLController(config.algorithm.kl_ctrl, config.algorithm.kl_penalty)
+        self.guard = NonFiniteGuard(config.trainer.max_nonfinite_steps)
+        length_scale = actor.loss_scale_factor or config.data.max_response_length
+        optimizer_steps = {
+            role: OptimizerStep(role, workers, FlopCount(job.models[role]), self.guard)
+            for role, workers in roles.trained.items()
+        }
+        self.update_actor = ActorUpdate(
+            optimizer_steps["actor"], actor, config.algorithm.rollout_correction, length_scale, job.total_steps
         )
-        has_old = not trains_actor or (not bypass and (is_read_early or not saving))
-        if has_old:
-            self.updates.old_pass(batch, range(len(groups)), metrics)
-        if config.needs_reference:
-            if algorithm.use_kl_in_reward or trains_actor or not saving:
-                self._reference_pass(batch, metrics)
-            else:
-                metrics.count_saved("ref", groups)
         if config.needs_critic:
-            self._value_pass(batch, metrics)
-        with metrics.timer("reward"):
-            rollouts = scoring()
-        dump_rollouts(config.trainer.rollout_data_dir, step, rollouts, self.job)
+            self.update_critic = CriticUpdate(
+                optimizer_steps["critic"], config.critic, actor, length_scale, job.total_steps
+            )
 
-        rewards = batch.on_last_tokens(scores_of(rollouts))
-        if algorithm.use_kl_in_reward:
-            assert batch.ref_log_probs is not None
-            old = batch.rollout_log_probs if bypass else batch.trainer_log_probs
-            rewards, kl_metrics = self.kl_penalty.apply(rewards, old, batch.ref_log_probs, batch.mask)
-            metrics.add_all("actor", kl_metrics)
-        if has_old and not bypass:
-            batch.kept = correction.kept_tokens(batch.gaps, batch.mask, algorithm.rollout_correction)
-        self._estimate_advantages(batch, rewards, baselines() if baselines else None, metrics)
+    def run(self, step: int, metrics: StepMetrics) -> list[Rollout]:
+        roles, algorithm = self.roles, self.algorithm
+        plan = self.plan if step >= self.critic_warmup else self.warmup_plan
 
-        if config.needs_critic:
-            self.updates.update_critic(batch, step, metrics)
-        if trains_actor:
-            self.updates.update_actor(batch, step, has_old, metrics)
-        self.agreement.watch(batch, step)
-        metrics.describe(batch, rollouts, rewards, config)
-        self.collector.finish_ahead(metrics)
+        # Sync the weights and generate. The reward workers then score the responses in the background.
+        rollouts, wait_for_rewards = self.collector.collect(step, metrics)
+        if not rollouts:  # Dynamic sampling kept no group, or every row was bad.
+            wait_for_rewards()
+            self.dump.write(step, [])
+            return []
+        self.log_prob_check.before_first_update(roles, rollouts, step)
+        if plan.computes_baselines:
+            wait_for_baselines = self.collector.submit_baselines(rollouts, step, metrics)
+        if plan.is_async:
+            self.collector.submit_next_rollout(step + 1, metrics)
+
+        if plan.recomputes_old_log_probs:
+            compute_old_log_probs(roles.actor, rollouts, metrics, plan.records_routes)
+        if plan.computes_ref_log_probs:
+            compute_ref_log_probs(roles.ref, rollouts, metrics)
+        elif plan.skips_ref_log_probs:
+            metrics.count_saved_tokens("ref", groups_of(rollouts))
+        if plan.uses_critic:
+            compute_values(roles.critic, rollouts, metrics)
+
+        wait_for_rewards()
+        self.dump.write(step, rollouts)
+        if plan.computes_baselines:
+            wait_for_baselines()
+        if plan.applies_kl_penalty:
+            apply_kl_penalty(rollouts, self.kl_controller, algorithm.rollout_correction, metrics)
+        if plan.applies_rejection:
+            apply_rejection(rollouts, algorithm.rollout_correction)
+        with metrics.timer("adv"):
+            compute_advantages(rollouts, algorithm, plan.uses_critic)
+
+        if plan.uses_critic:
+            self.update_critic(rollouts, step, metrics)
+        if plan.updates_actor:
+            self.update_actor(rollouts, step, plan, metrics)
+
+        self.log_prob_check.after_update(rollouts, step)
+        correction = algorithm.rollout_correction if self.logs_mismatch else None
+        metrics.add_all(batch_metrics(rollouts, self.data, correction, plan.uses_critic))
+        self.collector.wait_for_next_rollout(metrics)
         return rollouts
 
-    def state(self) -> dict[str, Any]:
-        """All that one step hands to the next, the models aside. The rate and the draws follow from the step."""
+    def check_health(self, step: int) -> None:
+        self.guard.check(step)
+
+    def validate(self, step: int, metrics: StepMetrics) -> ValidationResult:
+        return self.validator.validate(step, metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        # The learning rate and the sampling seeds follow from the step's number.
         return {
-            "data_position": self.collector.position(),
-            "filter_has_kept": self.collector.has_kept,
-            "kl_coefficient": self.kl_penalty.coefficient,
-            "nonfinite_steps": self.health.bad_steps,
-            "rewards": self.roles.tally.state(),
+            **self.collector.state_dict(),
+            "kl_coefficient": self.kl_controller.coefficient,
+            "nonfinite_steps": self.guard.bad_steps,
+            "rewards": self.roles.reward.aggregator.state_dict(),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.collector.order.seek(*state["data_position"])
-        self.collector.has_kept = state["filter_has_kept"]
-        if self.config.algorithm.kl_ctrl.type == "adaptive":
-            self.kl_penalty.coefficient = state["kl_coefficient"]
-        self.health.bad_steps = state["nonfinite_steps"]
-        self.roles.tally.restore(state["rewards"])
+    def save(self, folder: Path, step: int) -> None:
+        self.collector.save_next_rollout(folder, step + 1)
 
-    def _reference_pass(self, batch: Experience, metrics: StepMetrics) -> None:
-        with metrics.timer("ref"):
-            result = self.roles.ref.infer(batch.groups)
-        batch.ref_log_probs = batch.join(output.log_probs for output in result.outputs)
-        metrics.count("perf/computed_tokens", result.tokens)
-
-    def _value_pass(self, batch: Experience, metrics: StepMetrics) -> None:
-        with metrics.timer("values"):
-            result = self.roles.critic.infer(batch.groups)
-        batch.values = batch.join(output.values for output in result.outputs)
-        metrics.count("perf/computed_tokens", result.tokens)
-
-    def _estimate_advantages(
-        self, batch: Experience, rewards: Tensor, baselines: Tensor | None, metrics: StepMetrics
-    ) -> None:
-        with metrics.timer("adv"):
-            values = None if batch.values is None else batch.values.double()
-            inputs = AdvantageInput(rewards, batch.kept, batch.group_size, values, baselines)
-            batch.advantages, batch.returns = (tensor.float() for tensor in estimate(inputs, self.config.algorithm))
+    def load(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.description["loop"]
+        if self.algorithm.kl_ctrl.type == "adaptive":
+            self.kl_controller.coefficient = state["kl_coefficient"]
+        self.guard.bad_steps = state["nonfinite_steps"]
+        self.roles.reward.aggregator.load_state_dict(state["rewards"])
+        self.collector.load_state_dict(state)
+        if self.plan.is_async:
+            self.collector.load_next_rollout(checkpoint.folder, checkpoint.step + 1)

@@ -1,192 +1,179 @@
-"""Draws a step's prompts, and has them answered and scored."""
+"""Collects a step's rollouts: draws prompts, syncs the weights, generates, and submits the responses for scoring."""
 
 import contextlib
 import functools
-import itertools
-import logging
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from torch import Tensor
-
-from conf.errors import RunFailure
 from trainer.data.rows import Row
 from trainer.data.sampler import RowSampler
-from trainer.experience import Rollout, scores_of
+from trainer.experience import Rollout, Sample, samples_of
 from trainer.job import Job
 from trainer.metrics.step import StepMetrics
-from trainer.rewards.shaping import is_tied, with_overlong_penalty
-from trainer.roles.data_loader import Batch, BatchFuture, DataLoader, RowFailure
+from trainer.rewards.shaping import apply_overlong_penalty
+from trainer.roles.data_loader import RowFailure
+from trainer.roles.reward_group import RewardWorkerGroup
+from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.worker_groups import Roles
-from trainer.step.pending_rollout import read_ahead, write_ahead
+from trainer.step.dynamic_sampling import GroupFilter
+from trainer.step.pending_rollout import load_responses, save_responses
+from trainer.step.prompts import PromptPrefetcher
 from trainer.step.sampling_params import training_sampling
 from workers.batch import Group
 from workers.cluster.group import Pending
-
-log = logging.getLogger(__name__)
-
-# Without a limit on rounds, the filter gives up after this many in a row that keep nothing.
-MAX_FRUITLESS_ROUNDS = 10
-# A run whose filter keeps nothing in its first steps would never learn. Later it means that the rows are mastered.
-MAX_FIRST_EMPTY_STEPS = 5
+from workers.rollout.engine import SamplingParams
 
 
-class Generation(NamedTuple):
-    """A batch that the engine was given."""
+class PendingRollout(NamedTuple):
+    """A batch of prompts that the engine has been given."""
 
-    position: tuple[int, int]  # Of the order, before these rows.
+    data_position: tuple[int, int]  # The sampler's position before it drew these rows.
     rows: list[Row]
     groups: Pending[list[Group]]
 
 
-class Round(NamedTuple):
-    """A batch that was answered, while its rewards may still be under way."""
-
-    rows: list[Row]
-    groups: list[Group]
-    scoring: Pending[list[Rollout]]
+def _already_scored() -> None:
+    """Stands for the wait for rewards when dynamic sampling has done the waiting."""
 
 
-class Collector:
-    def __init__(self, job: Job, roles: Roles, loader: DataLoader) -> None:
-        self.job = job
-        self.roles = roles
-        self.loader = loader
-        self.config = config = job.config
-        self.order = RowSampler(
-            len(job.train_rows), config.data.train_batch_size, config.data.shuffle, config.trainer.seed
+@dataclass
+class RolloutCollector:
+    """Produces each step's rollouts. In an asynchronous run, the engine works on the next step's meanwhile."""
+
+    prompts: PromptPrefetcher
+    engine: RolloutWorkerGroup
+    rewards: RewardWorkerGroup
+    sampling: SamplingParams
+    shape_rewards: Callable[[list[Sample]], None]
+    group_filter: GroupFilter
+    total_steps: int
+    is_async: bool
+    saves_checkpoints: bool
+    returns_experts: bool  # Under routing replay R3, the engine reports the experts that it chose.
+    _pending: PendingRollout | None = None
+
+    @classmethod
+    def from_job(cls, job: Job, roles: Roles) -> Self:
+        config, data = job.config, job.config.data
+        sampler = RowSampler(len(job.train_rows), data.train_batch_size, data.shuffle, config.trainer.seed)
+        return cls(
+            prompts=PromptPrefetcher(roles.loader, job.train_rows, sampler),
+            engine=roles.rollout,
+            rewards=roles.reward,
+            sampling=training_sampling(config),
+            shape_rewards=functools.partial(
+                apply_overlong_penalty, config=config.reward.reward_kwargs, max_response_length=data.max_response_length
+            ),
+            group_filter=GroupFilter(config.algorithm.filter_groups, data.train_batch_size, job.total_steps),
+            total_steps=job.total_steps,
+            is_async=config.is_async,
+            saves_checkpoints=config.trainer.save_freq > 0,
+            returns_experts=config.replay_mode == "R3",
         )
-        self.has_kept = False
-        self._has_experts = config.replay_mode == "R3"
-        self._next_batch: BatchFuture | None = None
-        self._ahead: Generation | None = None
 
-    def collect(self, step: int, metrics: StepMetrics) -> Round:
-        """What to train on. The filter may leave nothing."""
-        if self.config.algorithm.filter_groups.enable:
-            kept = self._collect_untied(step, metrics)
-            collected = Round([rollout.row for rollout in kept], [rollout.group for rollout in kept], lambda: kept)
+    def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Rollout], Pending[None]]:
+        """Returns the rollouts to train on, which may be none, and a function that waits for their rewards."""
+
+        def scored_round(number: int) -> list[Rollout]:
+            rollouts = self._generate(step, number, metrics)
+            self._submit_rewards(rollouts, step, metrics)()
+            return rollouts
+
+        if self.group_filter.config.enable:
+            rollouts = self.group_filter.fill_batch(scored_round, step, metrics)
+            self.group_filter.check_progress(step, self.prompts.sampler.batches_drawn)
+            wait_for_rewards: Pending[None] = _already_scored
         else:
-            collected = self._round(step, 1, metrics)
-        metrics.count("training/epoch", self.order.epoch)
-        return collected
+            rollouts = self._generate(step, 1, metrics)
+            wait_for_rewards = self._submit_rewards(rollouts, step, metrics)
+        metrics.count("training/epoch", self.prompts.sampler.epoch)
+        return rollouts, wait_for_rewards
 
-    def start_baselines(self, rows: list[Row], groups: list[Group], step: int, metrics: StepMetrics) -> Pending[Tensor]:
-        """ReMax's, [groups]: the score of one more, greedy, response to each prompt."""
-        greedy = replace(training_sampling(self.config, step, 1), n=1, temperature=0.0)
+    def submit_baselines(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
+        """Generates ReMax's greedy response to each prompt. The returned function sets its score as `baseline`."""
         with metrics.timer("gen_max"):
-            scoring = self._start_scoring(rows, self.roles.generate([own.prompt for own in groups], greedy), step)
+            sampling = replace(self._sampling(step, 1), n=1, temperature=0.0)
+            groups = self.engine.generate([rollout.prompt for rollout in rollouts], sampling)
+        greedy = list(map(Rollout.from_group, [rollout.row for rollout in rollouts], groups))
+        wait_for_rewards = self._submit_rewards(greedy, step, metrics)
 
-        def scores() -> Tensor:
-            with metrics.timer("reward"):
-                return scores_of(scoring())
+        def set_baselines() -> None:
+            wait_for_rewards()
+            for rollout, greedy_rollout in zip(rollouts, greedy, strict=True):
+                (rollout.baseline,) = greedy_rollout.scores
 
-        return scores
+        return set_baselines
 
-    def start_ahead(self, step: int, metrics: StepMetrics) -> None:
-        """Has the present weights generate the first round of `step`, the next one."""
-        if step <= self.job.total_steps:
-            self._ahead = self._start_round(step, 1, metrics)
-            self._start_decoding(metrics)
-        elif self.config.trainer.save_freq > 0:  # So that a run which is extended equals a longer one.
+    def submit_next_rollout(self, next_step: int, metrics: StepMetrics) -> None:
+        """Starts generating the next step's first round with the current weights, so it is one step off-policy."""
+        if next_step <= self.total_steps:
+            self._pending = self._submit(next_step, 1, metrics)
+            with metrics.timer("gen"):
+                self.prompts.start_preprocessing()
+        elif self.saves_checkpoints:  # A run that is later extended must equal one that was longer from the start.
             with contextlib.suppress(RowFailure):  # This run never trains on those rows.
-                self._ahead = self._start_round(step, 1, metrics)
+                self._pending = self._submit(next_step, 1, metrics)
 
-    def finish_ahead(self, metrics: StepMetrics) -> None:
-        """No call is under way between steps, so validating and saving find the engine free."""
-        if self._ahead:
+    def wait_for_next_rollout(self, metrics: StepMetrics) -> None:
+        """Waits for `submit_next_rollout`, so that validation and saving find the engine free between steps."""
+        if self._pending:
             with metrics.timer("gen"):
-                self._ahead.groups()
+                self._pending.groups()
 
-    def position(self) -> tuple[int, int]:
-        """In the rows. A round ahead is not used up yet, so a run that lacks its responses draws it again."""
-        return self._ahead.position if self._ahead else self.order.position()
+    def save_next_rollout(self, folder: Path, next_step: int) -> None:
+        if self._pending:
+            save_responses(folder, self._pending.groups(), self._sampling(next_step, 1), self.returns_experts)
 
-    def save_ahead(self, folder: Path, step: int) -> None:
-        if self._ahead:
-            write_ahead(folder, self._ahead.groups(), training_sampling(self.config, step, 1), self._has_experts)
-
-    def load_ahead(self, folder: Path, step: int) -> None:
-        """Once the order is back at the checkpoint's position."""
-        if not self.config.is_async or step > self.job.total_steps:
+    def load_next_rollout(self, folder: Path, next_step: int) -> None:
+        """Takes the next step's responses from a checkpoint, if it has them. Call `load_state_dict` first."""
+        if next_step > self.total_steps:
             return
-        position, self._next_batch = self.order.position(), self._start_loading()
-        _, prompts = self._next_batch.result()
-        if groups := read_ahead(folder, prompts, training_sampling(self.config, step, 1), self._has_experts):
-            self._ahead = Generation(position, self._draw(step)[0], lambda: groups)
+        position, (rows, prompts) = self.prompts.sampler.position(), self.prompts.peek()
+        if groups := load_responses(folder, prompts, self._sampling(next_step, 1), self.returns_experts):
+            self.prompts.draw(prefetch=next_step < self.total_steps)
+            self._pending = PendingRollout(position, rows, lambda: groups)
 
-    def _round(self, step: int, number: int, metrics: StepMetrics) -> Round:
-        if self.config.is_async:
-            metrics.add("training/staleness", float(self._ahead is not None))
-        generation, self._ahead = self._ahead or self._start_round(step, number, metrics), None
-        metrics.count("data/skipped_rows", self.config.data.train_batch_size - len(generation.rows))
+    def state_dict(self) -> dict[str, Any]:
+        # A pending rollout's rows do not count as used, so a run that cannot load its responses draws them again.
+        position = self._pending.data_position if self._pending else self.prompts.sampler.position()
+        return {"data_position": position, "filter_has_kept": self.group_filter.has_kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.prompts.sampler.seek(*state["data_position"])
+        self.group_filter.has_kept = state["filter_has_kept"]
+
+    def _generate(self, step: int, round_number: int, metrics: StepMetrics) -> list[Rollout]:
+        """Returns one batch of unscored rollouts: the pending one if there is one, and otherwise a new one."""
+        if self.is_async:
+            metrics.add("training/staleness", float(self._pending is not None))
+        pending, self._pending = self._pending or self._submit(step, round_number, metrics), None
+        metrics.count("data/skipped_rows", self.prompts.sampler.batch_size - len(pending.rows))
         with metrics.timer("gen"):
-            groups = generation.groups()
-        self._start_decoding(metrics)
-        with metrics.timer("reward"):
-            return Round(generation.rows, groups, self._start_scoring(generation.rows, groups, step))
+            groups = pending.groups()
+            self.prompts.start_preprocessing()
+        return list(map(Rollout.from_group, pending.rows, groups))
 
-    def _start_round(self, step: int, number: int, metrics: StepMetrics) -> Generation:
+    def _submit(self, step: int, round_number: int, metrics: StepMetrics) -> PendingRollout:
         with metrics.timer("update_weights"):
-            self.roles.sync_weights()
+            self.engine.sync_weights()
         with metrics.timer("gen"):
-            position = self.order.position()
-            rows, prompts = self._draw(step)
-            groups = self.roles.start_generating(prompts, training_sampling(self.config, step, number))
-        return Generation(position, rows, functools.cache(groups))
+            position = self.prompts.sampler.position()
+            rows, prompts = self.prompts.draw(prefetch=step < self.total_steps)
+            return PendingRollout(position, rows, self.engine.submit(prompts, self._sampling(step, round_number)))
 
-    def _draw(self, step: int) -> Batch:
-        batch = (self._next_batch or self._start_loading()).result()
-        self.order.batches_drawn += 1
-        self._next_batch = self._start_loading() if step < self.job.total_steps else None
-        return batch
+    def _submit_rewards(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
+        with metrics.timer("reward"):
+            pending = self.rewards.submit(rollouts, step)
 
-    def _start_decoding(self, metrics: StepMetrics) -> None:
-        """The next batch is read while this one generates, and decoded while it trains."""
-        if self._next_batch:
-            with metrics.timer("gen"):
-                self._next_batch.hand_over()
-
-    def _start_loading(self) -> BatchFuture:
-        return self.loader.start(self.job.train_rows, self.order.upcoming())
-
-    def _start_scoring(self, rows: list[Row], groups: list[Group], step: int) -> Pending[list[Rollout]]:
-        scoring = self.roles.start_scoring(rows, groups, step)
-        shaping, limit = self.config.reward.reward_kwargs, self.config.data.max_response_length
-        return lambda: [with_overlong_penalty(rollout, shaping, limit) for rollout in scoring()]
-
-    def _collect_untied(self, step: int, metrics: StepMetrics) -> list[Rollout]:
-        settings, wanted = self.config.algorithm.filter_groups, self.config.data.train_batch_size
-        kept: list[Rollout] = []
-        fruitless = 0
-        for number in itertools.count(1):
-            scoring = self._round(step, number, metrics).scoring
+        def wait() -> None:
             with metrics.timer("reward"):
-                rollouts = scoring()
-            untied = [rollout for rollout in rollouts if not is_tied(rollout, settings.metric)]
-            kept += untied
-            fruitless = 0 if untied else fruitless + 1
-            metrics.count("train/num_gen_batches", 1)
-            metrics.count("train/discarded_groups", len(rollouts) - len(untied))
-            if rollouts:  # Every row may have been skipped.
-                metrics.add("train/unfiltered_score/mean", scores_of(rollouts).mean().item())
-            if len(kept) >= wanted:
-                break
-            if number == settings.max_num_gen_batches or (
-                settings.max_num_gen_batches <= 0 and fruitless == MAX_FRUITLESS_ROUNDS
-            ):
-                log.warning(
-                    "Step %d trains on %d of %d groups: in %d rounds all others tied. The rows may be too easy or "
-                    "too hard; algorithm.filter_groups.max_num_gen_batches allows more rounds.",
-                    *(step, len(kept), wanted, number),
-                )
-                break
-        self.has_kept |= bool(kept)
-        if not self.has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.job.total_steps):
-            raise RunFailure(
-                f"In {self.order.batches_drawn} rounds every group tied, so nothing was trained. Check the reward, "
-                "or raise algorithm.filter_groups.max_num_gen_batches if the rows are very hard."
-            )
-        metrics.count("train/kept_groups", min(len(kept), wanted))
-        return kept[:wanted]
+                pending()
+                self.shape_rewards(samples_of(rollouts))
+            metrics.count_all(self.rewards.aggregator.take_counts())
+
+        return wait
+
+    def _sampling(self, step: int, round_number: int) -> SamplingParams:
+        return replace(self.sampling, step=step, stream=round_number)

@@ -1,19 +1,19 @@
-"""The engine's settings for each kind of draw."""
+"""Builds the engine's sampling parameters from the config.
+
+The caller sets `step`, and for training `stream`, the round of generation from 1. Validation uses stream 0.
+"""
 
 from conf.schema import Config
 from workers.rollout.engine import SamplingParams
 
-_VALIDATION_STREAM = 0  # Training's streams are its rounds of generation, from 1.
 
-
-def training_sampling(config: Config, step: int, round_number: int) -> SamplingParams:
+def training_sampling(config: Config) -> SamplingParams:
     rollout = config.actor_rollout_ref.rollout
     return SamplingParams(
         n=rollout.n,
         max_tokens=config.data.max_response_length,
         seed=config.sampling_seed,
-        step=step,
-        stream=round_number,
+        step=0,
         temperature=rollout.temperature,
         top_k=rollout.top_k,
         top_p=rollout.top_p,
@@ -23,14 +23,13 @@ def training_sampling(config: Config, step: int, round_number: int) -> SamplingP
     )
 
 
-def validation_sampling(config: Config, step: int) -> SamplingParams:
+def validation_sampling(config: Config) -> SamplingParams:
     settings = config.actor_rollout_ref.rollout.val_kwargs
     return SamplingParams(
         n=settings.n,
         max_tokens=settings.max_response_length or config.data.max_response_length,
         seed=config.sampling_seed,
-        step=step,
-        stream=_VALIDATION_STREAM,
+        step=0,
         temperature=settings.temperature if settings.do_sample else 0.0,
         top_k=settings.top_k,
         top_p=settings.top_p,

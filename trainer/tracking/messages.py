@@ -64,7 +64,7 @@ class Client(Protocol):
     return.
     """
 
-    place: str  # Tells the user where to find the run: a URL, or a command.
+    location: str  # Tells the user where to find the run: a URL, or a command.
 
     def log(self, entry: Entry) -> None: ...
 

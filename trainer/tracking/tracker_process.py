@@ -27,7 +27,7 @@ def serve(name: str, start_timeout_s: float, inbox: BinaryIO, answer: Callable[[
     signal.setitimer(signal.ITIMER_REAL, start_timeout_s)
     client: Client = module.Client(setup)
     signal.alarm(0)
-    answer(STARTED + client.place)
+    answer(STARTED + client.location)
     while isinstance(message := _receive(inbox), Entry):
         try:
             client.log(message)

@@ -81,7 +81,7 @@ class Watchdog:
         progress.tick()
 
     @contextlib.contextmanager
-    def over(self, executor: Executor) -> Iterator[MonitoredExecutor]:
+    def monitor(self, executor: Executor) -> Iterator[MonitoredExecutor]:
         """Yields a monitored wrapper of `executor`, and ends the workers started through it when the context ends.
 
         A worker's failure leaves the context as a `WorkerError`, or as a `RunFailure` if a restart cannot help.

@@ -20,7 +20,7 @@ Arguments = TypeVarTuple("Arguments")
 Pending = Callable[[], T]
 
 
-def together(*calls: Pending[Any]) -> None:
+def wait_for_all(*calls: Pending[Any]) -> None:
     """Waits for several calls at once, and raises as soon as any of them fails.
 
     It is for calls in different pools that depend on each other: after one has failed, the others may never return.

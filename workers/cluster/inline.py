@@ -16,13 +16,13 @@ class InlinePool:
     """A pool of one rank in the driver's process. `send` runs the call to its end before it returns."""
 
     def __init__(self) -> None:
-        self.host = WorkerProcess(rank=0)
+        self.process = WorkerProcess(rank=0)
 
     def __len__(self) -> int:
         return 1
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        results = [getattr(self.host, action)(role, *rank_arguments) for rank_arguments in arguments]
+        results = [getattr(self.process, action)(role, *rank_arguments) for rank_arguments in arguments]
         return lambda: results
 
     def cause_of_death(self, rank: int) -> str:
@@ -59,7 +59,7 @@ class InlineExecutor:
 
     def release(self) -> None:
         """Closes and drops every worker. Under Ray their processes would end; here the process outlives the run."""
-        for process in (self.rewards.host, self.models.host):
+        for process in (self.rewards.process, self.models.process):
             for worker in process.workers.values():
                 if hasattr(worker, "close"):
                     worker.close()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def is_own_cluster(address: str | None) -> bool:
+def starts_local_cluster(address: str | None) -> bool:
     """Returns whether this Ray address means starting a local cluster, as opposed to joining a running one."""
     return address in (None, "", "local")
 
@@ -21,10 +21,10 @@ def prepare_environment(address: str | None) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # With auto-connect, a thread's call after shutdown would start a cluster without these rules.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-    if is_own_cluster(address) or str(address).startswith(("127.", "localhost:")):
+    if starts_local_cluster(address) or str(address).startswith(("127.", "localhost:")):
         # Despite its name, this is the switch on every system between loopback and the outward address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    if is_own_cluster(address):
+    if starts_local_cluster(address):
         # Left to itself, Ray saves a token under the temporary HOME below, where workers never find it.
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -25,7 +25,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from conf.errors import ConfigError, RunFailure, suggest
 from conf.schema import RayInitConfig
 from workers.cluster.group import Pending, Pool, PoolShape, T
-from workers.cluster.loopback import bootstrap_home, is_own_cluster
+from workers.cluster.loopback import bootstrap_home, starts_local_cluster
 from workers.cluster.ray_actors import DeviceWorkerProcess, NodeWatcher, RayObjectRef, RayWorkerProcess
 from workers.cluster.ray_lifetime import children_in_own_groups, guard_raylet
 from workers.cluster.worker_process import CallFailure
@@ -262,7 +262,7 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
         raise ConfigError(f"Ray's runtime_env has no field {name}.{suggest(name, RuntimeEnv.known_fields)}")
     with contextlib.ExitStack() as stack:
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        if is_own_cluster(config.address):
+        if starts_local_cluster(config.address):
             home = stack.enter_context(bootstrap_home())
             guards = stack.enter_context(contextlib.ExitStack())
             stack.callback(ray.shutdown)

@@ -35,7 +35,7 @@ class CallFailure(WorkerError):
         return self.details
 
 
-class SharedError(OSError):
+class CollectiveIOError(OSError):
     """An I/O error that every rank raises, although it happened only on `rank`."""
 
     rank: int
@@ -99,7 +99,7 @@ class WorkerProcess:
             raise
         except (Exception, SystemExit) as error:
             # The error travels as text, since its class may not exist in the driver.
-            rank = error.rank if isinstance(error, SharedError) else self.rank
+            rank = error.rank if isinstance(error, CollectiveIOError) else self.rank
             raise CallFailure(rank, traceback.format_exc().strip()) from error
         finally:
             if self.heartbeat:

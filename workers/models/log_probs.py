@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.device import widens_products
+from workers.device import has_fp32_matmul_output
 
 
 def chunked_log_probs(
@@ -18,7 +18,7 @@ def chunked_log_probs(
 def _distribution(head: nn.Module, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Log-probs and probabilities, each fp32 [chunk, vocabulary]. No third such tensor exists."""
     weight: Any = head.weight
-    if widens_products(hidden):  # In bf16, a logit of 20 is rounded by up to 0.06.
+    if has_fp32_matmul_output(hidden):  # In bf16, a logit of 20 is rounded by up to 0.06.
         logits = torch.mm(hidden.detach(), weight.T, out_dtype=torch.float32)
     else:
         logits = head(hidden.detach()).float()
@@ -32,7 +32,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where `total` is fp32 and the factors may be 16-bit."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif widens_products(left):
+    elif has_fp32_matmul_output(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right

@@ -1,8 +1,9 @@
-"""Packs groups into one row without padding: `[prompt, r1 ... rn]` for each."""
+"""Packs groups into one sequence without padding, as `[prompt, response 1, ..., response n]` for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,19 +17,21 @@ from workers.models.routing import FREE
 
 @dataclass(frozen=True)
 class DecoderInput:
+    """The tokens and images of a packed sequence, or of one rank's shard of it."""
+
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [axes, tokens]
     image_mask: Tensor  # [tokens] bool
-    images: tuple[VisionInput, ...]  # In the order of their slots.
-    # Those of the images' tokens that fill the slots: fewer than all where a rank has only part of a row.
+    images: tuple[VisionInput, ...]  # In the order in which they appear.
+    # The range of the images' tokens that `image_mask` covers. It is set if the sequence is a shard.
     image_tokens: range | None = None
-    experts: Tensor | None = None  # uint8 [tokens, layers, experts a token], to replay
-    first_token: int = 0  # Where it starts in the whole row.
+    experts: Tensor | None = None  # uint8 [tokens, layers, experts per token], for routing replay
+    first_token: int = 0  # Where this shard starts in the whole sequence.
 
-    def stretch(self, start: int, length: int, family: Family) -> "DecoderInput":
-        """Padded past the end. An image across a boundary passes the tower on both sides, and each keeps its own."""
+    def shard(self, start: int, length: int, family: Family) -> "DecoderInput":
+        """Returns `length` tokens from `start`, padded past the end. An image on a boundary is in both shards."""
 
-        def own(per_token: Tensor, padding: int = 0) -> Tensor:
+        def cut(per_token: Tensor, padding: int = 0) -> Tensor:
             part = per_token[..., start : start + length]
             return pad(part, (0, length - part.shape[-1]), value=padding)
 
@@ -43,39 +46,42 @@ class DecoderInput:
                 images.append(image)
             seen += size
         return DecoderInput(
-            token_ids=own(self.token_ids),
-            positions=own(self.positions),
-            image_mask=own(self.image_mask),
+            token_ids=cut(self.token_ids),
+            positions=cut(self.positions),
+            image_mask=cut(self.image_mask),
             images=tuple(images),
             image_tokens=range(first - skipped, last - skipped),
-            experts=None if self.experts is None else own(self.experts.movedim(0, -1), FREE).movedim(-1, 0),
+            experts=None if self.experts is None else cut(self.experts.movedim(0, -1), FREE).movedim(-1, 0),
             first_token=self.first_token + start,
         )
 
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """A micro-batch as the model takes it: one packed sequence, its attention layout and its labels."""
+
     inputs: DecoderInput
     layout: AttentionLayout
     labels: Tensor  # [response tokens]
-    predictors: Tensor  # [response tokens]: the row's token whose hidden state predicts each label
+    predictors: Tensor  # [response tokens]: the index of the token whose hidden state predicts each label
     in_response: Tensor  # [responses, longest] bool
 
     def by_response(self, per_label: Tensor) -> Tensor:
-        """[response tokens] -> [responses, longest], zero past each response's end."""
+        """Reshapes [response tokens] to [responses, longest], with zeros past each response's end."""
         return per_label.new_zeros(self.in_response.shape).masked_scatter(self.in_response, per_label)
 
 
 def packed_length(group: Group) -> int:
-    """A response's last token predicts nothing, so it is never fed."""
+    """Returns a group's length when packed. Each response's last token predicts nothing, so it is left out."""
     return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
 
 
 def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBatch:
+    """Packs groups on a device. Each response's positions continue from its prompt's."""
     token_ids, positions, image_mask = [], [], []
     experts: list[Tensor] = []
-    labels: list[int] = []
-    predictors: list[int] = []
+    labels: list[Tensor] = [torch.zeros(0, dtype=torch.long)]  # A prefill has no response.
+    predictors = labels.copy()
     filled = 0
     for group in groups:
         prompt = group.prompt
@@ -83,20 +89,20 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
         positions.append(prompt.positions)
         image_mask.append(prompt.image_mask)
         routed = [prompt.experts, *(response.experts for response in group.responses)]
-        experts += [own for own in routed if own is not None]
+        experts += [routes for routes in routed if routes is not None]
         filled += len(prompt)
         prompt_end, start = filled - 1, prompt.next_position
         for response in group.responses:
             fed = len(response) - 1
-            token_ids.append(torch.tensor(response.token_ids[:fed], dtype=torch.long))
+            labels.append(torch.from_numpy(response.token_ids.astype(np.int64)))
+            token_ids.append(labels[-1][:fed])
             positions.append(torch.arange(start, start + fed).expand(len(prompt.positions), -1))
             # A sampled placeholder is an ordinary token.
             image_mask.append(torch.zeros(fed, dtype=torch.bool))
-            labels += response.token_ids
-            predictors += [prompt_end, *range(filled, filled + fed)]
+            predictors += [torch.tensor([prompt_end]), torch.arange(filled, filled + fed)]
             filled += fed
 
-    runs = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
+    group_lengths = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
     lengths = [len(response) for group in groups for response in group.responses]
     inputs = DecoderInput(
         token_ids=torch.cat(token_ids).to(device),
@@ -107,8 +113,8 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
     )
     return PackedBatch(
         inputs=inputs,
-        layout=FlashLayout.of(runs, device) if flash else PackedLayout.of(runs, device),
-        labels=torch.tensor(labels, dtype=torch.long, device=device),
-        predictors=torch.tensor(predictors, dtype=torch.long, device=device),
+        layout=FlashLayout.of(group_lengths, device) if flash else PackedLayout.of(group_lengths, device),
+        labels=torch.cat(labels).to(device),
+        predictors=torch.cat(predictors).to(device),
         in_response=(torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]).to(device),
     )

@@ -15,14 +15,14 @@ from workers.reward.registry import RewardSpec
 
 
 class Scorer:
-    """One reward, ready to call. A class is constructed here, once."""
+    """Adapts one verl, slime or ms-swift reward to a common call. A reward class is instantiated here, once."""
 
-    def __init__(self, spec: RewardSpec, facts: RunSettings, loop: asyncio.AbstractEventLoop) -> None:
-        self.spec, self.facts, self.loop = spec, facts, loop
+    def __init__(self, spec: RewardSpec, run: RunSettings, loop: asyncio.AbstractEventLoop) -> None:
+        self.spec, self.run, self.loop = spec, run, loop
         self.convention = spec.convention
         settings = {
-            **dict.fromkeys(("max_completion_length", "rollout_max_response_len"), facts.max_response_length),
-            **dict.fromkeys(("num_generations", "n_samples_per_prompt"), facts.group_size),
+            **dict.fromkeys(("max_completion_length", "rollout_max_response_len"), run.max_response_length),
+            **dict.fromkeys(("num_generations", "n_samples_per_prompt"), run.group_size),
             "reward_key": None,
             **spec.kwargs,
         }
@@ -34,23 +34,23 @@ class Scorer:
             self.function = spec.code(**{**{name: offered[name] for name in wanted if name in offered}, **spec.kwargs})
 
     def score(self, requests: list[RewardRequest]) -> list[RewardResult]:
-        """A batched call that fails gives every request its failure."""
+        """Returns one result for each request. If a batched call fails, every request gets that failure."""
         if self.convention in ("verl", "slime"):
-            results = self._settle([lambda request=request: self._call_one(request) for request in requests])  # type: ignore[misc]
+            results = self._run_all([lambda request=request: self._call_one(request) for request in requests])  # type: ignore[misc]
         else:
-            (batch,) = self._settle([lambda: self._call_batch(requests)])
+            (batch,) = self._run_all([lambda: self._call_batch(requests)])
             if isinstance(batch, BaseException):
                 batch = [batch] * len(requests)
             if not hasattr(batch, "__len__") or len(batch) != len(requests):
                 message = f"It returned {batch!r:.200} for {len(requests)} responses. Return a list with one each."
                 return [RewardResult(failure="invalid", message=message)] * len(requests)
             results = list(batch)
-        return [self._read(result) for result in results]
+        return [self._parse_result(result) for result in results]
 
-    def _settle(self, calls: list[Callable[[], Any]]) -> list[Any]:
-        """Each call's result or exception. Coroutines run together."""
+    def _run_all(self, calls: list[Callable[[], Any]]) -> list[Any]:
+        """Returns each call's result or exception. Coroutines run concurrently."""
 
-        async def together(results: list[Any]) -> list[Any]:
+        async def gather(results: list[Any]) -> list[Any]:
             async def finish(result: Any) -> Any:
                 return await result if inspect.isawaitable(result) else result
 
@@ -62,11 +62,11 @@ class Scorer:
                 results.append(call())  # Outside the loop: a plain function may start one of its own.
             except Exception as error:
                 results.append(error)
-        return self.loop.run_until_complete(together(results)) if any(map(inspect.isawaitable, results)) else results
+        return self.loop.run_until_complete(gather(results)) if any(map(inspect.isawaitable, results)) else results
 
     def _call_one(self, request: RewardRequest) -> Any:
         if self.convention == "slime":
-            return self.function(self.args, _sample(request))
+            return self.function(self.args, _slime_sample(request))
         # Copies: the responses of a group would otherwise see each other's changes.
         return self.function(
             data_source=request.problem.data_source,
@@ -78,7 +78,7 @@ class Scorer:
 
     def _call_batch(self, requests: list[RewardRequest]) -> Any:
         if self.convention == "slime_group":
-            return self.function(self.args, list(map(_sample, requests)))
+            return self.function(self.args, list(map(_slime_sample, requests)))
         rows = list(map(_swift_row, requests))
         parameters = list(inspect.signature(self.function).parameters.values())[1:]
         named = [
@@ -89,10 +89,10 @@ class Scorer:
         # A column that only another file has is still a column.
         required = [parameter.name for parameter in named if parameter.default is parameter.empty]
         keywords: dict[str, Any] = {
-            name: [row.get(name) for row in rows] for name in set(required).union(self.facts.columns, *rows)
+            name: [row.get(name) for row in rows] for name in set(required).union(self.run.columns, *rows)
         }
         keywords["trainer_state"] = SimpleNamespace(
-            global_step=requests[0].problem.step, max_steps=self.facts.total_steps
+            global_step=requests[0].problem.step, max_steps=self.run.total_steps
         )
         if not inspect.isclass(self.spec.code):
             keywords |= self.spec.kwargs
@@ -101,7 +101,7 @@ class Scorer:
         keywords.pop("completions", None)
         return self.function([request.response for request in requests], **keywords)
 
-    def _read(self, result: Any) -> RewardResult:
+    def _parse_result(self, result: Any) -> RewardResult:
         if isinstance(result, BaseException):
             kind = "timeout" if isinstance(result, TimeoutError) else "exception"
             return RewardResult(failure=kind, message="".join(traceback.format_exception(result)))
@@ -116,7 +116,7 @@ class Scorer:
         return RewardResult(numbers.pop(key), numbers, is_plain_number=not isinstance(result, Mapping))
 
 
-def _sample(request: RewardRequest) -> Sample:
+def _slime_sample(request: RewardRequest) -> Sample:
     problem = request.problem
     metadata = problem.columns.get("metadata")
     return Sample(
@@ -124,7 +124,7 @@ def _sample(request: RewardRequest) -> Sample:
         response=request.raw_response,
         label=copy.deepcopy(problem.answer),
         metadata=copy.deepcopy({**problem.extra_info, **(metadata if isinstance(metadata, dict) else {})}),
-        tokens=problem.prompt_ids + request.response_ids,
+        tokens=problem.prompt_ids + request.response_ids.tolist(),
         response_length=len(request.response_ids),
         status=Sample.Status.TRUNCATED if request.truncated else Sample.Status.COMPLETED,
     )
@@ -140,13 +140,13 @@ def _swift_row(request: RewardRequest) -> dict[str, Any]:
             problem.answer if problem.columns.get("solution") is None else problem.columns["solution"]
         ),
         "messages": [{"role": role, "content": text} for role, text in turns],
-        "response_token_ids": request.response_ids,
+        "response_token_ids": request.response_ids.tolist(),
         "is_truncated": request.truncated,
     }
 
 
 def _as_number(value: Any) -> float | None:
-    """Python, NumPy and torch scalars count; text such as a predicted answer does not."""
+    """Returns a finite Python, NumPy or torch scalar as a float, and None for anything else, numeric text included."""
     if isinstance(value, str | bytes):
         return None
     try:

@@ -1,16 +1,18 @@
-"""What travels to and from the reward workers."""
+"""The messages between the driver, the reward workers and the reward functions' processes."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 FAILURE_KINDS = ("timeout", "crash", "exception", "invalid")
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A row, shared by the requests of its group."""
+    """What reward functions may read about a dataset row. All requests of a group refer to the same one."""
 
-    where: str
+    where: str  # The file and the row number, for error messages.
     data_source: str
     answer: Any
     extra_info: dict[str, Any]
@@ -23,23 +25,41 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class TokenizedGroup:
+    """A group as the driver sends it to a reward worker, which decodes the responses."""
+
+    problem: Problem
+    response_ids: list[np.ndarray]  # int32 [tokens] for each response
+    truncated: list[bool]
+
+
+@dataclass(frozen=True)
 class RewardRequest:
+    """One decoded response, to be scored by a reward function."""
+
     problem: Problem
     response: str
-    raw_response: str  # With its special tokens.
-    response_ids: list[int]
+    raw_response: str  # The text with its special tokens. It is decoded only if a slime reward is in use.
+    response_ids: np.ndarray  # int32 [tokens]
     truncated: bool
 
 
 @dataclass(frozen=True)
 class RewardResult:
-    """One reward's verdict on one response. With neither value nor failure, the reward does not apply."""
+    """What one reward function gave for one response. With neither value nor failure, the reward does not apply."""
 
     value: float | None = None
     details: dict[str, float] = field(default_factory=dict)
     is_plain_number: bool = False
     failure: str | None = None  # One of FAILURE_KINDS.
     message: str = ""
+
+
+class ScoredGroup(NamedTuple):
+    """A reward worker's answer to a `TokenizedGroup`."""
+
+    texts: list[str]  # The decoded responses, without special tokens.
+    results: list[list[RewardResult]]  # Indexed by response, then by reward function.
 
 
 @dataclass(frozen=True)
@@ -49,4 +69,4 @@ class RunSettings:
     max_response_length: int
     group_size: int
     total_steps: int
-    columns: frozenset[str]  # That any row has.
+    columns: frozenset[str]  # The names of all columns that any row has.

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.reward_schema import RewardConfig
 from workers.liveness.heartbeat import environment_for_child, forget_child, start_child_heartbeat
-from workers.output import outlive_readers
+from workers.output import ignore_broken_pipes
 from workers.reward.adapters import Scorer
 from workers.reward.messages import RewardRequest, RewardResult, RunSettings
 from workers.reward.registry import resolve_rewards
@@ -121,7 +121,7 @@ class Sandbox:
 
 def _serve(connection: Connection) -> None:
     """Loads the rewards in the child, and answers the parent's requests until the connection closes."""
-    outlive_readers()
+    ignore_broken_pipes()
     start_child_heartbeat("sandbox")
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

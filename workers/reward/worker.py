@@ -1,14 +1,16 @@
-"""The reward role. It sees to it that one response's failure costs no other its score."""
+"""The reward role: decodes responses, and calls the reward functions on them."""
 
 import inspect
 import itertools
 from dataclasses import replace
 
+from tokenizers import Tokenizer
+
 from conf.errors import RunFailure
 from conf.reward_schema import RewardConfig
 from workers.cluster.worker_process import WorkerProcess
 from workers.liveness import progress
-from workers.reward.messages import RewardRequest, RewardResult, RunSettings
+from workers.reward.messages import RewardRequest, RewardResult, RunSettings, ScoredGroup, TokenizedGroup
 from workers.reward.registry import RewardSpec, resolve_rewards
 from workers.reward.sandbox import Sandbox, Scorers
 
@@ -17,44 +19,65 @@ BATCH = 64
 # After so many hangs and crashes, if they are most of the calls so far, waiting out the rest is pointless.
 MAX_LOST_CALLS = 16
 
-Place = tuple[int, int]  # Group and response.
+ResponseIndex = tuple[int, int]  # The index of a group, and of a response in it.
 
 
 class RewardWorker:
-    def __init__(self, worker_process: WorkerProcess, config: RewardConfig, facts: RunSettings) -> None:
+    """Scores groups of responses. A reward that fails on one response does not cost the others their scores."""
+
+    def __init__(
+        self, worker_process: WorkerProcess, config: RewardConfig, settings: RunSettings, tokenizer: Tokenizer
+    ) -> None:
+        self.tokenizer = tokenizer
         self.specs = resolve_rewards(config)
-        self.scorers = Scorers(config, facts) if config.timeout_s is None else Sandbox(config, facts)
+        self.scorers = Scorers(config, settings) if config.timeout_s is None else Sandbox(config, settings)
+
+    def decode_and_score(self, groups: list[TokenizedGroup]) -> list[ScoredGroup]:
+        requests = list(map(self._decode, groups))
+        texts = ([request.response for request in group] for group in requests)
+        return list(map(ScoredGroup, texts, self.score(requests)))
 
     def score(self, groups: list[list[RewardRequest]]) -> list[list[list[RewardResult]]]:
-        """By group, response and reward."""
-        outcomes = [[[RewardResult()] * len(self.specs) for _ in group] for group in groups]
+        """Calls every reward function. The results are indexed by group, response and reward."""
+        all_results = [[[RewardResult()] * len(self.specs) for _ in group] for group in groups]
         for reward, spec in enumerate(self.specs):
-            # Only ms-swift's rewards read the pictures, and every call copies what it is sent.
+            # Only ms-swift's rewards read the images, and every call copies what it is sent.
             sent = groups if spec.convention == "swift" else list(map(_without_media, groups))
             calls, done, lost = _calls(spec, groups), 0, 0
             while calls:
-                places = calls.pop(0)
-                results = self.scorers.score(reward, [sent[group][response] for group, response in places])
+                indices = calls.pop(0)
+                results = self.scorers.score(reward, [sent[group][response] for group, response in indices])
                 progress.tick()
-                if len(places) > 1 and spec.convention != "slime_group" and all(result.failure for result in results):
+                if len(indices) > 1 and spec.convention != "slime_group" and all(result.failure for result in results):
                     # Find out whose failure it was. Whole groups first: a reward may rank within them.
-                    by_group = [list(own) for _, own in itertools.groupby(places, key=lambda place: place[0])]
-                    calls[:0] = by_group if len(by_group) > 1 else [[place] for place in places]
+                    by_group = [list(members) for _, members in itertools.groupby(indices, key=lambda index: index[0])]
+                    calls[:0] = by_group if len(by_group) > 1 else [[index] for index in indices]
                     continue
-                for (group, response), result in zip(places, results, strict=True):
-                    outcomes[group][response][reward] = result
+                for (group, response), result in zip(indices, results, strict=True):
+                    all_results[group][response][reward] = result
                 done, lost = done + 1, lost + (results[0].failure in ("timeout", "crash"))
                 if lost >= MAX_LOST_CALLS and 2 * lost > done:
                     raise RunFailure(
                         f"The reward {spec.label} hung or crashed in {lost} of {done} calls. {results[0].message}"
                     )
-        return outcomes
+        return all_results
 
     def close(self) -> None:
         self.scorers.close()
 
+    def _decode(self, group: TokenizedGroup) -> list[RewardRequest]:
+        needs_raw = any(spec.convention.startswith("slime") for spec in self.specs)
+        requests = []
+        for token_ids, truncated in zip(group.response_ids, group.truncated, strict=True):
+            ids = token_ids.tolist()
+            raw = self.tokenizer.decode(ids, skip_special_tokens=False) if needs_raw else ""
+            requests.append(RewardRequest(group.problem, self.tokenizer.decode(ids), raw, token_ids, truncated))
+        progress.tick()
+        return requests
 
-def _calls(spec: RewardSpec, groups: list[list[RewardRequest]]) -> list[list[Place]]:
+
+def _calls(spec: RewardSpec, groups: list[list[RewardRequest]]) -> list[list[ResponseIndex]]:
+    """Divides the responses that a reward applies to into calls: one each, a group each, or batches."""
     routed = [
         [(number, response) for response in range(len(group))]
         for number, group in enumerate(groups)
@@ -63,12 +86,12 @@ def _calls(spec: RewardSpec, groups: list[list[RewardRequest]]) -> list[list[Pla
     if spec.convention == "slime_group":
         return routed
     if spec.convention != "swift" and not inspect.iscoroutinefunction(spec.code):
-        return [[place] for places in routed for place in places]
-    calls: list[list[Place]] = []
-    for places in routed:
+        return [[index] for indices in routed for index in indices]
+    calls: list[list[ResponseIndex]] = []
+    for indices in routed:
         if not calls or len(calls[-1]) >= BATCH:
             calls.append([])
-        calls[-1] += places
+        calls[-1] += indices
     return calls
 
 

@@ -1,4 +1,4 @@
-"""What the roles ask of a training backend. All ranks of a pool make each call together."""
+"""The interface that the FSDP2 and Megatron backends implement, and the update logic that they share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from workers.batch import Objective, Output
+from workers.batch import Output
 from workers.liveness import progress
 from workers.models.families.base import Grid
 from workers.models.routing import Routes
@@ -22,85 +24,92 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class RankUpdate(Generic[Output]):
-    outputs: list[Output]  # From before the step, as `score` gives them.
-    shares: dict[str, float]  # Of the objective's metrics and of `loss`, summed over this rank's micro-batches.
-    grad_norm: float  # Of the whole gradient, before clipping.
+class RankUpdate:
+    """What one rank reports about an optimizer step."""
+
+    outputs: list[np.ndarray]  # The model's outputs before the step, in the form that `infer` returns.
+    metrics: dict[str, float]  # The objective's metrics and `loss`, summed over this rank's micro-batches.
+    grad_norm: float  # The norm of the whole gradient, before clipping.
     applied: bool  # False if the loss or the gradient was not finite; then no weight or moment changed.
-    cache_misses: list[Grid]  # Of the images that a frozen tower computed, for want of cached features.
+    cache_misses: list[Grid]  # The images that a frozen vision tower had to compute, for the FLOP count.
 
 
-class Losses(Generic[Output]):
-    """Applies the objective to one micro-batch after another, and keeps what the driver wants of them."""
+class LossAccumulator:
+    """Evaluates each micro-batch's objective, and collects the outputs and metrics for the driver."""
 
-    def __init__(self, objective: Objective[Output], scale: float) -> None:
-        self.objective: Objective[Output] = objective
+    def __init__(self, scale: float) -> None:
         self.scale = scale
-        self.outputs: list[Output] = []
-        self.shares = {"loss": 0.0}
+        self.outputs: list[np.ndarray] = []
+        self.metrics = {"loss": 0.0}
 
     def add(self, batch: MicroBatch, output: Output) -> Tensor:
-        """What to go backward from."""
+        """Returns the micro-batch's scaled loss, to call `backward` on."""
         progress.tick()
-        loss = output[0][:0].sum()  # A zero that depends on the model: every rank goes back through it.
+        loss = output[0][:0].sum()  # A zero that depends on the model, so that a dummy batch runs backward too.
         if batch.groups:
-            own_loss, shares = self.objective(batch.responses, output)
-            loss = loss + own_loss
-            for name, share in {**shares, "loss": own_loss}.items():
-                self.shares[name] = self.shares.get(name, 0.0) + share.item()
-            self.outputs.append(on_host(output))
+            assert batch.objective
+            term, metrics = batch.objective(output)
+            loss = loss + term
+            for name, value in {**metrics, "loss": term}.items():
+                self.metrics[name] = self.metrics.get(name, 0.0) + value.item()
+            self.outputs.append(without_padding(output, batch))
         return loss * self.scale
 
 
 class TrainingBackend(ABC, Generic[Output]):
+    """Holds one rank's shard of a model and of its optimizer. All ranks of a pool make each call together."""
+
     spec: ModelSpec
     rank: RankContext
     loss_scale: LossScale
 
     @abstractmethod
-    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
-        """One output for each micro-batch that has responses; on the host and without gradient.
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
+        """Runs the model without gradient, and returns `without_padding` of each micro-batch that has responses.
 
-        To `routes` it adds, for every micro-batch, the experts that this rank's tokens went to.
+        If `routes` is given, the experts that this rank's tokens went to are appended to it, for every micro-batch.
         """
 
-    def update(self, batches: Sequence[MicroBatch], objective: Objective[Output], lr: float) -> RankUpdate[Output]:
-        """One optimizer step on one mini-batch, even if it has no micro-batch."""
+    def update(self, batches: Sequence[MicroBatch], lr: float) -> RankUpdate:
+        """Takes one optimizer step on one mini-batch, even if the mini-batch is empty."""
         self.rank.features.missed.clear()
         while True:
-            losses = Losses(objective, self.loss_scale.value)
+            losses = LossAccumulator(self.loss_scale.value)
             grad_norm = self._backward(batches, losses)
             progress.tick()
-            has_finite_loss = all(self.rank.exchange(math.isfinite(losses.shares["loss"])))
+            has_finite_loss = all(self.rank.all_gather(math.isfinite(losses.metrics["loss"])))
             applied = has_finite_loss and math.isfinite(grad_norm)
             self._finish_update(lr if applied else None)
-            self.spec.device.synchronize()  # Or the next phase would be charged with this one's time.
+            self.spec.device.synchronize()  # Otherwise the next phase's timer would include this one's kernels.
             if applied:
                 self.loss_scale.count_update()
-            # An overflow in fp16 costs a second pass, not the update.
+            # After an overflow in fp16 the pass is repeated at a lower loss scale, so the update is not lost.
             if applied or not has_finite_loss or not self.loss_scale.lower():
-                cache_misses = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
-                return RankUpdate(losses.outputs, losses.shares, grad_norm, applied, cache_misses)
+                misses = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
+                return RankUpdate(losses.outputs, losses.metrics, grad_norm, applied, misses)
 
     @abstractmethod
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """These weights, whole, on the device and in the type that they compute in."""
+        """Returns the named weights unsharded, on the device and in the compute dtype."""
 
     @abstractmethod
-    def save(self, folder: Path, with_optimizer: bool) -> None: ...
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        """Writes this rank's shards of the weights, and optionally of the optimizer's state."""
 
     @abstractmethod
     def load(self, folder: Path) -> None:
-        """What `save` wrote, under any layout and either backend."""
+        """Loads what `save` wrote, under any parallel layout and by either backend."""
 
     @abstractmethod
-    def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
-        """Leaves the whole gradient, clipped and without the loss scale. Returns its norm before clipping."""
+    def _backward(self, batches: Sequence[MicroBatch], losses: LossAccumulator) -> float:
+        """Accumulates, unscales and clips the gradient, and returns its norm before clipping."""
 
     @abstractmethod
     def _finish_update(self, lr: float | None) -> None:
-        """Steps, if there is a rate, and drops the gradient."""
+        """Steps the optimizer, unless `lr` is None, and frees the gradient."""
 
 
-def on_host(output: Output) -> Output:
-    return type(output)(*(tensor.detach().cpu() for tensor in output))
+def without_padding(output: Output, batch: MicroBatch) -> np.ndarray:
+    """Copies a micro-batch's output to the host, as [the output's fields, the tokens of all its responses]."""
+    padded = torch.stack(tuple(output)).detach().cpu().numpy()
+    return np.concatenate([padded[:, index, :length] for index, length in enumerate(batch.response_lengths)], axis=1)

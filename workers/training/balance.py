@@ -1,88 +1,98 @@
-"""Deals a pass's groups to the data-parallel ranks, so that they finish together and meet in every collective."""
+"""Dispatches a batch to the data-parallel ranks, so that they have equal work and equally many micro-batches."""
 
 import heapq
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from workers.batch import Group, Prompt, Response
+from workers.batch import Group, Objective, Prompt, Response
 from workers.buckets import even_slices
 from workers.models.families import Family
 from workers.models.packing import packed_length
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
-# A layer does about 24 x hidden^2 operations a token and 4 x hidden a pair of tokens. This is at hidden 4096.
+# A layer does about 24 x hidden^2 operations a token and 4 x hidden a pair of tokens. This is their ratio at 4096.
 PAIRS_PER_TOKEN = 6 * 4096
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    groups: list[Group]  # Empty on a rank that has run out, and only keeps the others company.
-    responses: list[int]  # Where each stands among the pass's responses.
-    any_rank_has_images: bool  # In the micro-batch that it runs at the same time.
+    """The groups that one rank computes in one forward pass."""
+
+    groups: list[Group]  # Empty if the rank has run out of work. It then runs a dummy, to join the collectives.
+    responses: list[int]  # The index of each of its responses in the whole batch.
+    any_rank_has_images: bool  # Whether any rank has an image in the micro-batch that it runs at the same time.
+    objective: Objective[Any] | None = None  # The loss of its responses, in an update.
+
+    @property
+    def response_lengths(self) -> list[int]:
+        return [len(response) for group in self.groups for response in group.responses]
 
 
 @dataclass(frozen=True)
 class GroupSlice:
-    """Some responses of a group, with its prompt."""
+    """Some consecutive responses of a group, with its prompt."""
 
     group: Group
-    first: int  # Where its first response stands among the pass's.
+    first: int  # The index of its first response in the whole batch.
 
 
 def dummy_group(family: Family) -> Group:
-    """What a rank computes when it has run out."""
+    """Returns a group of one prompt token and one response token, for a rank that has run out of work."""
     token_ids = torch.zeros(1, dtype=torch.long)
-    no_slots = token_ids.bool()
-    prompt = Prompt(0, token_ids, no_slots, family.positions(no_slots, []), images=())
-    return Group(prompt, (Response([0], [0.0], [False]),))
+    image_mask = token_ids.bool()
+    prompt = Prompt(0, token_ids, image_mask, family.positions(image_mask, []), images=())
+    return Group(prompt, (Response.sampled([0], [0.0], ()),))
 
 
 def cost(group: Group) -> float:
-    """In tokens, with attention converted to them."""
+    """Estimates the work of a group, as its packed tokens plus its attention converted to tokens."""
     prompt = len(group.prompt)
     pairs = prompt**2 / 2 + sum(len(response) * (prompt + len(response) / 2) for response in group.responses)
     return packed_length(group) + pairs / PAIRS_PER_TOKEN
 
 
 def dispatch(groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_prefix: bool) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches. All have equally many."""
-    parts = split_for(groups, ranks)
-    shares = [[parts[index] for index in share] for share in balance([cost(part.group) for part in parts], ranks)]
-    cut = [micro_batches([part.group for part in share], limit, share_prefix) for share in shares]
-    places = [
-        iter([part.first + offset for part in share for offset in range(len(part.group.responses))]) for share in shares
+    """Returns each rank's micro-batches. Empty ones are added so that all ranks have equally many."""
+    slices = split_for_ranks(groups, ranks)
+    partitions = [[slices[index] for index in part] for part in balance([cost(item.group) for item in slices], ranks)]
+    batches_by_rank = [micro_batches([item.group for item in part], limit, share_prefix) for part in partitions]
+    indices_by_rank = [
+        iter([item.first + offset for item in part for offset in range(len(item.group.responses))])
+        for part in partitions
     ]
     dispatched: list[list[MicroBatch]] = [[] for _ in range(ranks)]
-    for together in itertools.zip_longest(*cut, fillvalue=[]):
-        has_images = any(group.prompt.images for batch in together for group in batch)
-        for own, batch, remaining in zip(dispatched, together, places, strict=True):
-            own.append(MicroBatch(batch, [next(remaining) for group in batch for _ in group.responses], has_images))
+    for concurrent in itertools.zip_longest(*batches_by_rank, fillvalue=[]):
+        has_images = any(group.prompt.images for batch in concurrent for group in batch)
+        for rank, batch in enumerate(concurrent):
+            responses = [next(indices_by_rank[rank]) for group in batch for _ in group.responses]
+            dispatched[rank].append(MicroBatch(batch, responses, has_images))
     return dispatched
 
 
 def balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """Each rank's items, in their own order. The costliest goes first, each to the rank that has least."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    """Partitions items greedily, the costliest first to the least loaded rank. Returns each rank's indices, sorted."""
+    partitions: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, rank = loads[0]
-        shares[rank].append(index)
+        partitions[rank].append(index)
         heapq.heapreplace(loads, (load + costs[index], rank))
-    return list(map(sorted, shares))
+    return list(map(sorted, partitions))
 
 
-def split_for(groups: Sequence[Group], ranks: int) -> list[GroupSlice]:
-    """Groups stay whole unless a rank would go without: each further part computes the prompt again."""
-    pieces = [1] * len(groups)
+def split_for_ranks(groups: Sequence[Group], ranks: int) -> list[GroupSlice]:
+    """Splits the costliest groups if there are fewer groups than ranks. Each slice computes the prompt again."""
+    counts = [1] * len(groups)
     for _ in range(ranks - len(groups)):
-        if divisible := [index for index, group in enumerate(groups) if pieces[index] < len(group.responses)]:
-            pieces[max(divisible, key=lambda index: cost(groups[index]) / pieces[index])] += 1
-    parts, first = [], 0
-    for group, count in zip(groups, pieces, strict=True):
-        for own in even_slices(len(group.responses), count):
-            parts.append(GroupSlice(Group(group.prompt, group.responses[own]), first + own.start))
+        if divisible := [index for index, group in enumerate(groups) if counts[index] < len(group.responses)]:
+            counts[max(divisible, key=lambda index: cost(groups[index]) / counts[index])] += 1
+    slices, first = [], 0
+    for group, count in zip(groups, counts, strict=True):
+        for responses in even_slices(len(group.responses), count):
+            slices.append(GroupSlice(Group(group.prompt, group.responses[responses]), first + responses.start))
         first += len(group.responses)
-    return parts
+    return slices

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from workers.cluster.worker_process import SharedError
+from workers.cluster.worker_process import CollectiveIOError
 from workers.liveness import progress
 
 WEIGHTS, OPTIMIZER = "model.", "optimizer."
@@ -80,7 +80,7 @@ def as_os_errors() -> Iterator[None]:
         try:
             yield
         except CheckpointException as error:
-            shared = SharedError(str(error))
+            shared = CollectiveIOError(str(error))
             shared.rank = min(error.failures)
             raise shared from None
         except (EOFError, pickle.UnpicklingError) as error:

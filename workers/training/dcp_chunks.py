@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     values: Tensor
 
     @property
-    def place(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         """The slices that select this block from the whole tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.values.shape, strict=True))
 

@@ -16,7 +16,7 @@ from workers.training.fsdp.backend import FSDPBackend
 def open_backend(
     spec: ModelSpec, rank: RankContext, optim: OptimConfig | None, temperature: float
 ) -> TrainingBackend[Any]:
-    """Without `optim` the model only scores."""
+    """Builds a role's model on this rank with FSDP2 or Megatron. Without `optim` the model is frozen."""
     builder = spec.builder()
     if spec.megatron:
         check_installed(spec.device.kind)

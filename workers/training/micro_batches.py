@@ -9,8 +9,10 @@ from workers.models.packing import packed_length
 
 @dataclass(frozen=True)
 class MicroBatchLimit:
+    """The largest micro-batch, counted either in responses or in packed tokens."""
+
     responses: int | None
-    tokens: int  # Applies when `responses` is None. One response with its prompt may exceed it.
+    tokens: int  # It applies if `responses` is None. A single response with its prompt may exceed it.
 
     def admits(self, groups: Sequence[Group]) -> bool:
         if self.responses is not None:
@@ -19,10 +21,10 @@ class MicroBatchLimit:
 
 
 def micro_batches(groups: Sequence[Group], limit: MicroBatchLimit, share_prefix: bool) -> Iterator[list[Group]]:
-    """Responses keep their order. Each part of a split group carries the prompt."""
+    """Yields micro-batches that keep the responses in order. Each part of a split group has a copy of the prompt."""
     batch: list[Group] = []
     for group in groups:
-        for part in _parts(group, limit) if share_prefix else _unshared(group):
+        for part in _split_to_fit(group, limit) if share_prefix else _one_group_per_response(group):
             if batch and not limit.admits([*batch, part]):
                 yield batch
                 batch = []
@@ -31,11 +33,11 @@ def micro_batches(groups: Sequence[Group], limit: MicroBatchLimit, share_prefix:
         yield batch
 
 
-def _unshared(group: Group) -> list[Group]:
+def _one_group_per_response(group: Group) -> list[Group]:
     return [Group(group.prompt, (response,)) for response in group.responses]
 
 
-def _parts(group: Group, limit: MicroBatchLimit) -> Iterator[Group]:
+def _split_to_fit(group: Group, limit: MicroBatchLimit) -> Iterator[Group]:
     start = 0
     for end in range(1, len(group.responses)):
         if not limit.admits([Group(group.prompt, group.responses[start : end + 1])]):

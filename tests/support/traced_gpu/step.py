@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 from unittest import mock
 
+import numpy as np
 import torch
 
 from conf.schema import Config
@@ -15,9 +16,8 @@ from tests.support.traced_gpu.counts import Counts
 from tests.support.traced_gpu.gpu import TracedGpu
 from tests.support.traced_gpu.runtime import join_fake_ranks
 from tests.support.traced_gpu.workload import Workload
-from trainer.algorithms.aggregation import Totals
+from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.objective import PolicyObjective
-from trainer.experience import Experience
 from trainer.layout.specs import micro_batch_limits, model_specs
 from trainer.roles.engine_setup import EngineSetup
 from trainer.roles.model_group import ModelWorkerGroup
@@ -63,14 +63,14 @@ class _FirstRank:
     """A pool in which only rank 0 exists. All ranks' work has the same shapes, so its results stand for theirs."""
 
     def __init__(self, ranks: int) -> None:
-        self.ranks, self.host = ranks, WorkerProcess(0)
-        self.share = self.host.share
+        self.ranks, self.process = ranks, WorkerProcess(0)
+        self.share = self.process.share
 
     def __len__(self) -> int:
         return self.ranks
 
     def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        result = getattr(self.host, action)(role, *arguments[0])
+        result = getattr(self.process, action)(role, *arguments[0])
         return lambda: [result] * self.ranks
 
 
@@ -78,7 +78,7 @@ class _Roles:
     def __init__(self, gpu: TracedGpu, workload: Workload, config: Config) -> None:
         self.gpu, self.config = gpu, config
         pool = cast(Any, _FirstRank(workload.ranks))  # It has only what a step asks of a pool and an executor.
-        self.workers = workers = pool.host.workers
+        self.workers = workers = pool.process.workers
         specs, limits = model_specs(config), micro_batch_limits(config)
         spec, rollout = specs["actor"], config.actor_rollout_ref.rollout
         meta_model = MetaModel(spec.builder())
@@ -96,7 +96,7 @@ class _Roles:
             self._count_as("prefill", workers["rollout"], "_begin")
         optim = config.actor_rollout_ref.actor.optim
         actors = WorkerGroup("actor", pool, ActorWorker, spec, optim, rollout.temperature, {})
-        self.actor: ModelWorkerGroup[Any] = ModelWorkerGroup(actors, spec, pool, limits["old"], limits["actor"])
+        self.actor = ModelWorkerGroup(actors, spec, pool, limits["old"], limits["actor"])
         self._count_as("optimizer", workers["actor"].backend.optimizer, "clip_gradients", "step")
         if engines:
             bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
@@ -105,16 +105,14 @@ class _Roles:
         if config.needs_reference:
             worker = (LoraRefWorker,) if config.reference_is_actor else (RefWorker, specs["ref"], rollout.temperature)
             references = WorkerGroup("ref", pool, *worker)
-            self.ref: ModelWorkerGroup[Any] = ModelWorkerGroup(
-                references, specs["ref"], pool, limits["ref"], limits["ref"]
-            )
+            self.ref = ModelWorkerGroup(references, specs["ref"], pool, limits["ref"], limits["ref"])
 
     def _count_as(self, phase: str, owner: Any, *methods: str) -> None:
         for name in methods:
             setattr(owner, name, self.gpu.phase(phase)(getattr(owner, name)))
 
     def run_step(self, step: int, workload: Workload, response_length: int) -> dict[str, Counts]:
-        """The workers' part of `Loop.run_step`, with no pass skipped."""
+        """The workers' part of `PPOStep.run`, with no pass skipped."""
         gpu, data, actor = self.gpu, self.config.data, self.config.actor_rollout_ref.actor
         gpu.phases.clear()
         self.rank.enter_step(step)
@@ -124,17 +122,19 @@ class _Roles:
         else:
             response = Response.sampled([0] * response_length, [0.0] * response_length, ())
             responses = (response,) * self.config.actor_rollout_ref.rollout.n
-        batch = Experience.of([Group(prompt, responses) for prompt in prompts])
+        groups, masks = [Group(prompt, responses) for prompt in prompts], [item.loss_mask for item in responses]
         with gpu.phase("old log-probs"):
-            batch.observe(range(len(prompts)), self.actor.infer(batch.groups).outputs)
+            self.actor.infer(groups)
         if self.config.needs_reference:
             with gpu.phase("reference"):
-                batch.ref_log_probs = batch.join(own.log_probs for own in self.ref.infer(batch.groups).outputs)
-        for mini in map(batch.select, batch.mini_batches(workload.groups * workload.ranks)):
-            totals = Totals.of(mini.mask, mini.kept, data.max_response_length)
-            known = (mini.kept, mini.advantages, mini.trainer_log_probs, mini.ref_log_probs)
+                self.ref.infer(groups)
+        size = workload.groups * workload.ranks
+        zeros = [np.zeros(len(mask), np.float32) for mask in masks] * size
+        normalizer = LossNormalizer.count(masks * size, masks * size, data.max_response_length)
+        objective = PolicyObjective(actor, normalizer, masks * size, zeros, zeros, zeros)
+        for start in range(0, len(groups), size):
             with gpu.phase("update"):
-                result = self.actor.update(mini.groups, PolicyObjective(actor, totals, *known), actor.optim.lr)
+                result = self.actor.update(groups[start : start + size], objective, actor.optim.lr)
             assert result.applied
         return {name: gpu.phases[name] for name in PHASES if name in gpu.phases}
 

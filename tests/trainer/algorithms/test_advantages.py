@@ -6,7 +6,13 @@ import torch
 from conf.algorithm_schema import ESTIMATORS, AlgorithmConfig
 from tests.support import formulas
 from tests.support.batches import padded, random_samples
-from trainer.algorithms.advantages import AdvantageInput, estimate
+from trainer.algorithms.advantages import AdvantageInput, find_estimator
+from trainer.algorithms.advantages import estimate as run_estimator
+
+
+def estimate(inputs, config):
+    advantages, returns = run_estimator(find_estimator(config.adv_estimator), inputs, config)
+    return advantages, advantages if returns is None else returns
 
 
 def of_scores(scores, name="grpo", **settings):

@@ -1,15 +1,16 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, AlgorithmConfig, KLControlConfig, RolloutCorrectionConfig
+from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, KLControlConfig, RolloutCorrectionConfig
 from conf.schema import ActorConfig, PolicyLossConfig
 from tests.support import formulas
-from tests.support.batches import padded, random_samples
-from trainer.algorithms.aggregation import Totals
-from trainer.algorithms.kl import KLPenalty, estimate_kl
+from tests.support.batches import padded, ragged, random_samples
+from trainer.algorithms.kl import KLController, estimate_kl
+from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.losses import LossInput, find_policy_loss
 from trainer.algorithms.objective import PolicyObjective, ValueObjective
 from workers.batch import TokenLogProbs, TokenValues
@@ -30,13 +31,13 @@ def plain_settings(loss="vanilla", mode="token-mean", **more):
     return formulas.Settings(loss=loss, aggregation=mode, kl_coef=0.2, entropy_coeff=0.05, **clips, **more)
 
 
-def totals_of(samples):
-    return Totals.of(padded(samples, "real"), padded(samples, "mask"), length_scale=8)
+def normalizer_of(samples):
+    return LossNormalizer.count(ragged(samples, "real"), ragged(samples, "mask"), length_scale=8)
 
 
 def policy_objective(samples, config, **more):
-    tensors = [padded(samples, name) for name in ("mask", "advantages", "old", "ref", "weights")]
-    return PolicyObjective(config, totals_of(samples), *tensors, **more)
+    arrays = [ragged(samples, name) for name in ("mask", "advantages", "old", "ref", "weights")]
+    return PolicyObjective(config, normalizer_of(samples), *arrays, **more)
 
 
 def evaluate(objective, samples, kind, names, split=None):
@@ -44,7 +45,7 @@ def evaluate(objective, samples, kind, names, split=None):
     loss, metrics, gradients = 0, {}, {}
     for responses in split or [range(len(samples))]:
         inputs = [padded([samples[index] for index in responses], name).requires_grad_() for name in names]
-        share, shares = objective(responses, kind(*inputs))
+        share, shares = objective.select(responses)(kind(*inputs))
         share.backward()
         loss += share.item()
         metrics = {name: metrics.get(name, 0) + value.item() for name, value in shares.items()}
@@ -98,7 +99,12 @@ def test_bypass_corrects_against_the_current_policy_in_the_policy_term_only(loss
     bypass = RolloutCorrectionConfig("token", 1.5, False, "token_k1", "0.6_1.6", True, "ppo_clip")
     if loss == "reinforce":
         bypass.loss_type = loss
-    objective = policy_objective(samples, actor_config("vanilla" if loss == "reinforce" else loss), bypass=bypass)
+    objective = policy_objective(
+        samples,
+        actor_config("vanilla" if loss == "reinforce" else loss),
+        correction=bypass,
+        rollout_log_probs=ragged(samples, "old"),
+    )
     correction = {"weight_level": "token", "weight_bounds": (None, 1.5), "rejection": [("token_k1", 0.6, 1.6)]}
     assert_equals_formula(objective, samples, plain_settings(loss, bypass=True, **correction))
 
@@ -106,9 +112,9 @@ def test_bypass_corrects_against_the_current_policy_in_the_policy_term_only(loss
 @pytest.mark.parametrize("mode", AGGREGATIONS)
 def test_the_value_loss_equals_the_plain_formula(mode):
     samples, settings = random_samples(seed=6), formulas.Settings(aggregation=mode, value_clip=0.4)
-    tensors = [padded(samples, name) for name in ("mask", "values", "returns")]
+    arrays = [ragged(samples, name) for name in ("mask", "values", "returns")]
     loss, metrics, gradients = evaluate(
-        ValueObjective(0.4, mode, totals_of(samples), *tensors), samples, TokenValues, ["gaps"]
+        ValueObjective(0.4, mode, normalizer_of(samples), *arrays), samples, TokenValues, ["gaps"]
     )
     tokens, expected, clipped = sum(len(sample["mask"]) for sample in samples), 0, []
     for sample in samples:
@@ -138,8 +144,10 @@ def test_nothing_depends_on_the_split_or_on_the_order_of_groups(loss, mode):
         if loss != "value":
             objective = policy_objective(samples, actor_config(loss, mode))
             return evaluate(objective, samples, TokenLogProbs, ("log_probs", "entropy"), split)
-        tensors = [padded(samples, name) for name in ("mask", "values", "returns")]
-        return evaluate(ValueObjective(0.4, mode, totals_of(samples), *tensors), samples, TokenValues, ["gaps"], split)
+        arrays = [ragged(samples, name) for name in ("mask", "values", "returns")]
+        return evaluate(
+            ValueObjective(0.4, mode, normalizer_of(samples), *arrays), samples, TokenValues, ["gaps"], split
+        )
 
     for seed in range(10):
         chance, samples = random.Random(seed), random_samples(seed)
@@ -157,7 +165,7 @@ def test_the_token_mean_is_over_the_whole_mini_batch(split):
         for length, sign in ((1, 1), (3, -1))
     ]
     objective = PolicyObjective(
-        ActorConfig(), totals_of(samples), *(padded(samples, name) for name in ("mask", "advantages", "old"))
+        ActorConfig(), normalizer_of(samples), *(ragged(samples, name) for name in ("mask", "advantages", "old"))
     )
     loss, _, gradients = evaluate(objective, samples, lambda own: TokenLogProbs(own, own), ["old"], split)
     assert loss == 0.5
@@ -203,9 +211,9 @@ def test_worked_kl_values():
     [("fixed", 0.1, 1), ("adaptive", 0.1, 1.04), ("adaptive", 0.4 / 0.9, 0.98), ("adaptive", 9, 0.96)],
 )
 def test_kl_in_reward(kind, target, factor):
-    penalty = KLPenalty(AlgorithmConfig(kl_ctrl=KLControlConfig(kind, kl_coef=0.5, target_kl=target, horizon=10)))
-    old, mask = torch.tensor([[0.2, 0.4], [0.5, 7.0]], dtype=torch.float64), torch.tensor([[True, True], [True, False]])
-    rewards, metrics = penalty.apply(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), old, torch.zeros(2, 2), mask)
-    assert rewards.flatten().tolist() == pytest.approx([-0.1, 0.8, 0.75, 0])
+    controller = KLController(KLControlConfig(kind, kl_coef=0.5, target_kl=target, horizon=10), "kl")
+    old, mask = np.array([[0.2, 0.4], [0.5, 7.0]]), np.array([[True, True], [True, False]])
+    penalties, metrics = controller.penalties(old, np.zeros((2, 2)), mask)
+    assert np.concatenate(penalties).tolist() == pytest.approx([0.1, 0.2, 0.25, 0])
     assert metrics == pytest.approx({"reward_kl_penalty": (0.3 + 0.5) / 2, "reward_kl_penalty_coeff": 0.5})
-    assert penalty.coefficient == pytest.approx(0.5 * factor)
+    assert controller.coefficient == pytest.approx(0.5 * factor)

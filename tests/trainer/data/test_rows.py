@@ -107,7 +107,7 @@ def test_overlong_rows_are_refused_or_dropped_and_keep_their_numbers(train, refu
 def drawn(order, batches):
     rows = []
     for _ in range(batches):
-        rows += order.upcoming()
+        rows += order.peek()
         order.batches_drawn += 1
     return rows
 

@@ -18,7 +18,7 @@ OWN_ENGINE = "actor_rollout_ref.hybrid_engine=false"
 
 def placed(devices_by_node, *arguments):
     (config,) = compose_runs(["device=gpu", *arguments])
-    fit_to_hardware(config, devices_by_node, "The cluster")
+    config = fit_to_hardware(config, devices_by_node, "The cluster")
     return {role: (shape.nodes, shape.per_node) for role, shape in pool_shapes(config).items()}
 
 
@@ -130,8 +130,8 @@ def test_resharding_and_prefetching_happen_when_asked_for(train, backends, resha
 
 
 def test_a_run_folder_that_a_rank_cannot_see(refused, monkeypatch):
-    def sees(rank, path):
+    def path_exists(rank, path):
         return False
 
-    monkeypatch.setattr(RankContext, "sees", sees)
+    monkeypatch.setattr(RankContext, "path_exists", path_exists)
     assert "a folder that all nodes share" in refused({})

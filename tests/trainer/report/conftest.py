@@ -10,8 +10,8 @@ from PIL import Image
 
 from conf.saved import saved_config
 from conf.schema import Config
+from trainer.metrics.validation import RowResult, validation_metrics
 from trainer.report.__main__ import main
-from trainer.run.validation import RowResult, validation_metrics
 
 
 def write_lines(file, lines):

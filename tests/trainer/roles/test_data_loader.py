@@ -37,14 +37,14 @@ def test_a_rank_need_not_see_the_files_and_still_names_them(train, in_order, tmp
     files = [tmp_path / "good.png", tmp_path / "damaged.png"]
     for file, row in zip(files, [*good(1), damaged()], strict=True):
         file.write_bytes(row["images"][0]["bytes"])
-    begin_here = Preprocessor.begin
+    submit_here = Preprocessor.submit
 
-    def begin(*arguments):
+    def submit(*arguments):
         for file in files:
             file.unlink()
-        begin_here(*arguments)
+        submit_here(*arguments)
 
-    monkeypatch.setattr(Preprocessor, "begin", begin)
+    monkeypatch.setattr(Preprocessor, "submit", submit)
     train(in_order([record("<image>?", [str(file)]) for file in files]), status=1)
     assert f"row 1: cannot read the image {files[1]} (" in capsys.readouterr().err
 

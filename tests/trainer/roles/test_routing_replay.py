@@ -76,7 +76,8 @@ def case(mode, name, changes, *marks):
 def test_the_update_uses_the_recorded_experts_and_the_router_still_learns(train, checkpoint, changes):
     run = train({f"{MODEL}.path": checkpoint(MOE), **TWO_UPDATES, **changes})
     settings = Settings(kl_coef=0.3, mini_batch_prompts=2)
-    assert_run_equals_oracle(run, oracle := ReplayingOracle(checkpoint(MOE), RECORDS, settings))
+    oracle = ReplayingOracle(checkpoint(MOE), RECORDS, settings)
+    assert_run_equals_oracle(run, oracle, gradients_by_norm_only=any("megatron" in key for key in changes))
     assert oracle.changed_choices > 10
     router = "model.language_model.layers.1.mlp.gate.weight"
     assert (run.weights()[router] - load_weights(checkpoint(MOE))[router]).abs().mean() > 5e-4

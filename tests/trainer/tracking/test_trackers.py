@@ -302,7 +302,8 @@ def test_a_sample_shows_a_videos_first_frame_and_outlives_its_files(check, tmp_p
     job = check(samples.write_records(tmp_path / "video.parquet", [record]))
     row = job.train_rows[0]
     rows = [row, replace(row, images=[str(tmp_path / "gone.png")], videos=[], answer={"box": "图"})]
-    rollouts = [Rollout(own, None, ["half a pair: \ud83d"], [SimpleNamespace(score=1)]) for own in rows]
+    sample = SimpleNamespace(text="half a pair: \ud83d", reward=SimpleNamespace(score=1))
+    rollouts = [Rollout(row, None, [sample]) for row in rows]
     shown, without_image = pick_samples(rollouts, 5, job.config.data)
     assert list(map(pixels, shown.images)) == [pixels(clip["video"][0]["bytes"])]
     assert (without_image.images, without_image.answer, shown.response) == ([], '{"box": "图"}', "half a pair: ?")

@@ -16,7 +16,7 @@ from tests.support.trackers import tensorboard_series
 from trainer.checkpoints.store import Checkpoint
 from trainer.main_ppo import main
 from trainer.step import log_prob_check
-from trainer.step.ppo import Loop
+from trainer.step.ppo import PPOStep
 from workers.training.fsdp.backend import FSDPBackend
 
 STEPS = {"trainer.total_training_steps": 3, "data.train_batch_size": 2}
@@ -92,7 +92,7 @@ def test_a_restart_takes_this_runs_checkpoint_whatever_the_resume_mode(train, be
 
 
 def test_the_drivers_own_failure_is_not_tried_again(train, before_call):
-    before_call(Loop, "run_step", (1,), fail)
+    before_call(PPOStep, "run", (1,), fail)
     assert restarts(train({"trainer.max_restarts": 1}, status=1)) == []
 
 
@@ -146,7 +146,7 @@ def test_a_file_that_cannot_grow_costs_no_checkpoint(train, before_call, capsys)
 
 def test_a_full_disk_under_the_drivers_own_files(train, tmp_path, before_call, capsys):
     run = Run(tmp_path / "run")
-    before_call(Loop, "run_step", (1,), lambda: (run.folder / "metrics.jsonl").symlink_to("/dev/full"))
+    before_call(PPOStep, "run", (1,), lambda: (run.folder / "metrics.jsonl").symlink_to("/dev/full"))
     train({"trainer.save_freq": 1}, status=1, into=run)
     assert "Failed: The run's files cannot be written: No space left on device." in capsys.readouterr().err
     assert checkpoints(run) == [] and not list(run.folder.glob(".unfinished*"))
@@ -176,7 +176,7 @@ def test_a_full_disk_costs_no_checkpoint(train, tmp_path, capsys):
 
 
 def test_a_signal_holds_though_the_step_then_fails(train, before_call, capsys):
-    before_call(Loop, "run_step", (1,), lambda: signal.raise_signal(signal.SIGTERM) or fail())
+    before_call(PPOStep, "run", (1,), lambda: signal.raise_signal(signal.SIGTERM) or fail())
     train(status=143)
     assert "The run failed before it could save: 'a planted fault'" in capsys.readouterr().err
 
@@ -191,9 +191,12 @@ def test_a_workers_own_verdict_is_not_tried_again(train, before_call):
 
 @slow
 def test_a_gap_that_only_warns_does_not_end_a_restarted_run(train, before_call, monkeypatch, caplog):
-    gaps = log_prob_check._gaps
+    difference = log_prob_check._difference
     before_call(
-        Loop, "run_step", (2,), lambda: monkeypatch.setattr(log_prob_check, "_gaps", lambda own: gaps(own) + 0.1)
+        PPOStep,
+        "run",
+        (2,),
+        lambda: monkeypatch.setattr(log_prob_check, "_difference", lambda rollout: difference(rollout) + 1),
     )
     before_call(FSDPBackend, "update", (3,), fail)
     assert restarts(train({**STEPS, "trainer.save_freq": 1, "trainer.max_restarts": 1})) == [2]

@@ -154,7 +154,7 @@ def test_inline_a_hang_is_interrupted(train, monkeypatch, capsys):
 
 @pytest.mark.exhaustive
 def test_the_driver_is_watched_too(train, monkeypatch, capsys):
-    monkeypatch.setattr("trainer.step.ppo.estimate", lambda *_: time.sleep(1e6))
+    monkeypatch.setattr("trainer.step.ppo.compute_advantages", lambda *_: time.sleep(1e6))
     train({"trainer.phase_timeout_s": 4, "trainer.max_restarts": 1}, status=1)
     output = capsys.readouterr().err
     assert "Failed: The driver is stuck" in output and "in _estimate_advantages" in output

@@ -64,7 +64,7 @@ def test_a_whole_step_makes_logits_only_for_response_chunks(train):
 
 @pytest.mark.parametrize("on_a_gpu", [False, True])
 def test_in_bf16_the_heads_gradient_is_summed_in_fp32_and_a_gpus_logits_are_not_rounded(monkeypatch, on_a_gpu):
-    monkeypatch.setattr("workers.models.log_probs.widens_products", lambda tensor: on_a_gpu)
+    monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: on_a_gpu)
     torch.manual_seed(0)
     head = torch.nn.Linear(32, 100, bias=False, dtype=torch.bfloat16)
     # Alike, so that each chunk adds the same to the gradient. A sum in bf16 would stop growing after 256 of them.

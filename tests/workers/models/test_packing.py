@@ -36,7 +36,7 @@ def policy_and_prompts(check, tmp_path):
 
 
 def answered(prompt, ids=(11, 12, 13)):
-    return Group(prompt, (Response(list(ids), [0.0] * len(ids), [True] * len(ids)),))
+    return Group(prompt, (Response.sampled(ids, [0.0] * len(ids), ()),))
 
 
 @pytest.mark.parametrize("family", ["tiny_qwen3vl", pytest.param("tiny_qwen25vl", marks=pytest.mark.slow)])

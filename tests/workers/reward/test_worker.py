@@ -87,7 +87,7 @@ def test_weights_routes_and_none(pool, tmp_path, caplog):
     )
     assert [reward.score for reward in rewards] == [2.5, 1, 0, -1]
     assert [len(reward.parts) for reward in rewards] == [2, 3, 0, 1]
-    assert started.tally.take_counts()["rewards/unscored"] == 1
+    assert started.aggregator.take_counts()["rewards/unscored"] == 1
     assert "No reward applies to 1 responses" in caplog.text
 
 

@@ -181,7 +181,7 @@ def test_a_tensor_that_the_engine_does_not_take_is_an_error(rig, oracle, engine,
     """Pitfall 14. Both engines would pass over the bias in silence."""
     bucket = {name: torch.zeros(4, device=rig.engine.device.kind)}
     with pytest.raises(WorkerError, match=f"no place for {name}"):
-        rig.roles.rollout.broadcast(Engine.load_weights, bucket)
+        rig.roles.rollout.workers.broadcast(Engine.load_weights, bucket)
     if engine != "native":
         with pytest.raises(RuntimeError, match="qvk"):
             rig.engine._load(bucket)

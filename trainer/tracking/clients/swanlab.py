@@ -28,9 +28,9 @@ class Client:
                 terminal=swanlab.Settings.Terminal(proxy_type="none"),
             ),
         )
-        self.place = self.run.url if self.run.mode == "online" else self.run.mode
+        self.location = self.run.url if self.run.mode == "online" else self.run.mode
         if self.run.mode == "offline":
-            self.place += f"; `swanlab sync {self.run.dir}` uploads it"
+            self.location += f"; `swanlab sync {self.run.dir}` uploads it"
 
     def log(self, entry: Entry) -> None:
         values: dict[str, Any] = dict(entry.metrics)

@@ -19,7 +19,7 @@ class Client:
     def __init__(self, setup: TrackerSetup) -> None:
         folder = setup.folder / "tensorboard" / setup.run_id
         self.writer = EventFileWriter(str(folder))
-        self.place = f"`tensorboard --logdir {folder}` shows it"
+        self.location = f"`tensorboard --logdir {folder}` shows it"
         # Readers forget what earlier files hold from this step on.
         self._write(setup.first_step, session_log=SessionLog(status=SessionLog.START))
         config = _verbatim("config", json.dumps(setup.config, indent=2, ensure_ascii=False))

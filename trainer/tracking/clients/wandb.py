@@ -40,9 +40,9 @@ class Client:
             mode="offline" if setup.offline else None,
             settings=settings,
         )
-        self.place = f"offline; `wandb sync {self.run.settings.sync_dir}` uploads it"
+        self.location = f"offline; `wandb sync {self.run.settings.sync_dir}` uploads it"
         if not self.run.offline:
-            self.place = self.run.url or "disabled"
+            self.location = self.run.url or "disabled"
         # W&B drops a row whose own step is not above the last, as after a resume from an older checkpoint.
         # So charts go by our step, and W&B's only ever rises. Offline it cannot tell us where it stood.
         self.run.define_metric("*", step_metric=STEP)

@@ -75,7 +75,7 @@ def local_shard(row: PackedBatch, ranks: dist.ProcessGroup, family: Family, mult
     start, end = ranks.rank() * length, (ranks.rank() + 1) * length
     is_own = (start <= row.predictors) & (row.predictors < end)
     return SequenceShard(
-        inputs=row.inputs.stretch(start, length, family),
+        inputs=row.inputs.shard(start, length, family),
         layout=UlyssesLayout(row.layout, tokens, ranks),
         labels=row.labels[is_own],
         predictors=row.predictors[is_own] - start,

@@ -35,7 +35,7 @@ def engine_environment(kind: EngineCapabilities, address: str, meeting_url: str,
             "MASTER_ADDR": store.hostname,
             "MASTER_PORT": str(store.port),
         }
-    return allocator.for_engine(variables, sleeps) | kind.environment
+    return allocator.allocator_environment(variables, sleeps) | kind.environment
 
 
 class EngineProcess:

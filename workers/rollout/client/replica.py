@@ -9,7 +9,7 @@ class Replica:
     """All ranks of the pool make theirs together."""
 
     def __init__(self, rank: RankContext, size: int, ranks_per_node: int) -> None:
-        addresses, devices = zip(*rank.exchange((rank.address(), rank.device.visible_id())), strict=True)
+        addresses, devices = zip(*rank.all_gather((rank.address(), rank.device.visible_id())), strict=True)
         first = rank.index // size * size
 
         def place(index: int) -> tuple[int, int, str]:
@@ -28,5 +28,5 @@ class Replica:
 
     def gather(self, value: T) -> list[T]:
         """Each seat's value, once every rank of the pool has called."""
-        values = self.rank.exchange(value)
+        values = self.rank.all_gather(value)
         return [values[index] for index in self.members]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from conf.errors import RunFailure
-from workers.device import Recorder, Tensors
+from workers.device import GraphCapturer, Tensors
 
 Forward = Callable[..., Tensors]
 # In relative norm. The kernels are the same, so anything beyond rounding is a value that the recording froze.
@@ -13,7 +13,7 @@ MAX_MISMATCH = 0.01
 
 
 class CudaGraphRunner:
-    def __init__(self, record: Recorder) -> None:
+    def __init__(self, record: GraphCapturer) -> None:
         self.record = record
         self.is_checked = False
         self._revision: object = None

@@ -68,7 +68,7 @@ class DecodeBatch:
 
     def results(self) -> list[GenerationOutput]:
         stops = set(self.stops.tolist())
-        rows = zip(self.tokens.tolist(), self.log_probs.tolist(), self.lengths.tolist(), strict=True)
+        rows = zip(self.tokens.cpu().numpy(), self.log_probs.cpu().numpy(), self.lengths.tolist(), strict=True)
         responses = [
             Response.sampled(ids[:length], scores[:length], stops, _kept(self.experts, (number, slice(length - 1))))
             for number, (ids, scores, length) in enumerate(rows)

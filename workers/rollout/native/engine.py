@@ -79,7 +79,7 @@ class NativeEngine(Engine):
                 "Raise actor_rollout_ref.rollout.gpu_memory_utilization, which is %g.",
                 config.gpu_memory_utilization,
             )
-        recorder = None if config.enforce_eager else self.device.recorder(has_experts)
+        recorder = None if config.enforce_eager else self.device.graph_capturer(has_experts)
         self.replayer = CudaGraphRunner(recorder) if recorder else None
 
     def release_device(self) -> None:

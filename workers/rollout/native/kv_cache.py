@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from workers.device import product_in_fp32
+from workers.device import bmm_fp32
 from workers.models.attention.packed import AttentionLayout
 
 # Attention reads a response's cache up to the next multiple of this, so that its shapes seldom change.
@@ -148,7 +148,7 @@ def _scores(query: Tensor, keys: Tensor, bias: Tensor, scale: float) -> Tensor:
     """In fp32, as fused kernels keep them. Rounded to bf16, large ones would open a gap to the trainer."""
     if query.dtype == torch.float32:
         return torch.baddbmm(bias, query, keys, alpha=scale)
-    return bias.add(product_in_fp32(query, keys), alpha=scale)
+    return bias.add(bmm_fp32(query, keys), alpha=scale)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -17,7 +18,7 @@ from workers.models.routing import RoutedLayout, Routes, Routing
 from workers.rank import RankContext
 from workers.specs.model import ModelSpec
 from workers.training import dcp
-from workers.training.backend import Losses, TrainingBackend, on_host
+from workers.training.backend import LossAccumulator, TrainingBackend, without_padding
 from workers.training.balance import MicroBatch
 from workers.training.fsdp.local_batch import local_batch
 from workers.training.fsdp.optimizer import Optimizer
@@ -26,10 +27,12 @@ from workers.training.loss_scale import LossScale
 
 
 class FSDPBackend(TrainingBackend[Output]):
+    """Trains a Transformers model with FSDP2, optionally with Ulysses sequence parallelism."""
+
     def __init__(
         self, root: PackedModel, builder: ModelBuilder, spec: ModelSpec, rank: RankContext, optim: OptimConfig | None
     ) -> None:
-        """`root` is still on the meta device. Without `optim` the model only scores."""
+        """Shards `root`, which is still on the meta device, and loads its weights. Without `optim` it is frozen."""
         self.root = root
         self.spec = spec
         self.rank = rank
@@ -50,21 +53,21 @@ class FSDPBackend(TrainingBackend[Output]):
         self.optimizer = optim and Optimizer(self.trained, optim)
 
     @torch.no_grad()
-    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
-        self._wake()
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
+        self._acquire_device()
         outputs = [self._forward(batch, routes) for batch in batches]
         self._reshard()
-        return [on_host(output) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
+        return [without_padding(output, batch) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
         device, gathered = self.spec.device, {}
         for name in names:
-            # An offloaded shard is cast after its upload. Before it, the host would do that into pageable memory.
-            own = self.weights[name].detach().to(device.kind, non_blocking=True).to(device.compute_dtype)
-            if isinstance(own, DTensor):
-                own = own.full_tensor() if own.device_mesh.size(-1) > 1 else own.to_local()
-            gathered[name] = own
+            # An offloaded shard is cast after its upload, since a cast on the host would unpin it.
+            weight = self.weights[name].detach().to(device.kind, non_blocking=True).to(device.compute_dtype)
+            if isinstance(weight, DTensor):
+                weight = weight.full_tensor() if weight.device_mesh.size(-1) > 1 else weight.to_local()
+            gathered[name] = weight
         return gathered
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
@@ -74,6 +77,7 @@ class FSDPBackend(TrainingBackend[Output]):
         dcp.load(self._state(with_optimizer=True), folder, self.rank.size)
 
     def release_device(self) -> None:
+        """Offloads the weights and the optimizer's state to the host, if the config asks for that."""
         config = self.spec.fsdp
         if config.param_offload and not config.offload_policy:
             # Not `root.to`: FSDP pads a shard on the host as soon as it has it, which may be before its copy ends.
@@ -84,7 +88,7 @@ class FSDPBackend(TrainingBackend[Output]):
         if config.optimizer_offload and self.optimizer:
             self.optimizer.offload(self.spec.device)
 
-    def _wake(self) -> None:
+    def _acquire_device(self) -> None:
         self.rank.acquire_device(self)
         if self._is_offloaded:
             self.root.to(self.spec.device.kind, non_blocking=True)
@@ -92,21 +96,21 @@ class FSDPBackend(TrainingBackend[Output]):
 
     def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:
         progress.tick()
-        row = local_batch(batch, self.root, self.sequence_ranks)
-        if row.inputs.experts is None and routes is None:
-            return self.root(row)
-        routing = Routing(row.inputs.experts)
-        output = self.root(replace(row, layout=RoutedLayout(row.layout, routing)))
+        packed = local_batch(batch, self.root, self.sequence_ranks)
+        if packed.inputs.experts is None and routes is None:
+            return self.root(packed)
+        routing = Routing(packed.inputs.experts)
+        output = self.root(replace(packed, layout=RoutedLayout(packed.layout, routing)))
         if routes is not None:
-            routes.append(routing.report(row.inputs.first_token))
+            routes.append(routing.report(packed.inputs.first_token))
         return output
 
-    def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
+    def _backward(self, batches: Sequence[MicroBatch], losses: LossAccumulator) -> float:
         assert self.optimizer
-        self._wake()
+        self._acquire_device()
         self.root.train()
         for batch in batches:
-            # It has no gradient when only the vision side trains and no rank's rows have an image.
+            # The loss has no gradient if only the vision side trains and no rank has an image.
             if (loss := losses.add(batch, self._forward(batch))).requires_grad:
                 loss.backward()
         self.root.eval()
@@ -120,12 +124,12 @@ class FSDPBackend(TrainingBackend[Output]):
         self.optimizer.adamw.zero_grad()
 
     def _reshard(self) -> None:
-        """Only a backward pass does this by itself."""
+        """Frees the gathered weights. FSDP does that by itself only after a backward pass."""
         for unit in self.units:
             unit.reshard()
 
     def _state(self, with_optimizer: bool) -> dict[str, Tensor]:
-        """A LoRA base is not saved: it is the checkpoint that the run started from."""
+        """Returns the tensors of a checkpoint. Under LoRA the base weights are left out, since they never change."""
         self.rank.acquire_device(self)  # Moments that are made here must be offloaded like any others.
         weights = self.trained if self.spec.config.uses_lora else self.weights
         state = {dcp.WEIGHTS + name: weight.detach() for name, weight in weights.items()}

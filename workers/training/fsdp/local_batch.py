@@ -1,4 +1,4 @@
-"""Turns a micro-batch into the row that this rank computes."""
+"""Packs a micro-batch, and takes this rank's sequence shard of it."""
 
 from dataclasses import replace
 
@@ -13,13 +13,13 @@ from workers.training.balance import MicroBatch, dummy_group
 
 
 def local_batch(batch: MicroBatch, root: PackedModel, sequence_ranks: ProcessGroup | None) -> PackedBatch:
-    """Every rank's row passes the same sharded modules, forward and backward, whatever it holds."""
-    row = pack(batch.groups or [dummy_group(root.family)], root.device.kind, root.uses_flash)
+    """Returns what this rank computes, with dummy inputs where needed to pass the same FSDP modules as the others."""
+    packed = pack(batch.groups or [dummy_group(root.family)], root.device.kind, root.uses_flash)
     if sequence_ranks is not None:
-        row = local_shard(row, sequence_ranks, root.family)
-    if batch.any_rank_has_images and not row.inputs.images and "aligner" not in root.images.cached_parts:
-        # None of its tokens is used, so its gradient is zero.
+        packed = local_shard(packed, sequence_ranks, root.family)
+    if batch.any_rank_has_images and not packed.inputs.images and "aligner" not in root.images.cached_parts:
+        # No token of the blank image is used, so its gradient is zero.
         piece = root.family.blank()
         blank = VisionInput("blank", piece.grid, LocalRef(piece.pixels.numpy()))
-        row = replace(row, inputs=replace(row.inputs, images=(blank,), image_tokens=range(0)))
-    return row
+        packed = replace(packed, inputs=replace(packed.inputs, images=(blank,), image_tokens=range(0)))
+    return packed

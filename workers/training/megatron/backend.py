@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
@@ -19,7 +20,7 @@ from workers.models.packing import pack
 from workers.models.routing import Routes, Routing
 from workers.rank import RankContext
 from workers.specs.model import ModelSpec
-from workers.training.backend import Losses, TrainingBackend, on_host
+from workers.training.backend import LossAccumulator, TrainingBackend, without_padding
 from workers.training.balance import MicroBatch, dummy_group
 from workers.training.loss_scale import LossScale
 from workers.training.megatron import settings
@@ -31,12 +32,12 @@ from workers.training.megatron.weights import Weights
 
 
 class MegatronBackend(TrainingBackend[Output]):
-    """Only the last stage has outputs."""
+    """Trains a model with Megatron-Core. Only the ranks of the last pipeline stage return outputs."""
 
     def __init__(
         self, builder: ModelBuilder, spec: ModelSpec, rank: RankContext, optim: OptimConfig | None, temperature: float
     ) -> None:
-        """Without `optim` the model only scores."""
+        """Builds this rank's pipeline stage and loads its weights. Without `optim` the model is frozen."""
         assert spec.megatron
         self.spec, self.rank, self.config = spec, rank, spec.megatron.config
         self.loss_scale = LossScale(spec.device.compute_dtype)
@@ -58,13 +59,13 @@ class MegatronBackend(TrainingBackend[Output]):
         self._free_gradients()
 
     @torch.no_grad()
-    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[Output]:
-        self._wake()
+    def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
+        self._acquire_device()
         self.stage.eval()
         outputs = []
 
         def keep(batch: MicroBatch, output: Output) -> Tensor:
-            outputs.extend([on_host(output)] if batch.groups else [])
+            outputs.extend([without_padding(output, batch)] if batch.groups else [])
             return output[0].new_zeros(())
 
         self._run_schedule(batches, keep, routes)
@@ -74,31 +75,32 @@ class MegatronBackend(TrainingBackend[Output]):
         return self.weights.gather(names)
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
-        self._wake()
+        self._acquire_device()
         self.moments.restore()
         self.weights.save(folder, self.shards, self.loss_scale if with_optimizer else None)
 
     def load(self, folder: Path) -> None:
-        self._wake()
+        self._acquire_device()
         self.moments.restore()
         self.weights.load(folder, self.shards, self.loss_scale)
 
     def release_device(self) -> None:
+        """Offloads the weights and the optimizer's state to the host, if the config asks for that."""
         weights = list(self.stage.parameters())
         if self.config.optimizer_offload and self.shards:
-            # In fp32 a master is the weight itself.
-            of_weights = {weight.untyped_storage() for weight in weights}
-            own = (tensor for tensor in self.optimizer.tensors() if tensor.untyped_storage() not in of_weights)
-            self.moments.offload(tensor for tensor in own if tensor.device.type == self.spec.device.kind)
+            # In fp32 a master weight is the weight itself.
+            weight_storages = {weight.untyped_storage() for weight in weights}
+            state = (tensor for tensor in self.optimizer.tensors() if tensor.untyped_storage() not in weight_storages)
+            self.moments.offload(tensor for tensor in state if tensor.device.type == self.spec.device.kind)
         if self.config.param_offload:
             self.weights.offloader.offload(weights)
 
-    def _wake(self) -> None:
+    def _acquire_device(self) -> None:
         self.rank.acquire_device(self)
         self.weights.offloader.restore()
 
-    def _backward(self, batches: Sequence[MicroBatch], losses: Losses[Output]) -> float:
-        self._wake()
+    def _backward(self, batches: Sequence[MicroBatch], losses: LossAccumulator) -> float:
+        self._acquire_device()
         self.gradients.restore()
         self.wrapped.zero_grad_buffer()
         self.stage.train()
@@ -124,21 +126,21 @@ class MegatronBackend(TrainingBackend[Output]):
         loss_of: Callable[[MicroBatch, Output], Tensor],
         routes: list[Routes] | None,
     ) -> None:
-        """Megatron's one-forward-one-backward schedule; only forward if gradients are off."""
+        """Runs the micro-batches through Megatron's 1F1B schedule, or only forward if gradients are off."""
         family, context_ranks = self.stage.family, parallel_state.get_context_parallel_group()
 
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
             progress.tick()
             batch = next(remaining)
             flash = self.spec.device.has_flash and self.spec.config.allows_flash
-            row = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
-            row = local_shard(row, context_ranks, family, multiple=stage.tensor_ranks.size())
-            own = stage.own_tokens(row.inputs)
-            routing = Routing(own.experts) if own.experts is not None or routes is not None else None
-            output = stage(row, routing)
+            packed = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
+            packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
+            local = stage.own_tokens(packed.inputs)
+            routing = Routing(local.experts) if local.experts is not None or routes is not None else None
+            output = stage(packed, routing)
             if routing and routes is not None:
-                routes.append(routing.report(own.first_token))
-            # The count of tokens is by what Megatron would divide.
+                routes.append(routing.report(local.first_token))
+            # The 0 is the token count that Megatron would divide by. The objective has divided already.
             return output, lambda output: (loss_of(batch, output), 0, None)
 
         if batches:
@@ -147,7 +149,7 @@ class MegatronBackend(TrainingBackend[Output]):
                 data_iterator=iter(batches),
                 model=[self.stage],
                 num_microbatches=len(batches),
-                seq_length=1,  # Stages tell each other their rows' lengths.
+                seq_length=1,  # Stages tell each other their sequence lengths.
                 micro_batch_size=1,
                 forward_only=not torch.is_grad_enabled(),
             )

@@ -15,7 +15,7 @@ def join_groups(spec: ModelSpec, rank: RankContext) -> None:
     if parallel_state.is_initialized():
         return
     sizes = spec.megatron.sizes
-    rank.join_if_alone()
+    rank.ensure_process_group()
     rank.on_close.callback(parallel_state.destroy_model_parallel)
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=sizes.tensor,

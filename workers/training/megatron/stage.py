@@ -110,7 +110,7 @@ class Stage(nn.Module):
 
     def own_tokens(self, inputs: DecoderInput) -> DecoderInput:
         length = len(inputs.token_ids) // self.tensor_ranks.size()
-        return inputs.stretch(self.tensor_ranks.rank() * length, length, self.family)
+        return inputs.shard(self.tensor_ranks.rank() * length, length, self.family)
 
     def _embed(self, inputs: DecoderInput) -> list[Tensor]:
         """The embeddings, then each DeepStack tap. A rank runs the tower only on the images among its own tokens."""

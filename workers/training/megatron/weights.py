@@ -45,7 +45,7 @@ class Weights:
         own: Counter[str] = Counter()
         for box in self.boxes_spoken_for:
             own[box.name] += math.prod(box.sizes)
-        held = sum(rank.exchange(own), Counter[str]())
+        held = sum(rank.all_gather(own), Counter[str]())
         for name, shape in self.stage.shapes.items():
             if held[name] != math.prod(shape):
                 raise ConfigError(f"Megatron's layers have no place for all of {name}. Use strategy=fsdp2.")
@@ -62,7 +62,7 @@ class Weights:
         """Each rank reads only its own blocks. Masters get the file's values, not those rounded for computing."""
         masters = [piece for shard in shards for piece in self._of_shard(shard, shard.master)]
         for piece in (*self._of_weights(self.names), *masters):
-            rows, *rest = piece.place
+            rows, *rest = piece.slices
             piece.values.copy_(builder.read(piece.name, torch.Size(self.stage.shapes[piece.name]), rows)[:, *rest])
             progress.tick()
 
@@ -74,7 +74,7 @@ class Weights:
         wholes = {name: own.view(self.stage.shapes[name]) for name, own in zip(names, block.split(sizes), strict=True)}
         for piece in self._of_weights({weight for name in names for weight in self._spoken_for[name]}):
             if piece.name in wholes:
-                wholes[piece.name][piece.place] = piece.values
+                wholes[piece.name][piece.slices] = piece.values
         dist.all_reduce(block)
         return wholes
 

@@ -97,7 +97,7 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
     ]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     changes |= {f"{MODEL}.path": SMOLVLM, "data.max_pixels": 65536, "data.max_response_length": 12, f"{ROLLOUT}.n": 2}
-    monkeypatch.setattr("workers.models.log_probs.widens_products", lambda tensor: True)
+    monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True)
     with gpu_stand_ins.flash_on_cpu(), gpu_stand_ins.wide_products_on_cpu(), gpu_stand_ins.TensorCores():
         run = train({**as_a_gpu, **changes, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
     assert check_against_portable.cache_info().currsize == 2  # The tower's heads and the decoder's.

@@ -7,7 +7,7 @@ from tests.support.comparison import BOUND
 from tests.support.gpu_stand_ins import ListRecorder
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
 from tests.support.samples import EACH_FAMILY
-from workers.device import Device, product_in_fp32
+from workers.device import Device, bmm_fp32
 from workers.rollout.native.kv_cache import DecodeLayout
 
 EAGER = {f"{ROLLOUT}.enforce_eager": True}
@@ -16,7 +16,7 @@ EAGER = {f"{ROLLOUT}.enforce_eager": True}
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = ListRecorder()
-    monkeypatch.setattr(Device, "recorder", lambda *_: recorder.record)
+    monkeypatch.setattr(Device, "graph_capturer", lambda *_: recorder.record)
     return recorder
 
 
@@ -64,5 +64,5 @@ def test_a_gpus_scores_are_fp32_without_a_copy_of_the_keys(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     with torch._subclasses.FakeTensorMode():
         keys = torch.empty(3, 32, 64, dtype=torch.bfloat16, device="cuda")
-        scores = product_in_fp32(torch.empty(3, 2, 32, dtype=torch.bfloat16, device="cuda"), keys)
+        scores = bmm_fp32(torch.empty(3, 2, 32, dtype=torch.bfloat16, device="cuda"), keys)
     assert (scores.shape, scores.dtype) == ((3, 2, 64), torch.float32)

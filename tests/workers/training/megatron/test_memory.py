@@ -9,9 +9,8 @@ from tests.support.ranks import ForkedExecutor
 from tests.support.reading import checked_job
 from tests.support.runs import MODEL
 from trainer.metrics.step import StepMetrics
-from trainer.roles.data_loader import DataLoader
 from trainer.roles.worker_groups import Roles
-from trainer.step.ppo import Loop
+from trainer.step.ppo import PPOStep
 from workers.cluster.group import WorkerGroup
 
 KINDS = {"param", "grad", "optimizer"}
@@ -35,9 +34,9 @@ def test_what_is_held_while_the_engine_works_and_what_is_recomputed(one_step, of
     job = checked_job(one_step | changes | {f"{MEGATRON}.{kind}_offload": kind == offloaded for kind in KINDS})
     with contextlib.closing(ForkedExecutor()) as executor:
         roles = Roles(job, executor)
-        roles.start(on_start=lambda workers: None)
+        roles.start()
         gauge = WorkerGroup("gauge", roles.pools["actor"], Gauge)
         gauge.wait_until_started()
-        Loop(job, roles, DataLoader(job, roles.pools["actor"])).run_step(1, StepMetrics(1))
-        roles.sync_weights()
+        PPOStep(job, roles).run(1, StepMetrics(1))
+        roles.rollout.sync_weights()
         assert gauge.broadcast(Gauge.read) == [(KINDS - {offloaded}, [0, 1, 2, *recomputed])]

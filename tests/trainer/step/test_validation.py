@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import ROLLOUT, read_lines
 from tests.support.samples import record, write_records
-from trainer.run.validation import RowResult, validation_metrics
+from trainer.metrics.validation import RowResult, validation_metrics
 
 
 @pytest.fixture

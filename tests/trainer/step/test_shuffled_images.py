@@ -6,7 +6,7 @@ import pytest
 from tests.support.reading import rows_of
 from tests.support.samples import noise, record, write_records
 from trainer.data.prompts import PromptEncoder
-from trainer.run.validation import RowResult, shuffled_image_metrics
+from trainer.metrics.validation import RowResult, shuffled_image_metrics
 from workers.object_ref import LocalRef
 
 

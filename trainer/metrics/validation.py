@@ -1,0 +1,96 @@
+"""The validation metrics, under verl's names, with confidence intervals."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
+from typing import Any, Self
+
+from trainer.experience import Rollout
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class RowResult:
+    """The responses to one validation row, and their scores. It is one line of `val_results/<step>.jsonl`."""
+
+    set: str
+    row: int
+    where: str
+    answer: Any
+    outputs: list[str]
+    values: dict[str, list[float]]  # `reward`, each part of it and each detail, with one number for each response.
+    failed: bool  # Whether a reward failed on any of the responses.
+
+    @classmethod
+    def from_rollout(cls, rollout: Rollout) -> Self:
+        row, rewards = rollout.row, [sample.reward for sample in rollout.samples]
+        values = defaultdict(list)
+        for reward in rewards:
+            for name, value in {**reward.details, **reward.parts}.items():
+                values[name].append(value)
+        texts, failed = [sample.text for sample in rollout.samples], any(reward.failed for reward in rewards)
+        return cls(row.set_name, row.number, row.where, row.answer, texts, {**values, "reward": rollout.scores}, failed)
+
+
+def validation_metrics(results: list[RowResult]) -> dict[str, float]:
+    """Returns each set's means. Its core metric is `acc` if the rewards give one, and otherwise `reward`."""
+    sets = defaultdict(list)
+    for result in results:
+        sets[result.set].append(result)
+    metrics = {}
+    for name, rows in sets.items():
+        k, variables = len(rows[0].outputs), dict.fromkeys(variable for row in rows for variable in row.values)
+        core = "acc" if "acc" in variables else "reward"
+        for variable in variables:
+            samples = [row.values[variable] for row in rows if variable in row.values]
+            per_row = {f"mean@{k}": list(map(fmean, samples))}
+            if variable == "acc" and k > 1:
+                per_row[f"pass@{k}"] = [float(max(values) >= 1) for values in samples]
+            for statistic, values in per_row.items():
+                path = f"{name}/{variable}/{statistic}"
+                metrics[f"{'val-core' if variable == core else 'val-aux'}/{path}"] = fmean(values)
+                if variable == core:
+                    metrics[f"val-aux/{path}/ci_low"], metrics[f"val-aux/{path}/ci_high"] = confidence_interval(values)
+        metrics[f"val-aux/{name}/rows"] = len(rows)
+    return metrics
+
+
+def shuffled_image_metrics(results: list[RowResult], shuffled: list[RowResult]) -> dict[str, float]:
+    """Returns how much each set's core metric falls when its rows get other rows' images, paired by row."""
+    originals = {(result.set, result.row): result for result in results}
+    metrics = {}
+    for name in dict.fromkeys(result.set for result in shuffled):
+        variable = "acc" if any("acc" in result.values for result in results if result.set == name) else "reward"
+        pairs = [
+            (fmean(original.values[variable]), fmean(swapped.values[variable]))
+            for swapped in shuffled
+            if swapped.set == name
+            and (original := originals.get((name, swapped.row)))
+            and variable in original.values.keys() & swapped.values.keys()
+        ]
+        if pairs:
+            path = f"val-aux/{name}/{variable}/mean@{len(shuffled[0].outputs)}"
+            gains = [before - after for before, after in pairs]
+            metrics[f"{path}/shuffled_images"] = fmean(after for _, after in pairs)
+            metrics[f"{path}/shuffled_images/rows"] = len(pairs)
+            metrics[f"{path}/image_gain"] = fmean(gains)
+            metrics[f"{path}/image_gain/ci_low"], metrics[f"{path}/image_gain/ci_high"] = _normal_interval(gains)
+    return metrics
+
+
+def confidence_interval(values: list[float]) -> tuple[float, float]:
+    """Returns the 95% interval of the mean. Give it one value a row: the responses to a row are not independent."""
+    count, mean = len(values), fmean(values)
+    if set(values) <= {0, 1}:  # Wilson's interval, which keeps its coverage near 0 and 1.
+        shrink = 1 + _Z**2 / count
+        centre = (mean + _Z**2 / (2 * count)) / shrink
+        half = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
+        return max(centre - half, 0.0), min(centre + half, 1.0)
+    return _normal_interval(values)
+
+
+def _normal_interval(values: list[float]) -> tuple[float, float]:
+    half = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
+    return fmean(values) - half, fmean(values) + half

@@ -1,0 +1,36 @@
+"""The driver's handle on the reward workers."""
+
+from collections.abc import Sequence
+
+from trainer.data.prompts import PromptEncoder
+from trainer.experience import Rollout
+from trainer.rewards.aggregate import RewardAggregator
+from trainer.rewards.requests import tokenized_group
+from workers.cluster.group import Pending, WorkerGroup
+from workers.reward.worker import RewardWorker
+
+
+class RewardWorkerGroup:
+    """Scores rollouts. The reward workers have processes of their own, so they work while the models do."""
+
+    def __init__(
+        self, workers: WorkerGroup[RewardWorker], encoder: PromptEncoder, aggregator: RewardAggregator
+    ) -> None:
+        self.workers = workers
+        self.encoder = encoder
+        self.aggregator = aggregator
+
+    def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
+        """Starts scoring. The returned function waits for it, and sets each sample's `text` and `reward`."""
+        groups = [tokenized_group(self.encoder, rollout.row, rollout.group, step) for rollout in rollouts]
+        pending = self.workers.scatter(RewardWorker.decode_and_score, groups)
+
+        def wait() -> None:
+            scored = pending()
+            locations = [rollout.row.where for rollout in rollouts]
+            rewards = self.aggregator.combine(locations, [group.results for group in scored])
+            for rollout, group, group_rewards in zip(rollouts, scored, rewards, strict=True):
+                for sample, text, reward in zip(rollout.samples, group.texts, group_rewards, strict=True):
+                    sample.text, sample.reward = text, reward
+
+        return wait

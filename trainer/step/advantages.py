@@ -1,0 +1,110 @@
+"""The stages from scores to advantages: the KL penalty, rejection sampling and the estimator."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conf.algorithm_schema import AlgorithmConfig, RolloutCorrectionConfig
+from trainer.algorithms.advantages import (
+    BUILT_IN,
+    AdvantageInput,
+    Estimator,
+    Whitened,
+    estimate,
+    find_estimator,
+    whiten,
+)
+from trainer.algorithms.correction import accepted_mask
+from trainer.algorithms.kl import KLController
+from trainer.algorithms.padding import length_buckets, map_padded, pad, unpad
+from trainer.experience import Rollout, Sample, samples_of
+from trainer.metrics.step import StepMetrics
+
+
+def apply_kl_penalty(
+    rollouts: Sequence[Rollout], controller: KLController, correction: RolloutCorrectionConfig, metrics: StepMetrics
+) -> None:
+    """Sets each sample's `kl_penalty`. Under `bypass_mode` the engine's log-probs stand for the old policy's."""
+    samples = samples_of(rollouts)
+    penalties, kl_metrics = controller.penalties(
+        [sample.response.log_probs if correction.bypass_mode else sample.old_log_probs for sample in samples],
+        [sample.ref_log_probs for sample in samples],
+        [sample.response.loss_mask for sample in samples],
+    )
+    for sample, penalty in zip(samples, penalties, strict=True):
+        sample.kl_penalty = penalty
+    metrics.add_all(kl_metrics, prefix="actor/")
+
+
+def apply_rejection(rollouts: Sequence[Rollout], config: RolloutCorrectionConfig) -> None:
+    """Removes from each sample's `accepted_mask` the tokens on which the trainer and the engine differ too much."""
+    samples = samples_of(rollouts)
+    masks = map_padded(
+        lambda trainer, engine, mask: accepted_mask(trainer.double() - engine, mask, config),
+        [sample.old_log_probs for sample in samples],
+        [sample.response.log_probs for sample in samples],
+        [sample.response.loss_mask for sample in samples],
+    )
+    for sample, mask in zip(samples, masks, strict=True):
+        sample.accepted_mask = mask
+
+
+def compute_advantages(rollouts: Sequence[Rollout], config: AlgorithmConfig, has_values: bool) -> None:
+    """Sets each sample's `advantages` and `returns`.
+
+    A built-in estimator is run on a few groups at a time, so that the whole batch is never padded.
+    """
+    estimator = find_estimator(config.adv_estimator)
+    if config.adv_estimator not in BUILT_IN:
+        _estimate(estimator, rollouts, config, has_values, torch.float32)
+        return
+    longest = [max(len(sample.response) for sample in rollout.samples) for rollout in rollouts]
+    for indices in length_buckets(longest, responses_each=len(rollouts[0].samples)):
+        bucket = [rollouts[index] for index in indices]
+        if isinstance(estimator, Whitened):
+            _estimate(estimator.estimator, bucket, config, has_values, torch.float64)
+        else:
+            _estimate(estimator, bucket, config, has_values, torch.float32)
+    if isinstance(estimator, Whitened):
+        _whiten_advantages(samples_of(rollouts))
+
+
+def _estimate(
+    estimator: Estimator, rollouts: Sequence[Rollout], config: AlgorithmConfig, has_values: bool, dtype: torch.dtype
+) -> None:
+    """Pads whole groups, calls the estimator, and stores its results. The advantages are stored in `dtype`."""
+    samples, baselines = samples_of(rollouts), [rollout.baseline for rollout in rollouts]
+    inputs = AdvantageInput(
+        rewards=_token_rewards(samples),
+        mask=pad([sample.accepted_mask for sample in samples]),
+        group_size=len(rollouts[0].samples),
+        values=pad([sample.values for sample in samples]).double() if has_values else None,
+        baselines=None if None in baselines else torch.tensor(baselines, dtype=torch.float64),
+    )
+    advantages, returns = estimate(estimator, inputs, config)
+    lengths = [len(sample.response) for sample in samples]
+    per_response = unpad(advantages.to(dtype), lengths)
+    per_response_returns = per_response if returns is None else unpad(returns.float(), lengths)
+    for sample, sample_advantages, sample_returns in zip(samples, per_response, per_response_returns, strict=True):
+        sample.advantages, sample.returns = sample_advantages, sample_returns
+
+
+def _token_rewards(samples: list[Sample]) -> Tensor:
+    """Returns float64 [responses, longest]: each score on its response's last token, minus any KL penalty."""
+    rewards = np.zeros((len(samples), max(len(sample.response) for sample in samples)))
+    for per_token, sample in zip(rewards, samples, strict=True):
+        per_token[len(sample.response) - 1] = sample.reward.score
+        if sample.kl_penalty is not None:
+            per_token[: len(sample.response)] -= sample.kl_penalty
+    return torch.from_numpy(rewards)
+
+
+def _whiten_advantages(samples: list[Sample]) -> None:
+    """Whitens the advantages over all accepted tokens of the batch. Returns that are the advantages follow them."""
+    advantages = torch.from_numpy(np.concatenate([sample.advantages for sample in samples]))
+    mask = torch.from_numpy(np.concatenate([sample.accepted_mask for sample in samples]))
+    whitened = whiten(advantages, mask).float().split([len(sample.response) for sample in samples])
+    for sample, values in zip(samples, map(Tensor.numpy, whitened), strict=True):
+        sample.advantages, sample.returns = values, values if sample.returns is sample.advantages else sample.returns

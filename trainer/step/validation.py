@@ -1,0 +1,103 @@
+"""Validation: generates responses to the validation rows, and scores them."""
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from trainer.data.dataset import Dataset
+from trainer.experience import Rollout
+from trainer.job import Job
+from trainer.metrics.step import StepMetrics
+from trainer.metrics.validation import RowResult, shuffled_image_metrics, validation_metrics
+from trainer.outputs.dumps import RolloutDump
+from trainer.roles.worker_groups import Roles
+from trainer.step.sampling_params import validation_sampling
+from workers.rollout.engine import SamplingParams
+
+log = logging.getLogger(__name__)
+
+
+class ValidationResult(NamedTuple):
+    rows: list[RowResult]
+    logged_rollouts: list[Rollout]  # Those that the trackers show: the same rows each time, spread over the sets.
+
+
+@dataclass(frozen=True)
+class Validator:
+    """Evaluates the actor's current weights on the validation rows, one batch at a time."""
+
+    roles: Roles
+    rows: Dataset
+    sampling: SamplingParams
+    batch_size: int
+    dump: RolloutDump
+    logged_count: int
+    shuffles_images: bool
+
+    @classmethod
+    def from_job(cls, job: Job, roles: Roles) -> Self:
+        config, trainer = job.config, job.config.trainer
+        with_log_probs = config.actor_rollout_ref.rollout.calculate_log_probs
+        return cls(
+            roles,
+            job.val_rows,
+            validation_sampling(config),
+            batch_size=config.data.val_batch_size or config.data.train_batch_size,
+            dump=RolloutDump(trainer.validation_data_dir, job.encoder, with_log_probs),
+            logged_count=trainer.log_val_generations,
+            shuffles_images=trainer.val_shuffled_images,
+        )
+
+    def validate(self, step: int, metrics: StepMetrics) -> ValidationResult:
+        """Scores every row, and adds the `val-core/` and `val-aux/` metrics."""
+        logged_indices = {number * len(self.rows) // self.logged_count for number in range(self.logged_count)}
+        results: list[RowResult] = []
+        logged: list[Rollout] = []
+        for rollouts in self._scored_batches(step, range(len(self.rows))):
+            self.dump.write(step, rollouts, first_group=len(results))
+            logged += [rollout for index, rollout in enumerate(rollouts, len(results)) if index in logged_indices]
+            results += map(RowResult.from_rollout, rollouts)
+        metrics.add_all(validation_metrics(results))
+        if self.shuffles_images:
+            images_from = self._shuffle_images({result.where for result in results})
+            batches = self._scored_batches(step, sorted(images_from), images_from)
+            shuffled = [RowResult.from_rollout(rollout) for rollouts in batches for rollout in rollouts]
+            metrics.add_all(shuffled_image_metrics(results, shuffled))
+        metrics.count_all(self.roles.reward.aggregator.take_counts())
+        return ValidationResult(results, logged)
+
+    def _shuffle_images(self, validated: set[str]) -> dict[int, int]:
+        """Maps each validated row to another of its set, whose images it is given. The map is the same at each step."""
+        alike = defaultdict(list)
+        for position in range(len(self.rows)):
+            if self.rows.where(position) in validated and ((row := self.rows[position]).images or row.videos):
+                alike[row.set_name, bool(row.images), bool(row.videos)].append(position)
+        images_from: dict[int, int] = {}
+        for positions in alike.values():
+            if len(positions) > 1:
+                random.Random(0).shuffle(positions)
+                images_from |= zip(positions, positions[1:] + positions[:1], strict=True)
+        if not images_from:
+            log.warning(
+                "trainer.val_shuffled_images has nothing to shuffle: no validation set has two rows with pictures."
+            )
+        return images_from
+
+    def _scored_batches(
+        self, step: int, positions: Sequence[int], images_from: dict[int, int] | None = None
+    ) -> Iterator[list[Rollout]]:
+        """Yields the scored rollouts of the rows at `positions`. Each batch is preprocessed during the one before."""
+        roles, size, sampling = self.roles, self.batch_size, replace(self.sampling, step=step)
+        starts = range(0, len(positions), size)
+        futures = (roles.loader.submit(self.rows, positions[start : start + size], images_from) for start in starts)
+        future = next(futures, None)
+        while future:
+            rows, prompts = future.result()
+            if future := next(futures, None):
+                future.start_preprocessing()
+            rollouts = list(map(Rollout.from_group, rows, roles.rollout.generate(prompts, sampling)))
+            roles.reward.submit(rollouts, step)()
+            yield rollouts

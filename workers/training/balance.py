@@ -86,10 +86,10 @@ def balance(costs: Sequence[float], ranks: int) -> list[list[int]]:
 
 def split_for_ranks(groups: Sequence[Group], ranks: int) -> list[GroupSlice]:
     """Splits the costliest groups if there are fewer groups than ranks. Each slice computes the prompt again."""
-    counts = [1] * len(groups)
+    counts, costs = [1] * len(groups), list(map(cost, groups))
     for _ in range(ranks - len(groups)):
         if divisible := [index for index, group in enumerate(groups) if counts[index] < len(group.responses)]:
-            counts[max(divisible, key=lambda index: cost(groups[index]) / counts[index])] += 1
+            counts[max(divisible, key=lambda index: costs[index] / counts[index])] += 1
     slices, first = [], 0
     for group, count in zip(groups, counts, strict=True):
         for responses in even_slices(len(group.responses), count):

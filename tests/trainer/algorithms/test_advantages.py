@@ -53,12 +53,10 @@ def test_gae_carries_over_a_masked_token():
 @pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"])
 @pytest.mark.parametrize("score", [0.9, 0.1, 1 / 3, 1e9 + 0.1])
 def test_a_tie_gives_exactly_zero(name, score):
-    """Pitfall 20."""
     assert of_scores([score] * 7, name) == [0.0] * 7
 
 
 def test_a_near_tie_and_a_group_of_one():
-    """Pitfall 20."""
     scores = [0.35] * 7 + [0.95]
     expected = [(score - statistics.mean(scores)) / (statistics.stdev(scores) + 1e-6) for score in scores]
     assert of_scores(scores) == pytest.approx(expected, abs=1e-12)

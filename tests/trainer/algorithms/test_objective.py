@@ -159,7 +159,7 @@ def test_nothing_depends_on_the_split_or_on_the_order_of_groups(loss, mode):
 
 @pytest.mark.parametrize("split", [[[0, 1]], [[0], [1]]])
 def test_the_token_mean_is_over_the_whole_mini_batch(split):
-    """Pitfall 19: a mean per micro-batch would give 0."""
+    """A mean per micro-batch would give 0."""
     samples = [
         {"real": [True] * length, "mask": [True] * length, "advantages": [sign] * length, "old": [0] * length}
         for length, sign in ((1, 1), (3, -1))

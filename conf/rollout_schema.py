@@ -72,7 +72,7 @@ class RolloutConfig(ServedEngineConfig, LogProbConfig):
         0.5, "The most of a device that the engine takes; less if the other roles need it.", above=0, at_most=1
     )
     enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
-    use_torch_compile: bool = setting(False, "The native engine compiles a dense model's decoding on CPU.")
+    use_torch_compile: bool = setting(False, "No effect: the native engine compiles nothing; see `enforce_eager`.")
     max_num_seqs: int = setting(256, "Responses that a replica decodes at once.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")

@@ -10,7 +10,6 @@ from conf.schema import Config
 from trainer.layout.placement import runs_on_driver_packages
 from workers.models.loading.meta_model import MetaModel
 from workers.rollout.capabilities import KINDS
-from workers.rollout.native.compiled import can_compile
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,7 @@ _KEY = "actor_rollout_ref.rollout"
 
 def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
     rollout, model = config.actor_rollout_ref.rollout, actor.builder.pretrained.config
-    _warn_of_idle_keys(config, has_experts=bool(actor.builder.pretrained.family.routers(actor.model)))
+    _warn_of_idle_keys(config)
     if rollout.name == "native":
         return
     kind = KINDS[rollout.name]
@@ -89,7 +88,7 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
         )
 
 
-def _warn_of_idle_keys(config: Config, has_experts: bool) -> None:
+def _warn_of_idle_keys(config: Config) -> None:
     rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
     idle = [
         f"engine_kwargs.{name}" for name, own in vars(rollout.engine_kwargs).items() if own and name != rollout.name
@@ -99,7 +98,5 @@ def _warn_of_idle_keys(config: Config, has_experts: bool) -> None:
         idle += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
     elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
         log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
-    if rollout.use_torch_compile and not (rollout.name == "native" and can_compile(config.trainer.device, has_experts)):
-        log.warning("%s.use_torch_compile has no effect: only the native engine compiles, a dense model on CPU.", _KEY)
     if idle:
         log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(idle))

@@ -22,7 +22,6 @@ from workers.models.policy import Policy
 from workers.models.routing import RoutedLayout, Routing
 from workers.rank import RankContext
 from workers.rollout.engine import Engine, SamplingParams
-from workers.rollout.native.compiled import can_compile, compile_decoding
 from workers.rollout.native.cuda_graph import CudaGraphRunner
 from workers.rollout.native.decode_batch import DecodeBatch
 from workers.rollout.native.fused_layers import fuse_for_inference
@@ -61,9 +60,6 @@ class NativeEngine(Engine):
         layers, self.head = self.policy.family.layers(self.policy.model)[1], self.policy.model.get_output_embeddings()
         fuse_for_inference(layers)
         has_experts = bool(self.policy.family.routers(self.policy.model))
-        self.compiles = config.use_torch_compile and can_compile(spec.device.kind, has_experts)
-        if self.compiles:
-            compile_decoding(layers)
         modules = [*layers.modules(), self.head] if prepacks(spec) else []
         self.to_prepack = [module for module in modules if type(module) is torch.nn.Linear]
         self.weights = named_weights(self.policy.model)
@@ -90,7 +86,7 @@ class NativeEngine(Engine):
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        with prepacked(self.to_prepack, for_compiler=self.compiles):
+        with prepacked(self.to_prepack):
             return self._generate(prompts, sampling)
 
     def _generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:

@@ -21,17 +21,11 @@ def can_prepack(device: Device) -> bool:
 
 
 @contextlib.contextmanager
-def prepacked(layers: Sequence[nn.Linear], for_compiler: bool = False) -> Iterator[None]:
-    """Meanwhile `project` uses a copy of each layer's weight, which therefore must not change.
-
-    A compiled program takes oneDNN's layout only as a constant. It gets the next best, a copy stored by columns.
-    """
+def prepacked(layers: Sequence[nn.Linear]) -> Iterator[None]:
+    """Makes `project` use a prepacked copy of each layer's weight. The weights must not change meanwhile."""
     try:
         for layer in layers:
-            if for_compiler:
-                vars(layer)["prepacked"] = layer.weight.T.contiguous().T
-            else:
-                vars(layer)["prepacked"] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
+            vars(layer)["prepacked"] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
         yield
     finally:
         for layer in layers:
@@ -41,8 +35,6 @@ def prepacked(layers: Sequence[nn.Linear], for_compiler: bool = False) -> Iterat
 def project(layer: Any, states: Tensor) -> Tensor:
     """[tokens, inputs] -> [tokens, outputs]. A layer with an adapter has a forward of its own."""
     weight, rows = vars(layer).get("prepacked"), states.shape[0]
-    if weight is not None and not weight.is_mkldnn:
-        return linear(states, weight, layer.bias)
     if weight is None or rows > _MOST_ROWS:
         return linear(states, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(states)
     if rows > _ROW_STEP and rows % _ROW_STEP:

@@ -9,15 +9,14 @@ pytestmark = pytest.mark.skipif(not can_prepack(Device("cpu", torch.float32)), r
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("for_compiler", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("rows", [1, 7, 17, 32, 255, 300])
-def test_any_number_of_rows_gets_the_plain_product(rows, bias, for_compiler):
+def test_any_number_of_rows_gets_the_plain_product(rows, bias):
     torch.manual_seed(0)
     layer, states = nn.Linear(37, 53, bias), torch.randn(37, rows).T
     if bias:
         layer.bias.data = torch.randn(53, 2)[:, 0]
-    with prepacked([layer], for_compiler):
+    with prepacked([layer]):
         torch.testing.assert_close(project(layer, states), layer(states))
 
 

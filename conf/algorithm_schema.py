@@ -1,4 +1,4 @@
-"""The keys under `algorithm`, and the names that a formula can be chosen by. docs/algorithms.md has the formulas."""
+"""The keys under `algorithm`, and the names of built-in estimators and losses. See docs/algorithms.md for formulas."""
 
 from dataclasses import dataclass
 
@@ -12,37 +12,72 @@ KL_ESTIMATORS = tuple(
     name + suffix for suffix in ("", "+") for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
 )
 
-# A number, or text such as `0.5_2`; conf/thresholds.py reads it.
+# A threshold is a number, or a range written as text, such as `0.5_2`. conf/thresholds.py parses it.
 Threshold = int | float | str | None
 
 
 @dataclass
 class KLControlConfig(Section):
-    type: str = setting("fixed", "Whether the coefficient follows the observed KL.", choices=("fixed", "adaptive"))
-    kl_coef: float = setting(0.001, "The coefficient of KL in reward, or where it starts.", at_least=0)
-    target_kl: float = setting(0.1, "The KL that `adaptive` steers towards.", above=0)
-    horizon: int = setting(10000, "Responses over which it moves the coefficient by at most a fifth.", at_least=1)
+    type: str = setting(
+        "fixed",
+        "Whether the coefficient of the KL penalty in the reward is fixed, or adapts to the observed KL.",
+        choices=("fixed", "adaptive"),
+    )
+    kl_coef: float = setting(
+        0.001, "Coefficient of the KL penalty in the reward. With `type=adaptive`, its initial value.", at_least=0
+    )
+    target_kl: float = setting(0.1, "The KL that the adaptive controller steers towards.", above=0)
+    horizon: int = setting(
+        10000,
+        "Number of responses over which the adaptive controller changes the KL coefficient by at most 20%.",
+        at_least=1,
+    )
 
 
 @dataclass
 class FilterGroupsConfig(Section):
-    enable: bool = setting(False, "Discard groups whose responses all tie, and draw more prompts.")
-    metric: str | None = setting("reward", "What must not tie: `reward`, or a number that the reward returns.")
-    max_num_gen_batches: int = setting(10, "Rounds of generation a step. Not positive: until 10 in a row keep nothing.")
+    enable: bool = setting(
+        False, "Dynamic sampling: discard groups whose responses all have the same score, and draw more prompts."
+    )
+    metric: str | None = setting(
+        "reward",
+        "The value that must vary within a group for it to be kept: `reward`, or the name of a number that the reward "
+        "function returns.",
+    )
+    max_num_gen_batches: int = setting(
+        10,
+        "Maximum rounds of generation per step. With 0 or less, a step goes on until 10 rounds in a row keep no group.",
+    )
 
 
 @dataclass
 class RolloutCorrectionConfig(Section):
-    rollout_is: str | None = setting(None, "Weigh the loss by trainer over engine.", choices=("token", "sequence"))
-    rollout_is_threshold: Threshold = setting(2.0, "A cap on the weight, or `lo_hi`, outside which it is zero.")
-    rollout_is_batch_normalize: bool = setting(False, "Scale the weights to mean 1.")
-    rollout_rs: str | None = setting(None, "Rejection modes, separated by commas.")
-    rollout_rs_threshold: Threshold = setting(None, "Their bounds: one for all, or one each.")
-    bypass_mode: bool = setting(False, "Take the engine's log-probs as the old policy's.")
-    loss_type: str = setting("ppo_clip", "The loss under `bypass_mode`.", choices=("ppo_clip", "reinforce"))
+    rollout_is: str | None = setting(
+        None,
+        "Weight the loss by the ratio of the trainer's probability to the engine's (importance sampling), per token "
+        "or per sequence. Null turns it off.",
+        choices=("token", "sequence"),
+    )
+    rollout_is_threshold: Threshold = setting(
+        2.0, "Upper limit of the importance weights. With a range `lo_hi`, weights outside the range become zero."
+    )
+    rollout_is_batch_normalize: bool = setting(False, "Normalize the importance weights to a mean of 1.")
+    rollout_rs: str | None = setting(
+        None, "Rejection sampling modes, separated by commas. Null turns rejection sampling off."
+    )
+    rollout_rs_threshold: Threshold = setting(
+        None, "Thresholds for rejection sampling: one for all modes of `rollout_rs`, or one for each."
+    )
+    bypass_mode: bool = setting(
+        False, "Use the engine's log-probs as the old log-probs, instead of recomputing them in the trainer."
+    )
+    loss_type: str = setting(
+        "ppo_clip", "The policy loss used when `bypass_mode` is on.", choices=("ppo_clip", "reinforce")
+    )
 
     @property
     def corrects(self) -> bool:
+        """Whether importance sampling or rejection sampling is on."""
         return bool(self.rollout_is or self.rollout_rs)
 
     @property
@@ -51,24 +86,38 @@ class RolloutCorrectionConfig(Section):
 
     @property
     def weighs_loss(self) -> bool:
-        """Whether IS weights multiply the loss. Under `bypass_mode`, a clipped loss has that ratio in it already."""
+        """Whether importance weights multiply the loss.
+
+        Under `bypass_mode` a clipped loss already contains that ratio, so it is not weighted again.
+        """
         return bool(self.rollout_is) and (self.uses_reinforce or not self.bypass_mode)
 
     @property
     def spans_batch(self) -> bool:
-        """Whether one response's mismatch can change another's loss, through the advantages or the weights' mean."""
+        """Whether one response's train-inference mismatch can change another response's loss.
+
+        It can do so through the advantages, or through the mean of the importance weights.
+        """
         return bool(self.rollout_rs or (self.rollout_is and self.rollout_is_batch_normalize))
 
 
 @dataclass
 class AlgorithmConfig(Section):
-    adv_estimator: str = setting("grpo", "How rewards become advantages.", choices=ESTIMATORS, or_import_path=True)
-    norm_adv_by_std_in_grpo: bool = setting(True, "Divide GRPO's advantages by the group's deviation.")
-    std_epsilon: float = setting(1e-6, "Added to that deviation.", above=0)
-    gamma: float = setting(1.0, "The discount of `gae` and `reinforce_plus_plus`.", at_least=0, at_most=1)
-    lam: float = setting(1.0, "The lambda of `gae`.", at_least=0, at_most=1)
-    use_kl_in_reward: bool = setting(False, "Subtract KL against the reference from each token's reward.")
-    kl_penalty: str = setting("kl", "Its estimator.", choices=KL_ESTIMATORS)
+    adv_estimator: str = setting("grpo", "The advantage estimator.", choices=ESTIMATORS, or_import_path=True)
+    norm_adv_by_std_in_grpo: bool = setting(
+        True, "Divide GRPO's advantages by the standard deviation of the group's rewards."
+    )
+    std_epsilon: float = setting(
+        1e-6, "Added to a group's standard deviation before the advantages are divided by it.", above=0
+    )
+    gamma: float = setting(
+        1.0, "Discount factor of the `gae` and `reinforce_plus_plus` estimators.", at_least=0, at_most=1
+    )
+    lam: float = setting(1.0, "Lambda of the `gae` estimator.", at_least=0, at_most=1)
+    use_kl_in_reward: bool = setting(
+        False, "Subtract a KL penalty against the reference model from each token's reward."
+    )
+    kl_penalty: str = setting("kl", "The KL estimator for the penalty of `use_kl_in_reward`.", choices=KL_ESTIMATORS)
     kl_ctrl: KLControlConfig = section(KLControlConfig)
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)

@@ -1,4 +1,4 @@
-"""Turns what Hydra composed into the typed `Config`, and refuses values that cannot work."""
+"""Turns the config that Hydra composed into the typed `Config`, and rejects values that cannot work."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from conf.conflicts import conflicts, leaves_job_unreadable
+from conf.conflicts import conflicts, has_blocking_conflicts
 from conf.errors import ConfigError
 from conf.file_spec import FileSpec
 from conf.schema import Config
@@ -16,12 +16,17 @@ SCHEMA = OmegaConf.structured(Config)
 
 
 def build_config(composed: DictConfig, defer_conflicts: bool = False) -> Config:
+    """Returns the typed config with absolute paths, or raises a `ConfigError` that lists the invalid settings.
+
+    With `defer_conflicts`, conflicts between keys are left to the preflight checks, unless they would keep those checks
+    from running.
+    """
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed)))
     config.data.train_files = _as_list(config.data.train_files)
     config.data.val_files = _as_list(config.data.val_files)
     _make_paths_absolute(config)
-    problems = list(_broken_rules(config))
-    if not problems and (not defer_conflicts or leaves_job_unreadable(config)):
+    problems = list(_invalid_values(config))
+    if not problems and (not defer_conflicts or has_blocking_conflicts(config)):
         problems = list(conflicts(config))
     if problems:
         raise ConfigError("\n".join(problems))
@@ -29,6 +34,7 @@ def build_config(composed: DictConfig, defer_conflicts: bool = False) -> Config:
 
 
 def _as_list(files: Any) -> list[str]:
+    """Normalizes a file, a list of files or a dictionary of named files to a list of absolute file specs."""
     if isinstance(files, dict):
         files = [f"{name}={file}" for name, named in files.items() for file in _as_list(named)]
     entries = files if isinstance(files, list) else [files] if files else []
@@ -36,7 +42,7 @@ def _as_list(files: Any) -> list[str]:
 
 
 def _make_paths_absolute(config: Config) -> None:
-    """Workers of a joined cluster have another working folder."""
+    """Makes every path in the config absolute, since workers in an existing cluster have another working folder."""
 
     def absolute(path: str) -> str:
         return path if path.startswith(MODULE_PREFIX) else os.path.abspath(os.path.expanduser(path))
@@ -52,12 +58,13 @@ def _make_paths_absolute(config: Config) -> None:
         for name in config.reward.functions
     ]
     for model in (config.actor_rollout_ref.model, config.critic.model):
-        # Anything else may be a hub id.
+        # A path that does not look local may be a hub id, and stays as it is.
         if model.path and (model.path.startswith((".", "~")) or os.path.exists(model.path)):
             model.path = absolute(model.path)
 
 
-def _broken_rules(config: Config) -> Iterator[str]:
+def _invalid_values(config: Config) -> Iterator[str]:
+    """Yields a message for each key whose value is outside its choices or range."""
     for key, holder, member in walk(config):
         value = getattr(holder, member.name)
         if expected := member.metadata["rule"].unmet_by(value):

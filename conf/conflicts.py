@@ -1,4 +1,4 @@
-"""Settings that are each allowed, but cannot work together."""
+"""Finds settings that are each valid, but cannot work together."""
 
 import re
 from collections.abc import Iterator
@@ -12,12 +12,27 @@ _SMALLEST_OBJECT_STORE = 75 * 2**20
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    for check in (_training, _lora, _replay, _cluster, _data, _rewards, _folders, _algorithm, _correction, _ahead):
+    """Yields a message, with the fix, for each conflict between keys."""
+    for check in (
+        _training,
+        _lora,
+        _routing_replay,
+        _cluster,
+        _data,
+        _rewards,
+        _folders,
+        _algorithm,
+        _correction,
+        _async_rollout,
+    ):
         yield from check(config)
 
 
-def leaves_job_unreadable(config: Config) -> bool:
-    """Otherwise the conflicts can wait, and be reported together with what other checks find."""
+def has_blocking_conflicts(config: Config) -> bool:
+    """Returns whether a conflict keeps the preflight checks from reading the job.
+
+    Other conflicts can wait, and are reported together with the problems that those checks find.
+    """
     return any(any(check(config)) for check in (_lora, _cluster, _data, _rewards))
 
 
@@ -27,7 +42,7 @@ def _training(config: Config) -> Iterator[str]:
         if role.ppo_mini_batch_size and prompts > role.ppo_mini_batch_size and prompts % role.ppo_mini_batch_size:
             yield (
                 f"data.train_batch_size={prompts} does not split into mini-batches of {role.ppo_mini_batch_size} "
-                f"prompts. Set {key}.ppo_mini_batch_size={_divisor_up_to(role.ppo_mini_batch_size, prompts)}, "
+                f"prompts. Set {key}.ppo_mini_batch_size={_largest_divisor_up_to(role.ppo_mini_batch_size, prompts)}, "
                 "or another divisor of it."
             )
         if len(role.optim.betas) != 2:
@@ -36,7 +51,7 @@ def _training(config: Config) -> Iterator[str]:
         yield "actor_rollout_ref.model.freeze lists every part, so nothing would train. Remove one."
 
 
-def _divisor_up_to(limit: int, number: int) -> int:
+def _largest_divisor_up_to(limit: int, number: int) -> int:
     return next(divisor for divisor in range(limit, 0, -1) if number % divisor == 0)
 
 
@@ -56,7 +71,7 @@ def _lora(config: Config) -> Iterator[str]:
                     yield f"{key}.{name}={pattern} is no regular expression: {error}. Correct it, or give a list."
 
 
-def _replay(config: Config) -> Iterator[str]:
+def _routing_replay(config: Config) -> Iterator[str]:
     if config.replay_mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
         yield f"{_ACTOR}.router_replay.mode=R2 replays the old pass, which bypass mode leaves out. Use R3."
     if config.replay_mode == "R2" and config.actor_rollout_ref.rollout.enable_rollout_routing_replay:
@@ -132,8 +147,8 @@ def _correction(config: Config) -> Iterator[str]:
         rejection_rules(correction)
         if correction.rollout_is:
             weight_band(correction)
-    except ConfigError as refusal:
-        yield str(refusal)
+    except ConfigError as error:
+        yield str(error)
     if (correction.corrects or correction.bypass_mode) and not config.actor_rollout_ref.rollout.calculate_log_probs:
         yield "Rollout correction needs the engine's log-probs. Set actor_rollout_ref.rollout.calculate_log_probs=true."
     if not correction.bypass_mode and (loss_mode == "bypass_mode" or correction.loss_type == "reinforce"):
@@ -142,7 +157,7 @@ def _correction(config: Config) -> Iterator[str]:
         yield f"{_CORRECTION}.loss_type=reinforce would replace loss_mode={loss_mode}. Keep one of them."
 
 
-def _ahead(config: Config) -> Iterator[str]:
+def _async_rollout(config: Config) -> Iterator[str]:
     if not config.is_async:
         return
     mode, correction = "trainer.v1.trainer_mode=separate_async", config.algorithm.rollout_correction

@@ -1,4 +1,4 @@
-"""The two ways a job ends badly, which have different exit statuses."""
+"""The errors that end a job: `ConfigError` before it starts, and `RunFailure` after. Their exit statuses differ."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,23 +9,26 @@ class ConfigError(Exception):
 
 
 class ResourceUnavailable(ConfigError):
-    """What is missing here may exist where the job will run. A plan lists it as not checked, and goes on."""
+    """Something that the job needs is missing here, but may exist where the job will run.
+
+    `trainer.plan` lists it as not checked, and goes on.
+    """
 
 
 class Unusable(ResourceUnavailable):
-    """What the job needs is out of reach in a way that no install script mends, so a plan warns of it."""
+    """This machine cannot run the job, and no install script would change that. `trainer.plan` warns of it."""
 
 
 class RunFailure(Exception):
-    """A started job cannot go on. The message says all that is known. Exit status 1."""
+    """A started job cannot go on. The message holds all that is known of the cause. Exit status 1."""
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing if none is near."""
+    """Returns " Did you mean ...?" with the closest known name, or an empty string if none is close."""
     nearest = get_close_matches(typed, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-# Names from the first release, which users' recipes import.
+# Users' recipes import these names, which the first release had.
 Refusal = ConfigError
 Unreachable = ResourceUnavailable

@@ -1,4 +1,4 @@
-"""One entry of `data.train_files` or `data.val_files`: `[name=]location[@split][#count]`."""
+"""Parses one entry of `data.train_files` or `data.val_files`."""
 
 import os
 import re
@@ -10,6 +10,8 @@ _PARTS = re.compile(r"(?:(?P<name>[^=/]+)=)?(?P<location>.+?)(?:@(?P<split>[^@/#
 
 @dataclass(frozen=True)
 class FileSpec:
+    """A data source, written as `[name=]location[@split][#count]`."""
+
     location: str  # A file, a data set's folder, or a hub id.
     name: str | None = None
     split: str | None = None
@@ -17,7 +19,10 @@ class FileSpec:
 
     @classmethod
     def parse(cls, text: str) -> "FileSpec":
-        """A file that exists is taken whole, whatever signs its name has."""
+        """Splits an entry into its parts.
+
+        The path of an existing file is never split, even if it has `=`, `@` or `#`.
+        """
         parts = _PARTS.fullmatch(text)
         if parts is None or os.path.exists(text):
             return cls(text)
@@ -34,6 +39,7 @@ class FileSpec:
         )
 
     def absolute(self) -> "FileSpec":
+        """Returns the spec with an absolute path. A hub id stays as it is."""
         return self if self.is_hub_id else replace(self, location=os.path.abspath(os.path.expanduser(self.location)))
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ class Section:
     A frozen dataclass would not do: OmegaConf could not merge into it, and a section could not be filled in by hand.
     """
 
-    __slots__ = ("_is_frozen",)  # As a slot, it stays out of `vars`.
+    __slots__ = ("_is_frozen",)  # A slot keeps the flag out of `vars`.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if getattr(self, "_is_frozen", False):

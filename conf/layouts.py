@@ -1,4 +1,4 @@
-"""Reads layouts.yaml: the settings that a model takes on a kind of device, under a strategy."""
+"""Reads layouts.yaml, which holds each model's default parallel layout by device and training strategy."""
 
 import functools
 from pathlib import Path
@@ -14,13 +14,16 @@ def _table() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def layout_for(model: str, composed: DictConfig) -> DictConfig:
-    """`model` is the group's choice. The device and the strategy are those that `composed` ended up with."""
+    """Returns the default layout settings for a choice of the `model` group.
+
+    They are selected by the final device and strategy in `composed`. A CPU job or an unlisted model gets none.
+    """
     layout = OmegaConf.create()
     if model not in _table() or composed.trainer.device == "cpu":
         return layout
     strategy = "megatron" if composed.actor_rollout_ref.actor.strategy == "megatron" else "fsdp2"
-    for words, settings in _table()[model].items():
-        if set(words.split()) <= {"any", composed.trainer.device, strategy}:
+    for conditions, settings in _table()[model].items():
+        if set(conditions.split()) <= {"any", composed.trainer.device, strategy}:
             for key, value in settings.items():
                 OmegaConf.update(layout, key, value)
     return layout

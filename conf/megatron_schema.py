@@ -4,29 +4,37 @@ from dataclasses import dataclass
 from typing import Any
 
 from conf.frozen import Section
-from conf.layout_schema import DTYPES
+from conf.layout_schema import COMPUTE_DTYPE, DTYPES, FULL_DETERMINISM, PARAM_OFFLOAD
 from conf.setting import setting
 
-_OR_ACTORS = "Null: the actor's; for it, 1."
+_DEFAULT = "Default 1; the reference and the critic default to the actor's value."
 
 
 @dataclass
 class MegatronConfig(Section):
-    tensor_model_parallel_size: int | None = setting(None, f"Ranks that split each layer. {_OR_ACTORS}", at_least=1)
-    pipeline_model_parallel_size: int | None = setting(None, f"Stages of layers. {_OR_ACTORS}", at_least=1)
-    context_parallel_size: int | None = setting(None, f"Ranks that split each packed row. {_OR_ACTORS}", at_least=1)
-    expert_model_parallel_size: int | None = setting(None, f"Ranks that divide the experts. {_OR_ACTORS}", at_least=1)
-    expert_tensor_parallel_size: int | None = setting(None, f"Ranks that split each expert. {_OR_ACTORS}", at_least=1)
-    dtype: str | None = setting(
-        None, "The type to compute in. Null: the actor's; for it, fp32 on CPU and else bf16.", choices=tuple(DTYPES)
+    tensor_model_parallel_size: int | None = setting(None, f"Tensor-parallel size. {_DEFAULT}", at_least=1)
+    pipeline_model_parallel_size: int | None = setting(None, f"Pipeline-parallel size. {_DEFAULT}", at_least=1)
+    context_parallel_size: int | None = setting(None, f"Context-parallel size. {_DEFAULT}", at_least=1)
+    expert_model_parallel_size: int | None = setting(None, f"Expert-parallel size. {_DEFAULT}", at_least=1)
+    expert_tensor_parallel_size: int | None = setting(
+        None, f"Tensor-parallel size within each expert. {_DEFAULT}", at_least=1
     )
-    param_offload: bool = setting(False, "Keep the weights on the host while another role has the device.")
+    dtype: str | None = setting(None, COMPUTE_DTYPE, choices=tuple(DTYPES))
+    param_offload: bool = setting(False, PARAM_OFFLOAD)
     grad_offload: bool = setting(False, "Free the gradient buffers between updates.")
-    optimizer_offload: bool = setting(False, "Keep master weights and moments on the host meanwhile.")
-    full_determinism: bool = setting(False, "Only kernels that repeat bit for bit, for every role in these processes.")
-    override_transformer_config: dict[str, Any] = setting({}, "Fields of `TransformerConfig`, on top of the actor's.")
-    override_ddp_config: dict[str, Any] = setting({}, "Fields of `DistributedDataParallelConfig`.")
-    sequence_parallel: bool = setting(True, "No effect: it is on wherever layers are split.")
+    optimizer_offload: bool = setting(
+        False, "Offload master weights and optimizer moments to host memory while another role uses the device."
+    )
+    full_determinism: bool = setting(False, FULL_DETERMINISM)
+    override_transformer_config: dict[str, Any] = setting(
+        {},
+        "Overrides for fields of Megatron's `TransformerConfig`. The reference's and the critic's are applied on top "
+        "of the actor's.",
+    )
+    override_ddp_config: dict[str, Any] = setting(
+        {}, "Overrides for fields of Megatron's `DistributedDataParallelConfig`."
+    )
+    sequence_parallel: bool = setting(True, "No effect: sequence parallelism is always on with tensor parallelism.")
     use_distributed_optimizer: bool = setting(True, "No effect: the optimizer is always distributed.")
     use_mbridge: bool = setting(True, "No effect: Hugging Face folders always load directly.")
 
@@ -35,6 +43,7 @@ class MegatronConfig(Section):
 class RouterReplayConfig(Section):
     mode: str = setting(
         "disabled",
-        "An MoE's update uses the experts that the old pass chose (`R2`), or that the engine chose (`R3`).",
+        "Routing replay for MoE models. The update uses the experts that were chosen when the old log-probs were "
+        "computed (`R2`), or those that the engine chose (`R3`).",
         choices=("disabled", "R2", "R3"),
     )

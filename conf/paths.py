@@ -1,4 +1,4 @@
-"""Where generated files are kept between runs, and how to tell whether a file is still the same."""
+"""Helpers for the cache folder, in which generated files are kept between runs, and for detecting changed files."""
 
 import hashlib
 import os
@@ -14,23 +14,29 @@ def cache_dir() -> Path:
 
 
 def create_once(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Make `folder` unless it exists. It appears whole or not at all, even if processes race."""
+    """Creates `folder` with the contents that `fill` writes, unless it exists.
+
+    The folder appears atomically, even if several processes race to create it.
+    """
     if folder.exists():
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        draft = Path(scratch, folder.name)
-        draft.mkdir()
-        fill(draft)
+        staging = Path(scratch, folder.name)
+        staging.mkdir()
+        fill(staging)
         try:
-            draft.rename(folder)
+            staging.rename(folder)
         except OSError:
             if not folder.exists():
                 raise
 
 
 def fingerprint(file: Path) -> str:
-    """SHA-256 of the size and of 64 evenly spaced blocks: all of a file up to 4 MiB, and quick for any."""
+    """Returns a SHA-256 of the file's size and of 64 evenly spaced blocks.
+
+    That covers the whole of a file of up to 4 MiB, and is quick at any size.
+    """
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:

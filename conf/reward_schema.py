@@ -10,53 +10,83 @@ from conf.setting import section, setting
 @dataclass
 class RewardFunctionConfig(Section):
     path: str | None = setting(
-        None, "A Python file or `pkg://module` whose reward replaces `reward.functions`.", is_path=True
+        None, "A Python file or `pkg://module` with a reward function, which replaces `reward.functions`.", is_path=True
     )
-    name: str = setting("compute_score", "Its function, sync or async.")
-    reward_kwargs: dict[str, Any] = setting({}, "More keywords for each call.")
+    name: str = setting(
+        "compute_score", "Name of the reward function in `custom_reward_function.path`. It may be sync or async."
+    )
+    reward_kwargs: dict[str, Any] = setting({}, "Extra keyword arguments for each call of the custom reward function.")
 
 
 @dataclass
 class OverlongBufferConfig(Section):
-    enable: bool = setting(False, "DAPO's penalty on training responses that come near the length limit.")
-    len: int = setting(0, "Over how many last tokens it grows.", at_least=0)
-    penalty_factor: float = setting(1.0, "Its size at the limit.", at_least=0)
-    log: bool = setting(False, "Report it as `rewards/overlong_reward/mean` and `rewards/overlong/mean`.")
+    enable: bool = setting(
+        False, "Apply DAPO's overlong penalty to training responses that come near the length limit."
+    )
+    len: int = setting(0, "Number of tokens before the length limit over which the overlong penalty grows.", at_least=0)
+    penalty_factor: float = setting(1.0, "Size of the overlong penalty at the length limit.", at_least=0)
+    log: bool = setting(
+        False, "Log the overlong penalty as `rewards/overlong_reward/mean` and `rewards/overlong/mean`."
+    )
 
 
 @dataclass
 class RewardShapingConfig(Section):
     overlong_buffer_cfg: OverlongBufferConfig = section(OverlongBufferConfig)
-    max_resp_len: int | None = setting(None, "The penalty's limit. Null: `data.max_response_length`.", at_least=1)
+    max_resp_len: int | None = setting(
+        None, "The length limit for the overlong penalty. Defaults to `data.max_response_length`.", at_least=1
+    )
 
 
 @dataclass
 class RewardManagerConfig(Section):
-    name: str = setting("naive", "No effect: the overlong penalty needs only its `enable`.", choices=("naive", "dapo"))
+    name: str = setting(
+        "naive",
+        "No effect: `overlong_buffer_cfg.enable` alone turns the overlong penalty on.",
+        choices=("naive", "dapo"),
+    )
 
 
 @dataclass
 class RewardConfig(Section):
-    functions: list[str] = setting([], "Rewards to add up: built-in names, plugins' names or import paths.")
-    weights: list[float] = setting([], "One for each. Empty: all 1.")
-    routes: dict[str, Any] = setting({}, "`NAME: {column: values}` applies a reward only to rows with such a value.")
-    kwargs: dict[str, Any] = setting({}, "`NAME: {keyword: value}` for a reward's call, or its constructor.")
-    plugins: list[str] = setting([], "ms-swift plugin files, which register names in `orms`.", is_path=True)
-    timeout_s: float | None = setting(60.0, "For one call. Null: no limit, and no process of its own.", above=0)
-    fallback_score: float = setting(0.0, "Stands in for a reward that hung, crashed, raised or gave no number.")
-    num_gpus: float = setting(0.0, "GPUs that each reward worker holds; may be a fraction.", at_least=0)
+    functions: list[str] = setting(
+        [], "Reward functions whose scores are added up: built-in names, names that plugins register, or import paths."
+    )
+    weights: list[float] = setting([], "One weight for each entry of `reward.functions`. If empty, all weights are 1.")
+    routes: dict[str, Any] = setting(
+        {}, "`NAME: {column: values}` applies the reward NAME only to rows that have one of the values in that column."
+    )
+    kwargs: dict[str, Any] = setting(
+        {}, "`NAME: {keyword: value}` passes keyword arguments to the reward NAME, or to its constructor."
+    )
+    plugins: list[str] = setting([], "ms-swift plugin files, which register reward names in `orms`.", is_path=True)
+    timeout_s: float | None = setting(
+        60.0,
+        "Seconds allowed for one call of a reward function. With null there is no limit, and rewards do not run in a "
+        "separate process.",
+        above=0,
+    )
+    fallback_score: float = setting(
+        0.0, "The score used when a reward function hangs, crashes, raises or returns no number."
+    )
+    num_gpus: float = setting(0.0, "GPUs reserved for each reward worker. May be a fraction.", at_least=0)
     shared_gpu_memory_gb: float = setting(
-        0.0, "Without those, GiB that each may use on one of the actor's devices. 0: it sees none.", at_least=0
+        0.0,
+        "GiB that each reward worker may use on one of the actor's devices, if `reward.num_gpus` is 0. If both are 0, "
+        "reward workers see no device.",
+        at_least=0,
     )
     reward_manager: RewardManagerConfig = section(RewardManagerConfig)
     reward_kwargs: RewardShapingConfig = section(RewardShapingConfig)
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
-    num_workers: int = setting(2, "Reward processes under Ray.", at_least=1)
+    num_workers: int = setting(2, "Number of reward worker processes under Ray.", at_least=1)
 
     @property
     def shares_devices(self) -> bool:
+        """Whether the reward workers use the actor's devices."""
         return bool(self.shared_gpu_memory_gb) and not self.num_gpus
 
     @property
     def sees_devices(self) -> bool:
+        """Whether the reward workers can use an accelerator, either their own or the actor's."""
         return bool(self.num_gpus or self.shared_gpu_memory_gb)

@@ -16,7 +16,7 @@ from conf.trainer_schema import ProfilerConfig, TrainerConfig
 
 MODEL_PARTS = ("vision", "aligner", "language")
 
-# Other spellings that verl or Hydra users type, by prefix.
+# Maps other spellings that verl or Hydra users type to the real keys. An alias also matches as a prefix.
 ALIASES = {
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.reward_manager": "reward.reward_manager.name",
@@ -51,20 +51,28 @@ for _role, _section in (
 @dataclass
 class OverrideConfig(Section):
     attn_implementation: str | None = setting(
-        None, "`sdpa` or `eager`: a GPU too takes the portable attention and plain norms."
+        None, "With `sdpa` or `eager`, a GPU uses the portable attention and unfused norms, as a CPU does."
     )
 
 
 @dataclass
 class LoraConfig(Section):
-    lora_rank: int = setting(0, "Train adapters of this rank in place of the weights. 0: no LoRA.", at_least=0)
-    lora_alpha: float = setting(16.0, "An adapter's output is scaled by this over the rank.", above=0)
-    target_modules: Any = setting(
-        "all-linear", "The linear layers to adapt: `all-linear`, a list of names' endings, or a regular expression."
+    lora_rank: int = setting(
+        0, "Rank of the LoRA adapters, which are trained instead of the full weights. 0 turns LoRA off.", at_least=0
     )
-    exclude_modules: Any = setting(None, "Those of them to leave out, as a list or a regular expression.")
+    lora_alpha: float = setting(
+        16.0, "LoRA's alpha. An adapter's output is scaled by alpha divided by the rank.", above=0
+    )
+    target_modules: Any = setting(
+        "all-linear",
+        "The linear layers that get LoRA adapters: `all-linear`, a list of name suffixes, or a regular expression.",
+    )
+    exclude_modules: Any = setting(None, "Layers to exclude from `target_modules`, as a list or a regular expression.")
     lora_adapter_path: str | None = setting(
-        None, "Start from this PEFT adapter, whose own settings replace the four others.", is_path=True
+        None,
+        "A PEFT adapter to start from. Its settings replace `lora_rank`, `lora_alpha`, `target_modules` and "
+        "`exclude_modules`.",
+        is_path=True,
     )
 
     @property
@@ -74,16 +82,25 @@ class LoraConfig(Section):
 
 @dataclass
 class ModelConfig(LoraConfig):
-    path: str = setting("", "A Hugging Face folder or hub id of a supported family.")
+    path: str = setting("", "The pretrained model: a Hugging Face folder or hub id of a supported family.")
     architecture: str | None = setting(
-        None, "Set by the `model` group: what the plan takes an unreachable path for.", choices=tuple(ARCHITECTURES)
+        None,
+        "The architecture that `trainer.plan` assumes if it cannot reach the model's `path`. The `model` group sets "
+        "it.",
+        choices=tuple(ARCHITECTURES),
     )
-    freeze: list[str] = setting([], "Parts that do not train.", choices=MODEL_PARTS)
-    share_prefix: bool = setting(True, "Compute each prompt once per group. Off: once per response, to compare.")
+    freeze: list[str] = setting([], "Parts of the model that are not trained.", choices=MODEL_PARTS)
+    share_prefix: bool = setting(
+        True, "Compute each prompt once per group. Turn it off to compare with computing it once per response."
+    )
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer's activations in the backward pass.")
-    logits_chunk_size: int = setting(512, "Response tokens whose logits exist at once.", at_least=1)
-    feature_cache_gb: float = setting(4.0, "Host GiB per process for a frozen tower's features.", at_least=0)
-    use_remove_padding: bool = setting(True, "No effect: rows are always packed without padding.")
+    logits_chunk_size: int = setting(
+        512, "Number of response tokens whose logits are held in memory at once.", at_least=1
+    )
+    feature_cache_gb: float = setting(
+        4.0, "GiB of host memory per process for caching a frozen vision tower's features.", at_least=0
+    )
+    use_remove_padding: bool = setting(True, "No effect: sequences are always packed without padding.")
     use_fused_kernels: bool = setting(True, ALWAYS_CHUNKED)
     use_liger: bool = setting(False, "No effect: the fused kernels in use are PyTorch's.")
     use_shm: bool = setting(False, "No effect: each rank reads its own shard straight from the files.")
@@ -92,6 +109,7 @@ class ModelConfig(LoraConfig):
 
     @property
     def allows_flash(self) -> bool:
+        """Whether the config permits flash attention on a device that has it."""
         return self.override_config.attn_implementation not in ("sdpa", "eager")
 
 
@@ -99,13 +117,23 @@ class ModelConfig(LoraConfig):
 class OptimConfig(Section):
     lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
-    weight_decay: float = setting(0.01, "Decoupled decay, on every trained parameter.", at_least=0)
-    clip_grad: float = setting(1.0, "Largest global gradient norm.", above=0)
-    lr_scheduler_type: str = setting("constant", "The rate after warm-up.", choices=("constant", "cosine", "linear"))
-    lr_warmup_steps: int = setting(-1, "Steps of linear warm-up from 0. Not positive: use the ratio.")
-    lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps.", at_least=0, at_most=1)
-    min_lr_ratio: float = setting(0.0, "Where the decay ends, as a share of the peak.", at_least=0, at_most=1)
-    override_optimizer_config: dict[str, Any] = setting({}, "Fields of Megatron's `OptimizerConfig`.")
+    weight_decay: float = setting(
+        0.01, "AdamW's decoupled weight decay, applied to every trained parameter.", at_least=0
+    )
+    clip_grad: float = setting(1.0, "The global gradient norm is clipped to this value.", above=0)
+    lr_scheduler_type: str = setting(
+        "constant", "The learning rate schedule after warm-up.", choices=("constant", "cosine", "linear")
+    )
+    lr_warmup_steps: int = setting(
+        -1, "Steps of linear warm-up from 0. With 0 or less, `lr_warmup_steps_ratio` applies."
+    )
+    lr_warmup_steps_ratio: float = setting(
+        0.0, "Length of the warm-up, as a fraction of all steps.", at_least=0, at_most=1
+    )
+    min_lr_ratio: float = setting(
+        0.0, "The learning rate at the end of the decay, as a fraction of `lr`.", at_least=0, at_most=1
+    )
+    override_optimizer_config: dict[str, Any] = setting({}, "Overrides for fields of Megatron's `OptimizerConfig`.")
 
 
 @dataclass
@@ -121,40 +149,68 @@ class ActorConfig(Section):
     router_replay: RouterReplayConfig = section(RouterReplayConfig)
     optim: OptimConfig = section(OptimConfig)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
-    loss_agg_mode: str = setting("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
+    loss_agg_mode: str = setting(
+        "token-mean", "How per-token losses are aggregated into one loss.", choices=AGGREGATIONS
+    )
     loss_scale_factor: float | None = setting(
-        None, "The divisor of `seq-mean-token-sum-norm`. Null: `data.max_response_length`.", above=0
+        None, "The divisor of `loss_agg_mode=seq-mean-token-sum-norm`. Defaults to `data.max_response_length`.", above=0
     )
-    ppo_epochs: int = setting(1, "Passes over a step's responses, in the same order.", at_least=1)
-    ppo_mini_batch_size: int = setting(256, "Prompts per update. A smaller step is one update.", at_least=1)
-    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: by tokens.", at_least=1)
-    ppo_max_token_len_per_gpu: int = setting(8192, "Packed tokens per pass and rank, when going by tokens.", at_least=1)
-    use_dynamic_bsz: bool = setting(False, "Go by tokens even if a size is set.")
-    clip_ratio: float = setting(0.2, "Stands in for either bound below when that is null.", at_least=0)
-    clip_ratio_low: float | None = setting(0.2, "The ratio is clipped below 1 minus this.", at_least=0)
-    clip_ratio_high: float | None = setting(0.2, "The ratio is clipped above 1 plus this.", at_least=0)
+    ppo_epochs: int = setting(1, "Passes over a step's responses, each in the same order.", at_least=1)
+    ppo_mini_batch_size: int = setting(
+        256, "Prompts per optimizer update. A step with fewer prompts makes one update.", at_least=1
+    )
+    ppo_micro_batch_size_per_gpu: int | None = setting(
+        None,
+        "Responses per micro-batch on each rank. With null, micro-batches are sized by `ppo_max_token_len_per_gpu`.",
+        at_least=1,
+    )
+    ppo_max_token_len_per_gpu: int = setting(
+        8192, "Packed tokens per micro-batch on each rank, when micro-batches are sized by tokens.", at_least=1
+    )
+    use_dynamic_bsz: bool = setting(
+        False, "Size micro-batches by tokens, even if `ppo_micro_batch_size_per_gpu` is set."
+    )
+    clip_ratio: float = setting(
+        0.2, "The value used for `clip_ratio_low` or `clip_ratio_high` when that key is null.", at_least=0
+    )
+    clip_ratio_low: float | None = setting(
+        0.2, "PPO's lower clip range: the probability ratio is clipped at 1 minus this value.", at_least=0
+    )
+    clip_ratio_high: float | None = setting(
+        0.2, "PPO's upper clip range: the probability ratio is clipped at 1 plus this value.", at_least=0
+    )
     clip_ratio_c: float | None = setting(
-        3.0, "Dual clip: the largest ratio under a negative advantage. Null: no limit.", above=1
+        3.0,
+        "Dual-clip PPO's limit on the probability ratio where the advantage is negative. Null means no limit.",
+        above=1,
     )
-    tau_pos: float = setting(1.0, "`sapo`'s temperature under a positive advantage.", above=0)
-    tau_neg: float = setting(1.05, "And under any other.", above=0)
+    tau_pos: float = setting(1.0, "Temperature of the `sapo` loss where the advantage is positive.", above=0)
+    tau_neg: float = setting(1.05, "Temperature of the `sapo` loss where the advantage is zero or negative.", above=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = setting(False, "Add a KL term against the reference model to the loss.")
-    kl_loss_coef: float = setting(0.001, "Weight of that term.", at_least=0)
-    kl_loss_type: str = setting("low_var_kl", "Its estimator.", choices=KL_ESTIMATORS)
-    freeze_vision_tower: bool = setting(False, "Adds `vision` and `aligner` to `model.freeze`.")
+    kl_loss_coef: float = setting(0.001, "Weight of the KL term that `use_kl_loss` adds.", at_least=0)
+    kl_loss_type: str = setting(
+        "low_var_kl", "The KL estimator for the term that `use_kl_loss` adds.", choices=KL_ESTIMATORS
+    )
+    freeze_vision_tower: bool = setting(
+        False, "Freeze the vision tower, by adding `vision` and `aligner` to `model.freeze`."
+    )
 
 
 @dataclass
 class RefConfig(LogProbConfig):
-    strategy: str | None = setting(None, "Null: the actor's.", choices=STRATEGIES)
+    strategy: str | None = setting(None, "The reference model's backend. Defaults to the actor's.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
 
 
 @dataclass
 class ActorRolloutRefConfig(Section):
-    hybrid_engine: bool = setting(True, "Off: the engine gets a pool of its own, of one node unless it names more.")
+    hybrid_engine: bool = setting(
+        True,
+        "Colocate the rollout engine with the actor. If false, the engine gets its own resource pool, of one node "
+        "unless `rollout.nnodes` asks for more.",
+    )
     model: ModelConfig = section(ModelConfig)
     actor: ActorConfig = section(ActorConfig)
     ref: RefConfig = section(RefConfig)
@@ -167,40 +223,65 @@ class ActorRolloutRefConfig(Section):
 
 @dataclass
 class CriticModelConfig(LoraConfig):
-    path: str | None = setting(None, "Where the critic starts; it must read the actor's prompts. Null: the actor's.")
+    path: str | None = setting(
+        None,
+        "The pretrained model that the critic starts from. It must be able to read the actor's encoded prompts. "
+        "Defaults to the actor's.",
+    )
     override_config: OverrideConfig = section(OverrideConfig)
 
 
 @dataclass
 class CriticConfig(PoolConfig):
-    strategy: str | None = setting(None, "Null: the actor's.", choices=STRATEGIES)
+    strategy: str | None = setting(None, "The critic's training backend. Defaults to the actor's.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp: FSDPConfig = section(FSDPConfig)
     model: CriticModelConfig = section(CriticModelConfig)
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=1e-5))
-    cliprange_value: float = setting(0.5, "How far an update may move a value.", at_least=0)
-    ppo_mini_batch_size: int | None = setting(None, "Prompts per update. Null: as the actor.", at_least=1)
-    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Responses per pass. Null: as the actor.", at_least=1)
-    ppo_max_token_len_per_gpu: int | None = setting(None, "Tokens per pass and rank. Null: as the actor.", at_least=1)
-    use_dynamic_bsz: bool | None = setting(None, "Go by tokens even if a size is set. Null: as the actor.")
-    ppo_epochs: int | None = setting(None, "Passes over a step's responses. Null: as the actor.", at_least=1)
-    loss_agg_mode: str | None = setting(None, "Null: as the actor.", choices=AGGREGATIONS)
+    cliprange_value: float = setting(
+        0.5, "Clip range of the value loss: how far a value may move from its old prediction.", at_least=0
+    )
+    ppo_mini_batch_size: int | None = setting(
+        None, "Prompts per optimizer update. Defaults to the actor's value.", at_least=1
+    )
+    ppo_micro_batch_size_per_gpu: int | None = setting(
+        None, "Responses per micro-batch on each rank. Defaults to the actor's value.", at_least=1
+    )
+    ppo_max_token_len_per_gpu: int | None = setting(
+        None, "Packed tokens per micro-batch on each rank. Defaults to the actor's value.", at_least=1
+    )
+    use_dynamic_bsz: bool | None = setting(
+        None,
+        "Size micro-batches by tokens, even if `ppo_micro_batch_size_per_gpu` is set. Defaults to the actor's value.",
+    )
+    ppo_epochs: int | None = setting(None, "Passes over a step's responses. Defaults to the actor's value.", at_least=1)
+    loss_agg_mode: str | None = setting(
+        None,
+        "How per-token value losses are aggregated into one loss. Defaults to the actor's value.",
+        choices=AGGREGATIONS,
+    )
 
 
 @dataclass
 class RayInitConfig(Section):
     address: str | None = setting(
-        "${oc.env:RAY_ADDRESS,null}", "A running cluster to join. Null: start one, on loopback."
+        "${oc.env:RAY_ADDRESS,null}",
+        "Address of a running Ray cluster to join. With null, the driver starts a local one on loopback.",
     )
-    num_cpus: int | None = setting(None, "Cores for the cluster that the driver starts. Null: all.", at_least=1)
+    num_cpus: int | None = setting(
+        None, "CPU cores of the Ray cluster that the driver starts. Defaults to all cores.", at_least=1
+    )
     object_store_memory: int | None = setting(
-        None, "Bytes of its object store, which holds the pixels. Null: Ray's choice, within /dev/shm.", at_least=1
+        None,
+        "Bytes of the object store, which holds the pixels, in the Ray cluster that the driver starts. By default Ray "
+        "chooses a size that fits in /dev/shm.",
+        at_least=1,
     )
     runtime_env: dict[str, Any] = setting({}, "Ray's runtime environment for the workers, such as `env_vars.NAME`.")
 
     @property
     def env_vars(self) -> dict[str, str]:
-        """As text, which Ray insists on and YAML may not give."""
+        """The workers' environment variables as strings. Ray requires strings, and YAML may give other types."""
         return {name: str(value) for name, value in (self.runtime_env.get("env_vars") or {}).items()}
 
 
@@ -211,6 +292,8 @@ class RayConfig(Section):
 
 @dataclass
 class Config(Section):
+    """The whole config of one run."""
+
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
@@ -222,8 +305,9 @@ class Config(Section):
 
     @property
     def sampling_seed(self) -> int:
-        own = self.actor_rollout_ref.rollout.seed
-        return self.trainer.seed if own is None else own
+        """The seed for sampling responses: `rollout.seed` if it is set, and otherwise `trainer.seed`."""
+        rollout_seed = self.actor_rollout_ref.rollout.seed
+        return self.trainer.seed if rollout_seed is None else rollout_seed
 
     @property
     def is_async(self) -> bool:
@@ -231,6 +315,7 @@ class Config(Section):
 
     @property
     def replay_mode(self) -> str:
+        """The routing replay mode in effect: `disabled`, `R2` or `R3`."""
         roles = self.actor_rollout_ref
         mode = roles.actor.router_replay.mode
         return "R3" if mode == "disabled" and roles.rollout.enable_rollout_routing_replay else mode
@@ -248,7 +333,7 @@ class Config(Section):
 
     @property
     def reference_is_actor(self) -> bool:
-        """Under LoRA, a colocated reference is the actor's own model with its adapters off."""
+        """Whether the reference is the actor's model with its adapters off, as it is when colocated under LoRA."""
         roles = self.actor_rollout_ref
         return self.needs_reference and roles.model.uses_lora and not roles.ref.nnodes
 
@@ -258,6 +343,6 @@ class Config(Section):
 
     @property
     def critic_model(self) -> ModelConfig:
-        """The actor's settings, but for those that the critic has itself."""
+        """The critic's model config: the actor's, with the keys of `critic.model` replaced."""
         actor = self.actor_rollout_ref.model
         return replace(actor, **{**vars(self.critic.model), "path": self.critic.model.path or actor.path})

@@ -1,4 +1,4 @@
-"""How one key of the schema is declared: its default, its meaning and the values it allows."""
+"""Declares one key of the schema, with its default, its description and the values that it allows."""
 
 import copy
 import math
@@ -7,19 +7,26 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 MODULE_PREFIX = "pkg://"
-HIDDEN = "<hidden>"  # Stands for a secret in a saved config.
+HIDDEN = "<hidden>"  # This replaces a secret in a saved config.
 
 
 def split_import_path(text: str) -> tuple[str, str] | None:
-    """`file.py:name`, `module:name` or `module.name` -> the file or `pkg://module`, and the name."""
-    place, _, name = text.rpartition(":" if ":" in text.removeprefix(MODULE_PREFIX) else ".")
-    if not place or not name.isidentifier() or text.endswith(".py"):
+    """Splits `file.py:name`, `module:name` or `module.name` into the file or `pkg://module`, and the name.
+
+    Returns None if the text is not an import path.
+    """
+    location, _, name = text.rpartition(":" if ":" in text.removeprefix(MODULE_PREFIX) else ".")
+    if not location or not name.isidentifier() or text.endswith(".py"):
         return None
-    return (place if place.endswith(".py") or place.startswith(MODULE_PREFIX) else MODULE_PREFIX + place), name
+    return (
+        location if location.endswith(".py") or location.startswith(MODULE_PREFIX) else MODULE_PREFIX + location
+    ), name
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A key's description, and the constraints on its value."""
+
     doc: str
     choices: Sequence[object] = ()
     at_least: float | None = None
@@ -30,7 +37,10 @@ class Rule:
     or_import_path: bool = False  # Besides the choices, the user may name a function.
 
     def unmet_by(self, value: Any) -> str | None:
-        """What `value` (or each item of it) should be, if it breaks the rule."""
+        """Returns what `value` should be ("at least 1") if it breaks a constraint, and otherwise None.
+
+        A list is checked item by item.
+        """
         if isinstance(value, list):
             return next(filter(None, map(self.unmet_by, value)), None)
         if HIDDEN in str(value):
@@ -55,15 +65,17 @@ class Rule:
 
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
+    """Declares a config key as a dataclass field. `limits` are fields of `Rule`."""
     return field(default_factory=lambda: copy.deepcopy(default), metadata={"rule": Rule(doc, **limits)})
 
 
 def section(kind: type) -> Any:
+    """Declares a nested config section as a dataclass field."""
     return field(default_factory=kind)
 
 
 def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
-    """Every setting under `config`: its dotted key, the section that holds it, and its field."""
+    """Yields the dotted key, the enclosing section and the dataclass field of every setting under `config`."""
     for member in fields(config):
         value = getattr(config, member.name)
         if is_dataclass(value):

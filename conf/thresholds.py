@@ -1,4 +1,8 @@
-"""Reads rollout correction's thresholds. YAML and Hydra take `0.5_2` for the number 0.52; we never do."""
+"""Parses the thresholds of rollout correction.
+
+YAML and Hydra read an unquoted range such as `0.5_2` as the number 0.52, so this module also rejects input that they
+would misread.
+"""
 
 import math
 import re
@@ -17,20 +21,22 @@ REJECTION_MODES = (
     "seq_max_k3",
 )
 _KEY = re.compile(r"rollout_[ir]s_threshold")
-# With an underscore and at most one point. With two, YAML and Hydra leave it as text.
+# Matches a number with an underscore and at most one decimal point. With two points, YAML and Hydra leave it as text.
 _MISREAD = re.compile(r"(?<![\w.])(?=[\d.]*_)\d[\d_]*\.?[\d_]*(?![\w.])")
 
 
 @dataclass(frozen=True)
 class Band:
+    """A range of ratios. A single threshold `u` gives the range from `1 / u` to `u`."""
+
     low: float
     high: float
-    two_sided: bool  # The user wrote both bounds.
+    two_sided: bool  # Whether the user wrote both bounds.
 
 
 @dataclass(frozen=True)
 class RejectionRule:
-    """Keeps what has `low <= statistic <= high`."""
+    """One mode of rejection sampling. It keeps the tokens or responses with `low <= statistic <= high`."""
 
     mode: str
     low: float
@@ -38,12 +44,13 @@ class RejectionRule:
 
 
 def refuse_misread_argument(argument: str) -> None:
-    """For an argument that Hydra will parse by its own rules."""
+    """Raises `ConfigError` if Hydra would read an unquoted range in this command-line argument as one number."""
     if _KEY.search(argument):
         _refuse_misread(re.sub(r"'[^']*'|\"[^\"]*\"", "", argument), "the command line")
 
 
 def refuse_misread_file(file: Path) -> None:
+    """Raises `ConfigError` if YAML would read an unquoted range in this file as one number."""
     nodes = [yaml.compose(file.read_text(encoding="utf-8"))]
     while nodes:
         node = nodes.pop()
@@ -62,10 +69,12 @@ def _refuse_misread(text: str, where: str) -> None:
 
 
 def weight_band(config: RolloutCorrectionConfig) -> Band:
+    """Parses `rollout_is_threshold` into the range of the importance weights."""
     return _band(str(config.rollout_is_threshold), "rollout_is_threshold")
 
 
 def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:
+    """Parses `rollout_rs` and `rollout_rs_threshold` into one rule for each mode."""
     if not config.rollout_rs:
         return []
     modes = [mode.strip() for mode in config.rollout_rs.split(",")]
@@ -106,6 +115,7 @@ def _band(text: str, key: str) -> Band:
 
 
 def _positive_numbers(text: str) -> list[float]:
+    """Parses numbers joined by underscores. Returns an empty list unless all are positive numbers."""
     try:
         numbers = [float(part) for part in text.split("_")]
     except ValueError:

@@ -8,6 +8,7 @@ from conf.setting import walk
 
 
 def reference() -> str:
+    """Returns the reference page as Markdown, with one table of keys for each config section."""
     lines = ["# Config reference", "", "Generated: `python scripts/config_reference.py > docs/config-reference.md`."]
     for section, settings in itertools.groupby(
         sorted(walk(Config()), key=lambda item: item[0].rpartition(".")[0]), lambda item: item[0].rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""`python scripts/extras.py ARGS`: prints the extras of setup.py that the job needs on a GPU machine, one a line."""
+"""`python scripts/extras.py ARGS` prints the extras of setup.py that the job needs on a GPU machine, one per line."""
 
 import contextlib
 import io
@@ -24,10 +24,10 @@ def extras_for(config: Config) -> set[str]:
 
 def main(arguments: list[str]) -> int:
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # `--help` and `--cfg` print.
+        with contextlib.redirect_stdout(io.StringIO()):  # The output of `--help` or `--cfg` is no extra.
             runs = compose_runs(arguments, defer_conflicts=True)
-    except ConfigError as refusal:
-        print(f"Refused: {refusal}", file=sys.stderr)
+    except ConfigError as error:
+        print(f"Refused: {error}", file=sys.stderr)
         return 2
     extras = {extra for config in runs for extra in extras_for(config)}
     if {"vllm", "sglang"} <= extras:

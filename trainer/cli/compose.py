@@ -1,4 +1,4 @@
-"""The front end: a command line in, one checked `Config` per run out. Hydra composes and sweeps."""
+"""Composes a command line into one validated `Config` for each run, using Hydra for composition and sweeps."""
 
 import argparse
 import contextlib
@@ -29,7 +29,7 @@ from conf.paths import cache_dir
 from conf.schema import Config
 from conf.thresholds import refuse_misread_file
 from trainer.cli.overrides import prepare_override, unknown_key
-from trainer.cli.rerun import as_recipe, keep_dumps_apart
+from trainer.cli.rerun import as_recipe, redirect_dumps
 
 _CONF_DIR = Path(conf.__file__).parent
 _GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
@@ -40,29 +40,32 @@ T = TypeVar("T")
 
 
 def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Config]:
-    """Every run of a sweep is composed before any starts. `--help` and `--cfg` print and give no run.
+    """Returns the frozen config of each run that the command line asks for.
 
-    With `defer_conflicts`, a lone run's are left to its other checks where possible, so that one refusal names all.
+    Every run of a sweep is composed before any starts. `--help` and `--cfg` print their output and give no run. With
+    `defer_conflicts`, a single run's conflicts between keys are left to the preflight checks where possible, so that
+    one error lists all problems.
     """
     if arguments in (["-sc", "install=bash"], ["--shell-completion", "install=bash"]):
-        print((_CONF_DIR / "completion.bash").read_text(encoding="utf-8"))  # Hydra's own knows no `python -m`.
+        print((_CONF_DIR / "completion.bash").read_text(encoding="utf-8"))  # Hydra's script lacks `python -m`.
         return []
     arguments = as_recipe(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
-            words = _prepare(arguments, scratch)
-            if (job := _without_printing(words)) != words:
-                _for_each_run(job, _with_layout)  # So that `--cfg` shows the layout too.
+            words = _to_hydra_arguments(arguments, scratch)
+            if (run_words := _without_print_flags(words)) != words:
+                _for_each_run(run_words, _with_layout)  # This stores the layout, so that `--cfg` shows it too.
                 words = [f"_layout={_LAYOUT}", *words]
             return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            raise _explain(error) from None
+            raise _as_config_error(error) from None
         finally:
             _forget_recipe_files()
 
 
 def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T]:
+    """Runs Hydra on the arguments, and returns the result of `action` on each config that it composes."""
     results: list[T] = []
     errors: list[Exception] = []
 
@@ -70,7 +73,7 @@ def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T
     def collect(composed: DictConfig) -> None:
         try:
             results.append(action(composed))
-        except Exception as error:  # Raised here, it would make Hydra print every argument, secrets included.
+        except Exception as error:  # If Hydra saw the error, it would print every argument, secrets included.
             errors.append(error)
 
     with _command_line(words):
@@ -80,7 +83,8 @@ def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T
     return results
 
 
-def _without_printing(words: list[str]) -> list[str]:
+def _without_print_flags(words: list[str]) -> list[str]:
+    """Returns the arguments without `--cfg` and its options, with which Hydra prints the config and runs nothing."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cfg", "-c")
     parser.add_argument("--package", "-p")
@@ -90,7 +94,11 @@ def _without_printing(words: list[str]) -> list[str]:
 
 
 def _with_layout(composed: DictConfig) -> DictConfig:
-    """A layout depends on the final device and strategy, yet ranks below whatever chose them. It may choose one too."""
+    """Composes the config again with the model's default layout from conf/layouts.yaml.
+
+    The layout depends on the final device and strategy, yet has lower precedence than whatever chose them. It may also
+    choose one of them itself, so composition repeats until the layout stops changing.
+    """
     hydra_config, applied = HydraConfig.get(), OmegaConf.create()
     ConfigStore.instance().store(group="_layout", name=_LAYOUT, node=applied, package="_global_")
     while (layout := layout_for(str(hydra_config.runtime.choices.get("model")), composed)) != applied:
@@ -106,13 +114,17 @@ def _build(composed: DictConfig, defer_conflicts: bool) -> Config:
     in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
     config = build_config(_with_layout(composed), defer_conflicts and not in_sweep)
     if name := HydraConfig.get().runtime.choices.get("recipe"):
-        keep_dumps_apart(config, ConfigStore.instance().load(f"recipe/{name}.yaml").node)
+        redirect_dumps(config, ConfigStore.instance().load(f"recipe/{name}.yaml").node)
     if in_sweep:
-        _give_own_folders(config, HydraConfig.get().job.num)
+        _number_output_folders(config, HydraConfig.get().job.num)
     return freeze(config)
 
 
 def _register(typed: set[str]) -> None:
+    """Registers the schema, the packaged recipes and the resolvers with Hydra.
+
+    `typed` holds the keys that the command line sets.
+    """
     ConfigStore.instance().store(name="schema", node=SCHEMA)
     # Recipes sit beside conf/, where a search path would also expose all of site-packages as groups.
     for file in Path(recipe.__file__).parent.glob("*.yaml"):
@@ -120,9 +132,9 @@ def _register(typed: set[str]) -> None:
             _store_recipe(file.stem, file)
 
     def with_train_files(files: str, value: Any, *, _root_: DictConfig, _node_: Node) -> Any:
-        """A `data` group's value as long as the job trains on that group's own files, and else the key's default."""
-        has_own_files = str(_root_.data.train_files).partition("#")[0] == files
-        return value if has_own_files else SCHEMA.data[_node_._key()]
+        """Returns a `data` group's value if the job trains on that group's files, and otherwise the key's default."""
+        uses_group_files = str(_root_.data.train_files).partition("#")[0] == files
+        return value if uses_group_files else SCHEMA.data[_node_._key()]
 
     def with_train_files_or_typed(files: str, value: Any, *, _root_: DictConfig, _node_: Node) -> Any:
         return value if "data" in typed else with_train_files(files, value, _root_=_root_, _node_=_node_)
@@ -150,7 +162,8 @@ def _detected_device() -> str:
     return detect_device()
 
 
-def _prepare(arguments: list[str], scratch: str) -> list[str]:
+def _to_hydra_arguments(arguments: list[str], scratch: str) -> list[str]:
+    """Rewrites the user's arguments as Hydra overrides, followed by the flags. Hydra's sweep files go to `scratch`."""
     flags = [word for word in arguments if word.startswith(("-", "~")) or "=" not in word]
     if "-sc" in flags or "--shell-completion" in flags:
         return arguments
@@ -160,7 +173,7 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
         if word in flags:
             continue
         key, value = word.lstrip("+").split("=", 1)
-        if key == "model_engine":  # verl's name for the group.
+        if key == "model_engine":  # This is verl's name for the `strategy` group.
             key, value = "strategy", re.sub(r"\bdp\b", "fsdp2", value)
         if key == "recipe":
             overrides.pop(key, None)
@@ -172,7 +185,7 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
                 overrides[f"{key},"] = f"{key}={value.partition(',')[0]}"
             overrides.pop(key, None)
             overrides[key] = f"{key}={value}"
-            # Once more after the recipe, because what the user typed outranks it.
+            # The group is applied again after the recipe, because the command line takes precedence.
             overrides[f"{key}@"] = f"+{key}@_global_=${{{key}}}"
         else:
             overrides.pop(word, None)  # The last of a repeated argument counts.
@@ -181,7 +194,10 @@ def _prepare(arguments: list[str], scratch: str) -> list[str]:
 
 
 def _check_choices(group: str, typed: str) -> None:
-    """Hydra names the choices for a wrong name, but fails obscurely on what is no name at all."""
+    """Raises `ConfigError`, with the group's choices, if the typed value is not a well-formed name.
+
+    Hydra lists the choices for an unknown name, but fails obscurely on a malformed one.
+    """
     if not all(re.fullmatch(r"(?!null$)[A-Za-z_][\w.*()=-]*", choice) for choice in typed.split(",")):
         choices = ", ".join(sorted(file.stem for file in (_CONF_DIR / group).glob("*.yaml")))
         hint = " For any other checkpoint, set actor_rollout_ref.model.path." * (group == "model")
@@ -189,7 +205,7 @@ def _check_choices(group: str, typed: str) -> None:
 
 
 def _recipe_name(typed: str) -> str:
-    """A recipe is a packaged one's name, or the path of a YAML file."""
+    """Returns the name under which Hydra finds a recipe. A recipe given as a YAML path is registered first."""
     if not typed.endswith((".yaml", ".yml")):
         return typed
     name = f"{_FROM_FILE}{len(ConfigStore.instance().list('recipe'))}"
@@ -198,7 +214,10 @@ def _recipe_name(typed: str) -> str:
 
 
 def _forget_recipe_files() -> None:
-    """Hydra copies its whole store for each composition, so whatever stays there slows the process's later jobs."""
+    """Removes the recipes that were given as paths from Hydra's config store.
+
+    Hydra copies the whole store for each composition, so anything left there slows later jobs in this process.
+    """
     recipes = ConfigStore.instance().repo.get("recipe", {})
     for name in [name for name in recipes if name.startswith(_FROM_FILE)]:
         del recipes[name]
@@ -206,7 +225,10 @@ def _forget_recipe_files() -> None:
 
 @contextlib.contextmanager
 def _command_line(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv`, and without HYDRA_FULL_ERROR it exits 1 where we refuse with 2."""
+    """Temporarily puts the arguments in `sys.argv`, where Hydra reads them.
+
+    It also sets HYDRA_FULL_ERROR. Without that, Hydra exits with status 1 on a config error, which must give 2.
+    """
     original, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
@@ -216,7 +238,7 @@ def _command_line(arguments: list[str]) -> Iterator[None]:
 
 
 def _chosen_files() -> list[Path]:
-    """The YAML files that this run was composed from, those of a `--config-dir` included."""
+    """Returns the YAML files that this run was composed from, including those in a `--config-dir`."""
     runtime = HydraConfig.get().runtime
     names = [str(HydraConfig.get().job.config_name).removesuffix(".yaml")]
     names += [f"{group.partition('@')[0]}/{choice}" for group, choice in runtime.choices.items()]
@@ -224,13 +246,15 @@ def _chosen_files() -> list[Path]:
     return [file for folder in folders for name in names if (file := Path(folder, f"{name}.yaml")).is_file()]
 
 
-def _give_own_folders(config: Config, number: int) -> None:
+def _number_output_folders(config: Config, number: int) -> None:
+    """Appends a sweep run's number to each of its output folders."""
     for name in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
         if folder := getattr(config.trainer, name):
             setattr(config.trainer, name, os.path.join(folder, str(number)))
 
 
-def _explain(error: BaseException) -> ConfigError:
+def _as_config_error(error: BaseException) -> ConfigError:
+    """Converts an error from Hydra, OmegaConf or YAML to a `ConfigError` that names the cause and the fix."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
         return ConfigError(f"There is no {group}={choice}. Choose one of: {', '.join(error.options)}.")

@@ -16,19 +16,22 @@ from conf.thresholds import refuse_misread_argument
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
 _TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
-# Already in Hydra's own syntax: quoted text, or a sweep function.
+# Matches a value that is already in Hydra's syntax: quoted text, or a sweep function.
 _HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
 
 
 def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str]) -> str:
-    """`key` comes without Hydra's `+`: the schema, not the user, knows whether a key is new."""
+    """Returns `key=value` as a Hydra override, with aliases resolved and text quoted.
+
+    `key` comes without Hydra's `+` prefix, because the schema decides whether a key is new.
+    """
     key = canonical(key)
     if key.split(".")[0].split("/")[0] == "hydra":
         return f"{key}={value}"
     if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
         return f"++{key}={_quoted(value)}"
     if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
-        return f"++{key}={value if _hydra_reads(value, sweeping) else _quoted(value)}"
+        return f"++{key}={value if _parses_unquoted(value, sweeping) else _quoted(value)}"
     if key not in _TYPES and key not in _SECTIONS:
         raise unknown_key(key, groups)
     kind = _TYPES.get(key)
@@ -44,20 +47,25 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
 
 
 def unknown_key(key: str, groups: list[str]) -> ConfigError:
+    """Returns the error for a key that is not in the schema, with a hint at what the user may have meant."""
     if key in groups:
         return ConfigError(
             f"{key} is a group. In a recipe, choose from it under `defaults:`, as `- override /{key}: NAME`."
         )
     if key in _TYPES:
         return ConfigError(f"In YAML, {key} is written as nested keys, without dots.")
-    # A key typed without its section is nearer in meaning than in spelling.
+    # A key that was typed without its section is matched by suffix, since a fuzzy match would miss it.
     longer = [known for known in _TYPES if known.endswith(f".{key}")]
     hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(key, [*_TYPES, *groups])
     return ConfigError(f"There is no key {key}.{hint} To list the keys, add --cfg job.")
 
 
-def _hydra_reads(value: str, sweeping: bool) -> bool:
-    """A free-form keyword has no declared type: it is a number or a list if it reads as one, and else text."""
+def _parses_unquoted(value: str, sweeping: bool) -> bool:
+    """Returns whether Hydra can parse the value unquoted.
+
+    A free-form keyword has no declared type, so its value is a number or a list if it parses as one, and otherwise
+    text.
+    """
     try:
         return not OverridesParser.create().parse_override(f"key={value}").is_sweep_override() or sweeping
     except HydraException:
@@ -65,7 +73,7 @@ def _hydra_reads(value: str, sweeping: bool) -> bool:
 
 
 def canonical(key: str) -> str:
-    """Gives the key that an alias stands for."""
+    """Returns the key with any alias replaced by the real name."""
     for alias, target in ALIASES.items():
         if key == alias or key.startswith(f"{alias}."):
             key = target + key.removeprefix(alias)
@@ -73,7 +81,7 @@ def canonical(key: str) -> str:
 
 
 def _as_text(value: str, kind: Any) -> str:
-    """Quoted, so that `#`, spaces and non-Latin letters parse, and `007` stays `007`."""
+    """Quotes a value, or each item of a list, so that `#`, spaces and non-Latin letters parse and `007` stays `007`."""
     if value == "null" or (kind == Threshold and re.fullmatch(r"[\d.eE+-]+", value)):
         return value
     if kind in (list[str], Any) and value.startswith("[") and value.endswith("]"):

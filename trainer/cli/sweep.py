@@ -1,4 +1,4 @@
-"""The table that ends a sweep."""
+"""Builds the summary table that is printed at the end of a sweep."""
 
 import contextlib
 import json
@@ -16,19 +16,23 @@ _MAX_VALUE_LENGTH = 40
 
 @dataclass
 class RunResult:
+    """The state of one run of a sweep."""
+
     folder: Path
-    settings: str  # Those in which the runs differ.
+    settings: str  # This run's values of the keys in which the runs differ.
     status: str = "not started"
-    has_folder: bool = False  # Until then, any metrics in the folder are an earlier run's.
+    has_folder: bool = False  # Until this run opens its folder, any metrics there are an earlier run's.
 
     def note_folder(self, folder: Path) -> None:
+        """Records that the run has opened its run folder."""
         self.folder, self.has_folder = folder, True
 
 
 def expect_outcomes(runs: list[Config]) -> list[RunResult]:
-    """Returns a row of the table for each run, with the settings in which the runs differ."""
+    """Returns a "not started" result for each run, labelled with the settings in which the runs differ."""
     values = [dict(flat(asdict(config))) for config in runs]
-    keys = [key for key in {key: None for own in values for key in own} if key not in OUTPUT_FOLDERS]
+    all_keys = dict.fromkeys(key for run_values in values for key in run_values)
+    keys = [key for key in all_keys if key not in OUTPUT_FOLDERS]
     differing = [key for key in differing_keys(values) if key in keys]
     outcomes = []
     for config in runs:
@@ -39,6 +43,7 @@ def expect_outcomes(runs: list[Config]) -> list[RunResult]:
 
 
 def sweep_table(outcomes: list[RunResult]) -> str:
+    """Formats each run's status, last step, reward, validation score, folder and settings as a table."""
     rows = [("run", "status", "steps", "reward", "validation", "folder", "settings")]
     for number, outcome in enumerate(outcomes):
         records = list(_records(outcome.folder)) if outcome.has_folder else []
@@ -55,22 +60,25 @@ def _records(folder: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
 
 
-def _last_mean(records: list[dict[str, Any]], start: str, part: str) -> str:
-    """Over the metrics so named, in the last record that has any: there is one for each validation set."""
+def _last_mean(records: list[dict[str, Any]], prefix: str, infix: str) -> str:
+    """Formats the mean of the metrics whose names match, from the last record that has any.
+
+    Several can match, since each validation set has its own metric.
+    """
     for record in reversed(records):
-        if values := [value for name, value in record.items() if name.startswith(start) and part in name]:
+        if values := [value for name, value in record.items() if name.startswith(prefix) and infix in name]:
             return "nan" if None in values else f"{fmean(values):.3f}"
     return "-"
 
 
 def _short_key(key: str, keys: list[str]) -> str:
-    """The shortest ending, of at least two parts, that names no other key."""
+    """Returns the key's shortest suffix of at least two parts that matches no other key."""
     parts = key.split(".")
     endings = (".".join(parts[-length:]) for length in range(2, len(parts)))
     return next((end for end in endings if sum(f".{other}".endswith(f".{end}") for other in keys) == 1), key)
 
 
 def _short_value(value: Any) -> str:
-    """Paths differ at their ends."""
+    """Formats a value for the table. A long value keeps its end, since that is where paths differ."""
     text = " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MAX_VALUE_LENGTH else "..." + text[3 - _MAX_VALUE_LENGTH :]

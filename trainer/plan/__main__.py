@@ -1,4 +1,4 @@
-"""`python -m trainer.plan ARGS`: what `trainer.main_ppo ARGS` would do, and whether it can."""
+"""`python -m trainer.plan ARGS` prints what `trainer.main_ppo ARGS` would do, and checks that it can run."""
 
 import contextlib
 import gc
@@ -15,28 +15,32 @@ from trainer.cli.overrides import canonical
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the exit status: 2 if any run of a sweep is refused."""
+    """Prints the plan of each run, and returns the exit status: 2 if any run is refused, and otherwise 0."""
     notes = []
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
         if runs and _are_meant_for_gpus(runs, arguments):
             notes = ["There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those."]
             runs = compose_runs([*(word for word in arguments if word != "device=auto"), "device=gpu"], True)
-    except ConfigError as refusal:
-        return _refuse(refusal)
+    except ConfigError as error:
+        return _print_error(error)
     statuses, typed = [0], {canonical(word.lstrip("+").partition("=")[0]) for word in arguments}
     for number, config in enumerate(runs):
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
             _plan(config, notes, typed)
-        except ConfigError as refusal:
-            statuses.append(_refuse(refusal))
+        except ConfigError as error:
+            statuses.append(_print_error(error))
     return max(statuses)
 
 
 def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
-    """A laptop plans a job of billions of parameters in order to run it elsewhere."""
+    """Returns whether to plan for GPUs although this machine has none.
+
+    That is so when no device was typed and every model has a published architecture: a job with billions of parameters
+    is planned on a laptop in order to run elsewhere.
+    """
     keys = {word.lstrip("+").partition("=")[0] for word in arguments if word != "device=auto"}
     models = (config.actor_rollout_ref.model for config in runs)
     return (
@@ -47,22 +51,23 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
 
 
 def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
-    # Seconds of imports, which a refused command line skips.
+    # These imports take seconds, which an invalid command line should not wait for.
     from trainer.plan.preflight import Preflight
     from trainer.plan.report import report
     from trainer.plan.reward_check import check_rewards
 
     with _collected_warnings() as warnings:
         preflight = Preflight(config, strict=False)
-        trials = check_rewards(preflight)
+        reward_checks = check_rewards(preflight)
     preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
-    print(report(preflight, trials, [record.getMessage() for record in warnings], notes, typed), flush=True)
+    print(report(preflight, reward_checks, [record.getMessage() for record in warnings], notes, typed), flush=True)
     preflight.checks.refuse_if_any()
-    print("\nThe plan holds, as far as it was checked.")  # The first line has scrolled away.
+    print("\nThe plan holds, as far as it was checked.")  # The summary at the top has scrolled away.
 
 
 @contextlib.contextmanager
 def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
+    """Collects the records that the `trainer` logger emits inside the block."""
     handler, log = BufferingHandler(sys.maxsize), logging.getLogger("trainer")
     log.addHandler(handler)
     try:
@@ -71,8 +76,8 @@ def _collected_warnings() -> Iterator[list[logging.LogRecord]]:
         log.removeHandler(handler)
 
 
-def _refuse(refusal: ConfigError) -> int:
-    print(f"Refused: {refusal}", file=sys.stderr)
+def _print_error(error: ConfigError) -> int:
+    print(f"Refused: {error}", file=sys.stderr)
     return 2
 
 

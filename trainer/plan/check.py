@@ -14,7 +14,7 @@ from workers.cluster.group import Launcher
 def check_job(config: Config) -> Job:
     """Runs every check, raises all problems in one `ConfigError`, and only then downloads the weights."""
     preflight = Preflight(config, strict=True)
-    # A CPU reserves nothing, and its first step calls the rewards soon enough.
+    # A CPU job reserves no accelerator, so it can wait for its first step to call the rewards.
     if config.trainer.device != "cpu" and not preflight.checks.problems:
         check_rewards(preflight)
     preflight.checks.refuse_if_any()
@@ -27,7 +27,7 @@ def check_job(config: Config) -> Job:
 
 
 def fit_job_to_cluster(job: Job, executor: Launcher) -> Job:
-    """Returns the job with its final number of ranks. If that was unknown until now, it checks the layout too."""
+    """Returns the job with its final number of ranks. If only the cluster gave that number, checks the layout too."""
     config = fit_to_cluster(job.config, executor)
     if not job.config.trainer.n_gpus_per_node:
         check_layout(config, job.models, job.prompts)

@@ -1,4 +1,4 @@
-"""Judges a job's layout, and proposes others where it does not work."""
+"""Checks a job's parallel layout, and proposes other layouts if it does not work."""
 
 import copy
 import logging
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class LayoutCheck:
+    """Checks a layout against the parallelism rules and against the estimate of memory."""
+
     def __init__(
         self,
         config: Config,
@@ -28,34 +30,44 @@ class LayoutCheck:
         image_tokens: float | None = None,
         device_bytes: int | None = None,
     ) -> None:
-        """The number of ranks must be known by now. Without lengths, all prompts are taken to reach their limit."""
+        """Takes a config whose number of ranks is already known.
+
+        Without `longest_prompt`, prompts are assumed to reach their limit.
+        """
         self.config = config
         self.models = model_sizes(models)
-        self.capacity = Capacity.of(config, device_bytes)
+        self.capacity = Capacity.from_config(config, device_bytes)
         prompt, cap = longest_prompt or config.data.max_prompt_length, config.actor_rollout_ref.rollout.max_model_len
         self.image_tokens = prompt if image_tokens is None else image_tokens
         response = config.data.max_response_length
-        if cap and prompt + response > cap:  # Several long responses to one prompt weigh more than a long prompt.
+        if cap and prompt + response > cap:  # Long responses take more memory than their one shared prompt.
             response = min(response, cap - 1)
             prompt = min(prompt, max(cap - response, cap // 2))
         self.lengths = Lengths(prompt, response)
 
     def rules(self) -> list[CheckResult]:
+        """Returns the result of each rule that the parallel sizes must satisfy."""
         return rules(self.config, model_specs(self.config), pool_shapes(self.config), self.models)
 
     def memory(self) -> Memory:
+        """Returns the memory estimate for the layout."""
         specs, pools = model_specs(self.config), pool_shapes(self.config)
         return Memory(self.config, specs, pools, self.models, self.lengths, self.capacity, self.image_tokens)
 
-    def judge(self) -> list[CheckResult]:
+    def run_checks(self) -> list[CheckResult]:
+        """Returns the results of all rule checks and memory checks."""
         return [*self.rules(), *self.memory().checks()]
 
     def report_to(self, checks: CheckResults) -> None:
-        found = self.judge()
-        if refused := [finding.text for finding in found if finding.verdict == CheckStatus.REFUSES]:
+        """Adds failed checks to `checks` as problems, or logs warnings if memory is short.
+
+        Either way it proposes the nearest layouts that work.
+        """
+        results = self.run_checks()
+        if refused := [result.text for result in results if result.verdict == CheckStatus.REFUSES]:
             checks.problems += refused
             checks.fixes = self._nearest(CheckStatus.TIGHT, count=3, at_worst=CheckStatus.OVERFLOWS)
-        elif warned := [finding.text for finding in found if finding.verdict > CheckStatus.HOLDS]:
+        elif warned := [result.text for result in results if result.verdict > CheckStatus.HOLDS]:
             fixes = self._nearest(CheckStatus.HOLDS, count=2, at_worst=CheckStatus.HOLDS)
             advice = ["For more room, add one line to the command:", *(f"  {fix}" for fix in fixes)]
             warned[-1] = "\n".join([warned[-1], *(advice if fixes else ["Shorten the prompts or the responses."])])
@@ -66,21 +78,28 @@ class LayoutCheck:
         """Searches for layouts that work, on a copy of the config, since the search changes it in place."""
         scratch = copy.copy(self)
         scratch.config = copy.deepcopy(self.config)
-        return nearest(scratch.config, scratch.judge, wanted, count, at_worst)
+        return nearest(scratch.config, scratch.run_checks, wanted, count, at_worst)
 
 
 def check_layout(config: Config, models: dict[str, MetaModel], prompts: PromptStats) -> None:
-    """For a job that learns its number of ranks only from the cluster that it joins."""
+    """Raises `ConfigError` if the layout does not work.
+
+    It serves a job that learns its number of ranks only from the cluster that it joins.
+    """
     checks = CheckResults(strict=True)
     LayoutCheck(config, models, *prompts).report_to(checks)
     checks.refuse_if_any()
 
 
 def engine_share(config: Config, models: dict[str, MetaModel], prompts: PromptStats, device_bytes: int | None) -> float:
-    """The `gpu_memory_utilization` that the engine gets. The checks may have had to guess the devices' size."""
+    """Returns the `gpu_memory_utilization` that the engine gets.
+
+    It checks memory again with the measured `device_bytes`, since the preflight checks may have had to guess the device
+    size.
+    """
     layout = LayoutCheck(config, models, *prompts, device_bytes)
     memory = layout.memory()
-    if any(finding.verdict == CheckStatus.REFUSES for finding in memory.checks()):
+    if any(result.verdict == CheckStatus.REFUSES for result in memory.checks()):
         layout.report_to(checks := CheckResults(strict=True))
         checks.refuse_if_any()
     if memory.lowered_share:

@@ -1,4 +1,4 @@
-"""Every check on a job that needs no device and no weights. What a failed check would have given is None."""
+"""Runs every check on a job that needs neither a device nor the weights."""
 
 import logging
 from collections.abc import Iterator
@@ -30,13 +30,18 @@ log = logging.getLogger(__name__)
 
 
 class Preflight:
+    """Runs the checks on construction, and keeps what they loaded: rewards, data, meta models and the layout.
+
+    Problems are collected in `checks`. An attribute is None if the check that provides it failed or could not run.
+    """
+
     def __init__(self, config: Config, strict: bool) -> None:
-        """`strict` is for a job that is about to start here."""
+        """Set `strict` for a job that is about to start on this machine. An unavailable resource is then a problem."""
         self.checks = checks = CheckResults(strict)
         checks.problems += [*conflicts(config), *tracker_conflicts(config)]
         self.config = config = self._fit_to_hardware(config)
         self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
-        self.parts = checks.attempt("The data", self._open_data)
+        self.selections = checks.attempt("The data", self._open_data)
         checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
         checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
@@ -48,10 +53,11 @@ class Preflight:
             checks.problems += self._row_problems(*self.rows)
         if self.models:
             prompts = PromptStats.from_datasets(*self.rows) if self.rows else None
-            checks.problems += (of_strategy := list(strategy_problems(config, self.models)))
+            strategy_errors = list(strategy_problems(config, self.models))
+            checks.problems += strategy_errors
             checks.problems += engine_problems(config, self.models["actor"])
             checks.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
-            if of_strategy:  # Its layout may be one that the job has to give up.
+            if strategy_errors:  # Fixing these may change the layout, so it is not checked yet.
                 checks.unchecked["The layout and memory"] = "They depend on the strategy's settings."
             elif config.trainer.n_gpus_per_node:
                 self.layout = LayoutCheck(config, self.models, *(prompts or ()))
@@ -60,7 +66,7 @@ class Preflight:
         checks.attempt("The engine", check_engine_installed, config)
         if missing := " ".join(missing_trackers(config)):
             checks.note("The trackers", ResourceUnavailable(missing))
-        self._warn_of_idle_settings()
+        self._warn_of_ineffective_settings()
 
     def _fit_to_hardware(self, config: Config) -> Config:
         """Returns the config with its ranks per node filled in. A run that joins a cluster fills them in later."""
@@ -68,11 +74,12 @@ class Preflight:
             config = fit_to_local_hardware(config)
         except ConfigError as error:
             self.checks.note("The hardware", error)
-            has_one = config.trainer.device == "cpu" or config.trainer.executor == "inline"
-            return with_ranks_per_node(config, 1 if has_one else USUAL_RANKS_PER_NODE)
+            has_one_rank = config.trainer.device == "cpu" or config.trainer.executor == "inline"
+            return with_ranks_per_node(config, 1 if has_one_rank else USUAL_RANKS_PER_NODE)
         return config if self.checks.strict else with_ranks_per_node(config, USUAL_RANKS_PER_NODE)
 
     def _open_data(self) -> tuple[list[FileSelection], list[FileSelection]]:
+        """Runs `data.prepare` if it is set, and opens the training and validation files."""
         data = self.config.data
         if data.prepare.path:
             load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
@@ -82,19 +89,20 @@ class Preflight:
         return open_selections(data, with_training=not only_val_files)
 
     def _read_rows(self) -> tuple[Dataset, Dataset] | None:
-        """Training and validation rows."""
-        data, checkpoint = self.config.data, self.models and self.models["actor"].builder.pretrained
-        if not self.parts:
+        """Returns the training and validation datasets, or None if the data or the tokenizer is unavailable."""
+        data, pretrained = self.config.data, self.models and self.models["actor"].builder.pretrained
+        if not self.selections:
             return None
-        if not checkpoint or isinstance(checkpoint, AssumedCheckpoint):
+        if not pretrained or isinstance(pretrained, AssumedCheckpoint):
             self.checks.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
             return None
-        self.processor = checkpoint.load_processor(data.min_pixels, data.max_pixels)
-        self.encoder = PromptEncoder(self.processor, checkpoint.family, data)
-        training = [] if self.config.trainer.val_only else self.parts[0]
-        return Dataset(training, data, self.encoder), Dataset(self.parts[1], data, self.encoder)
+        self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)
+        self.encoder = PromptEncoder(self.processor, pretrained.family, data)
+        training = [] if self.config.trainer.val_only else self.selections[0]
+        return Dataset(training, data, self.encoder), Dataset(self.selections[1], data, self.encoder)
 
     def _row_problems(self, training: Dataset, validation: Dataset) -> Iterator[str]:
+        """Yields the problems with the rows that remain after filtering, and warns of dropped rows."""
         data = self.config.data
         for name, rows in (("training", training), ("validation", validation)):
             overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
@@ -123,10 +131,12 @@ class Preflight:
                 )
 
     def _largest_batch(self, rows: int) -> int:
+        """Returns the largest batch size of at most `rows` that splits into mini-batches."""
         mini_batch = self.config.actor_rollout_ref.actor.ppo_mini_batch_size
         return rows // mini_batch * mini_batch or rows
 
-    def _warn_of_idle_settings(self) -> None:
+    def _warn_of_ineffective_settings(self) -> None:
+        """Warns of settings that have no effect in this job."""
         config, actor = self.config, self.config.actor_rollout_ref.actor
         if self.rows and config.trainer.critic_warmup > total_steps(config, len(self.rows[0])) > 0:
             log.warning("The run ends before trainer.critic_warmup does, so the actor will not train.")
@@ -136,8 +146,8 @@ class Preflight:
                     "All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key
                 )
         # Some models' layouts offload the reference, which costs nothing where there is none.
-        of_reference = replace(config.actor_rollout_ref.ref.fsdp_config, param_offload=False)
-        if config.reference_is_actor and of_reference != FSDPConfig():
+        ref_fsdp = replace(config.actor_rollout_ref.ref.fsdp_config, param_offload=False)
+        if config.reference_is_actor and ref_fsdp != FSDPConfig():
             log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
         bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
         if None not in bounds and actor.clip_ratio not in (0.2, *bounds):

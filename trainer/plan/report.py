@@ -1,4 +1,4 @@
-"""The plan as text. Each section is a title and its lines, and says only what could be checked."""
+"""Formats the plan as text. Each section has a title and lines, and reports only what could be checked."""
 
 import math
 import textwrap
@@ -25,7 +25,9 @@ _NO_EFFECT = "No effect: "
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "engine weights", "KV cache", "total")
 
 
-def verdict(checks: CheckResults, warnings: list[str]) -> str:
+def _summary(checks: CheckResults, warnings: list[str]) -> str:
+    """Returns the plan's first line: whether the job can run, with counts of problems, warnings and unchecked items."""
+
     def counted(items: Sized, noun: str) -> str:
         return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
 
@@ -36,9 +38,13 @@ def verdict(checks: CheckResults, warnings: list[str]) -> str:
 
 
 def report(
-    preflight: Preflight, trials: list[RewardCheck], warnings: list[str], notes: list[str], typed: Collection[str]
+    preflight: Preflight,
+    reward_checks: list[RewardCheck],
+    warnings: list[str],
+    notes: list[str],
+    typed: Collection[str],
 ) -> str:
-    """`typed` has the keys of the command line."""
+    """Returns the text of the plan. `typed` holds the keys that the command line sets."""
     layout = preflight.layout
     lowered = layout and not preflight.checks.fixes and layout.memory().lowered_share
     sections = {
@@ -48,15 +54,15 @@ def report(
         "Batches": _batches(preflight),
         "Layout": layout and _layout(layout),
         "Rules": layout
-        and (f"{'ok' if own.verdict == CheckStatus.HOLDS else 'NO'}  {own.text}" for own in layout.rules()),
+        and (f"{'ok' if rule.verdict == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
-        f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_trial, trials),
-        "Keys that are accepted and need no effect": _idle_keys(preflight.config, typed),
+        f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_reward_scores, reward_checks),
+        "Keys that are accepted and need no effect": _keys_without_effect(preflight.config, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
-    return "\n\n".join([verdict(preflight.checks, warnings), *shown])
+    return "\n\n".join([_summary(preflight.checks, warnings), *shown])
 
 
 def _batches(preflight: Preflight) -> Iterator[str]:
@@ -66,8 +72,9 @@ def _batches(preflight: Preflight) -> Iterator[str]:
     updates = math.ceil(prompts / mini_batch) * actor.ppo_epochs
     yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
     yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
-    rows = len(preflight.rows[0]) if preflight.rows else sum(len(part.indices) for part in (preflight.parts or [[]])[0])
-    if not (steps := total_steps(config, rows)) and not preflight.parts:
+    training_files = preflight.selections[0] if preflight.selections else []
+    rows = len(preflight.rows[0]) if preflight.rows else sum(len(selection.indices) for selection in training_files)
+    if not (steps := total_steps(config, rows)) and not preflight.selections:
         yield f"In all: {config.trainer.total_epochs} epochs of one step for each {prompts} rows."
         return
     bound = "" if preflight.rows or config.trainer.total_training_steps else ", if no row is dropped"
@@ -79,7 +86,8 @@ def _batches(preflight: Preflight) -> Iterator[str]:
 def _layout(layout: LayoutCheck) -> Iterator[str]:
     config, actor = layout.config, layout.models["actor"]
     pools, label, rollout = pool_shapes(config), HARDWARE[config.trainer.device].label, config.actor_rollout_ref.rollout
-    yield f"{actor.checkpoint.path}: {_millions(actor.whole.total)} parameters, {_millions(actor.whole.trained)} train."
+    total, trained = _parameter_count(actor.whole.total), _parameter_count(actor.whole.trained)
+    yield f"{actor.checkpoint.path}: {total} parameters, {trained} train."
     specs, first = model_specs(config), 0
     for pool, shape in pools.items():
         yield f"{label} {first} to {first + shape.ranks - 1}, on {shape.nodes} x {shape.per_node} (nodes x ranks):"
@@ -91,23 +99,24 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
             elif role == "ref" and config.reference_is_actor:
                 how = "the actor's model with its adapters off"
             else:
-                how = _spread(specs[role], shape.ranks, bool(layout.models[role].experts))
+                how = _parallelism(specs[role], shape.ranks, bool(layout.models[role].experts))
             yield f"  {role:8}{how}"
 
 
-def _millions(count: float) -> str:
+def _parameter_count(count: float) -> str:
     return f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
 
 
-def _spread(spec: ModelSpec, ranks: int, has_experts: bool) -> str:
+def _parallelism(spec: ModelSpec, ranks: int, has_experts: bool) -> str:
+    """Describes how a role's model is parallelized over its ranks."""
     if not spec.megatron:
         shards = spec.shard_size(ranks)
         return f"FSDP2, {ranks / shards:g} x {shards} (copies x shards), Ulysses {spec.sequence_size}"
-    own, per_stage = spec.megatron.sizes, ranks / spec.stages
+    sizes, per_stage = spec.megatron.sizes, ranks / spec.stages
     data = per_stage / spec.ranks_per_micro_batch
-    text = f"Megatron, TP {own.tensor} x CP {own.context} x DP {data:g} x PP {own.pipeline}"
-    copies = per_stage / own.expert / own.expert_tensor
-    return text + f"; experts ETP {own.expert_tensor} x EP {own.expert} x DP {copies:g}" * has_experts
+    text = f"Megatron, TP {sizes.tensor} x CP {sizes.context} x DP {data:g} x PP {sizes.pipeline}"
+    copies = per_stage / sizes.expert / sizes.expert_tensor
+    return text + f"; experts ETP {sizes.expert_tensor} x EP {sizes.expert} x DP {copies:g}" * has_experts
 
 
 def _memory(layout: LayoutCheck) -> Iterator[str]:
@@ -135,26 +144,28 @@ def _data(preflight: Preflight) -> Iterator[str]:
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
     if roles.model.share_prefix:
         n, longest = roles.rollout.n, data.max_response_length
-        shares = (  # A response's last token is never an input.
+        savings = (  # A response's last token is never an input.
             f"{(n - 1) / n * mean / (mean + length - 1):.0%} with responses of {length}"
             for length in dict.fromkeys((longest, math.ceil(longest / 4)))
         )
         yield f"Grouping saves {(n - 1) / n:.0%} of the tower's work, and of the decoder's tokens, for whole groups"
-        yield f"  with prompts of {mean:.0f} tokens: {', '.join(shares)}."
+        yield f"  with prompts of {mean:.0f} tokens: {', '.join(savings)}."
 
 
-def _trial(trial: RewardCheck) -> str:
+def _reward_scores(check: RewardCheck) -> str:
+    """Formats a reward's scores on the first rows that were tried."""
     rows = (
-        " and ".join(own.failure or ("none" if own.value is None else f"{own.value:.3g}") for own in row)
-        for row in trial.outcomes[:ROWS_SHOWN]
+        " and ".join(result.failure or ("none" if result.value is None else f"{result.value:.3g}") for result in row)
+        for row in check.results[:ROWS_SHOWN]
     )
-    return f"{trial.label}: {'; '.join(rows) or 'applies to none of the rows that were tried'}"
+    return f"{check.label}: {'; '.join(rows) or 'applies to none of the rows that were tried'}"
 
 
-def _idle_keys(config: Config, typed: Collection[str]) -> Iterator[str]:
+def _keys_without_effect(config: Config, typed: Collection[str]) -> Iterator[str]:
+    """Returns a line for each reason why a typed key has no effect, with the keys that it applies to."""
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for key, _, member in walk(config):
-        is_typed = any(own == key or own.startswith(f"{key}.") for own in typed)
+        is_typed = any(typed_key == key or typed_key.startswith(f"{key}.") for typed_key in typed)
         if is_typed and (doc := member.metadata["rule"].doc).startswith(_NO_EFFECT):
             by_reason[doc.removeprefix(_NO_EFFECT)][member.name if "_" in member.name else key] = None
     return (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

@@ -1,4 +1,4 @@
-"""What the checks find. They go on past a problem, so that one refusal names all of them."""
+"""Collects the results of the preflight checks. Checking goes on after a problem, so that one error lists them all."""
 
 import enum
 import logging
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class CheckStatus(enum.IntEnum):
-    """From good to bad. The middle two rest on estimates, and only warn."""
+    """The status of a check, ordered from best to worst. TIGHT and OVERFLOWS rest on estimates, so they only warn."""
 
     HOLDS = enum.auto()
     TIGHT = enum.auto()
@@ -24,38 +24,49 @@ class CheckStatus(enum.IntEnum):
 
 @dataclass(frozen=True)
 class CheckResult:
-    """About the layout: a rule that holds or does not, or memory that is short."""
+    """The result of one layout check: a parallelism rule that holds or fails, or a shortage of memory."""
 
     verdict: CheckStatus
     text: str
-    keys: tuple[str, ...] = ()  # Any cure changes one of these.
-    excess: float = 0.0  # How far off it is, as a share of the limit.
+    keys: tuple[str, ...] = ()  # Any fix changes one of these config keys.
+    excess: float = 0.0  # How far the limit is exceeded, as a fraction of the limit.
 
 
 class CheckResults:
+    """The problems that the checks found, what could not be checked, and the proposed fixes."""
+
     def __init__(self, strict: bool) -> None:
-        """If `strict`, what is out of reach is a problem too."""
+        """With `strict`, an unavailable resource counts as a problem, instead of as not checked."""
         self.strict = strict
         self.problems: list[str] = []
-        self.unchecked: dict[str, str] = {}  # The reason, by what was not checked.
-        self.fixes: list[str] = []  # Each is the overrides of a layout that works.
+        self.unchecked: dict[str, str] = {}  # Maps what was not checked to the reason.
+        self.fixes: list[str] = []  # Each is a line of overrides that gives a working layout.
 
     def attempt(self, what: str, check: Callable[..., T], *arguments: Any) -> T | None:
+        """Returns `check(*arguments)`.
+
+        If that raises `ConfigError`, records the error under `what` and returns None.
+        """
         try:
             return check(*arguments)
-        except ConfigError as refusal:
-            self.note(what, refusal)
+        except ConfigError as error:
+            self.note(what, error)
             return None
 
-    def note(self, what: str, refusal: ConfigError) -> None:
-        if isinstance(refusal, Unusable) and not self.strict:
-            log.warning("On this machine the job would be refused. %s", refusal)
-        elif isinstance(refusal, ResourceUnavailable) and not self.strict:
-            self.unchecked[what] = str(refusal)
-        elif str(refusal) not in self.problems:
-            self.problems.append(str(refusal))
+    def note(self, what: str, error: ConfigError) -> None:
+        """Records an error as a problem.
+
+        Unless `strict`, an unavailable resource only warns or counts as not checked.
+        """
+        if isinstance(error, Unusable) and not self.strict:
+            log.warning("On this machine the job would be refused. %s", error)
+        elif isinstance(error, ResourceUnavailable) and not self.strict:
+            self.unchecked[what] = str(error)
+        elif str(error) not in self.problems:
+            self.problems.append(str(error))
 
     def refuse_if_any(self) -> None:
+        """Raises one `ConfigError` with all problems and the proposed fixes, if there is any problem."""
         if not self.problems:
             return
         lines = self.problems

@@ -1,4 +1,4 @@
-"""Tries each reward on a few rows, with two made-up responses: the row's own answer, and no answer."""
+"""Tries each reward on a few rows, with two made-up responses: one with the row's answer, and one without."""
 
 import itertools
 from dataclasses import dataclass
@@ -25,12 +25,18 @@ NO_ANSWER = "I cannot tell."
 
 @dataclass(frozen=True)
 class RewardCheck:
+    """One reward's results on the made-up responses."""
+
     label: str
-    outcomes: list[tuple[RewardResult, ...]]  # By row that it applies to, then by response.
+    results: list[tuple[RewardResult, ...]]  # For each row that the reward applies to, one result per response.
 
 
 def check_rewards(preflight: Preflight) -> list[RewardCheck]:
-    """A reward that fails on every response is a problem, unless it lacks what the workers' machines may have."""
+    """Runs each reward on the made-up responses, and returns the results.
+
+    A reward that fails on every response is recorded as a problem, unless it only lacks something that the workers'
+    machines may have.
+    """
     checks, what = preflight.checks, "The rewards' scores"
     if not (preflight.rewards and preflight.rows and any(map(len, preflight.rows))):
         checks.unchecked[what] = "They need the rewards and some rows."
@@ -38,57 +44,65 @@ def check_rewards(preflight: Preflight) -> list[RewardCheck]:
         checks.unchecked[what] = "They are given accelerators."
     else:
         try:
-            return _trials(preflight)
+            return _run_rewards(preflight)
         except (ConfigError, RunFailure) as error:
-            _note(preflight, what, str(error), isinstance(error, ResourceUnavailable))
+            _record_failure(preflight, what, str(error), isinstance(error, ResourceUnavailable))
     return []
 
 
-def _note(preflight: Preflight, what: str, problem: str, is_of_this_machine: bool) -> None:
-    if is_of_this_machine and not (preflight.checks.strict and runs_on_driver_packages(preflight.config)):
+def _record_failure(preflight: Preflight, what: str, problem: str, is_machine_specific: bool) -> None:
+    """Records a reward's failure as a problem, or as not checked if it may not occur where the workers run."""
+    if is_machine_specific and not (preflight.checks.strict and runs_on_driver_packages(preflight.config)):
         preflight.checks.unchecked[what] = problem
     else:
         preflight.checks.problems.append(problem)
 
 
-def _trials(preflight: Preflight) -> list[RewardCheck]:
+def _run_rewards(preflight: Preflight) -> list[RewardCheck]:
     assert preflight.rows and preflight.encoder and preflight.rewards
     config, (training, validation) = preflight.config, preflight.rows
-    groups = _requests(training if len(training) else validation, preflight.encoder)
-    facts = run_settings(config, total_steps(config, len(training)), frozenset(training.columns | validation.columns))
+    groups = _made_up_groups(training if len(training) else validation, preflight.encoder)
+    settings = run_settings(
+        config, total_steps(config, len(training)), frozenset(training.columns | validation.columns)
+    )
     worker = RewardWorker(
-        cast(WorkerProcess, None), config.reward, facts, preflight.encoder.tokenizer.backend_tokenizer
+        cast(WorkerProcess, None), config.reward, settings, preflight.encoder.tokenizer.backend_tokenizer
     )
     try:
         scored = [group.results for group in worker.decode_and_score(groups)]
     finally:
         worker.close()
-    trials = []
+    reward_checks = []
     for number, spec in enumerate(preflight.rewards):
-        by_row = (tuple(of_all[number] for of_all in group) for group in scored)
-        trials.append(RewardCheck(spec.label, [row for row in by_row if any(own != RewardResult() for own in row)]))
-        if (outcomes := list(itertools.chain(*trials[-1].outcomes))) and all(own.failure for own in outcomes):
-            cause = outcomes[0].message.strip().splitlines()[-1]
+        by_row = (tuple(by_reward[number] for by_reward in group) for group in scored)
+        applicable = [row for row in by_row if any(result != RewardResult() for result in row)]
+        reward_checks.append(RewardCheck(spec.label, applicable))
+        results = list(itertools.chain(*applicable))
+        if results and all(result.failure for result in results):
+            cause = results[0].message.strip().splitlines()[-1]
             problem = (
-                f"The reward {spec.label} failed on all {len(outcomes)} responses that were tried: {cause}. "
+                f"The reward {spec.label} failed on all {len(results)} responses that were tried: {cause}. "
                 f"It must give a score for any text.{gpu_advice(cause)}"
             )
-            is_local = outcomes[0].failure == "timeout" or _is_of_this_machine(cause)
-            _note(preflight, f"The reward {spec.label}", problem, is_local)
-    return trials
+            is_machine_specific = results[0].failure == "timeout" or _is_machine_specific(cause)
+            _record_failure(preflight, f"The reward {spec.label}", problem, is_machine_specific)
+    return reward_checks
 
 
-def _is_of_this_machine(cause: str) -> bool:
-    """The rewards run in another process, so only the error's name comes back."""
+def _is_machine_specific(cause: str) -> bool:
+    """Returns whether an error may be specific to this machine, such as a missing module, file or network.
+
+    It goes by the error's name, which is all that comes back from the reward's process.
+    """
     name = cause.partition(":")[0]
     return any(word in name for word in ("Import", "ModuleNotFound", "FileNotFound", "Connect", "URLError", "Timeout"))
 
 
-def _requests(rows: Dataset, encoder: PromptEncoder) -> list[TokenizedGroup]:
-    """Of each file, since rewards may be routed by source."""
+def _made_up_groups(rows: Dataset, encoder: PromptEncoder) -> list[TokenizedGroup]:
+    """Builds groups of made-up responses for the first rows of every file, since rewards may be routed by source."""
     groups, start = [], 0
-    for part in rows.selections:
-        for position in range(start, start + min(ROWS_PER_FILE, len(part.indices))):
+    for selection in rows.selections:
+        for position in range(start, start + min(ROWS_PER_FILE, len(selection.indices))):
             row = rows[position]
             try:
                 prompt = encoder.encode(row, LocalRef)
@@ -102,5 +116,5 @@ def _requests(rows: Dataset, encoder: PromptEncoder) -> list[TokenizedGroup]:
             tokens = (encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts)
             responses = tuple(Response.sampled(ids, [0.0] * len(ids), stop_tokens=ids[-1:]) for ids in tokens)
             groups.append(tokenized_group(encoder, row, Group(prompt, responses), step=1))
-        start += len(part.indices)
+        start += len(selection.indices)
     return groups

@@ -1,4 +1,4 @@
-"""Finds the nearest layouts that work, by changing one key at a time where a finding points."""
+"""Searches for the nearest layouts that work, by changing one at a time the keys that failed checks name."""
 
 import contextlib
 import heapq
@@ -13,10 +13,10 @@ from workers.rollout.capabilities import KINDS
 
 Changes = dict[str, Any]
 
-# Counted, not timed, so that every machine proposes the same.
+# The search is limited by count and not by time, so that every machine proposes the same layouts.
 _MAX_TRIED = 2000
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
-# The values worth trying, by a key's last name. Any other is a switch, and is turned on.
+# The values to try, by the last part of a key or by its suffix. Any other key is a flag, which is turned on.
 _VALUES: dict[str, tuple[Any, ...]] = {
     "nnodes": _SIZES,
     "n_gpus_per_node": (1, 2, 4, 8),
@@ -29,9 +29,9 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "num_layers_in_last_pipeline_stage": (None,),
     **{option: (value,) for option, value in (kind.whole_tower_option for kind in KINDS.values())},
 }
-_ENDINGS = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}
-# Beyond the 1 that any change costs: these take other hardware, or slow every step.
-_SURCHARGES = {
+_VALUES_BY_SUFFIX = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}
+# Any change costs 1. These keys cost extra, because they take other hardware or slow every step.
+_EXTRA_COSTS = {
     "mm_encoder_tp_mode": 0.5,
     "mm_enable_dp_encoder": 0.5,
     "nnodes": 0.75,
@@ -42,42 +42,44 @@ _SURCHARGES = {
 
 
 def nearest(
-    config: Config, judge: Callable[[], list[CheckResult]], wanted: CheckStatus, count: int, at_worst: CheckStatus
+    config: Config, run_checks: Callable[[], list[CheckResult]], wanted: CheckStatus, count: int, at_worst: CheckStatus
 ) -> list[str]:
-    """Up to `count` lines of overrides, first those that take no more hardware.
+    """Returns up to `count` lines of overrides, each of which gives a layout with the status `wanted` or better.
 
-    `judge` looks at `config`, which is changed for the moment.
+    Layouts that need no more hardware come first. If none is found, the nearest one with the status `at_worst` or
+    better is returned. `run_checks` must read `config`, which the search changes temporarily.
     """
-    found = _search(config, judge, wanted, count, at_worst=None)
+    found = _search(config, run_checks, wanted, count, at_worst=None)
     if len(found) < count:
         found += [
             changes
-            for changes in _search(config, judge, wanted, count, None if found else at_worst, True)
+            for changes in _search(config, run_checks, wanted, count, None if found else at_worst, True)
             if changes not in found
         ]
-    return [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in found[:count]]
+    return [" ".join(f"{key}={_format_value(value)}" for key, value in changes.items()) for changes in found[:count]]
 
 
 def _search(
     config: Config,
-    judge: Callable[[], list[CheckResult]],
+    run_checks: Callable[[], list[CheckResult]],
     wanted: CheckStatus,
     count: int,
     at_worst: CheckStatus | None,
     adds_hardware: bool = False,
 ) -> list[Changes]:
+    """Runs a best-first search over sets of changes, ordered by their cost plus a penalty for each unmet check."""
     order, found = itertools.count(), list[Changes]()
     queue: list[tuple[float, int, Changes, CheckResult]] = []
     tried: dict[frozenset[tuple[str, Any]], tuple[float, int, Changes, CheckResult]] = {}
 
     def consider(changes: Changes) -> None:
         with _applied(config, changes):
-            checks = judge()
+            results = run_checks()
         # Among layouts that are equally near, one that draws no warning comes first.
         distance = sum(_cost(key, _get(config, key), value) for key, value in changes.items())
-        unmet = (finding for finding in checks if finding.verdict > CheckStatus.HOLDS)
-        distance += sum((1 + (own.verdict > wanted)) * (0.75 + math.log2(1 + own.excess)) for own in unmet)
-        entry = distance, next(order), changes, max(checks, key=lambda finding: finding.verdict)
+        unmet = (result for result in results if result.verdict > CheckStatus.HOLDS)
+        distance += sum((1 + (result.verdict > wanted)) * (0.75 + math.log2(1 + result.excess)) for result in unmet)
+        entry = distance, next(order), changes, max(results, key=lambda result: result.verdict)
         tried[frozenset(changes.items())] = entry
         heapq.heappush(queue, entry)
 
@@ -88,7 +90,7 @@ def _search(
             continue
         if worst.verdict <= wanted:
             found.append(changes)
-        elif len(tried) < _MAX_TRIED / (1 + 2 * len(found)):  # Further choices matter less than the first.
+        elif len(tried) < _MAX_TRIED / (1 + 2 * len(found)):  # Later proposals get less effort than the first.
             for key, value in _moves(config, [key for key in worst.keys if key not in changes]):
                 is_new = frozenset((more := changes | {key: value}).items()) not in tried
                 if is_new and (adds_hardware or not _adds_hardware(config, key, value)):
@@ -103,19 +105,21 @@ def _adds_hardware(config: Config, key: str, value: Any) -> bool:
 
 
 def _moves(config: Config, keys: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yields each key with each new value that is worth trying for it."""
     for key in keys:
-        name, present = key.rpartition(".")[2], _get(config, key)
-        by_ending = (values for ending, values in _ENDINGS.items() if name.endswith(ending))
-        values = _VALUES.get(name) or next(by_ending, (True,))
+        name, current = key.rpartition(".")[2], _get(config, key)
+        by_suffix = (values for suffix, values in _VALUES_BY_SUFFIX.items() if name.endswith(suffix))
+        values = _VALUES.get(name) or next(by_suffix, (True,))
         if name == "nnodes":
-            values = () if config.trainer.device == "cpu" else (*values, 2 * max(present, 1))
-        if name == "name" and present != "native":
+            values = () if config.trainer.device == "cpu" else (*values, 2 * max(current, 1))
+        if name == "name" and current != "native":
             continue
-        yield from ((key, value) for value in values if value != present)
+        yield from ((key, value) for value in values if value != current)
 
 
 def _cost(key: str, old: Any, new: Any) -> float:
-    cost = 1 + _SURCHARGES.get(key.rpartition(".")[2], 0)
+    """Returns the cost of changing a key. For a number, it grows with the doublings between the old and new values."""
+    cost = 1 + _EXTRA_COSTS.get(key.rpartition(".")[2], 0)
     if type(new) in (int, float) and new > 0:
         unset = 8 if key.endswith(("size_per_gpu", "fsdp_size")) else 8192 if key.endswith("len_per_gpu") else 1
         doublings = abs(math.log2(new / (old if old and old > 0 else unset)))
@@ -124,6 +128,7 @@ def _cost(key: str, old: Any, new: Any) -> float:
 
 
 def _holder(config: Config, key: str) -> tuple[dict[str, Any], str]:
+    """Returns the dictionary that stores a dotted key's value, and the key's name in it."""
     *path, name = key.split(".")
     holder = vars(config)
     for part in path:
@@ -138,7 +143,7 @@ def _get(config: Config, key: str) -> Any:
 
 @contextlib.contextmanager
 def _applied(config: Config, changes: Changes) -> Iterator[None]:
-    """In place: a copy of the config takes longer than judging it."""
+    """Applies the changes to `config` in place, and undoes them on exit. A copy would take longer than the checks."""
     with contextlib.ExitStack() as undo:
         for key, value in changes.items():
             holder, name = _holder(config, key)
@@ -150,5 +155,5 @@ def _applied(config: Config, changes: Changes) -> Iterator[None]:
         yield
 
 
-def _as_typed(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "null" if value is None else str(value).lower()

@@ -1,1 +1,1 @@
-"""The benchmarks that `scripts/benchmark.py` runs."""
+"""The benchmarks behind `scripts/benchmark.py`, `scripts.benchmark_async` and `scripts.benchmark_memory`."""

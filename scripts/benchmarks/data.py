@@ -1,4 +1,4 @@
-"""The benchmark of the data check: JSON Lines with image paths, from the file to the kept rows."""
+"""Times the preflight data check on a JSON Lines file with image paths, from reading the file to the kept rows."""
 
 import json
 import os
@@ -14,17 +14,17 @@ from trainer.cli.compose import compose_runs
 from trainer.plan.check import check_job
 from workers.object_ref import LocalRef
 
-PICTURES = 2000
+IMAGES = 2000
 SAMPLED = 200
 QUESTION = "<image>In the figure, AB = {row} and CD = 30, and the segments that look tangent are tangent. Find x."
 
 
 def write_rows(folder: Path, rows: int) -> Path:
-    """Every row has its own text and its own path. The paths are links to PICTURES files of different sizes."""
-    sizes = np.random.default_rng(0).integers(100, 900, (PICTURES, 2)).tolist()
+    """Writes rows that each have their own text and image path. The paths link to `IMAGES` files of different sizes."""
+    sizes = np.random.default_rng(0).integers(100, 900, (IMAGES, 2)).tolist()
     with (folder / "rows.jsonl").open("w") as file:
         for row in range(rows):
-            batch, number = divmod(row, PICTURES)
+            batch, number = divmod(row, IMAGES)
             name = f"{batch}/{number}.{'png' if number % 2 else 'jpg'}"
             (folder / name).parent.mkdir(exist_ok=True)
             if batch == 0:

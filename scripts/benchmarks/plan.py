@@ -1,4 +1,4 @@
-"""The benchmark of the plan: its memory estimate against each rank's measured peak, on jobs of different shapes."""
+"""Compares the plan's memory estimate with the ranks' measured peak, on jobs of different shapes."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from scripts.benchmarks.sharding import GIB, Gauge
+from scripts.benchmarks.sharding import GIB, MemoryGauge
 from trainer.cli.compose import compose_runs
 from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
@@ -22,7 +22,7 @@ from workers.models.tiny import Shape, write_random_checkpoint
 
 MODEL, ACTOR = "actor_rollout_ref.model", "actor_rollout_ref.actor"
 SMALL = Shape(512, 8, 8, 2, vision_width=256, vision_blocks=4, max_image_tokens=1024, initial_scale=0.02)
-# The checkpoint, the side of the images, and further arguments.
+# Each job has a tiny model's name and shape, the side of its images in pixels, and extra arguments.
 JOBS: dict[str, tuple[str, Shape, int, str]] = {
     "weights": ("tiny_qwen3vl", replace(SMALL, hidden=1024, layers=12), 128, "data.max_response_length=8"),
     "activations": (
@@ -46,8 +46,11 @@ JOBS: dict[str, tuple[str, Shape, int, str]] = {
 }
 
 
-def measure(folder: Path, name: str, shape: Shape, side: int, further: str) -> tuple[float, float]:
-    """Bytes, estimated and measured. The second step is the first that begins with AdamW's moments."""
+def measure(folder: Path, name: str, shape: Shape, side: int, extra_arguments: str) -> tuple[float, float]:
+    """Returns the estimated and the measured peak bytes of a rank.
+
+    It runs two steps, since the second is the first that begins with AdamW's moments.
+    """
     write_random_checkpoint(folder, name, shape)
     Image.effect_noise((side, side), 64).save(folder / "noise.png")
     row = json.dumps({"problem": "<image>What is this?", "images": ["noise.png"], "answer": "a"})
@@ -55,18 +58,18 @@ def measure(folder: Path, name: str, shape: Shape, side: int, further: str) -> t
     arguments = ["recipe=smoke", "device=cpu", f"{MODEL}.path={folder}", f"data.train_files={folder}/rows.jsonl"]
     arguments += ["data.max_prompt_length=1024", "data.train_batch_size=2", "trainer.skip_unneeded_work=false"]
     arguments += ["actor_rollout_ref.rollout.ignore_eos=true", f"{ACTOR}.ppo_micro_batch_size_per_gpu=8"]
-    (config,) = compose_runs([*arguments, *further.split()])
+    (config,) = compose_runs([*arguments, *extra_arguments.split()])
     job = check_job(config)
     phases = LayoutCheck(config, job.models, job.longest_prompt).memory().pools["actor"].phases
     with open_executor("ray", config.ray_kwargs.ray_init) as executor:
         roles = Roles(job, executor)
-        gauges = WorkerGroup("gauge", roles.pools["actor"], Gauge)
+        gauges = WorkerGroup("gauge", roles.pools["actor"], MemoryGauge)
         gauges.wait_until_started()
         roles.start()
         algorithm = PPOStep(job, roles)
         for step in (1, 2):
             algorithm.run(step, StepMetrics(step))
-        peak = max(reading["peak"] for reading in gauges.broadcast(Gauge.read))
+        peak = max(reading["peak"] for reading in gauges.broadcast(MemoryGauge.read))
     return max(use.total for use in phases.values()), peak
 
 

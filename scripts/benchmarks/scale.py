@@ -1,4 +1,4 @@
-"""The driver's and Ray's share of a step, and how time and memory follow the number of prompts."""
+"""Measures the fraction of a step spent in the driver and Ray, and how time and memory grow with the prompts."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from scripts.benchmark import MODEL, PROMPTS_PER_STEP, WORKLOADS, Workload, lookonce_command, write_data
+from scripts.benchmarks.workloads import MODEL, PROMPTS_PER_STEP, WORKLOADS, Workload, lookonce_command, write_data
 from trainer.cli.compose import compose_runs
 from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
@@ -22,7 +22,7 @@ from workers.cluster.loopback import prepare_environment
 from workers.cluster.worker_process import WorkerProcess
 from workers.models.tiny import write_random_checkpoint
 
-STEPS = 4  # The first is not counted.
+STEPS = 4  # The first step is not counted.
 # With these, glibc returns what is freed at once, so that resident memory follows the tensors. It costs time.
 EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
@@ -31,19 +31,19 @@ def _status_gib(name: str) -> float:
     return int(re.findall(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
-class Gauge:
-    """In the rank: the seconds in which it worked for the model's roles, and what its updates added to its memory."""
+class StepGauge:
+    """A worker in a rank's process that measures the seconds spent in model calls, and the memory an update adds."""
 
-    def __init__(self, host: WorkerProcess) -> None:
+    def __init__(self, process: WorkerProcess) -> None:
         import ray
 
         self.seconds = self.activations = 0.0
-        host.label, fetch = self._watching, ray.get
+        process.label, fetch = self._watching, ray.get
 
         def fetching(*arguments: Any, **keywords: Any) -> Any:
             start = time.perf_counter()
             value = fetch(*arguments, **keywords)
-            self.seconds -= time.perf_counter() - start  # It is Ray's, though it falls within a call.
+            self.seconds -= time.perf_counter() - start  # This time is Ray's, though it falls within a model call.
             return value
 
         ray.get = fetching
@@ -61,16 +61,20 @@ class Gauge:
             self.activations = _status_gib("VmHWM") - before
 
     def take(self) -> tuple[float, float]:
+        """Returns the seconds since the last call, and the GiB that the last update added."""
         readings, self.seconds = (self.seconds, self.activations), 0.0
         return readings
 
 
 def measure(scratch: Path, workload: Workload, factor: int, variables: dict[str, str], steps: int) -> list[float]:
-    """Medians of a step's seconds, of the share outside the model's calls, and of the update's GiB."""
+    """Returns the medians of a step's seconds, the fraction spent outside model calls, and the update's GiB.
+
+    The batch is `factor` times the usual one, and `variables` are set in the workers' environment.
+    """
     data = scratch / "data.parquet"
     write_data(data, workload, (steps + 1) * factor)
     arguments = lookonce_command(scratch / "model", data, scratch / "out", workload, steps + 1)[3:]
-    arguments = [own for own in arguments if not own.startswith("data.train_batch_size")]
+    arguments = [argument for argument in arguments if not argument.startswith("data.train_batch_size")]
     arguments += [f"data.train_batch_size={PROMPTS_PER_STEP * factor}"]
     arguments += [f"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu={PROMPTS_PER_STEP * workload.n}"]
     arguments += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
@@ -79,14 +83,14 @@ def measure(scratch: Path, workload: Workload, factor: int, variables: dict[str,
     with open_executor("ray", config.ray_kwargs.ray_init) as executor:
         roles = Roles(job, executor)
         roles.start()
-        gauge = WorkerGroup("gauge", roles.pools["actor"], Gauge)
+        gauge = WorkerGroup("gauge", roles.pools["actor"], StepGauge)
         algorithm = PPOStep(job, roles)
         for step in range(1, steps + 1):
             start = time.perf_counter()
             roles.enter_step(step)
             algorithm.run(step, StepMetrics(step))
             seconds = time.perf_counter() - start
-            ((working, activations),) = gauge.broadcast(Gauge.take)
+            ((working, activations),) = gauge.broadcast(StepGauge.take)
             readings.append((seconds, 1 - working / seconds, activations))
     return [median(column) for column in zip(*readings[1:], strict=True)]
 

@@ -1,4 +1,4 @@
-"""The benchmark of memory: what each rank's process holds while it loads a model and takes a step, under Ray."""
+"""Measures the memory of each rank's process while it loads a model and takes a step, on 1 and 4 ranks under Ray."""
 
 import ctypes
 import math
@@ -33,14 +33,14 @@ GIB = 2**30
 
 
 def resident(field: str) -> int:
-    """Bytes, mapped files included. Linux keeps the present value as VmRSS and the peak as VmHWM."""
+    """Returns this process's resident bytes, mapped files included: the current value (VmRSS) or the peak (VmHWM)."""
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-class Gauge:
-    """A worker beside the model roles."""
+class MemoryGauge:
+    """A worker in a rank's process that reads how far the process's memory has grown since the worker started."""
 
-    def __init__(self, host: WorkerProcess) -> None:
+    def __init__(self, process: WorkerProcess) -> None:
         self.readings: dict[str, int] = {}
         self.idle = self._held()
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -59,22 +59,22 @@ class Gauge:
 
 
 def measure(model: Path, ranks: int) -> dict[str, int]:
-    """Each reading on the rank where it is highest."""
+    """Returns each reading's maximum over the ranks, the bytes of one layer, and the number of parameters."""
     arguments = ["recipe=smoke", "device=cpu", f"actor_rollout_ref.model.path={model}"]
     arguments += ["actor_rollout_ref.actor.use_kl_loss=false", "trainer.skip_unneeded_work=false"]
     (config,) = compose_runs([*arguments, f"trainer.n_gpus_per_node={ranks}", "data.max_response_length=2"])
     job = check_job(config)
     with open_executor("ray", config.ray_kwargs.ray_init) as executor:
         roles = Roles(job, executor)
-        gauges = WorkerGroup("gauge", roles.pools["actor"], Gauge)
+        gauges = WorkerGroup("gauge", roles.pools["actor"], MemoryGauge)
         gauges.wait_until_started()
         roles.start()
-        gauges.broadcast(Gauge.after_loading)
+        gauges.broadcast(MemoryGauge.after_loading)
         PPOStep(job, roles).run(1, StepMetrics(1))
-        readings = gauges.broadcast(Gauge.read)
+        readings = gauges.broadcast(MemoryGauge.read)
     sizes = {name: math.prod(shape) for name, shape in job.models["actor"].shapes.items()}
     layer = 4 * sum(size for name, size in sizes.items() if ".layers.0." in name)
-    return {name: max(own[name] for own in readings) for name in readings[0]} | {
+    return {name: max(reading[name] for reading in readings) for name in readings[0]} | {
         "layer": layer,
         "size": sum(sizes.values()),
     }
@@ -90,10 +90,10 @@ def main() -> None:
     print("GiB a rank" + "".join(f"{column:>10}" for column in columns))
     for ranks, readings in results.items():
         print(f"{ranks:<10}" + "".join(f"{readings[column] / GIB:10.3f}" for column in columns))
-    share = results[4]["stepping"] / results[1]["stepping"]
+    ratio = results[4]["stepping"] / results[1]["stepping"]
     extra = (results[4]["loading"] - results[4]["loaded"]) / results[4]["layer"]
     print(
-        f"One of 4 ranks holds {share:.0%} of what a lone rank does; loading took {extra:.2f} layers beyond its shards"
+        f"One of 4 ranks holds {ratio:.0%} of what a lone rank does; loading took {extra:.2f} layers beyond its shards"
     )
 
 

@@ -1,4 +1,4 @@
-"""An update and a generation beside stock Transformers, in one process. It needs neither Ray nor `datasets`."""
+"""Times an update and a generation against stock Transformers, in one process. It needs neither Ray nor `datasets`."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from PIL import Image
 
 from conf.architectures import ARCHITECTURES, Architecture
 from conf.schema import Config
-from scripts.benchmark import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
+from scripts.benchmarks.workloads import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
 from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.objective import PolicyObjective
 from trainer.algorithms.padding import unpad
@@ -48,7 +48,7 @@ GPU_WORKLOADS = {
     "image-heavy": Workload(image_side=1024, n=8, response_length=256, frozen_tower=True, on_gpu=True),
     "long-answer": Workload(image_side=384, n=5, response_length=1024, frozen_tower=False, on_gpu=True),
 }
-GPU_PROMPTS, CPU_ROUNDS, RATE = 8, 3, 1e-6
+GPU_PROMPTS, CPU_ROUNDS, LR = 8, 3, 1e-6
 ROLES = "actor_rollout_ref"
 
 Work = Callable[[], object]
@@ -56,24 +56,28 @@ Work = Callable[[], object]
 
 @dataclass(frozen=True)
 class Batch:
-    pictures: list[Image.Image]
+    """A synthetic batch with one image for each prompt, which both sides train on."""
+
+    images: list[Image.Image]
     responses: torch.Tensor  # [prompts, n, tokens]
     advantages: torch.Tensor  # [prompts, n]
     lengths: torch.Tensor  # [prompts, n]: how many of each response's tokens count
 
     @property
     def mask(self) -> torch.Tensor:
-        """[prompts, n, tokens], false past a response's end."""
+        """The response mask, [prompts, n, tokens], which is false past a response's end."""
         return torch.arange(self.responses.shape[2]) < self.lengths[:, :, None]
 
 
 @dataclass(frozen=True)
 class Case:
+    """One benchmark case: a model folder, a workload, the prompts per batch and the number of timed batches."""
+
     model: Path
     workload: Workload
     prompts: int
     repeats: int
-    uneven: bool = False  # If set, the workload's picture side and response length are upper limits.
+    uneven: bool = False  # If set, the workload's image side and response length are upper limits.
     dtype: str | None = None  # Default: bf16 on a GPU, fp32 on a CPU.
 
     @property
@@ -82,14 +86,14 @@ class Case:
 
     @property
     def groups_at_once(self) -> int:
-        """In a micro-batch, on both sides. Stock Transformers would have to pad uneven prompts."""
+        """The groups per micro-batch on both sides. Uneven prompts go one by one, or Transformers would pad them."""
         return 1 if self.workload.on_gpu or self.uneven else self.prompts
 
     def batches(self, seed: int) -> Iterator[Batch]:
-        """Every picture is new, so none is found in a cache.
+        """Yields one warm-up batch and `repeats` more.
 
-        If uneven, heights and widths are uniform from half of the limit, and lengths are log-normal with a median of
-        a third of it.
+        Every image is new, so none is found in a cache. If `uneven`, heights and widths are uniform between half the
+        limit and the limit, and response lengths are log-normal with a median of a third of their limit.
         """
         noise, shape = np.random.default_rng(seed), (self.prompts, self.workload.n)
         side, longest = self.workload.image_side, self.workload.response_length
@@ -98,24 +102,27 @@ class Case:
             if self.uneven:
                 sizes = noise.integers(side // 2, side + 1, sizes.shape)
                 lengths = noise.lognormal(np.log(longest / 3), 0.6, shape).clip(1, longest).astype(int)
-            pictures = [Image.fromarray(noise.integers(0, 256, (*size, 3), dtype=np.uint8)) for size in sizes]
+            images = [Image.fromarray(noise.integers(0, 256, (*size, 3), dtype=np.uint8)) for size in sizes]
             responses = torch.from_numpy(noise.integers(0, 256, (*shape, longest)))
             advantages = torch.from_numpy(noise.normal(size=shape)).float()
-            yield Batch(pictures, responses, advantages, torch.from_numpy(lengths))
+            yield Batch(images, responses, advantages, torch.from_numpy(lengths))
 
     def times(self, prepare: Callable[[Batch], Work], seed: int) -> list[float]:
-        """Seconds for each batch but the first, which warms up. Preparing the inputs is not timed."""
+        """Returns the seconds of each batch but the first, which warms up. Preparing the inputs is not timed."""
         return [timed(work, self.device) for work in map(prepare, self.batches(seed))][1:]
 
     def seconds(self, prepare: Callable[[Batch], Work], seed: int) -> float:
+        """Returns the median seconds of a batch."""
         return median(self.times(prepare, seed))
 
 
 @dataclass(frozen=True)
 class Figures:
+    """One side's results: the seconds of an update and of a generation, and the update's gradient norm and FLOPs."""
+
     update: float
     generate: float
-    grad_norm: float  # Of the first update. It shows that both sides did the same work.
+    grad_norm: float  # The first update's gradient norm shows that both sides did the same work.
     flops: float = 0
 
 
@@ -130,14 +137,14 @@ def timed(work: Work, device: Device) -> float:
 class Inputs:
     """Turns a batch into the prompts, groups and objective that LookOnce's workers take."""
 
-    def __init__(self, config: Config, checkpoint: PretrainedCheckpoint) -> None:
+    def __init__(self, config: Config, pretrained: PretrainedCheckpoint) -> None:
         self.actor = config.actor_rollout_ref.actor
-        self.encoder = PromptEncoder(checkpoint.load_processor(None, None), checkpoint.family, config.data)
+        self.encoder = PromptEncoder(pretrained.load_processor(None, None), pretrained.family, config.data)
 
     def prompts(self, batch: Batch) -> list[Prompt]:
         rows = []
-        for number, picture in enumerate(batch.pictures):
-            picture.save(file := io.BytesIO(), "BMP")
+        for number, image in enumerate(batch.images):
+            image.save(file := io.BytesIO(), "BMP")
             rows.append(
                 Row(number, "", [("user", f"<image>{QUESTION}")], [file.getvalue()], [], "", "", "", {}, {}, {})
             )
@@ -157,6 +164,7 @@ class Inputs:
 
 
 def configure(case: Case, changes: dict[str, object]) -> Config:
+    """Returns LookOnce's config for the case, with `changes` as further overrides."""
     settings = {
         "device": "gpu" if case.workload.on_gpu else "cpu",
         "algorithm": "reinforce_pp",  # It allows n=1. The advantages are given, so it changes nothing else.
@@ -170,10 +178,10 @@ def configure(case: Case, changes: dict[str, object]) -> Config:
 
 
 class LookOnceSide:
-    """The actor and the native engine, in this process. `update` and `generate` return the work to be timed."""
+    """Runs LookOnce's actor and native engine in this process. `update` and `generate` return the work to time."""
 
     def __init__(self, case: Case, with_defaults: bool = False) -> None:
-        """Unless `with_defaults`, it recomputes nothing and cuts micro-batches as the stock side does."""
+        """Unless `with_defaults`, turns gradient checkpointing off and uses the stock side's micro-batch size."""
         as_stock = {
             f"{ROLES}.model.enable_gradient_checkpointing": False,
             f"{ROLES}.actor.use_dynamic_bsz": False,
@@ -200,7 +208,7 @@ class LookOnceSide:
 
     def update(self, batch: Batch) -> Work:
         groups, objective = self.inputs.groups(batch), self.inputs.objective(batch)
-        return lambda: self.updates.append(self.actor.update(groups, objective, RATE))
+        return lambda: self.updates.append(self.actor.update(groups, objective, LR))
 
     def generate(self, batch: Batch) -> Work:
         prompts, workload = self.inputs.prompts(batch), self.case.workload
@@ -215,7 +223,10 @@ class LookOnceSide:
 
 
 class StockSide:
-    """The same work in stock Transformers. On a GPU its weights and AdamW are in bf16, which is its fastest form."""
+    """Does the same work in stock Transformers.
+
+    On a GPU its weights and AdamW are in bf16, which is its fastest form.
+    """
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -227,27 +238,30 @@ class StockSide:
         for name, weight in self.model.model.visual.named_parameters():
             weight.requires_grad_("merger" in name or not case.workload.frozen_tower)
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, lr=RATE, fused=True)
+        self.optimizer = torch.optim.AdamW(self.trained, lr=LR, fused=True)
         self.grad_norms: list[float] = []
 
     def update(self, batch: Batch) -> Work:
-        """Each micro-batch is padded to its longest response. Padding comes last, so no token attends to it."""
+        """Returns the work of one update.
+
+        Each micro-batch is padded to its longest response. The padding comes last, so no token attends to it.
+        """
         case, kind, parts = self.case, self.case.device.kind, []
         weights = batch.advantages[:, :, None] * batch.mask / batch.lengths.sum()
         for start in range(0, case.prompts, case.groups_at_once):
             part = slice(start, start + case.groups_at_once)
-            inputs = self._encode([picture for picture in batch.pictures[part] for _ in range(case.workload.n)])
+            inputs = self._encode([image for image in batch.images[part] for _ in range(case.workload.n)])
             longest = int(batch.lengths[part].max())
-            labels, of_labels = (tensor[part, :, :longest].flatten(0, 1) for tensor in (batch.responses, weights))
+            labels, token_weights = (tensor[part, :, :longest].flatten(0, 1) for tensor in (batch.responses, weights))
             for name, tail in (("input_ids", labels), ("attention_mask", labels**0), ("mm_token_type_ids", labels * 0)):
                 inputs[name] = torch.cat([inputs[name], tail[:, :-1].to(inputs[name].dtype)], dim=1)
-            parts.append((inputs, labels, of_labels))
+            parts.append((inputs, labels, token_weights))
 
         def work() -> None:
-            for inputs, labels, of_labels in parts:
+            for inputs, labels, token_weights in parts:
                 logits = self.model(**inputs.to(kind), use_cache=False, logits_to_keep=labels.shape[1]).logits
                 log_probs = logits.float().log_softmax(dim=-1).gather(2, labels.to(kind)[:, :, None])[:, :, 0]
-                (-(of_labels.to(kind) * log_probs).sum()).backward()
+                (-(token_weights.to(kind) * log_probs).sum()).backward()
             self.grad_norms.append(torch.nn.utils.clip_grad_norm_(self.trained, 1.0).item())
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -255,15 +269,15 @@ class StockSide:
         return work
 
     def generate(self, batch: Batch) -> Work:
-        inputs, workload = self._encode(batch.pictures), self.case.workload
+        inputs, workload = self._encode(batch.images), self.case.workload
         lengths = {"min_new_tokens": workload.response_length, "max_new_tokens": workload.response_length}
         sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": workload.n}
         return lambda: self.model.generate(**inputs.to(self.case.device.kind), **lengths, **sampling)
 
-    def _encode(self, pictures: list[Image.Image]) -> Any:
+    def _encode(self, images: list[Image.Image]) -> Any:
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-        texts = [self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)] * len(pictures)
-        return self.processor(text=texts, images=pictures, padding=True, padding_side="left", return_tensors="pt")
+        texts = [self.processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)] * len(images)
+        return self.processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt")
 
 
 def lookonce(case: Case) -> Figures:
@@ -280,7 +294,7 @@ def stock(case: Case) -> Figures:
 
 
 def write_config(folder: Path, architecture: Architecture) -> Any:
-    """Writes a checkpoint without weights: the published sizes, with the tiny checkpoints' tokenizer."""
+    """Writes a model folder without weights, with the published sizes and the tiny tokenizer. Returns its config."""
     write_random_checkpoint(folder, "tiny_qwen3vl", Shape(max_image_tokens=1024))
     (folder / "model.safetensors").unlink()
     tiny, values = transformers.AutoConfig.from_pretrained(folder).to_dict(), architecture.config_json()
@@ -292,24 +306,34 @@ def write_config(folder: Path, architecture: Architecture) -> Any:
 
 
 def write_architecture(folder: Path, architecture: Architecture, device: Device) -> None:
-    """Writes such a checkpoint with random weights, which are the same each time."""
+    """Writes a model folder with the published sizes and random weights, which are the same each time."""
     config = write_config(folder, architecture)
     torch.manual_seed(0)
     with torch.device(device.kind):
         transformers.AutoModelForImageTextToText.from_config(config, dtype=device.compute_dtype).save_pretrained(folder)
 
 
+def _medians(runs: list[Figures]) -> Figures:
+    by_field = zip(*map(astuple, runs), strict=True)
+    return Figures(*map(median, by_field))
+
+
 def compare(name: str, case: Case, rounds: int = 1) -> list[Figures]:
-    """The sides take turns, since a machine's speed drifts."""
+    """Prints and returns the median figures of LookOnce and stock Transformers.
+
+    The sides alternate, since a machine's speed drifts.
+    """
     print(f"\n{name}, {case.prompts} prompts: {case.workload}")
     measured: dict[Callable[[Case], Figures], list[Figures]] = {lookonce: [], stock: []}
     for side in list(measured) * rounds:
         measured[side].append(side(case))
         gc.collect()
         case.device.release_memory()
-    ours, theirs = figures = [Figures(*map(median, zip(*map(astuple, own), strict=True))) for own in measured.values()]
-    for label, own in (("LookOnce", ours), ("stock", theirs)):
-        print(f"{label:10}update {own.update:.3f} s, generate {own.generate:.3f} s, gradient {own.grad_norm:.4g}")
+    ours, theirs = figures = [_medians(runs) for runs in measured.values()]
+    for label, result in (("LookOnce", ours), ("stock", theirs)):
+        print(
+            f"{label:10}update {result.update:.3f} s, generate {result.generate:.3f} s, gradient {result.grad_norm:.4g}"
+        )
     print(f"Speed-up: update {theirs.update / ours.update:.2f}x, generate {theirs.generate / ours.generate:.2f}x")
     if peak := known_peak(case.device.describe(), case.device.compute_dtype):
         print(f"MFU of the update: {ours.flops / ours.update / peak / 1e12:.1%}")

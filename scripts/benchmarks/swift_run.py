@@ -1,4 +1,4 @@
-"""The benchmark's second peer: ms-swift's GRPO on the same job. Its pins need an environment of its own."""
+"""Runs ms-swift's GRPO on the benchmark's job. Its pinned dependencies need an environment of their own."""
 
 import json
 import os
@@ -13,11 +13,12 @@ from scripts.benchmarks.timer import StepTimer
 
 
 def write_rows(data: str, out: Path) -> Path:
+    """Converts the benchmark's Parquet file to ms-swift's JSON Lines, with the images as files."""
     lines = []
     for row in pq.read_table(data).to_pylist():
-        picture = out / row["images"][0]["path"]
-        picture.write_bytes(row["images"][0]["bytes"])
-        lines.append(json.dumps({"messages": row["prompt"], "images": [str(picture)]}) + "\n")
+        image = out / row["images"][0]["path"]
+        image.write_bytes(row["images"][0]["bytes"])
+        lines.append(json.dumps({"messages": row["prompt"], "images": [str(image)]}) + "\n")
     (out / "rows.jsonl").write_text("".join(lines), encoding="utf-8")
     return out / "rows.jsonl"
 
@@ -25,7 +26,7 @@ def write_rows(data: str, out: Path) -> Path:
 def main(settings: dict[str, Any]) -> None:
     out = Path(settings["out"])
     out.mkdir()
-    os.environ.update(USE_HF="1", MODELSCOPE_CACHE=str(out), HF_DATASETS_CACHE=str(out))  # Read on import.
+    os.environ.update(USE_HF="1", MODELSCOPE_CACHE=str(out), HF_DATASETS_CACHE=str(out))  # These are read on import.
     from swift.callbacks import callbacks_map
     from swift.pipelines import rlhf_main
     from swift.rewards import ORM, orms
@@ -41,7 +42,7 @@ def main(settings: dict[str, Any]) -> None:
         return callback
 
     orms["benchmark"], callbacks_map["benchmark"] = Reward, timer
-    # It has no option for a least length, but a checkpoint's generation config can forbid the stop tokens.
+    # ms-swift has no option for a minimum length, but the model's generation config can forbid the stop tokens.
     model = out / "model"
     model.mkdir()
     for file in Path(settings["model"]).iterdir():
@@ -50,7 +51,7 @@ def main(settings: dict[str, Any]) -> None:
     config = json.loads((model / "config.json").read_text(encoding="utf-8"))
     special = list(range(config["text_config"]["bos_token_id"], config["video_token_id"] + 1))
     (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": special}), encoding="utf-8")
-    # Its template has the published ids built in.
+    # ms-swift's template hard-codes the published model's token ids.
     Qwen3VLTemplate.image_token_id, Qwen3VLTemplate.video_token_id = config["image_token_id"], config["video_token_id"]
     arguments = {
         "rlhf_type": "grpo",

@@ -12,18 +12,21 @@ import transformers
 
 
 def now() -> float:
+    """Returns the time in seconds, once the GPU has finished its queued work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 class StepTimer(transformers.TrainerCallback):
+    """A Trainer callback that appends each step's seconds by phase to a JSON Lines file."""
+
     def __init__(self, file: Path) -> None:
         self.file = file
         self.record: dict[str, float] = defaultdict(float)
 
     def watch(self, trainer: Any, generating: str, rewarding: str) -> None:
-        """The arguments name the trainer's methods that the peers call differently."""
+        """Wraps the trainer's methods in timers. The names of those that generate and reward differ by peer."""
         methods = {"gen": generating, "reward": rewarding}
         methods |= {"ref": "_get_per_token_logps_and_entropies", "before_update": "_prepare_inputs"}
         for phase, method in methods.items():

@@ -1,4 +1,4 @@
-"""The benchmark's first peer: TRL's GRPOTrainer on the same job."""
+"""Runs TRL's GRPOTrainer on the benchmark's job."""
 
 import json
 import sys

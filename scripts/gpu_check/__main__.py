@@ -34,7 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def choose(stages: list[Stage], patterns: list[str]) -> list[Stage]:
-    """The first stage is always chosen, since the others depend on it."""
+    """Returns the stages that match any pattern, and always the first stage, since the others depend on it."""
     names, chosen = [stage.name for stage in stages], {stages[0].name}
     for pattern in patterns:
         if not (matches := fnmatch.filter(names, pattern)):
@@ -44,9 +44,9 @@ def choose(stages: list[Stage], patterns: list[str]) -> list[Stage]:
 
 
 def prepare_environment(on_gpu: bool, scratch: Path) -> None:
-    """For the stages' processes and all that they start."""
+    """Sets the import path and environment variables that the stages' processes and their children inherit."""
     if bundle.PACKAGES.is_dir():
-        sys.path.append(str(bundle.PACKAGES))  # Last, so that the machine's own packages win.
+        sys.path.append(str(bundle.PACKAGES))  # They come last, so the machine's own packages win.
     if not on_gpu:
         sys.path.insert(0, str(bundle.ROOT / "tests/cpu_shims"))  # With these, Megatron and the engines run on a CPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty list to mean that GPUs will come later.
@@ -54,7 +54,7 @@ def prepare_environment(on_gpu: bool, scratch: Path) -> None:
     os.environ.update(
         PYTHONPATH=os.pathsep.join(sys.path),
         PYTHONUNBUFFERED="1",
-        PYTHONWARNINGS="ignore:resource_tracker",  # It would complain of the locks that it cleans up after the stages.
+        PYTHONWARNINGS="ignore:resource_tracker",  # The tracker warns of the locks that stages leave behind.
         OMP_NUM_THREADS="1",
         # Otherwise an import that asks whether there is a GPU starts CUDA, and forked processes cannot use it.
         PYTORCH_NVML_BASED_CUDA_CHECK="1",
@@ -74,6 +74,7 @@ def show(result: Result) -> None:
 
 
 def run(runner: Runner, stages: list[Stage]) -> None:
+    """Runs the first stage alone, and the others only if it passes."""
     first, *rest = stages
     runner.run([first], "spawn")
     if runner.results[0].status != "passed":
@@ -134,6 +135,6 @@ def main(words: list[str]) -> int:
 
 if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(number) != signal.SIG_IGN:  # A signal that nohup ignores stays ignored.
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     sys.exit(main(sys.argv[1:]))

@@ -9,12 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-FOLDER = "lookonce-gpu-check"  # What the bundle unpacks to.
-PACKAGES = ROOT / "bundled_packages"  # Only an unpacked bundle has it.
+FOLDER = "lookonce-gpu-check"  # The bundle unpacks to this folder.
+PACKAGES = ROOT / "bundled_packages"  # This folder exists only in an unpacked bundle.
 MAX_BYTES = 50 * 10**6
 
 _SOURCES = ("conf", "recipe", "scripts", "trainer", "workers", "tests/support", "tests/cpu_shims")
-# These are packed in the versions that are installed here. The last line's are compiled, but not against PyTorch.
+# These are packed in the installed versions. Those on the last line have compiled code, which does not link to PyTorch.
 _AS_INSTALLED = (
     *("hydra-core", "omegaconf", "antlr4-python3-runtime", "peft", "accelerate"),
     *("pytest", "pluggy", "iniconfig"),  # The tests' helpers import them.
@@ -37,19 +37,19 @@ def pack(file: Path) -> int:
     if file.is_dir() or not file.parent.is_dir():
         raise PackError("name a file in a folder that exists.")
     with tempfile.TemporaryDirectory(prefix="lookonce-pack-") as scratch:
-        tree, draft = Path(scratch, FOLDER), Path(scratch, "draft.tar.gz")
+        tree, staging = Path(scratch, FOLDER), Path(scratch, "draft.tar.gz")
         _copy_sources(tree)
         _install_packages(tree / PACKAGES.name)
-        with tarfile.open(draft, "w:gz", compresslevel=6) as archive:
+        with tarfile.open(staging, "w:gz", compresslevel=6) as archive:
             archive.add(tree, FOLDER)
-        if (size := draft.stat().st_size) >= MAX_BYTES:
+        if (size := staging.stat().st_size) >= MAX_BYTES:
             raise PackError(f"it would take {size / 1e6:.1f} MB, and the limit is {MAX_BYTES / 1e6:.0f}.")
-        shutil.move(draft, file)
+        shutil.move(staging, file)
     return size
 
 
 def commit() -> str | None:
-    """The commit of this clone, or the one from which this bundle was packed."""
+    """Returns the commit of this clone, or the one from which this bundle was packed."""
     if (ROOT / "COMMIT").exists():
         return (ROOT / "COMMIT").read_text() or None
     if not (ROOT / ".git").exists() or not shutil.which("git"):

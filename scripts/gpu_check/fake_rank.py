@@ -1,6 +1,6 @@
-"""The first rank of a published 8-GPU layout, alone on one GPU: its real kernels and memory, against the plan.
+"""Runs the first rank of a published 8-GPU layout alone on one GPU, and compares its peak memory with the plan.
 
-PyTorch's fake process group stands for the other ranks, so the time leaves out all communication.
+The kernels and memory are real. PyTorch's fake process group replaces the other ranks, so times omit communication.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from conf.frozen import with_values
 from conf.schema import Config
-from scripts.benchmark import Workload
-from scripts.benchmarks.stock import RATE, ROLES, Batch, Case, Inputs, Work, configure, write_config
+from scripts.benchmarks.stock import LR, ROLES, Batch, Case, Inputs, Work, configure, write_config
+from scripts.benchmarks.workloads import Workload
 from scripts.gpu_check.machine import GIB, Machine, expect
 from scripts.gpu_check.published import architecture
 from scripts.gpu_check.runner import Figures
@@ -38,6 +38,7 @@ MAX_PEAK_OVER_PLAN = 1.1
 
 
 def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
+    """Times an update on the first rank, and fails if its peak memory is too far above the plan's estimate."""
     model, folder = name.replace("plan_", "qwen3vl_"), machine.scratch / name
     write_config(folder, architecture(machine, model))
     workload = Workload(machine.pick(768, 64), n=5, response_length=1, frozen_tower=False, on_gpu=machine.on_gpu)
@@ -60,14 +61,19 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     actor, flops = _start_first_rank(machine, config), []
 
     def update(batch: Batch) -> Work:
-        (batches,) = dispatch(inputs.groups(batch), 1, limit, spec.config.share_prefix)
-        flops.append(FlopCount(meta_model).of_update([one.groups for one in batches], []) / spec.sequence_size)
+        (micro_batches,) = dispatch(inputs.groups(batch), 1, limit, spec.config.share_prefix)
+        flops.append(
+            FlopCount(meta_model).of_update([micro_batch.groups for micro_batch in micro_batches], [])
+            / spec.sequence_size
+        )
         objective = inputs.objective(batch)
-        batches = [replace(one, objective=objective.select(one.responses)) for one in batches]
-        return lambda: expect(actor.update(LocalRef(batches), RATE).applied, "The gradient was not finite.")
+        micro_batches = [
+            replace(micro_batch, objective=objective.select(micro_batch.responses)) for micro_batch in micro_batches
+        ]
+        return lambda: expect(actor.update(LocalRef(micro_batches), LR).applied, "The gradient was not finite.")
 
     # In PyTorch 2.11 the fake group leaves these two outputs unwritten, and a NaN there would skip AdamW's step.
-    with mock.patch.multiple(dist, reduce_scatter_tensor=_copy_own_part, all_to_all_single=_copy_own_part):
+    with mock.patch.multiple(dist, reduce_scatter_tensor=_copy_local_slice, all_to_all_single=_copy_local_slice):
         seconds = case.seconds(update, seed=0)  # The second update is the first that begins with AdamW's moments.
     yield {"update_s": seconds, "tflops": flops[-1] / seconds / 1e12}
     if peak := machine.take_peak_gib():
@@ -76,7 +82,7 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
 
 
 def _layout(machine: Machine, case: Case, model: str) -> Config:
-    """A CPU gets no layout, so a rehearsal takes the GPU's too."""
+    """Returns the config with the model's default GPU layout. A CPU has none, so a rehearsal uses the GPU's too."""
     changes: dict[str, object] = {"model": model, "device": "gpu", "trainer.n_gpus_per_node": RANKS}
     changes |= {f"{ROLES}.rollout.n": case.workload.n, f"{ROLES}.actor.use_dynamic_bsz": True}
     config = configure(case, changes | machine.pick({}, {f"{ROLES}.actor.ppo_max_token_len_per_gpu": 256}))
@@ -85,17 +91,19 @@ def _layout(machine: Machine, case: Case, model: str) -> Config:
 
 
 def _start_first_rank(machine: Machine, config: Config) -> ActorWorker:
+    """Returns rank 0's actor, with random weights, in a fake process group."""
+
     def read_random(_: ModelBuilder, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
         noise = 0.02 * torch.randn(len(range(shape[0])[rows]), *shape[1:], device=machine.device.kind)
         return noise + 1 if "norm" in name and name.endswith("weight") else noise
 
-    host, spec = WorkerProcess(rank=0), model_specs(config)["actor"]
-    host.workers[ROLE] = rank = RankContext(host, RANKS, spec.device, spec.config.feature_cache_gb)
-    rank._store = FakeStore()  # With a store, the rank takes itself to have joined the others.
+    process, spec = WorkerProcess(rank=0), model_specs(config)["actor"]
+    process.workers[ROLE] = rank = RankContext(process, RANKS, spec.device, spec.config.feature_cache_gb)
+    rank._store = FakeStore()  # A rank that has a store skips the rendezvous.
     dist.init_process_group("fake", store=rank._store, rank=0, world_size=RANKS)
     with mock.patch.object(ModelBuilder, "read", read_random):
-        return ActorWorker(host, spec, config.actor_rollout_ref.actor.optim, 1.0, {})
+        return ActorWorker(process, spec, config.actor_rollout_ref.actor.optim, 1.0, {})
 
 
-def _copy_own_part(output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
+def _copy_local_slice(output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
     output.view(-1).copy_(input.view(-1)[: output.numel()])

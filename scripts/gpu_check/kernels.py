@@ -1,4 +1,4 @@
-"""The device's ceilings, flash attention against the portable path, and CUDA graphs against eager decoding."""
+"""Stages that measure the device's peak rates, and check flash attention and CUDA graphs against the plain paths."""
 
 from collections.abc import Iterator
 from statistics import mean, median
@@ -7,7 +7,7 @@ import torch
 
 from conf.architectures import ARCHITECTURES
 from scripts.benchmarks.stock import Work, timed
-from scripts.gpu_check.machine import Machine, expect, timing_recordings
+from scripts.gpu_check.machine import Machine, expect, timing_graph_captures
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.tiny_job import DENSE, LOG_PROB_BOUND, MOE, engine_error, tiny_job
 from tests.support.engines import running
@@ -17,13 +17,14 @@ from tests.support.samples import RECORDS
 from workers.device import Device
 from workers.models.attention.flash import check_against_portable
 
-# Query heads, key heads and their width, in SmolVLM-256M's decoder and tower.
+# These are the query heads, key heads and head width of SmolVLM-256M's decoder and tower.
 _SMOLVLM_HEADS = {(9, 3, 64), (12, 12, 64)}
-# Both engines round alike, so a replay that is this many times further from the oracle is wrong.
+# Graphs and eager decoding round alike, so a graph that is this many times further from the oracle is wrong.
 _MAX_GRAPH_ERROR_RATIO = 2
 
 
 def ceilings(machine: Machine, _: str) -> Iterator[Figures]:
+    """Measures the device's memory bandwidth and matmul TFLOP/s."""
     yield {"copy_gb_per_s": copy_bandwidth(machine) / 1e9}
     size, device = machine.pick(8192, 64), machine.device
     left, right, product = torch.randn(3, size, size, device=device.kind, dtype=device.compute_dtype)
@@ -31,18 +32,18 @@ def ceilings(machine: Machine, _: str) -> Iterator[Figures]:
 
 
 def copy_bandwidth(machine: Machine) -> float:
-    """Bytes read and written in a second, by a copy within the device's memory."""
+    """Returns the bytes read and written per second by a copy within the device's memory."""
     source, target = torch.randn(2, machine.pick(2**28, 2**20), device=machine.device.kind)
     return 2 * source.nbytes / _seconds(lambda: target.copy_(source), machine.device)
 
 
 def _seconds(work: Work, device: Device, calls: int = 10) -> float:
-    """Of one call: the median of five rounds, after one that warms up."""
+    """Returns the seconds of one call, as the median of five rounds after one that warms up."""
     return median([timed(lambda: [work() for _ in range(calls)], device) for _ in range(6)][1:]) / calls
 
 
 def flash(machine: Machine, _: str) -> Iterator[Figures]:
-    """Runs the check that a job makes at first use, for every published decoder's and tower's heads."""
+    """Compares flash attention with the portable path, as a job does at first use, for each published head shape."""
     device, shapes = machine.device, set(_SMOLVLM_HEADS)
     if not device.has_flash:
         raise Skip("Flash attention needs an Ampere GPU or a later one.")
@@ -57,21 +58,24 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
 
 
 def graphs(machine: Machine, name: str) -> Iterator[Figures]:
-    """Decodes with and without graphs. In bf16 the two may draw different tokens, so each is held to the oracle."""
+    """Decodes with and without CUDA graphs.
+
+    In bf16 the two may sample different tokens, so each is compared with the oracle.
+    """
     folder, family = machine.scratch / name, {"graphs_dense": DENSE, "graphs_moe": MOE}[name]
     if not machine.device.graph_capturer(family == MOE):
         raise Skip("The engine records no graph of such a model on this GPU.")
     dumps = []
-    with tiny_job(machine, folder, family) as settings, timing_recordings() as recordings:
+    with tiny_job(machine, folder, family) as settings, timing_graph_captures() as captures:
         for eager in (False, True):
             with running(settings | {f"{ROLLOUT}.enforce_eager": eager, f"{ROLLOUT}.max_num_seqs": 12}, folder) as rig:
-                # First responses end and others join; then a few outgrow the cache that a graph was recorded for.
+                # In the first call, responses end and others join. In the second, they outgrow a graph's cache.
                 dumps.append(
                     rig.generate(max_tokens=24) + rig.generate(rig.prompts[:1], max_tokens=72, ignore_eos=True)
                 )
             if not eager:
-                yield {"recordings": (count := len(recordings))}
-    expect(1 < count == len(recordings), f"{count} graphs were recorded with graphs on, and {len(recordings)} in all.")
+                yield {"recordings": (count := len(captures))}
+    expect(1 < count == len(captures), f"{count} graphs were recorded with graphs on, and {len(captures)} in all.")
     oracle = Oracle(folder / "model", RECORDS)
     replayed, direct = (engine_error(lines, oracle) for lines in dumps)
     same = mean(one["response_ids"] == other["response_ids"] for one, other in zip(*dumps, strict=True))

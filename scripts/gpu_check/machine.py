@@ -1,4 +1,4 @@
-"""The machine that a stage runs on: its GPU, or the CPU that stands in for one in a rehearsal."""
+"""Describes the machine that a stage runs on: its GPU, or the CPU in a rehearsal (`--cpu`)."""
 
 import contextlib
 import importlib
@@ -23,7 +23,7 @@ from workers.device import Device, GraphCapturer, Tensors, count_devices, device
 T = TypeVar("T")
 GIB = 2**30
 _PACKAGES = ("triton", "transformers", "torchvision", "peft", "trl", "ray", "vllm", "sglang", "megatron-core")
-_STAND_INS = contextlib.ExitStack()
+_CPU_SHIMS = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
@@ -37,61 +37,68 @@ class Machine:
 
     @property
     def gpus(self) -> int:
-        """In a rehearsal, two ranks on the CPU stand for several GPUs."""
+        """The number of GPUs. A rehearsal counts 2, and runs two CPU ranks in their place."""
         return count_devices("cuda") if self.on_gpu else 2
 
     def pick(self, on_gpu: T, in_rehearsal: T) -> T:
         return on_gpu if self.on_gpu else in_rehearsal
 
     def require_memory(self, gib: float) -> None:
+        """Skips the stage if the GPU has less memory than `gib`."""
         if self.on_gpu and (present := device_memory("cuda") / GIB) < gib:
             raise Skip(f"It needs a GPU with {gib:.0f} GiB, and this one has {present:.0f}.")
 
     def take_peak_gib(self) -> float | None:
-        """The allocator's peak since the last call. A CPU has none."""
+        """Returns the allocator's peak since the last call, or None on a CPU."""
         return self.device.take_memory_peaks().get("max_memory_allocated_gb")
 
 
 def expect(holds: object, otherwise: str) -> None:
-    """Unlike `assert`, this also works under `python -O`."""
+    """Raises `AssertionError` with the message unless the condition holds.
+
+    Unlike `assert`, it works under `python -O`.
+    """
     if not holds:
         raise AssertionError(otherwise)
 
 
-def use_stand_ins() -> None:
-    """For the rest of this process, the CPU takes the GPU's paths for attention, logits and replayed decoding."""
-    _STAND_INS.enter_context(flash_on_cpu())
-    _STAND_INS.enter_context(mock.patch.object(Device, "has_flash", True))
-    _STAND_INS.enter_context(wide_products_on_cpu())
-    _STAND_INS.enter_context(mock.patch("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True))
-    _STAND_INS.enter_context(mock.patch.object(Device, "graph_capturer", lambda *_: ListRecorder().record))
+def use_cpu_shims() -> None:
+    """Makes the CPU take the GPU's paths for attention, logits and CUDA graphs, for the rest of this process."""
+    _CPU_SHIMS.enter_context(flash_on_cpu())
+    _CPU_SHIMS.enter_context(mock.patch.object(Device, "has_flash", True))
+    _CPU_SHIMS.enter_context(wide_products_on_cpu())
+    _CPU_SHIMS.enter_context(mock.patch("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True))
+    _CPU_SHIMS.enter_context(mock.patch.object(Device, "graph_capturer", lambda *_: ListRecorder().record))
 
 
 @contextlib.contextmanager
-def timing_recordings() -> Iterator[list[float]]:
-    """Collects the seconds that each graph takes to record, in the engines that are made meanwhile."""
+def timing_graph_captures() -> Iterator[list[float]]:
+    """Collects the seconds that each CUDA graph takes to capture, in engines that are created inside the block."""
     seconds: list[float] = []
-    find_recorder = Device.graph_capturer
+    find_capturer = Device.graph_capturer
 
-    def find_timed_recorder(device: Device, has_experts: bool) -> GraphCapturer | None:
-        if not (record := find_recorder(device, has_experts)):
+    def find_timed_capturer(device: Device, has_experts: bool) -> GraphCapturer | None:
+        if not (capture := find_capturer(device, has_experts)):
             return None
 
-        def record_and_time(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
+        def capture_and_time(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
             device.synchronize()
             start = time.perf_counter()
-            recording = record(work)
+            graph = capture(work)
             seconds.append(time.perf_counter() - start)
-            return recording
+            return graph
 
-        return record_and_time
+        return capture_and_time
 
-    with mock.patch.object(Device, "graph_capturer", find_timed_recorder):
+    with mock.patch.object(Device, "graph_capturer", find_timed_capturer):
         yield seconds
 
 
 def versions(machine: Machine, _: str) -> Iterator[Figures]:
-    """Fails, with the cause, if there is no usable GPU or a package that the other stages need does not import."""
+    """Reports the versions and the device.
+
+    Fails, with the cause, if there is no usable GPU or a package that the other stages need does not import.
+    """
     yield {"commit": commit(), "python": platform.python_version(), "torch": torch.__version__}
     yield {name: version for name in _PACKAGES if (version := _version(name))}
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # With it, a GPU counts even if its driver is too old.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from trainer.roles.model_group import ModelWorkerGroup
 from workers.batch import Group
 
-# By row and response: [tokens of both but the last, layers, experts a token]
+# Maps a row and a response's token ids to the chosen experts: [prompt and response tokens - 1, layers, top-k].
 Routes = dict[tuple[int, tuple[int, ...]], Tensor]
 
 
@@ -26,7 +26,7 @@ def collecting_routes() -> Iterator[list[Routes]]:
     by_update: list[Routes] = []
     update = ModelWorkerGroup.update
 
-    def note_and_update(role: ModelWorkerGroup, groups: list[Group], *arguments: Any) -> Any:
+    def record_and_update(role: ModelWorkerGroup, groups: list[Group], *arguments: Any) -> Any:
         by_update.append({})
         for prompt, response in ((group.prompt, response) for group in groups for response in group.responses):
             if prompt.experts is not None and response.experts is not None:
@@ -35,26 +35,27 @@ def collecting_routes() -> Iterator[list[Routes]]:
                 )
         return update(role, groups, *arguments)
 
-    with mock.patch.object(ModelWorkerGroup, "update", note_and_update):
+    with mock.patch.object(ModelWorkerGroup, "update", record_and_update):
         yield by_update
 
 
 @contextlib.contextmanager
 def following_routes(oracle: Any, routes: Routes) -> Iterator[None]:
-    """The oracle's policy follows the routes. Its reference chooses freely, as the run's does."""
-    left: dict[int, Tensor] = {}  # By layer, of the tokens that are still to come. A sample may take two calls.
+    """Makes the oracle's policy use the given experts. Its reference routes freely, as the run's does."""
+    # Each layer's experts for the tokens that are still to come, since a sample may take two forward calls.
+    remaining: dict[int, Tensor] = {}
     plain_logits = oracle.logits
 
     def logits(row: int, response_ids: list[int], model: nn.Module | None = None) -> Tensor:
-        left.update(enumerate(routes[row, tuple(response_ids)].long().unbind(dim=1)))
+        remaining.update(enumerate(routes[row, tuple(response_ids)].long().unbind(dim=1)))
         return plain_logits(row, response_ids, model)
 
     def reroute(layer: int, _: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         router_logits, _weights, chosen = output
-        given, left[layer] = left[layer][: len(chosen)], left[layer][len(chosen) :]
+        given, remaining[layer] = remaining[layer][: len(chosen)], remaining[layer][len(chosen) :]
         experts = torch.cat([given, chosen[len(given) :]])  # A response's last token predicts nothing.
-        shares = router_logits.softmax(dim=-1).gather(1, experts)
-        return router_logits, shares / shares.sum(dim=1, keepdim=True), experts
+        probabilities = router_logits.softmax(dim=-1).gather(1, experts)
+        return router_logits, probabilities / probabilities.sum(dim=1, keepdim=True), experts
 
     with contextlib.ExitStack() as stack:
         if routes:

@@ -27,11 +27,13 @@ class Skip(Exception):
 
 @dataclass(frozen=True)
 class Stage:
+    """One check or measurement, which runs in a process of its own."""
+
     name: str
     work: Callable[[], Iterable[Figures]]  # It yields figures as it measures them, and raises to fail.
     limit_s: float
     packages: tuple[str, ...] = ()  # Without one of these, the stage is skipped.
-    alone: bool = True  # Otherwise it may run beside other such stages.
+    alone: bool = True  # If false, it may run at the same time as other such stages.
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Result:
 
 
 class Runner:
+    """Runs stages, and writes their results and logs to the output folder."""
+
     def __init__(self, out: Path, scratch: Path, on_result: Callable[[Result], None]) -> None:
         """Replaces the results and logs of an earlier run in `out`."""
         self.file, self.logs = out / "results.jsonl", out / "logs"
@@ -62,7 +66,7 @@ class Runner:
                 for process in [process for process in running if process.is_over()]:
                     running.remove(process)
                     self.record(process.finish())
-                if not waiting or not _may_join(waiting[0], [process.stage for process in running], at_once):
+                if not waiting or not _may_start(waiting[0], [process.stage for process in running], at_once):
                     time.sleep(POLL_S)
                     continue
                 stage = waiting.pop(0)
@@ -84,11 +88,13 @@ class Runner:
         return self.logs / f"{name}.log"
 
 
-def _may_join(stage: Stage, running: list[Stage], at_once: int) -> bool:
-    return not running or (len(running) < at_once and not any(one.alone for one in (stage, *running)))
+def _may_start(stage: Stage, running: list[Stage], at_once: int) -> bool:
+    return not running or (len(running) < at_once and not any(other.alone for other in (stage, *running)))
 
 
 class StageProcess:
+    """The process that runs one stage."""
+
     def __init__(self, stage: Stage, start_method: str, log: Path, scratch: Path) -> None:
         self.stage = stage
         # A file, unlike a pipe, needs no reader while the stage runs.
@@ -121,11 +127,12 @@ class StageProcess:
         for line in self.messages.read_text().split("\n")[:-1]:  # A kill may have cut the last one short.
             message = json.loads(line)
             result.figures |= message.get("figures", {})
-            result.status, result.reason = message.get("verdict", (result.status, result.reason))
+            result.status, result.reason = message.get("outcome", (result.status, result.reason))
         return result
 
 
 def _run_stage(stage: Stage, log: Path, messages: Path) -> None:
+    """Runs a stage in its own process, with output going to `log`, and its figures and status to `messages`."""
     os.setsid()
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
@@ -140,21 +147,21 @@ def _run_stage(stage: Stage, log: Path, messages: Path) -> None:
     try:
         for figures in stage.work():
             send(figures={name: _rounded(value) for name, value in figures.items()})
-        send(verdict=("passed", ""))
+        send(outcome=("passed", ""))
     except Skip as skip:
-        send(verdict=("skipped", str(skip)))
+        send(outcome=("skipped", str(skip)))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         first, *rest = f"{type(error).__name__}: {error}".strip().splitlines()
         # A worker's error quotes its traceback, whose last unindented lines have the cause.
         cause = [line for line in rest if not line.startswith(" ")][-2:] if "Traceback" in str(error) else rest
-        send(verdict=("failed", " ".join(filter(None, map(str.strip, (first, *cause))))))
+        send(outcome=("failed", " ".join(filter(None, map(str.strip, (first, *cause))))))
     sys.stdout.flush()
     os._exit(0)  # A normal exit waits for threads and process groups, which a failure may have left stuck.
 
 
 def _rounded(value: object) -> object:
-    """Four digits of a float. JSON has no NaN or infinity, so those become text."""
+    """Rounds a float to four significant digits. JSON has no NaN or infinity, so those become text."""
     if not isinstance(value, float):
         return value
     return float(f"{value:.4g}") if abs(value) < float("inf") else str(value)

@@ -1,4 +1,4 @@
-"""The speed of Qwen3-VL-2B's update and decoding, with mixed picture sizes and uneven response lengths."""
+"""Stages that time Qwen3-VL-2B's update and decoding, with mixed image sizes and uneven response lengths."""
 
 import contextlib
 from collections import Counter
@@ -8,11 +8,11 @@ from statistics import mean
 
 import torch
 
-from scripts.benchmark import Workload
 from scripts.benchmarks.stock import Case, LookOnceSide, StockSide, timed
+from scripts.benchmarks.workloads import Workload
 from scripts.gpu_check.kernels import copy_bandwidth
-from scripts.gpu_check.machine import Machine, expect, timing_recordings
-from scripts.gpu_check.published import architecture, checkpoint_2b
+from scripts.gpu_check.machine import Machine, expect, timing_graph_captures
+from scripts.gpu_check.published import architecture, prepare_2b_model
 from scripts.gpu_check.runner import Figures
 from scripts.gpu_check.training import GRAD_NORM_BOUND
 from trainer.metrics.throughput import known_peak
@@ -27,14 +27,18 @@ TRAINING_GIB, DECODING_GIB = 75, 44
 
 
 def uneven_case(machine: Machine, workload: Workload, needed_gib: float, prompts: int = 8, repeats: int = 3) -> Case:
-    model = checkpoint_2b(machine, needed_gib)
+    """Returns a benchmark case on the 2B model with uneven sizes, or a tiny one in a rehearsal."""
+    model = prepare_2b_model(machine, needed_gib)
     small = replace(workload, image_side=96, response_length=12, on_gpu=False)
     prompts, repeats = machine.pick((prompts, repeats), (2, 1))
     return Case(model, machine.pick(workload, small), prompts, repeats, uneven=True, dtype="bf16")
 
 
 def update_beside_stock(machine: Machine, name: str) -> Iterator[Figures]:
-    """Both sides get the same batches, a group a micro-batch, and recompute nothing."""
+    """Times the update in LookOnce and in stock Transformers, and compares their gradient norms.
+
+    Both sides get the same batches, with one group per micro-batch and no gradient checkpointing.
+    """
     workload = {"update_image_heavy": IMAGE_HEAVY, "update_long_answer": LONG_ANSWER}[name]
     case = uneven_case(machine, workload, TRAINING_GIB)
     with contextlib.closing(LookOnceSide(case)) as side:
@@ -74,7 +78,7 @@ def update_with_defaults(machine: Machine, _: str) -> Iterator[Figures]:
 
 
 def _time_updates(machine: Machine, side: LookOnceSide) -> Figures:
-    """Means, since the batches differ in size."""
+    """Times the updates, and returns their figures. These are means, since the batches differ in size."""
     seconds, device = mean(side.case.times(side.update, seed=0)), machine.device
     expect(all(update.applied for update in side.updates), "An update's loss or gradient was not finite.")
     counted = side.updates[1:]
@@ -89,7 +93,7 @@ def _time_updates(machine: Machine, side: LookOnceSide) -> Figures:
 
 
 def generate_beside_stock(machine: Machine, _: str) -> Iterator[Figures]:
-    """Every response has 64 tokens, which keeps `generate` short."""
+    """Times generation in LookOnce and in stock Transformers. Responses have 64 tokens, to keep the stage short."""
     case = uneven_case(machine, replace(IMAGE_HEAVY, response_length=64), DECODING_GIB, repeats=2)
     with contextlib.closing(LookOnceSide(case)) as side:
         side.start_engine([])
@@ -101,19 +105,22 @@ def generate_beside_stock(machine: Machine, _: str) -> Iterator[Figures]:
 
 
 def decode(machine: Machine, _: str) -> Iterator[Figures]:
-    """Responses end by drawing a stop token, so their lengths are geometric."""
+    """Times the native engine's decoding, with and without CUDA graphs, against the floor that memory bandwidth sets.
+
+    Responses end by sampling a stop token, so their lengths are geometric.
+    """
     case = uneven_case(machine, replace(LONG_ANSWER, response_length=512), DECODING_GIB)
     bandwidth, longest = copy_bandwidth(machine), case.workload.response_length
     stop_tokens = list(range(0, architecture(machine, "qwen3vl_2b").vocabulary, longest // 2))
     sampling = SamplingParams(n=4, max_tokens=longest, seed=0, step=1)
     few, many = machine.pick((40, 256), (8, 16))
-    with contextlib.closing(LookOnceSide(case)) as side, timing_recordings() as recordings:
-        for seed, (rows, mode) in enumerate([(few, "graph"), (many, "graph"), (few, "eager")]):
+    with contextlib.closing(LookOnceSide(case)) as side, timing_graph_captures() as captures:
+        for seed, (batch_size, mode) in enumerate([(few, "graph"), (many, "graph"), (few, "eager")]):
             side.start_engine(stop_tokens, enforce_eager=mode == "eager")
-            prompts = side.inputs.prompts(next(replace(case, prompts=rows // sampling.n).batches(seed)))
+            prompts = side.inputs.prompts(next(replace(case, prompts=batch_size // sampling.n).batches(seed)))
             _generate(side, prompts, replace(sampling, max_tokens=4))  # A warm-up.
             prefill_s = _generate(side, prompts, replace(sampling, max_tokens=1))[0]
-            recordings.clear()
+            captures.clear()
             seconds, generated = _generate(side, prompts, sampling)
             lengths = [[len(response) for response in group.responses] for group in generated]
             passes = max(map(max, lengths)) - 1
@@ -123,8 +130,8 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
                 "floor_ms_per_token": 1000 * _bytes_read(side, prompts, lengths) / bandwidth / passes,
             }
             if mode == "graph":
-                figures |= {"recordings": len(recordings), "recording_s": sum(recordings)}
-            yield {f"{mode}_{rows}_{name}": value for name, value in figures.items()}
+                figures |= {"recordings": len(captures), "recording_s": sum(captures)}
+            yield {f"{mode}_{batch_size}_{name}": value for name, value in figures.items()}
 
 
 def _generate(
@@ -137,13 +144,13 @@ def _generate(
 
 
 def _bytes_read(side: LookOnceSide, prompts: list[Prompt], lengths: list[list[int]]) -> int:
-    """The least that decoding must read: in each pass the weights, and the cache of what is still running."""
+    """Returns the fewest bytes that decoding must read: in each pass, the weights and the KV cache in use."""
     model, text = side.meta_model.model, side.meta_model.model.config.text_config
     layers = side.meta_model.builder.pretrained.family.layers(model)[1]
     weights = sum(weight.numel() for weight in (*layers.parameters(), model.get_output_embeddings().weight))
     cached_tokens = sum(
-        len(prompt) * (max(of_group) - 1) + sum(length * (length - 1) // 2 for length in of_group)
-        for prompt, of_group in zip(prompts, lengths, strict=True)
+        len(prompt) * (max(group_lengths) - 1) + sum(length * (length - 1) // 2 for length in group_lengths)
+        for prompt, group_lengths in zip(prompts, lengths, strict=True)
     )
     per_token = 2 * text.num_hidden_layers * text.num_key_value_heads * text.head_dim
     passes = max(map(max, lengths)) - 1

@@ -1,4 +1,4 @@
-"""The stages, in the order in which they run. This module imports nothing heavy: each stage's process does that."""
+"""Lists the stages in the order in which they run. Heavy imports are left to each stage's process."""
 
 import functools
 import pkgutil
@@ -58,8 +58,8 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
 
 def _work(function: str, name: str, on_gpu: bool, scratch: Path) -> Iterator[Figures]:
     """Calls a stage's function, in the stage's process, with the machine and the stage's name."""
-    from scripts.gpu_check.machine import Machine, use_stand_ins
+    from scripts.gpu_check.machine import Machine, use_cpu_shims
 
     if not on_gpu:
-        use_stand_ins()
+        use_cpu_shims()
     yield from pkgutil.resolve_name(f"scripts.gpu_check.{function}")(Machine(on_gpu, scratch), name)

@@ -1,4 +1,4 @@
-"""The job that the checks of results share: the tests' tiny checkpoints and rows, in bf16."""
+"""Sets up the job that the correctness stages share: the tests' tiny models and rows, in bf16."""
 
 import contextlib
 import copy
@@ -17,23 +17,23 @@ from tests.support.samples import RECORDS, write_checkpoint
 from trainer.data.sources import Source
 
 DENSE, MOE = "tiny_qwen3vl", "tiny_qwen3vl_moe"
-# Of the mean difference from the oracle's log-probs, as in the tests of 16 bits.
+# The limit on the mean difference from the oracle's log-probs. The half-precision tests use the same one.
 LOG_PROB_BOUND = 0.1
 
 
 class RowsInMemory(Source):
-    """Reading a file would take PyArrow, which the machine may lack."""
+    """A data source that holds its rows in memory. Reading a file would need PyArrow, which the machine may lack."""
 
     def __len__(self) -> int:
         return len(self.table)
 
     def record(self, index: int) -> dict[str, Any]:
-        return copy.deepcopy(self.table[index])  # The reader takes a record apart.
+        return copy.deepcopy(self.table[index])  # The reader modifies the record.
 
 
 @contextlib.contextmanager
 def tiny_job(machine: Machine, folder: Path, family: str) -> Iterator[dict[str, Any]]:
-    """Writes a checkpoint to `folder / "model"`, and yields the settings of a job on it that match the oracle's."""
+    """Writes a tiny model to `folder / "model"`, and yields the settings of a job on it that match the oracle's."""
     write_checkpoint(folder / "model", family)
     rows, oracle = RowsInMemory("rows", str(folder), "rows", RECORDS), Settings()
     with mock.patch("trainer.data.selection.open_source", return_value=rows):
@@ -54,7 +54,7 @@ def tiny_job(machine: Machine, folder: Path, family: str) -> Iterator[dict[str, 
 
 @torch.no_grad()
 def engine_error(lines: list[dict[str, Any]], oracle: Any) -> float:
-    """The mean difference between the log-probs in a rollout dump and the oracle's."""
+    """Returns the mean absolute difference between the log-probs in a rollout dump and the oracle's."""
     return float(
         torch.cat([torch.tensor(line["rollout_log_probs"]) - oracle.score(line)[0] for line in lines]).abs().mean()
     )

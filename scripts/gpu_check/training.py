@@ -1,4 +1,4 @@
-"""Two whole steps of a tiny model in bf16, each compared with the oracle: plain Transformers in fp32 on the CPU."""
+"""Trains a tiny model for two steps in bf16, and compares each with the oracle: plain Transformers in fp32 on CPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import trainer.run.launch
-from scripts.gpu_check.machine import Machine, expect, use_stand_ins
+from scripts.gpu_check.machine import Machine, expect, use_cpu_shims
 from scripts.gpu_check.routing import Routes, collecting_routes, following_routes
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.stages import SGLANG_PYTHON
@@ -26,12 +26,15 @@ from tests.support.samples import RECORDS, write_adapter
 from workers.training.dcp import WEIGHTS
 
 STEPS, KL_COEFFICIENT = 2, 0.001
-# Of the gradient's norm before clipping, relative. Clipping hides a wrong scale from the comparison by part.
+# The limit on the relative error of the gradient norm before clipping. Clipping would hide a wrong scale from the
+# comparison of each part's gradients.
 GRAD_NORM_BOUND = 0.1
 
 
 @dataclass(frozen=True)
 class Variant:
+    """The model and settings of one training stage."""
+
     family: str = DENSE
     changes: dict[str, Any] = field(default_factory=dict)
     executor: str = "inline"  # Or `ray`, or `forked`: ranks that share one GPU and talk over NCCL, without Ray.
@@ -42,9 +45,10 @@ class Variant:
 
 
 def variants(gpus: int) -> dict[str, Variant]:
+    """Returns the variant of each training stage, by the stage's name."""
     offload = {f"{FSDP}.{what}_offload": True for what in ("param", "optimizer")}
     offload["actor_rollout_ref.ref.fsdp_config.param_offload"] = True
-    apart = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 1}
+    separate_pools = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 1}
     in_bf16, two_at_once = {f"{megatron.MEGATRON}.dtype": "bf16"}, {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2}
     on_host: dict[str, Any] = {f"{megatron.MEGATRON}.{what}_offload": True for what in ("param", "grad", "optimizer")}
     for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer", "overlap_cpu_optimizer_d2h_h2d"):
@@ -62,7 +66,7 @@ def variants(gpus: int) -> dict[str, Variant]:
         "resume": Variant(resumes=True),
         "ranks_ulysses": Variant(MOE, {RANKS: 4, SEQUENCE: 2}, "forked"),
         "ranks_offload": Variant(DENSE, {RANKS: 2} | offload, "forked"),
-        "ranks_apart": Variant(DENSE, apart, "forked"),
+        "ranks_apart": Variant(DENSE, separate_pools, "forked"),
         "megatron_tp_pp": Variant(DENSE, megatron.layout(4, tp=2, pp=2) | in_bf16 | two_at_once, "forked"),
         "megatron_ep": Variant(MOE, megatron.layout(2, ep=2) | in_bf16 | on_host, "forked"),
         "ray": Variant(DENSE, {RANKS: 1}, "ray"),
@@ -74,6 +78,7 @@ def variants(gpus: int) -> dict[str, Variant]:
 
 
 def against_oracle(machine: Machine, name: str) -> Iterator[Figures]:
+    """Trains the named variant, yields its errors against the oracle, and fails if any is over its bound."""
     variant, folder = variants(machine.gpus)[name], machine.scratch / name
     if machine.gpus < variant.gpus:
         raise Skip(f"It needs {variant.gpus} GPUs, and this machine has {machine.gpus}.")
@@ -99,7 +104,7 @@ def against_oracle(machine: Machine, name: str) -> Iterator[Figures]:
 def _train(machine: Machine, variant: Variant, folder: Path, settings: dict[str, Any]) -> Any:
     settings = settings | variant.changes
     if variant.executor != "inline" and not machine.on_gpu:
-        hook = f"{use_stand_ins.__module__}.{use_stand_ins.__name__}"
+        hook = f"{use_cpu_shims.__module__}.{use_cpu_shims.__name__}"
         settings["ray_kwargs.ray_init.runtime_env.worker_process_setup_hook"] = hook
     with raising_failures():
         if variant.executor == "forked":
@@ -116,20 +121,20 @@ def raising_failures() -> Iterator[None]:
     errors: list[Exception] = []
     launch = trainer.run.launch.launch
 
-    def launch_and_note(*arguments: Any) -> None:
+    def launch_and_record(*arguments: Any) -> None:
         try:
             launch(*arguments)
         except Exception as error:
             errors.append(error)
 
-    with mock.patch.object(trainer.run.launch, "launch", launch_and_note):
+    with mock.patch.object(trainer.run.launch, "launch", launch_and_record):
         yield
     if errors:
         raise errors[0]
 
 
 def _errors(run: Any, oracle: Any, routes: list[Routes]) -> dict[str, float]:
-    """Each kind of error, at the step where it is largest.
+    """Returns the largest value of each kind of error over the steps.
 
     The oracle starts each step from the run's own weights, so that rounding does not add up. A plain AdamW that is
     given the run's gradients must arrive at those weights.
@@ -156,5 +161,5 @@ def _errors(run: Any, oracle: Any, routes: list[Routes]) -> dict[str, float]:
 
 
 def _largest(values: list[float]) -> float:
-    """NaN if any is, which Python's `max` does not promise."""
+    """Returns the maximum, or NaN if any value is NaN, which Python's `max` does not guarantee."""
     return torch.tensor(values).max().item()

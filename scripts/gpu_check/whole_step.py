@@ -1,4 +1,4 @@
-"""Whole GRPO steps on Qwen3-VL-2B beside TRL's, from one data file, with mixed picture sizes and uneven ends."""
+"""Times whole GRPO steps on Qwen3-VL-2B against TRL's, on one data file, with uneven images and response lengths."""
 
 import json
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import mean
 
 from recipe.writing import write_problems
-from scripts.benchmark import PROMPTS_PER_STEP, QUESTION, Workload, lookonce_command, peer_command
 from scripts.benchmarks import trl_run
+from scripts.benchmarks.peers import peer_command
+from scripts.benchmarks.workloads import PROMPTS_PER_STEP, QUESTION, Workload, lookonce_command
 from scripts.gpu_check.machine import Machine, expect
 from scripts.gpu_check.published import architecture
 from scripts.gpu_check.runner import Figures
@@ -31,8 +32,8 @@ def beside_trl(machine: Machine, name: str) -> Iterator[Figures]:
     workload, steps, model, data = case.workload, 1 + case.repeats, folder / "model", folder / "rows.parquet"
     stop_tokens = range(0, architecture(machine, "qwen3vl_2b").vocabulary, workload.response_length // 2)
     _link_with_stop_tokens(model, case.model, list(stop_tokens))
-    pictures = (picture for batch in case.batches(0) for picture in batch.pictures)
-    write_problems(data, "noise", QUESTION, ((picture, "x") for picture in pictures))
+    images = (image for batch in case.batches(0) for image in batch.images)
+    write_problems(data, "noise", QUESTION, ((image, "x") for image in images))
 
     # Both sides run in this process, with the arguments of the benchmark's commands.
     arguments = lookonce_command(model, data, folder / "ours", workload, steps)[3:]
@@ -42,24 +43,24 @@ def beside_trl(machine: Machine, name: str) -> Iterator[Figures]:
     yield (ours := _means(folder / "ours"))
     machine.device.release_memory()
     machine.take_peak_gib()
-    settings = json.loads(peer_command("benchmarks.trl_run", "", model, data, folder / "trl", workload, steps)[-1])
+    settings = json.loads(peer_command("trl_run", "", model, data, folder / "trl", workload, steps)[-1])
     trl_run.main(settings | {"uneven": True})
     theirs = _means(folder / "trl")
     yield {f"trl_{figure}": value for figure, value in theirs.items()}
     yield {"speed_up": theirs["step_s"] / ours["step_s"]}
 
 
-def _link_with_stop_tokens(folder: Path, checkpoint: Path, stop_tokens: list[int]) -> None:
-    """Makes a checkpoint of links to another's files, in which these tokens end a response."""
+def _link_with_stop_tokens(folder: Path, pretrained: Path, stop_tokens: list[int]) -> None:
+    """Creates a model folder that links to the files of `pretrained`, but has the given stop tokens."""
     folder.mkdir(parents=True)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_tokens}))
-    for file in checkpoint.iterdir():
+    for file in pretrained.iterdir():
         if not (folder / file.name).exists():
             (folder / file.name).symlink_to(file)
 
 
 def _means(run: Path) -> Figures:
-    """Over the steps after the first, which warms up."""
+    """Returns a run's mean figures over the steps after the first, which warms up."""
     records = read_lines(run / "metrics.jsonl")[1:]
     figures: Figures = {figure: mean(record[metric] for record in records) for figure, metric in _FIGURES.items()}
     return figures | {

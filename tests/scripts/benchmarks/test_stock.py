@@ -1,4 +1,4 @@
-"""The GPU benchmark's code, at a size that a CPU can run. Nothing is timed."""
+"""Runs the GPU benchmark's code at a size that a CPU can handle. No time is checked."""
 
 import subprocess
 import sys

@@ -61,8 +61,7 @@ class PromptEncoder:
         backend.no_padding()
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special_text = re.compile("|".join(map(re.escape, [*special, self.processor.image_token])))
-        video_ids = [family.config.video_token_id] if family.reads_video else []
-        self._image_token_ids = torch.tensor([family.config.image_token_id, *video_ids])
+        self._image_token_ids = torch.tensor(family.placeholder_ids)
         self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
         self._normalization = Normalization.of(processor.image_processor)
         self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None

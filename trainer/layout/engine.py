@@ -17,17 +17,18 @@ _KEY = "actor_rollout_ref.rollout"
 
 
 def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
-    rollout, model = config.actor_rollout_ref.rollout, actor.builder.pretrained.config
+    rollout, family = config.actor_rollout_ref.rollout, actor.builder.pretrained.family
     _warn_of_idle_keys(config)
     if rollout.name == "native":
         return
-    kind = KINDS[rollout.name]
-    if model.model_type in kind.lacks_models:
-        yield f"{kind.label} has no {model.model_type} model. Use rollout=vllm or rollout=native."
-    elif model.model_type == "idefics3" and (config.data.max_pixels or math.inf) < model.vision_config.image_size**2:
+    kind, tile_size = KINDS[rollout.name], family.vision.tile_size
+    if family.engine_quirks(rollout.name) is None:
+        others = [name for name in KINDS if family.engine_quirks(name)] + ["native"]
+        yield f"{kind.label} has no {family.name} model. Use {' or '.join(f'rollout={name}' for name in others)}."
+    elif tile_size and (config.data.max_pixels or math.inf) < tile_size**2:
         yield (
-            f"{kind.label} takes only whole tiles of SmolVLM. Raise data.max_pixels to "
-            f"{model.vision_config.image_size**2}, or use rollout=native."
+            f"{kind.label} takes only whole tiles of {family.label}. Raise data.max_pixels to {tile_size**2}, or use "
+            "rollout=native."
         )
     for key, value, limit in (
         ("repetition_penalty", rollout.repetition_penalty, kind.max_repetition_penalty),
@@ -68,7 +69,7 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
     """`longest_prompt` is None if the rows could not be read."""
     rollout, data = config.actor_rollout_ref.rollout, config.data
     length = engine_length(config, longest_prompt or 0)
-    context = actor.builder.pretrained.config.text_config.max_position_embeddings
+    context = actor.builder.pretrained.family.decoder.context_length
     if rollout.name != "native" and length > context:
         yield (
             f"A prompt and its response may have {length} tokens, and the model's context has {context}. "

@@ -98,15 +98,16 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
                 log.warning("The %s uses FSDP2, so its Megatron keys have no effect.", role)
             continue
         if spec.config.uses_lora or not checkpoint.family.has_megatron_form:
-            what = "LoRA" if spec.config.uses_lora else checkpoint.config.model_type
+            what = "LoRA" if spec.config.uses_lora else checkpoint.family.name
             yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
         if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision) != FSDPConfig():
             log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
-        if spec.megatron.sizes.expert_tensor > 1 and not getattr(checkpoint.config.text_config, "num_experts", 0):
+        if spec.megatron.sizes.expert_tensor > 1 and not checkpoint.family.decoder.experts:
             log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])
         optimizer = {} if role == "ref" else own.optim.override_optimizer_config
         yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
-    if config.replay_mode != "disabled" and not 0 < getattr(actor.config.text_config, "num_experts", 0) <= FREE:
+    experts = actor.family.decoder.experts
+    if config.replay_mode != "disabled" and not (experts and experts.count <= FREE):
         yield f"Routing replay needs a model with 1 to {FREE} experts, which {actor.path} is not. Turn it off."
 
 

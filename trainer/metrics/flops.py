@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from workers.batch import Group
-from workers.models.families.base import Grid, head_dim
+from workers.models.families.base import Grid
+from workers.models.families.dims import VisionDims
 from workers.models.images import cached_parts
 from workers.models.loading.builder import VALUE_HEAD
 from workers.models.loading.meta_model import MetaModel
@@ -44,20 +44,19 @@ class Products:
 
 class FlopCount:
     def __init__(self, meta_model: MetaModel) -> None:
-        model, checkpoint = meta_model.model, meta_model.builder.pretrained
-        self.family = family = checkpoint.family
-        self.vision, text = checkpoint.config.vision_config, checkpoint.config.text_config
+        model, family = meta_model.model, meta_model.builder.pretrained.family
+        self.family, self.vision = family, family.vision
+        decoder, experts = family.decoder, family.decoder.experts
         self.cached = cached_parts(model, family)
         self.language_trains = any(weight.requires_grad for weight in family.parts(model)["language"])
         blocks, layers = family.layers(model)
         tower, aligners = family.tower(model), family.aligners(model)
-        self.depth = len(blocks)
         self.blocks, self.aligner = Products.of(blocks), Products.of(aligners)
         inner = Products.of(aligner for aligner in aligners if aligner in tower.modules())
         self.patch_embedding = Products.of([tower]) - self.blocks - inner
-        self.layers = Products.of(layers, text.num_experts_per_tok / text.num_experts if family.routers(model) else 1)
+        self.layers = Products.of(layers, experts.per_token / experts.count if experts else 1)
         self.head = Products.of([getattr(model, VALUE_HEAD, model.get_output_embeddings())])
-        self.attention_width = len(layers) * text.num_attention_heads * head_dim(text)
+        self.attention_width = decoder.layers * decoder.heads * decoder.head_dim
 
     def of_update(self, micro_batches: Sequence[list[Group]], cache_misses: Iterable[Grid]) -> float:
         """`encoded` has an image's grid for each time that a rank missed it in its cache of frozen features."""
@@ -80,7 +79,7 @@ class FlopCount:
         flops, patches = 0.0, math.prod(grid)
         if "vision" in parts:
             flops += self.patch_embedding.flops(patches, passes_gradient=False) + self.blocks.flops(patches, trains)
-            flops += _attention(_tower_pairs(grid, self.vision, self.depth), self.vision.hidden_size, trains)
+            flops += _attention(_tower_pairs(grid, self.vision), self.vision.hidden_size, trains)
         if "aligner" in parts:
             flops += self.aligner.flops(self.family.tokens_in(grid), trains)
         return flops
@@ -97,11 +96,12 @@ def _decoder_pairs(group: Group) -> int:
     return prompt * (prompt + 1) // 2 + sum(own * prompt + own * (own + 1) // 2 for own in fed)
 
 
-def _tower_pairs(grid: Grid, vision: Any, depth: int) -> int:
+def _tower_pairs(grid: Grid, vision: VisionDims) -> int:
     """In all blocks. A patch sees its frame, or in most of Qwen2.5-VL's blocks its window."""
     frames, height, width = grid
-    if not hasattr(vision, "fullatt_block_indexes"):
-        return depth * frames * (height * width) ** 2
-    whole, side = len(vision.fullatt_block_indexes), vision.window_size // vision.patch_size
-    in_windows = math.prod(length // side * side**2 + (length % side) ** 2 for length in (height, width))
-    return frames * (whole * (height * width) ** 2 + (depth - whole) * in_windows)
+    pairs = (vision.layers - vision.windowed_layers) * (height * width) ** 2
+    if vision.windowed_layers:
+        side = vision.window_size
+        in_windows = math.prod(length // side * side**2 + (length % side) ** 2 for length in (height, width))
+        pairs += vision.windowed_layers * in_windows
+    return frames * pairs

@@ -85,7 +85,9 @@ def activations(
     logits = 0.0
     if in_flight == 1 and not model.is_critic:
         chunk = min(spec.config.logits_chunk_size, row.prompts * row.responses * row.lengths.response)
-        logits = (_SPLIT_LOGIT_COPIES if spec.megatron else _LOGIT_COPIES) * chunk * model.text.vocab_size * 4 / tensor
+        logits = (
+            (_SPLIT_LOGIT_COPIES if spec.megatron else _LOGIT_COPIES) * chunk * model.decoder.vocab_size * 4 / tensor
+        )
     whole = (kept + tower_kept) * (in_flight if trains else 1)
     return Activations(
         at_head=whole + logits,
@@ -112,20 +114,20 @@ def _uses_flash(spec: ModelSpec) -> bool:
 
 
 def _layer(model: ModelSize, spec: ModelSpec, row: PackedShape) -> _Layer:
-    text, size, flash = model.text, spec.device.compute_dtype.itemsize, _uses_flash(spec)
-    queries, keys = (heads * model.head_dim for heads in (text.num_attention_heads, text.num_key_value_heads))
+    decoder, size, flash = model.decoder, spec.device.compute_dtype.itemsize, _uses_flash(spec)
+    queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
     # The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight.
-    norm = size if flash else 4 + size
-    per_token = 2 * (norm + size) * text.hidden_size
-    if model.checkpoint.config.model_type.startswith("qwen3"):
+    norm = size if flash and model.family.fuses_norms else 4 + size
+    per_token = 2 * (norm + size) * decoder.hidden_size
+    if decoder.has_qk_norm:
         per_token += norm * (queries + keys)
-    if model.experts:
+    if experts := decoder.experts:
         # Each of a token's experts gets a copy of it, and gives a result that is weighted and put back in order.
-        per_token += size * text.num_experts_per_tok * (4 * text.moe_intermediate_size + 2 * text.hidden_size)
-        temporary = size * text.num_experts_per_tok * 2 * text.hidden_size
+        per_token += size * experts.per_token * (4 * experts.intermediate_size + 2 * decoder.hidden_size)
+        temporary = size * experts.per_token * 2 * decoder.hidden_size
     else:
-        per_token += size * 4 * text.intermediate_size
-        temporary = size * 2 * text.intermediate_size
+        per_token += size * 4 * decoder.intermediate_size
+        temporary = size * 2 * decoder.intermediate_size
     if flash:  # Its inputs and its output, which Ulysses holds before and after the exchange.
         attention = row.tokens * size * (2 * keys + (2 if spec.sequence_size == 1 else 3) * queries)
     else:  # Each response attends to its own copy of the prompt's keys and values, through a mask.
@@ -134,7 +136,7 @@ def _layer(model: ModelSize, spec: ModelSpec, row: PackedShape) -> _Layer:
         attention = size * (row.tokens * 3 * queries + row.prompts * (2 * seen * keys + mask))
     tokens = row.tokens / spec.ranks_per_micro_batch
     return _Layer(
-        tokens * size * text.hidden_size,
+        tokens * size * decoder.hidden_size,
         tokens * per_token + attention / spec.ranks_per_micro_batch,
         tokens * temporary,
     )
@@ -142,7 +144,7 @@ def _layer(model: ModelSize, spec: ModelSpec, row: PackedShape) -> _Layer:
 
 def _tower(model: ModelSize, spec: ModelSpec, row: PackedShape) -> tuple[float, float]:
     """What the tower and the aligner keep until the backward pass, and what exists besides while a block runs."""
-    vision, family, size = model.vision, model.checkpoint.family, spec.device.compute_dtype.itemsize
+    vision, family, size = model.vision, model.family, spec.device.compute_dtype.itemsize
     # The plan does not tell a prompt's text from its pictures, and takes all of it for pictures.
     # Prompts are spread along the row, so a rank's stretch of it has its share of them.
     prompts = min(row.prompts, math.ceil(row.prompts / spec.sequence_size))
@@ -151,11 +153,13 @@ def _tower(model: ModelSize, spec: ModelSpec, row: PackedShape) -> tuple[float, 
     inputs, wide = (patches * size * width for width in (vision.hidden_size, vision.intermediate_size))
     # Two norms' inputs and outputs, and attention's. SDPA also keeps the projection that its values are a view of.
     saved = (8 if _uses_flash(spec) else 11) * inputs + 2 * wide
-    if model.checkpoint.config.model_type == "qwen2_5_vl":  # Its MLP is gated, and its norms keep an fp32 copy.
-        saved += 2 * wide + 2 * 4 * inputs / size
+    if vision.has_gated_mlp:
+        saved += 2 * wide
+    if vision.has_rms_norm:  # Each of the two norms keeps an fp32 copy of its input.
+        saved += 2 * 4 * inputs / size
     redone = model.blocks * spec.config.enable_gradient_checkpointing
     kept, working = _Layer(inputs, saved, 2 * wide).stack(model.blocks, model.tower_trains, redone)
     if model.tower_trains:
-        pixels = patches * 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2 * size
-        kept += pixels + 3 * inputs * (1 + family.deepstack_taps)  # Each merger keeps three tensors.
+        pixels = patches * vision.values_per_patch * size
+        kept += pixels + 3 * inputs * (1 + vision.deepstack_features)  # Each merger keeps three tensors.
     return kept, working

@@ -17,8 +17,8 @@ from workers.specs.model import ModelSpec
 def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> float:
     """On one rank of the engine. Where there are more ranks than key heads, each has a copy of one."""
     rollout = config.actor_rollout_ref.rollout
-    heads = model.text.num_key_value_heads / (1 if rollout.name == "native" else rollout.tensor_model_parallel_size)
-    return 2 * model.layers * max(heads, 1) * model.head_dim * spec.device.compute_dtype.itemsize
+    heads = model.decoder.kv_heads / (1 if rollout.name == "native" else rollout.tensor_model_parallel_size)
+    return 2 * model.layers * max(heads, 1) * model.decoder.head_dim * spec.device.compute_dtype.itemsize
 
 
 def share_limit(config: Config) -> tuple[str, float]:
@@ -61,7 +61,8 @@ def engine_footprint(
         weights = 0
     working = Use(activations=beyond_share(config) * device_bytes, engine_weights=weights, kv_cache=cache)
     if is_native:
-        packed = computed * (model.layers * model.layer_split.total + model.embedding.total) if prepacks(spec) else 0
+        in_layers = model.layers * model.layer_split.total if model.family.fuses_layers else 0
+        packed = computed * (in_layers + model.embedding.total) if prepacks(spec) else 0
         resting = Use() if rollout.free_cache_engine else Use(engine_weights=weights)
         return Footprint(replace(working, engine_weights=weights + packed), resting, 0)
     level = sleep_level(config)

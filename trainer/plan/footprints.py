@@ -88,7 +88,7 @@ def _fsdp(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations) -> F
 def _stages(spec: ModelSpec, model: ModelSize) -> list[int]:
     assert spec.megatron
     try:
-        return stage_lengths(model.layers, spec.stages, model.checkpoint.family.deepstack_taps, spec.megatron.overrides)
+        return stage_lengths(model.layers, spec.stages, model.vision.deepstack_features, spec.megatron.overrides)
     except ConfigError:  # The rules report it.
         return [math.ceil(model.layers / spec.stages)] * spec.stages
 

@@ -3,14 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import transformers
-
 from conf.architectures import Architecture, architecture_of
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
 from trainer.plan.results import CheckResults
-from workers.models.families import FAMILIES
-from workers.models.families.base import head_dim
+from workers.models.families.loading import family_from_json
 from workers.models.images import cached_parts
 from workers.models.loading.builder import ModelBuilder
 from workers.models.loading.meta_model import MetaModel
@@ -22,8 +19,7 @@ class AssumedCheckpoint(PretrainedCheckpoint):
 
     def __init__(self, path: str, architecture: Architecture) -> None:
         self.path = path
-        self.config = transformers.AutoConfig.for_model(**architecture.config_json())
-        self.family = FAMILIES[self.config.model_type](self.config)
+        self.family = family_from_json(architecture.config_json())
 
 
 def meta_models(config: Config, checks: CheckResults) -> dict[str, MetaModel]:
@@ -77,9 +73,8 @@ class ModelSize:
         """A model that `only_scores` is the reference: nothing trains, and there are no adapters."""
         model, family = meta_model.model, meta_model.builder.pretrained.family
         self.checkpoint = meta_model.builder.pretrained
-        self.text, self.vision = self.checkpoint.config.text_config, self.checkpoint.config.vision_config
-        self.head_dim = head_dim(self.text)
-        self.experts = getattr(self.text, "num_experts", 0)
+        self.family, self.decoder, self.vision = family, family.decoder, family.vision
+        self.experts = self.decoder.experts
         self.is_critic = meta_model.builder.is_critic
         blocks, layers = family.layers(model)
         self.blocks, self.layers = len(blocks), len(layers)

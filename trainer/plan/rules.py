@@ -87,35 +87,33 @@ def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: st
     deciding = key if spec.fsdp.ulysses_sequence_parallel_size else FSDP_KEYS["actor"]
     sequence = {f"{deciding}.ulysses_sequence_parallel_size": spec.sequence_size}
     yield _divides(sequence, ranks, what, *rank_keys(pool))
-    yield _divides(sequence, model.text.num_attention_heads, "attention heads")
+    yield _divides(sequence, model.decoder.heads, "attention heads")
 
 
 def _megatron(
     config: Config, role: str, spec: MegatronSpec, model: ModelSize, pool: str, ranks: int
 ) -> Iterator[CheckResult]:
     """Dense layers and experts are laid out over the same ranks independently. The tower is never split."""
-    keys, text = megatron_keys(config, role), model.text
+    keys, decoder = megatron_keys(config, role), model.decoder
 
     def sizes(*names: str) -> dict[str, int]:
         return {keys[name]: getattr(spec.sizes, name) for name in names}
 
     yield _divides(sizes("tensor", "pipeline", "context"), ranks, f"{pool}'s ranks", *rank_keys(pool))
     yield _divides(sizes("expert_tensor", "expert", "pipeline"), ranks, f"{pool}'s ranks", *rank_keys(pool))
-    yield _divides(sizes("tensor", "context"), text.num_attention_heads, "attention heads")
-    yield _divides(sizes("tensor"), text.num_key_value_heads, "key heads", or_multiple=True)
-    yield _divides(sizes("tensor"), text.vocab_size, "tokens of the vocabulary")
+    yield _divides(sizes("tensor", "context"), decoder.heads, "attention heads")
+    yield _divides(sizes("tensor"), decoder.kv_heads, "key heads", or_multiple=True)
+    yield _divides(sizes("tensor"), decoder.vocab_size, "tokens of the vocabulary")
     if model.experts:
-        yield _divides(sizes("expert"), model.experts, "experts")
-        yield _divides(sizes("expert_tensor"), text.moe_intermediate_size, "expert width")
+        yield _divides(sizes("expert"), model.experts.count, "experts")
+        yield _divides(sizes("expert_tensor"), model.experts.intermediate_size, "expert width")
     else:
-        yield _divides(sizes("tensor"), text.intermediate_size, "MLP width")
+        yield _divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
         if spec.sizes.expert > 1:
             problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.checkpoint.path} has no experts."
             yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
     try:
-        lengths = stage_lengths(
-            model.layers, spec.sizes.pipeline, model.checkpoint.family.deepstack_taps, spec.overrides
-        )
+        lengths = stage_lengths(model.layers, spec.sizes.pipeline, model.vision.deepstack_features, spec.overrides)
         yield CheckResult(
             CheckStatus.HOLDS, f"The {model.layers} layers make stages of {', '.join(map(str, lengths))}."
         )
@@ -125,19 +123,20 @@ def _megatron(
 
 
 def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
-    rollout, text, vision = config.actor_rollout_ref.rollout, model.text, model.vision
+    rollout, decoder, vision = config.actor_rollout_ref.rollout, model.decoder, model.vision
     size, kind = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
     yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
     yield _divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
-    yield _divides(size, text.num_attention_heads, "attention heads")
-    yield _divides(size, text.num_key_value_heads, "key heads", or_multiple=True)
+    yield _divides(size, decoder.heads, "attention heads")
+    yield _divides(size, decoder.kv_heads, "key heads", or_multiple=True)
     if model.experts:
-        yield _divides(size, text.moe_intermediate_size, "expert width")
+        yield _divides(size, model.experts.intermediate_size, "expert width")
     else:
-        yield _divides(size, text.intermediate_size, "MLP width")
+        yield _divides(size, decoder.intermediate_size, "MLP width")
     option, unsplit = kind.whole_tower_option
     if getattr(rollout.engine_kwargs, kind.name).get(option) != unsplit:
         key = f"actor_rollout_ref.rollout.engine_kwargs.{kind.name}.{option}"
-        step = kind.rounds_tower_width.get(model.checkpoint.config.model_type, 1)
-        yield _divides(size, getattr(vision, "num_heads", None) or vision.num_attention_heads, "vision heads", key)
+        quirks = model.family.engine_quirks(rollout.name)
+        step = quirks.tower_width_multiple if quirks else 1
+        yield _divides(size, vision.heads, "vision heads", key)
         yield _divides(size, math.ceil(vision.intermediate_size / step) * step, "vision MLP width", key)

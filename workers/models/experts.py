@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-_IMPLEMENTATION = "lookonce_npu"
+NPU_IMPLEMENTATION = "lookonce_npu"
 
 
 def grouped_product(rows: Tensor, weights: Tensor, counts: Tensor, on_npu: bool) -> Tensor:
@@ -14,11 +14,6 @@ def grouped_product(rows: Tensor, weights: Tensor, counts: Tensor, on_npu: bool)
     if on_npu:
         return _NPUProduct.apply(rows, weights, counts)
     return torch.nn.functional.grouped_mm(rows, weights, offs=counts.cumsum(0, dtype=torch.int32))
-
-
-def use_npu_experts(model: Any) -> None:
-    """Makes a Transformers model's experts, if it has any, use Ascend's grouped product."""
-    model.config.text_config._experts_implementation = _IMPLEMENTATION
 
 
 def _npu_product(left: Tensor, right: Tensor, counts: Tensor, sums_over_rows: bool = False) -> Tensor:
@@ -54,4 +49,4 @@ def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -
     return (by_token * shares[:, :, None]).sum(dim=1).to(hidden.dtype)
 
 
-ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _run_experts)
+ALL_EXPERTS_FUNCTIONS.register(NPU_IMPLEMENTATION, _run_experts)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.batch import VisionInput
 from workers.device import Device
-from workers.models.attention.vision import use_flash_attention
+from workers.models.attention.vision import FLASH_IMPLEMENTATION
 from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
 from workers.models.loading.builder import ModelBuilder
@@ -36,7 +36,7 @@ class ImageEmbedder:
         self.cached_parts = cached_parts(model, self.family)
         self.uses_flash = device.has_flash and builder.config.allows_flash
         if self.uses_flash:
-            use_flash_attention(self.family.tower(model))
+            self.family.set_tower_attention(model, FLASH_IMPLEMENTATION)
 
     def __call__(self, inputs: DecoderInput) -> list[Tensor]:
         """The embeddings, then each DeepStack tap's: [slots, hidden]."""

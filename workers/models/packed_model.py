@@ -7,7 +7,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.device import Device
 from workers.models.attention.packed import AttentionLayout
-from workers.models.experts import use_npu_experts
+from workers.models.experts import NPU_IMPLEMENTATION
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder
@@ -27,10 +27,10 @@ class PackedModel(nn.Module):
         self.family = builder.pretrained.family
         self.device = device
         self.uses_flash = device.has_flash and self.config.allows_flash
-        if self.uses_flash:  # A CPU has no fused norm to gain by.
+        if self.uses_flash and self.family.fuses_norms:  # A CPU has no fused norm to gain by.
             fuse_norms(self.family.layers(self.model)[1])
         if not device.has_grouped_mm:
-            use_npu_experts(self.model)
+            self.family.set_experts_implementation(self.model, NPU_IMPLEMENTATION)
         self.images = ImageEmbedder(self.model, builder, features, device)
         for index, router in self.family.routers(self.model).items():
             follow_layouts(self.family.layers(self.model)[1][index], router, index)

@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from conf.errors import ResourceUnavailable
 
@@ -21,10 +21,8 @@ class EngineCapabilities:
     whole_tower_option: tuple[str, object]  # Its own argument under which each rank has the vision tower whole.
     share_option: str  # Its own argument for its share of a device.
     beyond_share: float = 0  # Of a device, for activations and graphs that its share does not cover.
-    rounds_tower_width: dict[str, int] = field(default_factory=dict)  # Up to a multiple of this, by model type.
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
-    lacks_models: tuple[str, ...] = ()
     max_repetition_penalty: float = math.inf
     max_temperature: float = math.inf
 
@@ -77,9 +75,7 @@ KINDS = {
         whole_tower_option=("mm_enable_dp_encoder", True),
         share_option="mem_fraction_static",
         beyond_share=0.1,
-        rounds_tower_width={"qwen2_5_vl": 8},
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
-        lacks_models=("idefics3",),
         max_repetition_penalty=2,
     ),
 }

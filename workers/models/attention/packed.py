@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from workers.models.attention.arguments import check_arguments
+
 IMPLEMENTATION = "lookonce"
 # Response queries per kernel call. It bounds the only mask there is, to this many rows.
 QUERY_BLOCK = 256
@@ -28,12 +30,14 @@ def _attend_by_layout(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: None,
+    attention_mask: Tensor | None,
     *,
     scaling: float,
     layout: AttentionLayout,
-    **_: Any,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
+    """Computes a decoder layer's attention with `layout`. Transformers calls this with [1, heads, tokens, dim]."""
+    check_arguments(module, is_causal=True, arguments=arguments | {"attention_mask": attention_mask})
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return layout.attend(module.layer_idx, query, key, value, scaling)[None], None
 

@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from workers.models.attention.arguments import check_arguments
 from workers.models.attention.flash import FlashLayout, Runs
 
 # Transformers hands the pictures' bounds only to an implementation with "flash" in its name.
-_IMPLEMENTATION = "lookonce_flash"
-
-
-def use_flash_attention(tower: Any) -> None:
-    """Call it on a built tower: while building, Transformers would look for a flash-attn package."""
-    tower.config._attn_implementation = _IMPLEMENTATION
+FLASH_IMPLEMENTATION = "lookonce_flash"
 
 
 def _attend(
@@ -22,17 +18,22 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     scaling: float,
     cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
-    **_: Any,
+    max_length_k: int | None = None,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
     """query, key and value: [tiles, heads, patches, dim]; result: [tiles, patches, heads, dim].
 
     A Qwen tower has one tile, which `cu_seq_lens_q` divides into pictures, frames or windows.
     """
+    if cu_seq_lens_k is not cu_seq_lens_q:  # The keys are split where the queries are.
+        arguments["cu_seq_lens_k"] = cu_seq_lens_k
+    check_arguments(module, is_causal=False, arguments=arguments | {"attention_mask": attention_mask})
     tiles, _heads, patches, _dim = query.shape
     bounds = cu_seq_lens_q
     if bounds is None:
@@ -43,4 +44,4 @@ def _attend(
     return layout.attend(0, query, key, value, scaling).unflatten(0, (tiles, patches)), None
 
 
-AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionInterface.register(FLASH_IMPLEMENTATION, _attend)

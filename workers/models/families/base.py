@@ -1,81 +1,248 @@
-"""What LookOnce must know about a model family. All contact with Transformers' internals is behind this."""
+"""The interface of a model family: the only code that reads a Transformers config or knows a model's module names."""
 
+import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from torch import Tensor, nn
 
-from workers.models.attention.packed import AttentionLayout
+from workers.batch import Prompt
+from workers.models.attention.packed import IMPLEMENTATION, AttentionLayout
+from workers.models.engine_inputs import EnginePrompt, EngineQuirks
+from workers.models.families.dims import DecoderDims, ExpertDims, VisionDims
 
-Grid = tuple[int, int, int]
+Grid = tuple[int, int, int]  # The number of patches in time, height and width.
+HEAD_WEIGHT = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Pixels that the tower encodes independently of all others, and that fill one run of slots."""
+    """An image, a tile or some video frames: the tower encodes it on its own, into consecutive image tokens."""
 
-    pixels: Tensor  # From 0 to 255.
+    pixels: Tensor  # [patches or tiles, ...], with values from 0 to 255
     grid: Grid
-    time_step: float = 1.0  # Positions from one frame of the grid to the next.
+    time_step: float = 1.0  # How far the time position advances from one frame of the grid to the next.
     is_video: bool = False
 
 
 class Family(ABC):
-    """`model` is always the family's stock `...ForConditionalGeneration`."""
+    """Describes one model of a family, and knows how to feed it and run its parts.
 
+    A `model` argument is always the family's unmodified `...ForConditionalGeneration`.
+    """
+
+    label: str  # The family's name in messages.
+    decoder_path = "model.language_model"  # The decoder's name within the model.
+    tower_path: str  # The vision tower's name within the model.
     reads_video = False
-    has_megatron_form = False
-    embedding_name = "model.language_model.embed_tokens.weight"
+    has_megatron_form = False  # True if workers/training/megatron builds the same decoder layers.
+    has_qk_norm = False
+    # The two fusions replace modules by code that assumes their formulas, so a family must opt in.
+    # `fuses_norms` requires RMS norms that compute `weight * normalised`, and not `(1 + weight) * normalised`.
+    fuses_norms = False
+    # `fuses_layers` requires that too, and Llama's layers: full causal attention, rotary embeddings over the two halves
+    # of the whole head, and separate q, k, v, gate and up projections. Norms on queries and keys are allowed.
+    fuses_layers = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
 
-    @abstractmethod
-    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
-        """Set the limits in the processor itself, so that they are saved with it."""
+    # The model's description.
 
-    @abstractmethod
-    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
-        """Split the processor's output for one prompt. `kinds` has "image" or "video" for each placeholder."""
+    @property
+    def name(self) -> str:
+        """The `model_type` in the model's config.json."""
+        return self.config.model_type
 
-    @abstractmethod
-    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
-        """[tokens] bool -> [axes, tokens]."""
+    @functools.cached_property
+    def decoder(self) -> DecoderDims:
+        text, experts = self.config.text_config, None
+        if getattr(text, "num_experts", 0):
+            experts = ExpertDims(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size)
+        return DecoderDims(
+            layers=text.num_hidden_layers,
+            hidden_size=text.hidden_size,
+            heads=text.num_attention_heads,
+            kv_heads=text.num_key_value_heads,
+            head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+            intermediate_size=text.intermediate_size,
+            vocab_size=text.vocab_size,
+            context_length=text.max_position_embeddings,
+            norm_eps=text.rms_norm_eps,
+            has_qk_norm=self.has_qk_norm,
+            experts=experts,
+        )
 
+    @property
     @abstractmethod
-    def tower(self, model: Any) -> nn.Module:
-        """The vision tower. It may contain the aligner."""
-
-    @abstractmethod
-    def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
-        """The tower's blocks, and the decoder's."""
+    def vision(self) -> VisionDims: ...
 
     @property
     @abstractmethod
     def merge_size(self) -> int:
-        """A square of so many patches a side becomes one token."""
+        """The side, in patches, of the square that becomes one image token."""
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        """The ids of the tokens whose embeddings are replaced by image or video features."""
+        return [self.config.image_token_id, *([self.config.video_token_id] if self.reads_video else [])]
+
+    def reads_prompts_of(self, other: "Family") -> bool:
+        """Returns whether the other model's token ids, positions and pixels mean the same to this model."""
+
+        def interface(family: Family) -> tuple[object, ...]:
+            return type(family), family.config.image_token_id, family.vision.patch_size
+
+        return interface(self) == interface(other)
+
+    # Loading.
+
+    def build_model(self) -> Any:
+        """Builds the Transformers model in fp32, with a decoder whose attention follows an `AttentionLayout`."""
+        return transformers.AutoModelForImageTextToText.from_config(
+            copy.deepcopy(self.config),
+            dtype=torch.float32,
+            attn_implementation={"text_config": IMPLEMENTATION, "vision_config": "sdpa"},
+        )
+
+    def load_processor(self, folder: Path) -> Any:
+        return transformers.AutoProcessor.from_pretrained(folder)
+
+    def stop_tokens(self, folder: Path) -> list[int]:
+        """Returns the end-of-sequence ids in the folder's generation config or, without one, in the model's config."""
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(folder)
+        except OSError:
+            settings = transformers.GenerationConfig.from_model_config(self.config)
+        declared = settings.eos_token_id
+        if declared is None:
+            return []
+        return declared if isinstance(declared, list) else [declared]
+
+    @property
+    def embedding_name(self) -> str:
+        return f"{self.decoder_path}.embed_tokens.weight"
+
+    @property
+    def ties_embeddings(self) -> bool:
+        return self.config.tie_word_embeddings
+
+    def weight_name(self, stored: str) -> str:
+        """Returns the name that a tensor has in the loaded model, given its name in the model's files."""
+        return stored
+
+    def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Returns whether files with tensors of these shapes store this one with its last two axes swapped."""
+        return False
+
+    # Preprocessing.
+
+    @abstractmethod
+    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Sets the limits on an image's size in the processor itself, so that they are saved with it."""
+
+    @abstractmethod
+    def vision_inputs(self, processed: Any, modalities: list[str]) -> list[Piece]:
+        """Splits the processor's output for one prompt into the tower's inputs.
+
+        `modalities` has "image" or "video" for each placeholder of the prompt.
+        """
+
+    @abstractmethod
+    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
+        """Returns a prompt's position ids, [axes, tokens], given its bool mask of image tokens, [tokens]."""
 
     @abstractmethod
     def blank(self) -> Piece:
-        """The smallest input that the tower takes: one token."""
+        """Returns the smallest input that the tower takes, which becomes one token."""
+
+    def tokens_in(self, grid: Grid) -> int:
+        """Returns how many image tokens a grid of patches becomes."""
+        return math.prod(grid) // self.merge_size**2
+
+    def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
+        """Returns how many tokens replace the placeholder of an image, for each (height, width)."""
+        return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
+
+    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        """Returns an image's size after resizing, or its original size if the family does not keep its aspect ratio."""
+        return height, width
+
+    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+        """Returns the coordinates that the model's bounding boxes give to an image's bottom and right edges."""
+        return self.resized(processor, height, width)
+
+    # The model's modules.
+
+    @abstractmethod
+    def tower(self, model: Any) -> nn.Module:
+        """Returns the vision tower, which may contain the aligner."""
+
+    @abstractmethod
+    def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
+        """Returns the tower's blocks and the decoder's layers."""
 
     @abstractmethod
     def aligners(self, model: Any) -> list[nn.Module]:
-        """One module for each output of `run_tower`."""
+        """Returns the modules that project the tower's features into the decoder, one per output of `run_tower`."""
+
+    def routers(self, model: Any) -> dict[int, nn.Module]:
+        """Returns the router of each MoE layer, by the layer's index.
+
+        A router returns its logits, the chosen experts' weights and the chosen experts' indices.
+        """
+        layers: Any = self.layers(model)[1]
+        return {index: layer.mlp.gate for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
+
+    def rotary(self, model: Any) -> nn.Module:
+        """Returns the decoder's rotary embedding.
+
+        It takes any tensor of the compute dtype and positions [axes, 1, tokens], and returns cos and sin, each
+        [1, tokens, head dim].
+        """
+        return model.get_submodule(self.decoder_path).rotary_emb
+
+    def parts(self, model: Any) -> dict[str, list[nn.Parameter]]:
+        """Sorts the parameters into "vision", "aligner" and "language". The output head counts as language."""
+        aligner = {id(weight) for module in self.aligners(model) for weight in module.parameters()}
+        vision = {id(weight) for weight in self.tower(model).parameters()}
+        parts: dict[str, list[nn.Parameter]] = {"vision": [], "aligner": [], "language": []}
+        for weight in model.parameters():
+            part = "aligner" if id(weight) in aligner else "vision" if id(weight) in vision else "language"
+            parts[part].append(weight)
+        return parts
+
+    def set_tower_attention(self, model: Any, implementation: str) -> None:
+        """Makes the tower use a function that is registered with Transformers' `AttentionInterface`.
+
+        It is set on the built model, since during the build a name with "flash" makes Transformers look for flash-attn.
+        """
+        tower: Any = self.tower(model)
+        tower.config._attn_implementation = implementation
+
+    def set_experts_implementation(self, model: Any, implementation: str) -> None:
+        """Makes the experts, if any, use a function that is registered in Transformers' `ALL_EXPERTS_FUNCTIONS`."""
+        model.config.text_config._experts_implementation = implementation
+
+    # The forward pass.
 
     @abstractmethod
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
-        """Features before the aligner: the last layer's, then each DeepStack tap's.
+        """Returns the tower's features before the aligner: the last block's, and then the DeepStack features.
 
-        Those of several inputs are the inputs' own, joined along the first axis.
+        Each tensor has the features of all inputs, concatenated along the first axis. No input affects another's.
         """
 
     @abstractmethod
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
-        """Each output of `run_tower` -> [image tokens, hidden]."""
+        """Projects each output of `run_tower` to [image tokens, hidden]."""
 
     @abstractmethod
     def run_decoder(
@@ -87,69 +254,27 @@ class Family(ABC):
         deepstack: list[Tensor],  # each [image tokens, hidden]
         layout: AttentionLayout,
     ) -> Tensor:
-        """Final hidden states, [tokens, hidden]."""
+        """Runs the decoder on a packed sequence, and returns its final hidden states, [tokens, hidden]."""
 
-    @property
-    def deepstack_taps(self) -> int:
-        return len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
+    # vLLM and SGLang. `engine` is "vllm" or "sglang". A family that overrides none of these has only the native engine.
 
-    def routers(self, model: Any) -> dict[int, nn.Module]:
-        """Of the decoder layers that have experts. Each gives logits, the chosen experts' weights, and those."""
-        layers: Any = self.layers(model)[1]
-        return {index: layer.mlp.gate for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
+    def engine_quirks(self, engine: str) -> EngineQuirks | None:
+        """Returns how the engine's implementation of the model differs from Transformers', or None if it has none."""
+        return None
 
-    def rotary(self, model: Any) -> nn.Module:
-        """(any tensor of the compute type, positions [axes, 1, tokens]) -> cos and sin, each [1, tokens, head dim]."""
-        return model.model.language_model.rotary_emb
+    def engine_prompt(self, engine: str, prompt: Prompt) -> EnginePrompt:
+        """Describes a prompt as the engine's own processor would, so that nothing is resized or expanded again."""
+        raise NotImplementedError(f"{engine} has no {self.name} model.")
 
-    def weight_name(self, stored: str) -> str:
-        """What Transformers calls, in memory, the tensor that a checkpoint stores under this name."""
-        return stored
-
-    def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:
-        """Whether a checkpoint with these shapes stores the tensor with its last two axes swapped."""
-        return False
-
-    def tokens_in(self, grid: Grid) -> int:
-        return math.prod(grid) // self.merge_size**2
-
-    def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
-        """How many tokens replace the placeholder of an image of each height and width."""
-        return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
-
-    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        """An image's size as the model sees it, if the family keeps its shape."""
-        return height, width
-
-    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        """The coordinates that the model gives to an image's bottom and right edges."""
-        return self.resized(processor, height, width)
-
-    def reads_prompts_of(self, other: "Family") -> bool:
-        """Whether the other model's token ids, positions and pixels mean the same to this one."""
-
-        def interface(family: Family) -> tuple[object, ...]:
-            return type(family), family.config.image_token_id, family.config.vision_config.patch_size
-
-        return interface(self) == interface(other)
-
-    def parts(self, model: Any) -> dict[str, list[nn.Parameter]]:
-        """Each parameter under one of vision, aligner and language; the output head is language."""
-        aligner = {id(weight) for module in self.aligners(model) for weight in module.parameters()}
-        vision = {id(weight) for weight in self.tower(model).parameters()}
-        parts: dict[str, list[nn.Parameter]] = {"vision": [], "aligner": [], "language": []}
-        for weight in model.parameters():
-            part = "aligner" if id(weight) in aligner else "vision" if id(weight) in vision else "language"
-            parts[part].append(weight)
-        return parts
-
-
-def head_dim(text: Any) -> int:
-    """Of a text config. Qwen3-VL's heads need not add up to its hidden size."""
-    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    def engine_config(self, stored: dict[str, Any], stop_token: int) -> dict[str, Any]:
+        """Returns the config.json that the engines read, given the pretrained model's."""
+        config = copy.deepcopy(stored)
+        for section in (config, config.get("text_config", {})):
+            section["eos_token_id"] = stop_token  # SGLang always stops at this token.
+        return config
 
 
 def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout, **extra: Any) -> Tensor:
-    """Run a stock decoder on one row. The layout owns any KV cache, so Transformers keeps none."""
+    """Runs a Transformers decoder on one packed sequence. The layout owns any KV cache, so Transformers keeps none."""
     output = decoder(inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout, **extra)
     return output.last_hidden_state[0]

@@ -12,7 +12,10 @@ from transformers.utils.generic import is_flash_attention_requested
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
 from conf.errors import ConfigError
+from workers.batch import Prompt, VisionInput
+from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
 from workers.models.families.base import Family, Grid, Piece
+from workers.models.families.dims import VisionDims
 
 
 class JoinPatches(nn.Module):
@@ -56,15 +59,31 @@ def longest_run(bounds: Tensor) -> int:
 
 
 class QwenFamily(Family):
+    tower_path = "model.visual"
     reads_video = True
     has_megatron_form = True
+    fuses_norms = True
+    fuses_layers = True
+
+    @property
+    def vision(self) -> VisionDims:
+        vision = self.config.vision_config
+        return VisionDims(
+            layers=vision.depth,
+            hidden_size=vision.hidden_size,
+            heads=vision.num_heads,
+            intermediate_size=vision.intermediate_size,
+            patch_size=vision.patch_size,
+            channels=vision.in_channels,
+            frames_per_patch=vision.temporal_patch_size,
+        )
 
     @property
     def merge_size(self) -> int:
         return self.config.vision_config.spatial_merge_size
 
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
-        one_token = (self.config.vision_config.patch_size * self.merge_size) ** 2
+        one_token = (self.vision.patch_size * self.merge_size) ** 2
         if max_pixels and max_pixels < one_token:
             raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}."
@@ -75,7 +94,7 @@ class QwenFamily(Family):
         size["shortest_edge"] = min_pixels or min(size["shortest_edge"], size["longest_edge"])
 
     def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        size, token_side = processor.image_processor.size, self.config.vision_config.patch_size * self.merge_size
+        size, token_side = processor.image_processor.size, self.vision.patch_size * self.merge_size
         return smart_resize(height, width, token_side, size["shortest_edge"], size["longest_edge"])
 
     @abstractmethod
@@ -113,19 +132,17 @@ class QwenFamily(Family):
         return torch.cat(runs, dim=1)
 
     def tower(self, model: Any) -> nn.Module:
-        return model.model.visual
+        return model.get_submodule(self.tower_path)
 
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
         return model.model.visual.blocks, model.model.language_model.layers
 
     def blank(self) -> Piece:
-        vision = self.config.vision_config
-        patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        pixels = torch.zeros(self.merge_size**2, patch, dtype=torch.uint8)
+        pixels = torch.zeros(self.merge_size**2, self.vision.values_per_patch, dtype=torch.uint8)
         return Piece(pixels, (1, self.merge_size, self.merge_size))
 
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
-        width = self.config.vision_config.hidden_size
+        width = self.vision.hidden_size
         return [merger(tap.reshape(-1, width)) for merger, tap in zip(self.aligners(model), features, strict=True)]
 
     def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
@@ -145,3 +162,30 @@ class QwenFamily(Family):
             if isinstance(value, Tensor) and (is_flash_attention_requested(tower.config) or "seqlens" not in name):
                 indices[name] = value.to(pixels.device, non_blocking=True)
         return tower(pixels, grid_thw=grid_thw, **indices)
+
+    def engine_quirks(self, engine: str) -> EngineQuirks:
+        if engine == "vllm":
+            return EngineQuirks()
+        # SGLang takes every Qwen's weights under the names in Qwen2.5-VL's published files, and that model's only so.
+        renamed = {f"{self.tower_path}.": "visual.", f"{self.decoder_path}.": "model."}
+        return EngineQuirks(renamed_prefixes=renamed, tower_path="visual")
+
+    def engine_prompt(self, engine: str, prompt: Prompt) -> EnginePrompt:
+        token_ids = prompt.token_ids.tolist()
+        if engine == "vllm":
+            return EnginePrompt(token_ids, list(map(self.vllm_inputs, prompt.images)))
+        # SGLang gets each frame of a video's grid as an image, since its Qwen2.5-VL would attend across frames. It
+        # would then derive the positions of images, so it is given the video's.
+        image_id, video_id = self.config.image_token_id, self.config.video_token_id
+        positions = prompt.positions.tolist() if video_id in token_ids else None
+        token_ids = [image_id if token == video_id else token for token in token_ids]
+        return EnginePrompt(token_ids, [_frames_as_images(image.grid) for image in prompt.images], positions)
+
+    def vllm_inputs(self, image: VisionInput) -> ImageInputs:
+        """Describes one of the tower's inputs to vLLM. A part of a video with one frame in its grid is an image."""
+        return _frames_as_images(image.grid)
+
+
+def _frames_as_images(grid: Grid) -> ImageInputs:
+    frames, height, width = grid
+    return ImageInputs("image", "pixel_values", {"image_grid_thw": [(1, height, width)] * frames})

@@ -1,17 +1,34 @@
 """Qwen2.5-VL: one merger after a tower with window attention."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.vision_utils import get_vision_window_index
 
+from workers.batch import VisionInput
 from workers.models.attention.packed import AttentionLayout
+from workers.models.engine_inputs import EngineQuirks, ImageInputs
 from workers.models.families.base import Grid, Piece, decode_row
+from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily, longest_run
 
 
 class Qwen25VL(QwenFamily):
+    label = "Qwen2.5-VL"
+
+    @property
+    def vision(self) -> VisionDims:
+        vision = self.config.vision_config
+        return replace(
+            super().vision,
+            has_gated_mlp=True,
+            has_rms_norm=True,
+            windowed_layers=vision.depth - len(vision.fullatt_block_indexes),
+            window_size=vision.window_size // vision.patch_size,
+        )
+
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
         """One run, whose time positions follow the clock."""
         time_step = self.config.vision_config.tokens_per_second * processed["second_per_grid_ts"][index]
@@ -44,3 +61,16 @@ class Qwen25VL(QwenFamily):
         layout: AttentionLayout,
     ) -> Tensor:
         return decode_row(model.model.language_model, embeddings, positions[:, None], layout)
+
+    def engine_quirks(self, engine: str) -> EngineQuirks:
+        quirks = super().engine_quirks(engine)
+        if engine == "vllm":
+            return replace(quirks, shifts_text_after_video=True)
+        return replace(quirks, tower_width_multiple=8)
+
+    def vllm_inputs(self, image: VisionInput) -> ImageInputs:
+        if image.grid[0] == 1:
+            return super().vllm_inputs(image)
+        seconds = image.time_step / self.config.vision_config.tokens_per_second
+        metadata: dict[str, list[Any]] = {"video_grid_thw": [image.grid], "second_per_grid_ts": [seconds]}
+        return ImageInputs("video", "pixel_values_videos", metadata)

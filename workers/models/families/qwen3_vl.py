@@ -4,17 +4,27 @@ The MoE differs only inside its decoder layers, which run as Transformers built 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from workers.models.attention.packed import AttentionLayout
+from workers.models.engine_inputs import EngineQuirks
 from workers.models.families.base import Grid, Piece, decode_row
+from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily
 
 
 class Qwen3VL(QwenFamily):
+    label = "Qwen3-VL"
+    has_qk_norm = True
+
+    @property
+    def vision(self) -> VisionDims:
+        return replace(super().vision, deepstack_features=len(self.config.vision_config.deepstack_visual_indexes))
+
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
         """A run for each pair of frames; the processor writes its time before it, as text."""
         frames, height, width = video.grid
@@ -46,7 +56,7 @@ class Qwen3VL(QwenFamily):
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         join = JoinPatches(self.merge_size**2)
-        taps = nn.ModuleList([join] * self.deepstack_taps)
+        taps = nn.ModuleList([join] * self.vision.deepstack_features)
         output = self.call_tower(model, pixels, grids, merger=join, deepstack_merger_list=taps)
         return [output.pooler_output, *output.deepstack_features]
 
@@ -67,3 +77,20 @@ class Qwen3VL(QwenFamily):
             visual_pos_masks=image_mask[None],
             deepstack_visual_embeds=deepstack,
         )
+
+    def engine_quirks(self, engine: str) -> EngineQuirks:
+        # Both engines expect the experts in their published layout, [experts, in, out].
+        experts = (".experts.gate_up_proj", ".experts.down_proj")
+        quirks = replace(super().engine_quirks(engine), transposed_weights=experts)
+        if engine == "vllm":
+            return quirks
+        # SGLang's MoE assumes three DeepStack features.
+        layers = range(self.vision.deepstack_features)
+        return replace(quirks, decoder_attributes={"deepstack_embed_to_decoder_layer": layers})
+
+    def engine_config(self, stored: dict[str, Any], stop_token: int) -> dict[str, Any]:
+        config = super().engine_config(stored, stop_token)
+        if self.decoder.experts:
+            # Transformers always normalises the chosen experts' weights, and may not save the key.
+            config["text_config"]["norm_topk_prob"] = True
+        return config

@@ -8,15 +8,35 @@ import torch
 from torch import Tensor, nn
 
 from conf.errors import ConfigError
+from workers.batch import Prompt
 from workers.models.attention.packed import AttentionLayout
+from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
 from workers.models.families.base import Family, Grid, Piece, decode_row
+from workers.models.families.dims import VisionDims
 
 # Transformers builds a default Idefics3Config on the side, then warns about that one's pad token.
 logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "got 128002" not in record.getMessage())
 
 
 class SmolVLM(Family):
-    embedding_name = "model.text_model.embed_tokens.weight"
+    label = "SmolVLM"
+    decoder_path = "model.text_model"
+    tower_path = "model.vision_model"
+    fuses_norms = True
+    fuses_layers = True
+
+    @property
+    def vision(self) -> VisionDims:
+        vision = self.config.vision_config
+        return VisionDims(
+            layers=vision.num_hidden_layers,
+            hidden_size=vision.hidden_size,
+            heads=vision.num_attention_heads,
+            intermediate_size=vision.intermediate_size,
+            patch_size=vision.patch_size,
+            channels=vision.num_channels,
+            tile_size=vision.image_size,
+        )
 
     @property
     def merge_size(self) -> int:
@@ -28,7 +48,7 @@ class SmolVLM(Family):
             raise ConfigError("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
         if not max_pixels:
             return
-        token_side = self.config.vision_config.patch_size * self.merge_size
+        token_side = self.vision.patch_size * self.merge_size
         if max_pixels < token_side**2:
             raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {token_side**2}."
@@ -43,22 +63,21 @@ class SmolVLM(Family):
 
     def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
         tiles = processed["pixel_values"][0]  # [tiles, channels, side, side]
-        side = tiles.shape[-1] // self.config.vision_config.patch_size
+        side = tiles.shape[-1] // self.vision.patch_size
         return [Piece(tile, (1, side, side)) for tile in tiles.split(1)]
 
     def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
         return torch.arange(len(image_mask))[None]
 
     def tower(self, model: Any) -> nn.Module:
-        return model.model.vision_model
+        return model.get_submodule(self.tower_path)
 
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
         return model.model.vision_model.encoder.layers, model.model.text_model.layers
 
     def blank(self) -> Piece:
-        vision = self.config.vision_config
-        side = vision.patch_size * self.merge_size
-        pixels = torch.zeros(1, vision.num_channels, side, side, dtype=torch.uint8)
+        side = self.vision.patch_size * self.merge_size
+        pixels = torch.zeros(1, self.vision.channels, side, side, dtype=torch.uint8)
         return Piece(pixels, (1, self.merge_size, self.merge_size))
 
     def aligners(self, model: Any) -> list[nn.Module]:
@@ -80,3 +99,11 @@ class SmolVLM(Family):
         layout: AttentionLayout,
     ) -> Tensor:
         return decode_row(model.model.text_model, embeddings, positions, layout)
+
+    def engine_quirks(self, engine: str) -> EngineQuirks | None:
+        return EngineQuirks() if engine == "vllm" else None
+
+    def engine_prompt(self, engine: str, prompt: Prompt) -> EnginePrompt:
+        """Describes each tile to vLLM as an image of one tile, which vLLM's Idefics3 calls a patch."""
+        tile = ImageInputs("image", "pixel_values", {"num_patches": [1]}, mask_name="pixel_attention_mask")
+        return EnginePrompt(prompt.token_ids.tolist(), [tile] * len(prompt.images))

@@ -49,7 +49,7 @@ class ModelBuilder:
             self.adapters.add_to(model)
         if self.is_critic:
             model.set_output_embeddings(nn.Identity())
-            model.add_module(VALUE_HEAD, nn.Linear(model.config.text_config.hidden_size, 1, device="meta"))
+            model.add_module(VALUE_HEAD, nn.Linear(self.pretrained.family.decoder.hidden_size, 1, device="meta"))
         return model
 
     def read(self, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:

@@ -1,14 +1,11 @@
 """Finds a Hugging Face checkpoint, checks that it is one we can train, and opens its parts."""
 
-import copy
 import functools
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars, tqdm
 from safetensors import SafetensorError
@@ -18,8 +15,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.paths import fingerprint
 from workers.liveness import progress
-from workers.models.attention.packed import IMPLEMENTATION
-from workers.models.families import FAMILIES, Family
+from workers.models.families import Family
+from workers.models.families.loading import read_family
 from workers.models.loading.safetensors_reader import StoredWeights
 from workers.models.tiny import create_if_tiny
 
@@ -44,12 +41,16 @@ class PretrainedCheckpoint:
         create_if_tiny(Path(path))
         with disable_progress_bars():
             self.folder = self._fetch(_SMALL_FILES)
-        self.config = self._read_config()
-        self.family: Family = FAMILIES[self.config.model_type](self.config)
+        self.family: Family = read_family(self.folder, path, key)
+
+    @property
+    def config(self) -> Any:
+        """The Transformers config, for comparisons with plain Transformers. The trainer asks `family` instead."""
+        return self.family.config
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         try:
-            processor = transformers.AutoProcessor.from_pretrained(self.folder)
+            processor = self.family.load_processor(self.folder)
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"Cannot load the processor of {self.path}: {error}") from None
         if not hasattr(processor, "image_processor") or not processor.chat_template:
@@ -67,11 +68,7 @@ class PretrainedCheckpoint:
             return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
 
         with register_module_parameter_registration_hook(to_meta):
-            return transformers.AutoModelForImageTextToText.from_config(
-                copy.deepcopy(self.config),
-                dtype=torch.float32,
-                attn_implementation={"text_config": IMPLEMENTATION, "vision_config": "sdpa"},
-            )
+            return self.family.build_model()
 
     @functools.cached_property
     def weights(self) -> StoredWeights:
@@ -105,12 +102,7 @@ class PretrainedCheckpoint:
 
     @property
     def stop_tokens(self) -> list[int]:
-        try:
-            settings = transformers.GenerationConfig.from_pretrained(self.folder)
-        except OSError:
-            settings = transformers.GenerationConfig.from_model_config(self.config)
-        declared = settings.eos_token_id
-        return declared if isinstance(declared, list) else [] if declared is None else [declared]
+        return self.family.stop_tokens(self.folder)
 
     def _fetch(self, patterns: list[str]) -> Path:
         if os.path.isdir(self.path):
@@ -131,27 +123,3 @@ class PretrainedCheckpoint:
                 f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
                 f"Correct {self.key}, or download the model and name its folder."
             ) from None
-
-    def _read_config(self) -> Any:
-        file = self.folder / "config.json"
-        try:
-            model_type = json.loads(file.read_bytes()).get("model_type")
-            if model_type not in FAMILIES:
-                raise ConfigError(
-                    f"{self.path} is a {model_type} model, which is not supported. Set {self.key} to a Qwen3-VL, "
-                    f"Qwen3-VL-MoE, Qwen2.5-VL or SmolVLM checkpoint (model_type {', '.join(FAMILIES)})."
-                )
-            config = transformers.AutoConfig.from_pretrained(self.folder)
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"Cannot read {file}: {error}. Set {self.key} to a Hugging Face checkpoint's folder."
-            ) from None
-        if getattr(config, "quantization_config", None):
-            raise ConfigError(
-                f"{self.path} is quantised, which is not supported. Set {self.key} to the unquantised model."
-            )
-        if getattr(config.text_config, "use_sliding_window", False):
-            raise ConfigError(
-                f"{self.path} uses sliding-window attention, which is not supported. Turn it off in {file}."
-            )
-        return config

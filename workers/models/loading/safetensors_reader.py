@@ -6,11 +6,10 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from workers.models.families import Family
+from workers.models.families.base import HEAD_WEIGHT, Family
 
 # PEFT's file, and what it puts before each name there.
 ADAPTER_FILE, ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."
-_HEAD = "lm_head.weight"
 
 
 def adapter_names(layer: str) -> list[str]:
@@ -34,9 +33,9 @@ class StoredWeights:
                     name = family.weight_name(stored.removeprefix(prefix))
                     self.places[name], stored_shapes[name] = (file, stored), opened.get_slice(stored).get_shape()
         # A tied weight may be stored under either of its names.
-        if family.config.tie_word_embeddings and _HEAD in self.places and family.embedding_name not in self.places:
-            self.places[family.embedding_name] = self.places.pop(_HEAD)
-            stored_shapes[family.embedding_name] = stored_shapes.pop(_HEAD)
+        if family.ties_embeddings and HEAD_WEIGHT in self.places and family.embedding_name not in self.places:
+            self.places[family.embedding_name] = self.places.pop(HEAD_WEIGHT)
+            stored_shapes[family.embedding_name] = stored_shapes.pop(HEAD_WEIGHT)
         self.transposed = {name for name in stored_shapes if family.is_transposed(name, stored_shapes)}
         self.shapes = {
             name: (*shape[:-2], *reversed(shape[-2:])) if name in self.transposed else tuple(shape)

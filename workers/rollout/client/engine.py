@@ -51,7 +51,7 @@ class EngineClient(Engine):
         self.job = job
         kind, checkpoint = KINDS[config.name], spec.builder().pretrained
         kind.check_installed(config.python, self.device.kind)
-        self.family = checkpoint.family
+        self.name, self.family = config.name, checkpoint.family
         self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
         self._takes_calls = kind.one_process_per_rank or self.replica.is_first
         # vllm-ascend draws for each seeded response with a kernel of its own, at every token.
@@ -100,7 +100,7 @@ class EngineClient(Engine):
             stops,
             self.shares_one_stream,
         )
-        requests = [request_for(prompt, sampling, self.family) for prompt in prompts]
+        requests = [request_for(prompt, sampling, self.family, self.name) for prompt in prompts]
         answers = self._call("generate", requests, decoding, pixels)
         self._packer.release()  # The seats run in step, so by now each has mapped the pixels.
         groups = [responses_from(own, prompt, stops) for own, prompt in zip(answers, prompts, strict=True)]
@@ -176,8 +176,12 @@ class EngineClient(Engine):
         return self.process.call(method, *arguments) if self.process and self._takes_calls else None
 
     def _setup(self, folder: Path, spec: ModelSpec, config: RolloutConfig) -> ServerConfig:
+        decoder, quirks = self.family.decoder, self.family.engine_quirks(self.name)
+        assert quirks, "The job's checks refuse a model that the engine lacks."
         return ServerConfig(
             folder=str(folder),
+            quirks=quirks,
+            routing_shape=(decoder.layers, decoder.experts.per_token if decoder.experts else 0),
             device=self.device.kind,
             dtype=str(self.device.compute_dtype).removeprefix("torch."),
             seed=spec.seed,

@@ -14,11 +14,7 @@ def model_folder(
 ) -> Path:
     """Without the checkpoint's sampling defaults. Its name repeats, so the engines' compile caches hit."""
     processor = checkpoint.load_processor(*pixel_limits)
-    config = json.loads((checkpoint.folder / "config.json").read_bytes())
-    for section in (config, config.get("text_config", {})):
-        section["eos_token_id"] = stop_token  # SGLang always stops there.
-    if config["model_type"] == "qwen3_vl_moe":
-        config["text_config"]["norm_topk_prob"] = True  # Transformers always does so, and may not save the key.
+    config = checkpoint.family.engine_config(json.loads((checkpoint.folder / "config.json").read_bytes()), stop_token)
     tokenizer = processor.tokenizer.backend_tokenizer.to_str()
     contents = (
         config,

@@ -10,17 +10,17 @@ from workers.rollout.engine import SamplingParams
 from workers.rollout.servers.messages import Completion, GenerateRequest, ImageItem
 
 
-def request_for(prompt: Prompt, sampling: SamplingParams, family: Family) -> GenerateRequest:
-    slots, pictures, filled = prompt.image_mask.nonzero()[:, 0].tolist(), [], 0
-    for image in prompt.images:
-        length = family.tokens_in(image.grid)
-        pictures.append(ImageItem(image.key, image.normalization, image.grid, image.time_step, slots[filled], length))
+def request_for(prompt: Prompt, sampling: SamplingParams, family: Family, engine: str) -> GenerateRequest:
+    """Builds the request for one group. `engine` is "vllm" or "sglang"."""
+    described = family.engine_prompt(engine, prompt)
+    image_token_indices, images, filled = prompt.image_mask.nonzero()[:, 0].tolist(), [], 0
+    for image, inputs in zip(prompt.images, described.images, strict=True):
+        start, length = image_token_indices[filled], family.tokens_in(image.grid)
+        images.append(ImageItem(image.key, image.normalization, inputs, start, length))
         filled += length
     streams = (np.random.default_rng(sampling.seed_for(prompt, sample)) for sample in range(sampling.n))
     seeds = [int(stream.integers(2**63)) for stream in streams]
-    return GenerateRequest(
-        prompt.token_ids.tolist(), pictures, prompt.positions.numpy(), seeds, sampling.tokens_after(prompt)
-    )
+    return GenerateRequest(described.token_ids, images, described.positions, seeds, sampling.tokens_after(prompt))
 
 
 def responses_from(answers: list[Completion], prompt: Prompt, stop_tokens: list[int]) -> GenerationOutput:

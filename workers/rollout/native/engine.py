@@ -15,8 +15,8 @@ from workers.cluster.worker_process import WorkerProcess
 from workers.device import device_memory
 from workers.liveness import progress
 from workers.models.attention.packed import AttentionLayout
-from workers.models.families.base import head_dim
 from workers.models.loading.builder import named_weights
+from workers.models.norms import fuse_norms
 from workers.models.packing import DecoderInput, pack
 from workers.models.policy import Policy
 from workers.models.routing import RoutedLayout, Routing
@@ -57,10 +57,15 @@ class NativeEngine(Engine):
         self.reports_experts = reports_experts
         self.config = config
         self.policy = Policy(spec.builder(), RankContext.of(worker_process).features, spec.device, config.temperature)
-        layers, self.head = self.policy.family.layers(self.policy.model)[1], self.policy.model.get_output_embeddings()
-        fuse_for_inference(layers)
-        has_experts = bool(self.policy.family.routers(self.policy.model))
-        modules = [*layers.modules(), self.head] if prepacks(spec) else []
+        family, self.head = self.policy.family, self.policy.model.get_output_embeddings()
+        layers = family.layers(self.policy.model)[1]
+        if family.fuses_norms or family.fuses_layers:
+            fuse_norms(layers)
+        if family.fuses_layers:
+            fuse_for_inference(layers)
+        has_experts = bool(family.routers(self.policy.model))
+        # Unfused layers would not read a prepacked copy of their weights.
+        modules = [*(layers.modules() if family.fuses_layers else ()), self.head] if prepacks(spec) else []
         self.to_prepack = [module for module in modules if type(module) is torch.nn.Linear]
         self.weights = named_weights(self.policy.model)
         super().__init__(worker_process, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
@@ -122,10 +127,10 @@ class NativeEngine(Engine):
 
     def _cache_tokens(self) -> float:
         """What the engine's share of the device holds beside the weights."""
-        text, size = self.policy.model.config.text_config, self.device.compute_dtype.itemsize
+        decoder, size = self.policy.family.decoder, self.device.compute_dtype.itemsize
         packed = sum(layer.in_features * layer.out_features for layer in self.to_prepack)
         weights = size * (sum(map(math.prod, self.shapes.values())) + packed)
-        per_token = 2 * size * text.num_hidden_layers * text.num_key_value_heads * head_dim(text)
+        per_token = 2 * size * decoder.layers * decoder.kv_heads * decoder.head_dim
         return (self.config.gpu_memory_utilization * device_memory(self.device.kind) - weights) / per_token
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
@@ -188,4 +193,4 @@ class NativeEngine(Engine):
             return self.policy.hidden_states(inputs, layout), None
         routing = Routing(given=None)
         hidden = self.policy.hidden_states(inputs, RoutedLayout(layout, routing))
-        return hidden, routing.stacked(self.policy.model.config.text_config.num_hidden_layers)
+        return hidden, routing.stacked(self.policy.family.decoder.layers)

@@ -7,13 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from workers.models.attention.packed import AttentionLayout
-from workers.models.norms import fuse_norms
 from workers.rollout.native.onednn import project
 
 
 def fuse_for_inference(layers: Any) -> None:
     """They then compute in place, and have no gradient."""
-    fuse_norms(layers)
     for layer in layers:
         layer.self_attn = FusedAttention(layer.self_attn)
         if not hasattr(layer.mlp, "experts"):

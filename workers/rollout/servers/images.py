@@ -12,7 +12,7 @@ class ImageCache:
         self, requests: list[GenerateRequest], pixels: IpcBucket, dtype: torch.dtype, on_device: bool = True
     ) -> None:
         """If all pictures are normalised alike, the engine gets bytes, and must apply `left_to_device` itself."""
-        kinds = {picture.normalization for request in requests for picture in request.pictures}
+        kinds = {picture.normalization for request in requests for picture in request.images}
         self.left_to_device = kinds.pop() if on_device and len(kinds) == 1 else None
         self._bytes = pixels.open() if pixels.shapes else {}
         self._dtype = dtype

@@ -1,12 +1,12 @@
 """Feeds tensors to an engine's own `load_weights`, and notices those that it passes over in silence."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workers.liveness import progress
+from workers.models.engine_inputs import EngineQuirks
 from workers.rollout.servers.ipc_bucket import IpcBucket
 
 
@@ -19,13 +19,13 @@ class _CopyWatch(TorchDispatchMode):
 
 
 @torch.no_grad()
-def load_bucket(model: Any, parcel: IpcBucket, device: torch.device, rename: Callable[[str], str] = str) -> None:
+def load_bucket(model: Any, parcel: IpcBucket, device: torch.device, quirks: EngineQuirks) -> None:
     for name, view in parcel.open().items():
         tensor = view.to(device, copy=True)  # vLLM keeps it until the rest of its layer has come.
-        if ".experts." in name:
-            tensor = tensor.mT  # Both engines expect the published layout, [experts, in, out].
+        if name.endswith(quirks.transposed_weights):
+            tensor = tensor.mT
         with _CopyWatch() as watch:
-            model.load_weights([(rename(name), tensor)])
+            model.load_weights([(quirks.weight_name(name), tensor)])
         if not watch.has_copied:
             raise ValueError(f"The engine did not take {name}.")
         progress.tick()

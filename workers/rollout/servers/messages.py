@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from workers.models.engine_inputs import EngineQuirks, ImageInputs
 from workers.pixels import Normalization
 from workers.rollout.servers.ipc_bucket import IpcBucket
 
@@ -44,6 +45,8 @@ class ServerConfig:
     """The fields from `gpu_memory_utilization` on are the config's keys."""
 
     folder: str  # The model's config and the trainer's processor; no weights.
+    quirks: EngineQuirks
+    routing_shape: tuple[int, int]  # The number of decoder layers, and of experts per token.
     device: str
     dtype: str
     seed: int
@@ -69,8 +72,7 @@ class ImageItem:
 
     key: str  # The name of its pixels in the parcel that comes with the requests.
     normalization: Normalization
-    grid: tuple[int, int, int]
-    time_step: float
+    inputs: ImageInputs
     start: int
     length: int
 
@@ -80,8 +82,8 @@ class GenerateRequest:
     """One group."""
 
     token_ids: list[int]  # Placeholders expanded.
-    pictures: list[ImageItem]
-    positions: np.ndarray  # [axes, tokens]
+    images: list[ImageItem]
+    positions: list[list[int]] | None  # [3, tokens]. It is set if the engine cannot derive them from the rest.
     seeds: list[int]  # One for each response.
     max_tokens: int
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import base64
-import json
 import os
 import pickle
 import traceback
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from sglang.srt.server_args import ServerArgs
 
 from workers.liveness import progress
 from workers.liveness.heartbeat import start_child_heartbeat
+from workers.models.engine_inputs import EngineQuirks
 from workers.pixels import Normalization
 from workers.rollout.servers.images import ImageCache
 from workers.rollout.servers.ipc_bucket import IpcBucket
@@ -34,14 +34,13 @@ _KEPT_BACK = 8  # SGLang leaves the last few tokens of its context unused.
 class Server:
     def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None:
         self.setup = setup
-        self.config = json.loads(Path(setup.folder, "config.json").read_bytes())
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = seat.meeting_url
         options = _options(setup, seat)
         self.engine = _Engine(**options)
         self._most_running = options["max_running_requests"] or setup.max_num_seqs
         self.adapter: str | None = None  # Its name, once it is loaded.
         if seat.index == 0:
-            self._in_schedulers(_prepare)
+            self._in_schedulers(_prepare, setup.quirks)
 
     def sleep(self) -> None:
         self._flush()
@@ -57,7 +56,7 @@ class Server:
         _check(*self.engine.begin_weight_update())
 
     def load(self, parcels: list[IpcBucket]) -> None:
-        self._in_schedulers(_load, parcels)
+        self._in_schedulers(_load, parcels, self.setup.quirks)
 
     def finish_loading(self, adapter: str | None) -> None:
         _check(*self.engine.end_weight_update())
@@ -85,7 +84,7 @@ class Server:
                     groups.append(tasks.create_task(self._group(request, decoding, pictures, room)))
             return [group.result() for group in groups]
 
-        self._in_schedulers(_normalize_on_device, pictures.left_to_device)
+        self._in_schedulers(_normalize_on_device, pictures.left_to_device, self.setup.quirks)
         # Without `enable_deterministic_inference` it ignores each response's seed, and draws from one stream.
         self._in_schedulers(_seed, requests[0].seeds[0])
         return self.engine.loop.run_until_complete(all_groups())
@@ -94,7 +93,7 @@ class Server:
         self, request: GenerateRequest, decoding: SamplingOptions, pictures: ImageCache, room: asyncio.Semaphore
     ) -> list[Completion]:
         """Each response gives back its place in `room` as it ends."""
-        prompt = self._prompt(request, pictures)
+        prompt = _prompt(request, pictures)
 
         async def response(seed: int) -> Completion:
             result = await answer(seed, request.max_tokens)
@@ -130,39 +129,11 @@ class Server:
             await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
         return await asyncio.gather(*map(response, request.seeds))
 
-    def _prompt(self, request: GenerateRequest, pictures: ImageCache) -> dict[str, Any]:
-        """As a processor's output, so that nothing is resized or expanded again.
-
-        A video goes as one image for each frame of its grid: SGLang's Qwen2.5-VL would attend across frames.
-        """
-        if not request.pictures:
-            return {"input_ids": request.token_ids}
-        image, video = self.config["image_token_id"], self.config["video_token_id"]
-        grids, spans = [], []
-        for picture in request.pictures:
-            frames, length = picture.grid[0], picture.length // picture.grid[0]
-            grids += [(1, *picture.grid[1:])] * frames
-            spans += [
-                (start, start + length - 1) for start in range(picture.start, picture.start + picture.length, length)
-            ]
-        processed: dict[str, Any] = {
-            "format": "processor_output",
-            "pixel_values": torch.cat(list(map(pictures.pixels, request.pictures))),
-            "image_grid_thw": torch.tensor(grids),
-            "offsets": spans,
-        }
-        if video in request.token_ids:
-            delta = request.positions[0, -1] + 1 - len(request.token_ids)
-            processed |= {"mrope_positions": torch.tensor(request.positions), "mrope_position_delta": int(delta)}
-        token_ids = [image if token == video else token for token in request.token_ids]
-        return {"input_ids": token_ids, "image_data": [processed]}
-
     def _experts(self, facts: dict[str, Any]) -> np.ndarray | None:
         if not self.setup.reports_experts:
             return None
-        text = self.config["text_config"]
         flat = np.frombuffer(base64.b64decode(facts["routed_experts"]), dtype=np.int32)
-        return flat.reshape(-1, text["num_hidden_layers"], text["num_experts_per_tok"]).astype(np.uint8)
+        return flat.reshape(-1, *self.setup.routing_shape).astype(np.uint8)
 
     def _flush(self) -> None:
         """A request is answered a moment before the scheduler is done with it."""
@@ -172,6 +143,26 @@ class Server:
     def _in_schedulers(self, function: Any, *arguments: Any) -> None:
         call = base64.b64encode(pickle.dumps((function, arguments))).decode()  # The channel carries plain data only.
         self.engine.collective_rpc(_run_call.__name__, call=call)
+
+
+def _prompt(request: GenerateRequest, pictures: ImageCache) -> dict[str, Any]:
+    """Builds what SGLang's own processor would return for a request, so that nothing is resized or expanded again."""
+    if not request.images:
+        return {"input_ids": request.token_ids}
+    pixels, metadata, spans = defaultdict(list), defaultdict[str, list[Any]](list), []
+    for image in request.images:
+        pixels[image.inputs.pixels_name].append(pictures.pixels(image))
+        for name, values in image.inputs.metadata.items():
+            metadata[name] += values
+        length = image.length // image.inputs.item_count
+        spans += [(start, start + length - 1) for start in range(image.start, image.start + image.length, length)]
+    processed: dict[str, Any] = {"format": "processor_output", "offsets": spans}
+    processed |= {name: torch.cat(tensors) for name, tensors in pixels.items()}
+    processed |= {name: torch.tensor(values) for name, values in metadata.items()}
+    if request.positions:
+        delta = request.positions[0][-1] + 1 - len(request.token_ids)
+        processed |= {"mrope_positions": torch.tensor(request.positions), "mrope_position_delta": delta}
+    return {"input_ids": request.token_ids, "image_data": [processed]}
 
 
 def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:
@@ -253,25 +244,20 @@ def _run_call(scheduler: Any, call: str) -> None:
         raise RuntimeError(next(filter(None, problems)))
 
 
-def _prepare(scheduler: Any) -> None:
+def _prepare(scheduler: Any, quirks: EngineQuirks) -> None:
     runner = scheduler.tp_worker.model_runner
     if getattr(runner, "lora_manager", None):
         runner.lora_manager.load_config = LoadConfig()  # It would take the adapter for a dummy too.
-    if hasattr(runner.model, "deepstack_visual_indexes"):  # Its MoE assumes three.
-        runner.model.model.deepstack_embed_to_decoder_layer = range(len(runner.model.deepstack_visual_indexes))
+    for name, value in quirks.decoder_attributes.items():
+        setattr(runner.model.model, name, value)
 
 
-def _load(scheduler: Any, parcels: list[IpcBucket]) -> None:
+def _load(scheduler: Any, parcels: list[IpcBucket], quirks: EngineQuirks) -> None:
     model = scheduler.tp_worker.model_runner.model
-    load_bucket(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, _older_name)
+    load_bucket(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, quirks)
 
 
-def _older_name(name: str) -> str:
-    """SGLang knows every Qwen by the names of Qwen2.5-VL's published files, and that one by no others."""
-    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
-
-
-def _normalize_on_device(scheduler: Any, normalization: Normalization | None) -> None:
+def _normalize_on_device(scheduler: Any, normalization: Normalization | None, quirks: EngineQuirks) -> None:
     """The tower gets the bytes in its own type, which holds every whole number to 256 exactly."""
 
     def normalized(tower: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -279,7 +265,8 @@ def _normalize_on_device(scheduler: Any, normalization: Normalization | None) ->
 
     if hook := getattr(scheduler, "normalization_hook", None):
         hook.remove()
-    scheduler.normalization_hook = scheduler.tp_worker.model_runner.model.visual.register_forward_pre_hook(normalized)
+    tower = scheduler.tp_worker.model_runner.model.get_submodule(quirks.tower_path)
+    scheduler.normalization_hook = tower.register_forward_pre_hook(normalized)
 
 
 def _forget_images(scheduler: Any) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from workers.liveness import progress
+from workers.models.engine_inputs import ImageInputs
 from workers.pixels import Normalization
 from workers.rollout.servers.images import ImageCache
 from workers.rollout.servers.ipc_bucket import IpcBucket
@@ -30,7 +32,6 @@ from workers.rollout.servers.loading import load_bucket
 from workers.rollout.servers.messages import (
     Completion,
     GenerateRequest,
-    ImageItem,
     ReplicaRank,
     SamplingOptions,
     ServerConfig,
@@ -56,8 +57,7 @@ class Server:
         dist.init_process_group(backend, seat.meeting_url, rank=seat.index, world_size=seat.size)
         self.engine = LLMEngine.from_engine_args(arguments)
         (self.model,) = self.engine.apply_model(lambda model: model)
-        self.config = self.engine.model_config.hf_config
-        if self.config.model_type == "qwen2_5_vl":
+        if setup.quirks.shifts_text_after_video:
             _number_text_after_video_as_transformers(self.model)
         if setup.device == "npu":
             self.engine.collective_rpc(_report_processed_log_probs)
@@ -90,7 +90,7 @@ class Server:
 
     def load(self, parcels: list[IpcBucket]) -> None:
         with set_current_vllm_config(self.engine.vllm_config):
-            load_bucket(self.model, parcels[self.seat.index], self.device)
+            load_bucket(self.model, parcels[self.seat.index], self.device, self.setup.quirks)
 
     def finish_loading(self, adapter: str | None) -> None:
         with set_current_vllm_config(self.engine.vllm_config), self.device:
@@ -116,7 +116,7 @@ class Server:
             torch.manual_seed(requests[0].seeds[0])
             np.random.seed(requests[0].seeds[0] % 2**32)  # vLLM's newer model runner draws from this one.
         for number, request in enumerate(requests):
-            prompt = self._prompt(request, pictures)
+            prompt = _prompt(request, pictures)
             progress.tick()
             for sample, seed in enumerate(request.seeds):
                 parameters = SamplingParams(
@@ -160,35 +160,31 @@ class Server:
 
         self.model.embed_multimodal = embed_bytes
 
-    def _prompt(self, request: GenerateRequest, pictures: ImageCache) -> Any:
-        """In the form that vLLM's own processor would give, so that nothing is resized or expanded again."""
-        if not request.pictures:
-            return tokens_input(request.token_ids)
-        items: dict[str, list[Any]] = {}
-        keys: dict[str, list[str]] = {}
-        slots: dict[str, list[Any]] = {}
-        for picture in request.pictures:
-            modality, item = self._item(picture, pictures.pixels(picture))
-            items.setdefault(modality, []).append(item)
-            keys.setdefault(modality, []).append(f"{picture.key}{picture.time_step}")
-            slots.setdefault(modality, []).append(PlaceholderRange(picture.start, picture.length))
-        return mm_input(request.token_ids, MultiModalKwargsItems(items), keys, slots)
 
-    def _item(self, picture: ImageItem, pixels: Tensor) -> tuple[str, Any]:
-        """A stretch of video with one frame in its grid is an image to every family."""
-        modality, grids = "video" if picture.grid[0] > 1 else "image", torch.tensor([picture.grid])
-        if self.config.model_type == "idefics3":
-            large = {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, 0], dtype=torch.bool)}
-            small = {"num_patches": torch.tensor([1])}
-        elif modality == "video":
-            seconds = picture.time_step / self.config.vision_config.tokens_per_second
-            large = {"pixel_values_videos": pixels}
-            small = {"video_grid_thw": grids, "second_per_grid_ts": torch.tensor([seconds], dtype=torch.float64)}
-        else:
-            large, small = {"pixel_values": pixels}, {"image_grid_thw": grids}
-        fields = dict.fromkeys(large, MultiModalFieldConfig.flat_from_sizes(modality, torch.tensor([len(pixels)])))
-        fields |= dict.fromkeys(small, MultiModalFieldConfig.batched(modality, keep_on_cpu=True))
-        return modality, MultiModalKwargsItems.from_hf_inputs(large | small, fields)[modality][0]
+def _prompt(request: GenerateRequest, pictures: ImageCache) -> Any:
+    """Builds what vLLM's own processor would return for a request, so that nothing is resized or expanded again."""
+    if not request.images:
+        return tokens_input(request.token_ids)
+    items, hashes, placeholders = defaultdict(list), defaultdict(list), defaultdict(list)
+    for image in request.images:
+        modality = image.inputs.modality
+        items[modality].append(_multimodal_item(image.inputs, pictures.pixels(image)))
+        hashes[modality].append(f"{image.key}{image.inputs.metadata}")
+        placeholders[modality].append(PlaceholderRange(image.start, image.length))
+    return mm_input(request.token_ids, MultiModalKwargsItems(dict(items)), dict(hashes), dict(placeholders))
+
+
+def _multimodal_item(inputs: ImageInputs, pixels: Tensor) -> Any:
+    """Builds vLLM's item for one image, tile or video. Its metadata stays on the host."""
+    modality, per_patch = inputs.modality, {inputs.pixels_name: pixels}
+    if inputs.mask_name:
+        per_patch[inputs.mask_name] = torch.ones_like(pixels[:, 0], dtype=torch.bool)
+    # Through NumPy, so that floats keep their 64 bits.
+    metadata = {name: torch.from_numpy(np.array(values)) for name, values in inputs.metadata.items()}
+    fields = dict.fromkeys(per_patch, MultiModalFieldConfig.flat_from_sizes(modality, torch.tensor([len(pixels)])))
+    fields |= dict.fromkeys(metadata, MultiModalFieldConfig.batched(modality, keep_on_cpu=True))
+    (item,) = MultiModalKwargsItems.from_hf_inputs(per_patch | metadata, fields)[modality]
+    return item
 
 
 def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from workers.models.families.base import HEAD_WEIGHT
 from workers.training.dcp_chunks import Chunk
 
 
@@ -25,17 +26,17 @@ class Cut(Enum):
     EXPERT_COLUMNS = auto()
 
 
-_TEXT = "model.language_model"
-_LAYER = rf"{_TEXT}.layers.\g<layer>"
+# In the Hugging Face names, `{decoder}` and `{tower}` stand for the family's module paths.
+_LAYER = r"{decoder}.layers.\g<layer>"
 _OWN = r"layers\.(?P<layer>\d+)\."
 # Megatron's sequential experts are modules; Transformer Engine's grouped ones are numbered weights.
 _EXPERT = _OWN + r"mlp\.experts\.(local_experts\.(?P<module>\d+)\.)?linear_fc{}\.weight(?P<suffix>\d*)"
 TABLE = {
-    r"embedding\.weight": (Cut.ROWS, f"{_TEXT}.embed_tokens.weight"),
-    r"head\.weight": (Cut.ROWS, "lm_head.weight"),
-    r"norm\.weight": (Cut.WHOLE, f"{_TEXT}.norm.weight"),
+    r"embedding\.weight": (Cut.ROWS, "{decoder}.embed_tokens.weight"),
+    r"head\.weight": (Cut.ROWS, HEAD_WEIGHT),
+    r"norm\.weight": (Cut.WHOLE, "{decoder}.norm.weight"),
     r"value_head\.(?P<rest>.*)": (Cut.WHOLE, r"value_head.\g<rest>"),
-    r"visual\.(?P<rest>.*)": (Cut.WHOLE, r"model.visual.\g<rest>"),
+    r"visual\.(?P<rest>.*)": (Cut.WHOLE, r"{tower}.\g<rest>"),
     _OWN + r"input_layernorm\.weight": (Cut.WHOLE, f"{_LAYER}.input_layernorm.weight"),
     _OWN + r"pre_mlp_layernorm\.weight": (Cut.WHOLE, f"{_LAYER}.post_attention_layernorm.weight"),
     _OWN + r"self_attention\.(?P<of>[qk])_layernorm\.weight": (Cut.WHOLE, rf"{_LAYER}.self_attn.\g<of>_norm.weight"),
@@ -117,6 +118,8 @@ class Placement:
 class RankMapping:
     shapes: Mapping[str, tuple[int, ...]]  # Of the Hugging Face tensors. A tied head is not among them.
     key_heads: int
+    decoder_path: str
+    tower_path: str
     tensor: Share
     expert: Share
     expert_tensor: Share
@@ -125,8 +128,9 @@ class RankMapping:
         for pattern, (cut, *templates) in TABLE.items():
             if match := re.fullmatch(pattern, name):
                 assert isinstance(cut, Cut)
-                names = [match.expand(str(template)) for template in templates]
-                if names == ["lm_head.weight"] and names[0] not in self.shapes:
+                paths = {"decoder": self.decoder_path, "tower": self.tower_path}
+                names = [match.expand(str(template).format(**paths)) for template in templates]
+                if names == [HEAD_WEIGHT] and names[0] not in self.shapes:
                     return self.place("embedding.weight")
                 wholes = [Box(own, (0,) * len(self.shapes[own]), self.shapes[own]) for own in names]
                 return Placement(cut, list(self._cut(cut, wholes, match)))

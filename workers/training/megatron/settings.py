@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 
 from conf.errors import ConfigError, suggest
 from conf.schema import OptimConfig
-from workers.models.families.base import head_dim
+from workers.models.families.dims import DecoderDims
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS
 from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import KERNELS, OF_OUR_ATTENTION, OPEN, TRANSFORMER_ENGINE
@@ -27,29 +27,29 @@ def has_transformer_engine(spec: ModelSpec) -> bool:
 
 
 def transformer_config(
-    spec: ModelSpec, text: Any, shapes: Mapping[str, tuple[int, ...]], stage_lengths: list[int]
+    spec: ModelSpec, decoder: DecoderDims, shapes: Mapping[str, tuple[int, ...]], stage_lengths: list[int]
 ) -> Any:
-    """`text` is the checkpoint's text config, and `shapes` has its tensors."""
+    """Builds Megatron's `TransformerConfig`. `shapes` has the Hugging Face model's tensors."""
     assert spec.megatron
     sizes, dtype = spec.megatron.sizes, spec.device.compute_dtype
-    experts = getattr(text, "num_experts", None)
+    experts = decoder.experts
     fixed = {
-        "num_layers": text.num_hidden_layers,
-        "hidden_size": text.hidden_size,
-        "ffn_hidden_size": text.intermediate_size,
-        "num_attention_heads": text.num_attention_heads,
-        "num_query_groups": text.num_key_value_heads,
-        "kv_channels": head_dim(text),
+        "num_layers": decoder.layers,
+        "hidden_size": decoder.hidden_size,
+        "ffn_hidden_size": decoder.intermediate_size,
+        "num_attention_heads": decoder.heads,
+        "num_query_groups": decoder.kv_heads,
+        "kv_channels": decoder.head_dim,
         "normalization": "RMSNorm",
-        "layernorm_epsilon": text.rms_norm_eps,
-        "qk_layernorm": any(name.endswith("q_norm.weight") for name in shapes),
+        "layernorm_epsilon": decoder.norm_eps,
+        "qk_layernorm": decoder.has_qk_norm,
         "add_qkv_bias": any(name.endswith("q_proj.bias") for name in shapes),
         "add_bias_linear": False,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "num_moe_experts": experts,
+        "num_moe_experts": experts.count if experts else None,
         "tensor_model_parallel_size": sizes.tensor,
         "sequence_parallel": sizes.tensor > 1,
         "pipeline_model_parallel_size": sizes.pipeline,
@@ -68,7 +68,7 @@ def transformer_config(
     }
     defaults: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall"}
     if experts:
-        fixed |= {"moe_router_topk": text.num_experts_per_tok, "moe_ffn_hidden_size": text.moe_intermediate_size}
+        fixed |= {"moe_router_topk": experts.per_token, "moe_ffn_hidden_size": experts.intermediate_size}
         fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}
     if spec.config.enable_gradient_checkpointing:

@@ -10,6 +10,7 @@ from megatron.core.enums import ModelType
 from torch import Tensor, nn
 
 from workers.batch import TokenLogProbs, TokenValues
+from workers.models.families.base import HEAD_WEIGHT
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder, named_weights
@@ -32,17 +33,17 @@ class Stage(nn.Module):
         """The weights are not filled, and the tower's are on the meta device."""
         super().__init__()
         assert spec.megatron
-        whole, text = builder.empty_model(), builder.pretrained.config.text_config
-        self.family = builder.pretrained.family
+        self.family = family = builder.pretrained.family
+        whole, decoder = builder.empty_model(), family.decoder
         self.temperature = temperature
         self.chunk_size = spec.config.logits_chunk_size
         self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(whole).items()}
         self.tensor_ranks = parallel_state.get_tensor_model_parallel_group()
         stage, stages = parallel_state.get_pipeline_model_parallel_rank(), spec.megatron.sizes.pipeline
-        lengths = stage_lengths(text.num_hidden_layers, stages, self.family.deepstack_taps, spec.megatron.overrides)
-        self.config = settings.transformer_config(spec, text, self.shapes, lengths)
+        lengths = stage_lengths(decoder.layers, stages, family.vision.deepstack_features, spec.megatron.overrides)
+        self.config = settings.transformer_config(spec, decoder, self.shapes, lengths)
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
-        self.share_embeddings_and_output_weights = not builder.is_critic and "lm_head.weight" not in self.shapes
+        self.share_embeddings_and_output_weights = not builder.is_critic and HEAD_WEIGHT not in self.shapes
         self._received: Tensor | None = None
 
         parts, first = Layers(self.config, settings.has_transformer_engine(spec)), sum(lengths[:stage])
@@ -50,7 +51,7 @@ class Stage(nn.Module):
         if self.pre_process:
             self.images = ImageEmbedder(whole, builder, features, spec.device)
             self.visual = self.family.tower(whole)
-            self.embedding = self._vocabulary(text.vocab_size)
+            self.embedding = self._vocabulary(decoder.vocab_size)
             if spec.config.enable_gradient_checkpointing:
                 whole.gradient_checkpointing_enable({"use_reentrant": False})
         sparse = self.family.routers(whole)
@@ -63,8 +64,8 @@ class Stage(nn.Module):
                 self.value_head = whole.value_head
             else:
                 is_same = self.pre_process and self.share_embeddings_and_output_weights
-                self.head = self.embedding if is_same else self._vocabulary(text.vocab_size)
-        self.mapping = RankMapping(self.shapes, text.num_key_value_heads, *_shares())
+                self.head = self.embedding if is_same else self._vocabulary(decoder.vocab_size)
+        self.mapping = RankMapping(self.shapes, decoder.kv_heads, family.decoder_path, family.tower_path, *_shares())
         self.placements = {name: self.mapping.place(name) for name, _ in self.named_parameters()}
         self._trains = {name: weight.requires_grad for name, weight in named_weights(whole).items()}
 

@@ -85,7 +85,7 @@ def test_a_tied_weight_under_its_other_name_or_with_two_values(train, refused, c
 def test_tiny_models_are_made_on_first_use_and_always_alike(name, model_type, tmp_path):
     (config,) = compose_runs([f"model={name}"])
     made = PretrainedCheckpoint(config.actor_rollout_ref.model.path)
-    assert made.config.model_type == model_type
+    assert made.family.name == model_type
     write_random_checkpoint(tmp_path, name, Shape())
     torch.testing.assert_close(load_weights(made.folder), load_weights(tmp_path), rtol=0, atol=0)
 

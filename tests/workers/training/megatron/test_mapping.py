@@ -32,7 +32,15 @@ def test_any_stretch_of_a_box_is_its_boxes_in_order(sizes):
 def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
     experts = "model.language_model.layers.7.mlp.experts"
     shapes = {f"{experts}.gate_up_proj": (32, 8, 6), f"{experts}.down_proj": (32, 6, 4)}
-    mapping = RankMapping(shapes, 2, tensor=Share(0, 1), expert=Share(1, 2), expert_tensor=Share(1, 2))
+    mapping = RankMapping(
+        shapes,
+        2,
+        "model.language_model",
+        "model.visual",
+        tensor=Share(0, 1),
+        expert=Share(1, 2),
+        expert_tensor=Share(1, 2),
+    )
     for layer, expected in (("fc1", [(27, 2, 0), (27, 6, 0)]), ("fc2", [(27, 0, 2)])):
         grouped = mapping.place(f"layers.7.mlp.experts.linear_{layer}.weight11")
         assert grouped == mapping.place(f"layers.7.mlp.experts.local_experts.11.linear_{layer}.weight")

@@ -1,4 +1,4 @@
-"""The published models' figures, by `model` choice, for planning a job whose checkpoint is out of reach."""
+"""The published models' dimensions, by `model` choice, for planning a job whose pretrained model is out of reach."""
 
 import re
 from dataclasses import dataclass
@@ -12,19 +12,24 @@ _QWEN25_LARGE = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3456}
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # On the hub, before `-Instruct` or `-Thinking`.
+    """The dimensions of one published model."""
+
+    name: str  # The name on the hub, without `-Instruct` or `-Thinking`.
     layers: int
     hidden: int
     heads: int
     key_heads: int
-    width: int  # Of the MLP, or of each expert.
+    width: int  # The intermediate size of the MLP, or of each expert.
     vocabulary: int
     vision: dict[str, Any]
     is_tied: bool = False
     experts: int = 0
 
     def config_json(self) -> dict[str, Any]:
-        """What decides the model's sizes. Transformers' defaults serve for the rest."""
+        """Returns the entries of config.json that decide the model's size.
+
+        Transformers' defaults serve for the rest.
+        """
         text = {"num_hidden_layers": self.layers, "hidden_size": self.hidden, "vocab_size": self.vocabulary}
         text |= {"num_attention_heads": self.heads, "num_key_value_heads": self.key_heads}
         text |= {"intermediate_size": self.width, "max_position_embeddings": 128_000}
@@ -57,7 +62,7 @@ ARCHITECTURES = {
 
 
 def architecture_of(path: str, chosen: str | None) -> Architecture | None:
-    """That of a known hub id, or of a folder named like one; else that of the `model` choice."""
+    """Returns the architecture of a known hub id or of a folder named like one, or else of the `model` choice."""
     for known in ARCHITECTURES.values():
         if re.search(rf"(^|/){re.escape(known.name)}-(Instruct|Thinking)/?$", path, re.IGNORECASE):
             return known

@@ -1,4 +1,4 @@
-"""The keys of generation: how tokens are sampled, and by which engine."""
+"""The config keys of rollouts: how tokens are sampled, and by which engine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,10 @@ from conf.setting import section, setting
 @dataclass
 class ValidationSamplingConfig(Section):
     n: int = setting(1, "Responses per validation prompt.", at_least=1)
-    max_response_length: int | None = setting(None, "Null: `data.max_response_length`.", at_least=1)
-    do_sample: bool = setting(False, "Sample with the three settings below. Off: greedy.")
+    max_response_length: int | None = setting(
+        None, "Response length limit. Default: `data.max_response_length`.", at_least=1
+    )
+    do_sample: bool = setting(False, "Sample with the three settings below. If off, validation is greedy.")
     temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
     top_k: int = setting(-1, "Validation top-k; off when not positive.")
     top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)
@@ -33,20 +35,24 @@ class EngineKwargs(Section):
 
 @dataclass
 class ServedEngineConfig(Section):
-    """What only vLLM and SGLang read."""
+    """The keys that only vLLM and SGLang read."""
 
     tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)
-    enable_chunked_prefill: bool = setting(True, "They may split a prompt over several passes.")
-    enable_prefix_caching: bool = setting(True, "They compute a group's prompt once.")
-    cudagraph_capture_sizes: list[int] | None = setting(None, "Batch sizes to capture. Null: their own.", at_least=1)
+    enable_chunked_prefill: bool = setting(True, "vLLM and SGLang may split a prompt over several passes.")
+    enable_prefix_caching: bool = setting(True, "vLLM and SGLang compute a group's prompt once.")
+    cudagraph_capture_sizes: list[int] | None = setting(
+        None, "Batch sizes for which CUDA graphs are captured. Default: the engine's own.", at_least=1
+    )
     sleep_level: int | None = setting(
         None,
-        "Asleep, they keep weights on the host (1) or drop them (2). Null: 1 under LoRA or on NPU.",
+        "A sleeping engine keeps its weights on the host (1) or drops them (2). Default: 2, or 1 under LoRA or on NPU.",
         choices=(1, 2),
     )
-    merge_lora: bool = setting(False, "Send them merged weights, even where they could apply the adapter.")
+    merge_lora: bool = setting(False, "Send merged weights, even if the engine could apply the adapter.")
     python: str | None = setting(
-        "${oc.env:LOOKONCE_ENGINE_PYTHON,null}", "The Python that has them. Null: the workers' own.", is_path=True
+        "${oc.env:LOOKONCE_ENGINE_PYTHON,null}",
+        "The Python that has vLLM or SGLang. Default: the workers' own.",
+        is_path=True,
     )
 
 
@@ -54,7 +60,7 @@ class ServedEngineConfig(Section):
 class RolloutConfig(ServedEngineConfig, LogProbConfig):
     name: str = setting(
         "${default_engine:${trainer.device}}",
-        "Set by the `rollout` group; without it, `native` on CPU and else `vllm`.",
+        "The engine, which `rollout=` sets. Default: `native` on CPU, and else `vllm`.",
         choices=("native", "vllm", "sglang"),
     )
     n: int = setting(5, "Responses per prompt: the size of a group.", at_least=1)
@@ -64,12 +70,15 @@ class RolloutConfig(ServedEngineConfig, LogProbConfig):
     repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
     calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
     ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
-    seed: int | None = setting(None, "Seeds the sampled tokens. Null: `trainer.seed`.", at_least=0)
+    seed: int | None = setting(None, "Seeds the sampled tokens. Default: `trainer.seed`.", at_least=0)
     max_model_len: int | None = setting(
-        None, "A response is cut where it and its prompt reach this. Null: room for the longest of both.", at_least=2
+        None, "A response is cut where it and its prompt reach this. Default: the longest of both fit.", at_least=2
     )
     gpu_memory_utilization: float = setting(
-        0.5, "The most of a device that the engine takes; less if the other roles need it.", above=0, at_most=1
+        0.5,
+        "The largest fraction of a device's memory for the engine. It is lowered if other roles need more.",
+        above=0,
+        at_most=1,
     )
     enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
     use_torch_compile: bool = setting(False, "No effect: the native engine compiles nothing; see `enforce_eager`.")
@@ -77,7 +86,9 @@ class RolloutConfig(ServedEngineConfig, LogProbConfig):
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")
     agreement_tolerance: float | None = setting(
-        None, "The mean log-prob gap to the trainer that stops the first step. Null: by precision.", above=0
+        None,
+        "The first step fails if engine and trainer log-probs differ by more on average. Default: by dtype.",
+        above=0,
     )
     enable_rollout_routing_replay: bool = setting(False, "The same as `actor.router_replay.mode=R3`.")
     mode: str = setting("async", "No effect: each replica gets its requests all at once.", choices=("async", "sync"))

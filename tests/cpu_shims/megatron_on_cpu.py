@@ -1,4 +1,4 @@
-"""Importing this makes what Megatron-Core asks of CUDA happen on the CPU. Its own code is otherwise unchanged."""
+"""Importing this redirects Megatron-Core's CUDA calls to the CPU. Megatron's own code is otherwise unchanged."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from megatron.core.transformer.moe import token_dispatcher
 
 
 class Stream:
-    """Also stands for an event."""
+    """A CUDA stream or event that does nothing."""
 
     def __init__(self, *_, **__):
         pass
@@ -31,9 +31,9 @@ def on_cpu(factory):
     return make
 
 
-def all_gather(outputs, own, group=None):
-    """Unlike NCCL's, gloo's takes tensors of one size only."""
-    outputs[dist.get_rank(group)].copy_(own)
+def all_gather(outputs, local, group=None):
+    """Gathers tensors of different sizes, which NCCL accepts and gloo does not."""
+    outputs[dist.get_rank(group)].copy_(local)
     for rank, output in enumerate(outputs):
         dist.broadcast(output, group=group, group_src=rank)
 
@@ -44,8 +44,8 @@ def reduce_scatter(output, inputs, group=None):
     output.copy_(total.split(list(map(len, inputs)))[dist.get_rank(group)])
 
 
-def with_a_device_to_leave(split):
-    """The offloading optimizer then makes its own copies of the weights, as it does of a GPU's."""
+def as_if_on_gpu(split):
+    """Makes the offloading optimizer copy the weights to the host, as it does when they are on a GPU."""
 
     def pin(tensor):
         pinned = tensor.float()
@@ -64,7 +64,7 @@ def with_a_device_to_leave(split):
 def install():
     dist.all_gather, dist.reduce_scatter = all_gather, reduce_scatter
     hybrid = HybridDeviceOptimizer
-    hybrid._get_sub_optimizer_param_groups = with_a_device_to_leave(hybrid._get_sub_optimizer_param_groups)
+    hybrid._get_sub_optimizer_param_groups = as_if_on_gpu(hybrid._get_sub_optimizer_param_groups)
     cuda, type_of = torch.cuda, torch.Tensor.type
     torch.compiler.set_stance("force_eager")
     cuda.current_device = lambda: torch.device("cpu")
@@ -78,9 +78,11 @@ def install():
         setattr(torch, name, on_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     # The optimizer tells types apart by their CUDA names.
-    torch.Tensor.type = lambda own, *to: type_of(own, *to) if to else type_of(own).replace("torch.", "torch.cuda.")
-    token_dispatcher.maybe_move_tensor_to_cpu = lambda own, as_numpy=False, **_: (
-        own.numpy() if as_numpy and torch.is_tensor(own) else own
+    torch.Tensor.type = lambda tensor, *to: (
+        type_of(tensor, *to) if to else type_of(tensor).replace("torch.", "torch.cuda.")
+    )
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
 
 

@@ -1,4 +1,4 @@
-"""Stands where SGLang's CUDA kernels would be, so that its modules import. Calling one is an error."""
+"""A stub of SGLang's CUDA kernels, so that its modules can be imported. Calling a kernel is an error."""
 
 import os
 

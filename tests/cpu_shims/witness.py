@@ -1,4 +1,4 @@
-"""Notes an engine's settings and its work in the file that LOOKONCE_TEST_WITNESS names, for tests to read."""
+"""Logs an engine's settings and work for tests to read, to the file that LOOKONCE_TEST_WITNESS names."""
 
 import json
 import os
@@ -13,6 +13,8 @@ def note(**facts):
 
 
 def count_work():
+    """Logs how many image patches and tokens each forward pass embeds."""
+
     def before_forward(module, inputs):
         if type(module).__name__.startswith("Conv3d"):
             note(patches=len(inputs[0]))

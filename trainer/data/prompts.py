@@ -105,8 +105,8 @@ class PromptEncoder:
             media |= {"videos": list(map(self._stack_frames, videos)), "videos_kwargs": self._video_options(clips)}
         processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
 
-        kinds = [kind for _, text in row.messages for kind in _PLACEHOLDER.findall(text)]
-        pieces = self.family.vision_inputs(processed, kinds) if kinds else []
+        modalities = [modality for _, text in row.messages for modality in _PLACEHOLDER.findall(text)]
+        pieces = self.family.vision_inputs(processed, modalities) if modalities else []
         inputs = []
         for piece in pieces:
             array = piece.pixels.to(torch.uint8).contiguous().numpy()  # SmolVLM's padding turns them into floats.

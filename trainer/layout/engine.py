@@ -1,4 +1,4 @@
-"""Whether the chosen engine is there, and can run this job."""
+"""Checks that the chosen rollout engine is installed and can run the job, and derives its settings."""
 
 import logging
 import math
@@ -17,26 +17,27 @@ _KEY = "actor_rollout_ref.rollout"
 
 
 def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
+    """Yields a message for each setting, or model, that the engine does not support."""
     rollout, family = config.actor_rollout_ref.rollout, actor.builder.pretrained.family
-    _warn_of_idle_keys(config)
+    _warn_of_ignored_keys(config)
     if rollout.name == "native":
         return
-    kind, tile_size = KINDS[rollout.name], family.vision.tile_size
+    engine, tile_size = KINDS[rollout.name], family.vision.tile_size
     if family.engine_quirks(rollout.name) is None:
         others = [name for name in KINDS if family.engine_quirks(name)] + ["native"]
-        yield f"{kind.label} has no {family.name} model. Use {' or '.join(f'rollout={name}' for name in others)}."
+        yield f"{engine.label} has no {family.name} model. Use {' or '.join(f'rollout={name}' for name in others)}."
     elif tile_size and (config.data.max_pixels or math.inf) < tile_size**2:
         yield (
-            f"{kind.label} takes only whole tiles of {family.label}. Raise data.max_pixels to {tile_size**2}, or use "
+            f"{engine.label} takes only whole tiles of {family.label}. Raise data.max_pixels to {tile_size**2}, or use "
             "rollout=native."
         )
     for key, value, limit in (
-        ("repetition_penalty", rollout.repetition_penalty, kind.max_repetition_penalty),
-        ("temperature", rollout.temperature, kind.max_temperature),
-        ("val_kwargs.temperature", rollout.val_kwargs.temperature, kind.max_temperature),
+        ("repetition_penalty", rollout.repetition_penalty, engine.max_repetition_penalty),
+        ("temperature", rollout.temperature, engine.max_temperature),
+        ("val_kwargs.temperature", rollout.val_kwargs.temperature, engine.max_temperature),
     ):
         if value > limit:
-            yield f"{kind.label} takes {key} up to {limit}, not {value}. Set {_KEY}.{key}={limit}, or rollout=native."
+            yield f"{engine.label} takes {key} up to {limit}, not {value}. Set {_KEY}.{key}={limit}, or rollout=native."
     if rollout.sleep_level == 2 and config.trainer.device == "npu":
         yield f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1."
     can_report = rollout.enable_prefix_caching and config.trainer.device != "cpu"
@@ -45,13 +46,18 @@ def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
 
 
 def check_engine_installed(config: Config) -> None:
+    """Raises ResourceUnavailable if the engine is missing, where the workers use the driver's packages."""
     rollout = config.actor_rollout_ref.rollout
     if rollout.name != "native" and runs_on_driver_packages(config):
         KINDS[rollout.name].check_installed(rollout.python, config.trainer.device)
 
 
 def sleep_level(config: Config) -> int:
-    """0 if the engine stays awake. An adapter needs its base kept, and on an NPU deep sleep loses more than weights."""
+    """Returns the engine's sleep level, or 0 if it stays awake.
+
+    The default is 1 under LoRA, which needs the base weights kept, and on an NPU, where level 2 loses more than the
+    weights. Otherwise it is 2.
+    """
     roles = config.actor_rollout_ref
     if not (roles.rollout.free_cache_engine and roles.hybrid_engine):
         return 0
@@ -59,14 +65,17 @@ def sleep_level(config: Config) -> int:
 
 
 def engine_length(config: Config, longest_prompt: int) -> int:
-    """Of a prompt and its response together."""
+    """Returns the most tokens that the engine allows a prompt and its response together."""
     rollout = config.actor_rollout_ref.rollout
     longest_response = max(config.data.max_response_length, rollout.val_kwargs.max_response_length or 0)
     return rollout.max_model_len or longest_prompt + longest_response
 
 
 def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None) -> Iterator[str]:
-    """`longest_prompt` is None if the rows could not be read."""
+    """Yields a message if `max_model_len` exceeds the model's context or leaves no room for a response.
+
+    `longest_prompt` is None if the rows could not be read.
+    """
     rollout, data = config.actor_rollout_ref.rollout, config.data
     length = engine_length(config, longest_prompt or 0)
     context = actor.builder.pretrained.family.decoder.context_length
@@ -75,29 +84,31 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
             f"A prompt and its response may have {length} tokens, and the model's context has {context}. "
             f"Set {_KEY}.max_model_len={context}, which cuts responses there."
         )
-    whole = data.max_prompt_length + data.max_response_length
+    uncapped = data.max_prompt_length + data.max_response_length
     if longest_prompt and longest_prompt >= length:
         yield (
             f"{_KEY}.max_model_len={length} leaves no room to answer a prompt of {longest_prompt} tokens. Raise it, or "
             f"set data.max_prompt_length={length - 1} data.filter_overlong_prompts=true."
         )
-    elif rollout.max_model_len and length < whole:
+    elif rollout.max_model_len and length < uncapped:
         log.warning(
             "%s.max_model_len=%d is less than a prompt and a response at their limits, %d + %d, so each response is "
             "capped at what its prompt leaves. For whole responses, set %s.max_model_len=%d.",
-            *(_KEY, length, data.max_prompt_length, data.max_response_length, _KEY, whole),
+            *(_KEY, length, data.max_prompt_length, data.max_response_length, _KEY, uncapped),
         )
 
 
-def _warn_of_idle_keys(config: Config) -> None:
+def _warn_of_ignored_keys(config: Config) -> None:
     rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
-    idle = [
-        f"engine_kwargs.{name}" for name, own in vars(rollout.engine_kwargs).items() if own and name != rollout.name
+    ignored = [
+        f"engine_kwargs.{name}"
+        for name, options in vars(rollout.engine_kwargs).items()
+        if options and name != rollout.name
     ]
     if rollout.name == "native":
         names = (member.name for member in fields(defaults) if member.name != "python")
-        idle += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
+        ignored += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
     elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
         log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
-    if idle:
-        log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(idle))
+    if ignored:
+        log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(ignored))

@@ -1,4 +1,4 @@
-"""How each role's model is spread over its ranks and fed, and whether its strategy can train it."""
+"""Derives each role's model spec and micro-batch limits from the config, and checks its training strategy."""
 
 import logging
 from collections.abc import Iterator
@@ -31,16 +31,18 @@ SIZE_KEYS = {
 
 
 def sections(config: Config) -> dict[str, Any]:
+    """Returns each role's section of the config."""
     return {"actor": config.actor_rollout_ref.actor, "ref": config.actor_rollout_ref.ref, "critic": config.critic}
 
 
-def _megatron_spec(own: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
-    sizes = Sizes(**{size: getattr(own, key) or getattr(actor, key) or 1 for size, key in SIZE_KEYS.items()})
-    return MegatronSpec(own, sizes, actor.override_transformer_config | own.override_transformer_config)
+def _megatron_spec(role: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
+    """Returns a role's Megatron spec, in which unset sizes and overrides follow the actor's."""
+    sizes = Sizes(**{size: getattr(role, key) or getattr(actor, key) or 1 for size, key in SIZE_KEYS.items()})
+    return MegatronSpec(role, sizes, actor.override_transformer_config | role.override_transformer_config)
 
 
 def model_specs(config: Config) -> dict[str, ModelSpec]:
-    """Under LoRA, a colocated reference has the actor's own."""
+    """Returns the spec of each role that the job needs. Under LoRA, a colocated reference has the actor's spec."""
     roles, actor = config.actor_rollout_ref, config.actor_rollout_ref.actor
 
     def dtype_of(role: ActorConfig | RefConfig | CriticConfig, fsdp: FSDPConfig) -> str | None:
@@ -65,7 +67,10 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
 
 
 def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
-    """By role, and under `old` that of the actor's pass before its update. What is null follows that update."""
+    """Returns each role's limits, and under "old" those of the actor's pass for the old log-probs.
+
+    A limit that is null in the config follows that of the actor's update.
+    """
     roles, actor, critic = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.critic
 
     def limit(responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
@@ -73,38 +78,38 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
         responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
         return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
 
-    def scoring(own: LogProbConfig) -> MicroBatchLimit:
-        sizes = (own.log_prob_micro_batch_size_per_gpu, own.log_prob_max_token_len_per_gpu)
-        return limit(*sizes, own.log_prob_use_dynamic_bsz)
+    def log_prob_limit(section: LogProbConfig) -> MicroBatchLimit:
+        sizes = (section.log_prob_micro_batch_size_per_gpu, section.log_prob_max_token_len_per_gpu)
+        return limit(*sizes, section.log_prob_use_dynamic_bsz)
 
     return {
         "actor": limit(None, None, None),
-        "old": scoring(roles.rollout),
-        "ref": scoring(roles.ref),
+        "old": log_prob_limit(roles.rollout),
+        "ref": log_prob_limit(roles.ref),
         "critic": limit(critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu, critic.use_dynamic_bsz),
     }
 
 
 def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[str]:
-    """What does not depend on the number of ranks."""
+    """Yields a message for each problem with a role's strategy that does not depend on the number of ranks."""
     actor = models["actor"].builder.pretrained
     for role, spec in model_specs(config).items():
-        checkpoint, own = models.get(role, models["actor"]).builder.pretrained, sections(config)[role]
+        pretrained, section = models.get(role, models["actor"]).builder.pretrained, sections(config)[role]
         if role == "ref" and config.reference_is_actor:
             continue
         if not spec.megatron:
-            has_overrides = role != "ref" and own.optim.override_optimizer_config
-            if replace(own.megatron, dtype=None) != MegatronConfig() or has_overrides:
+            has_overrides = role != "ref" and section.optim.override_optimizer_config
+            if replace(section.megatron, dtype=None) != MegatronConfig() or has_overrides:
                 log.warning("The %s uses FSDP2, so its Megatron keys have no effect.", role)
             continue
-        if spec.config.uses_lora or not checkpoint.family.has_megatron_form:
-            what = "LoRA" if spec.config.uses_lora else checkpoint.family.name
+        if spec.config.uses_lora or not pretrained.family.has_megatron_form:
+            what = "LoRA" if spec.config.uses_lora else pretrained.family.name
             yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
         if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision) != FSDPConfig():
             log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
-        if spec.megatron.sizes.expert_tensor > 1 and not checkpoint.family.decoder.experts:
+        if spec.megatron.sizes.expert_tensor > 1 and not pretrained.family.decoder.experts:
             log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])
-        optimizer = {} if role == "ref" else own.optim.override_optimizer_config
+        optimizer = {} if role == "ref" else section.optim.override_optimizer_config
         yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
     experts = actor.family.decoder.experts
     if config.replay_mode != "disabled" and not (experts and experts.count <= FREE):
@@ -112,5 +117,6 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
 
 
 def check_megatron_installed(config: Config) -> None:
+    """Raises an error if a role needs Megatron and it is missing, where the workers use the driver's packages."""
     if any(spec.megatron for spec in model_specs(config).values()) and runs_on_driver_packages(config):
         check_installed(config.trainer.device)

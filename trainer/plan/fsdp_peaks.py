@@ -1,32 +1,32 @@
-"""The most that a pass under FSDP2 holds beside a rank's shards: activations, gathered weights and whole gradients.
+"""Estimates an FSDP2 pass's peak memory beside a rank's shards: activations, gathered weights and whole gradients.
 
-These peak at different times, so each function takes the largest of several sums. All sizes are bytes.
-`is_wrapped` is false where one rank holds the weights as they compute, and goes without FSDP2.
+These peak at different times, so each function takes the largest of several sums. Sizes are in bytes. `is_wrapped` is
+false for a single rank that keeps its weights in the compute dtype, and so does not use FSDP2.
 """
 
 from trainer.plan.activations import Activations
-from trainer.plan.models import Count, ModelSize
+from trainer.plan.models import ModelSize, ParameterCount
 from workers.device import dtype_named
 from workers.specs.model import ModelSpec
 
 
-def scoring_peak(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations, is_wrapped: bool) -> float:
-    """The peak of a forward pass."""
+def forward_peak(spec: ModelSpec, model: ModelSize, ranks: int, activations: Activations, is_wrapped: bool) -> float:
+    """Returns the peak of a forward pass."""
     if not is_wrapped:
-        return held.peak
+        return activations.peak
     fsdp, computed = spec.fsdp, spec.device.compute_dtype.itemsize
     root, layer, block = (computed * unit.total for unit in (model.outside_layers, model.layer, model.block))
     layers = layer if fsdp.reshard_after_forward else model.layers * layer + model.blocks * block
     # A unit is copied out of its all-gather's buffer, which stays until the next unit's has arrived.
     root_buffer, layer_buffer = (root, layer) if spec.shard_size(ranks) > 1 else (0, 0)
-    in_tower = root_buffer + held.in_tower
-    in_layer = layers + layer_buffer * (2 if fsdp.forward_prefetch else 1) + held.in_last_layer
-    at_head = layers - layer + layer_buffer + held.at_head
+    in_tower = root_buffer + activations.in_tower
+    in_layer = layers + layer_buffer * (2 if fsdp.forward_prefetch else 1) + activations.in_last_layer
+    at_head = layers - layer + layer_buffer + activations.at_head
     return root + max(in_tower, in_layer, at_head)
 
 
-def update_peak(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations, is_wrapped: bool) -> float:
-    """The peak of a forward and a backward pass, when earlier micro-batches have left their gradients."""
+def update_peak(spec: ModelSpec, model: ModelSize, ranks: int, activations: Activations, is_wrapped: bool) -> float:
+    """Returns the peak of a forward and a backward pass, when earlier micro-batches have left their gradients."""
     fsdp, computed, shards = spec.fsdp, spec.device.compute_dtype.itemsize, spec.shard_size(ranks)
     # Bytes for each weight that is gathered, and for each gradient in a reduce-scatter's buffer.
     gathered, summed = (computed, dtype_named(fsdp.mixed_precision.reduce_dtype).itemsize) if is_wrapped else (0, 0)
@@ -34,12 +34,12 @@ def update_peak(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations
     is_tied = not model.head.total and not model.is_critic
     head = (model.embedding if is_tied else model.head).trained
 
-    def working(unit: Count) -> float:
-        """A unit's weights and gradients, the next unit's weights, and the buffer of the one before."""
+    def working(unit: ParameterCount) -> float:
+        """Adds up a unit's weights and gradients, the next unit's weights, and the previous unit's buffer."""
         return 2 * gathered * unit.total + (computed + summed) * unit.trained
 
     # The root stays gathered, and the head's gradient stays whole, until the pass ends.
-    of_root = gathered * root.total + computed * head
+    root_bytes = gathered * root.total + computed * head
     other_blocks = 0 if fsdp.reshard_after_forward else gathered * model.blocks * block.total
     other_layers = 0 if fsdp.reshard_after_forward else gathered * (model.layers - 1) * layer.total
     # Where several ranks hold the same shard, each unit's sum over them also stays until the pass ends.
@@ -48,13 +48,13 @@ def update_peak(spec: ModelSpec, model: ModelSize, ranks: int, held: Activations
     all_sums = layer_sums + per_sum * model.blocks * block.trained
 
     # The head's gradient is summed in fp32, and rounded once the logits are gone.
-    of_head = 4 * head + max(held.at_head, held.after_head + (computed * head if computed < 4 else 0))
-    at_head = gathered * (root.total + layer.total) + other_layers + other_blocks + of_head
-    in_last_layer = of_root + other_layers + other_blocks + working(layer) + held.in_last_layer
-    in_first_layer = of_root + other_blocks + layer_sums + working(layer) + held.in_first_layer
-    in_tower = of_root + other_blocks + all_sums + working(block) + held.in_tower
-    at_embedding = of_root + all_sums + computed * (root.trained if is_tied else root.trained - head)
+    head_bytes = 4 * head + max(activations.at_head, activations.after_head + (computed * head if computed < 4 else 0))
+    at_head = gathered * (root.total + layer.total) + other_layers + other_blocks + head_bytes
+    in_last_layer = root_bytes + other_layers + other_blocks + working(layer) + activations.in_last_layer
+    in_first_layer = root_bytes + other_blocks + layer_sums + working(layer) + activations.in_first_layer
+    in_tower = root_bytes + other_blocks + all_sums + working(block) + activations.in_tower
+    at_embedding = root_bytes + all_sums + computed * (root.trained if is_tied else root.trained - head)
     # On one rank, a division and a copy take the place of the root's reduce-scatter.
     at_end = all_sums + root.trained * max(computed + summed, 3 * summed if shards == 1 else 0)
-    in_forward = scoring_peak(spec, model, ranks, held, is_wrapped)
+    in_forward = forward_peak(spec, model, ranks, activations, is_wrapped)
     return max(in_forward, at_head, in_last_layer, in_first_layer, in_tower, at_embedding, at_end)

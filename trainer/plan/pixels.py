@@ -1,4 +1,4 @@
-"""The host memory that a step's pixels take."""
+"""Estimates the host memory that a step's pixels take."""
 
 from conf.schema import Config
 from trainer.plan.models import ModelSize
@@ -6,7 +6,7 @@ from workers.cluster.group import PoolShape
 
 
 def pixels_on_a_node(config: Config, model: ModelSize, pool: str, pools: dict[str, PoolShape], tokens: float) -> float:
-    """Bytes on each of a pool's nodes, where a prompt has `tokens` tokens of pictures."""
+    """Returns the bytes of pixels on each of a pool's nodes, if a prompt has `tokens` image tokens."""
     data, rollout, shape = config.data, config.actor_rollout_ref.rollout, pools[pool]
     prompts = max(data.train_batch_size, data.val_batch_size or 0)
     batch = prompts * tokens * model.family.blank().pixels.nbytes

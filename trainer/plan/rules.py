@@ -1,4 +1,4 @@
-"""The divisibility rules of FSDP2, Ulysses, Megatron and the engines."""
+"""Checks the divisibility rules of FSDP2, Ulysses, Megatron and the engines."""
 
 import math
 from collections.abc import Iterator
@@ -20,36 +20,44 @@ ENGINE_SIZE = "actor_rollout_ref.rollout.tensor_model_parallel_size"
 def rules(
     config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape], models: dict[str, ModelSize]
 ) -> list[CheckResult]:
-    """Each once, whether it holds or not. A role that follows the actor repeats the actor's."""
-    found = list(_shared_processes(config, specs, pools))
+    """Returns the result of every rule, whether it holds or not.
+
+    A role that follows the actor's settings repeats the actor's rules, which are listed only once.
+    """
+    results = list(_process_rules(config, specs, pools))
     for role, spec in specs.items():
         if role == "ref" and config.reference_is_actor:
             continue
         pool = role if role in pools else "actor"
         if spec.megatron:
-            found += _megatron(config, role, spec.megatron, models[role], pool, pools[pool].ranks)
+            results += _megatron_rules(config, role, spec.megatron, models[role], pool, pools[pool].ranks)
         else:
-            found += _fsdp(config, role, spec, models[role], pool, pools[pool].ranks)
+            results += _fsdp_rules(config, role, spec, models[role], pool, pools[pool].ranks)
     if config.actor_rollout_ref.rollout.name != "native":
         pool = "rollout" if "rollout" in pools else "actor"
-        found += _engine(config, models["actor"], pool, pools[pool])
-    return list({finding.text: finding for finding in found}.values())
+        results += _engine_rules(config, models["actor"], pool, pools[pool])
+    return list({result.text: result for result in results}.values())
 
 
 def rank_keys(pool: str) -> tuple[str, ...]:
+    """Returns the config keys that set a pool's number of ranks."""
     return f"{POOL_KEYS[pool]}.nnodes", f"{POOL_KEYS[pool]}.n_gpus_per_node"
 
 
 def megatron_keys(config: Config, role: str) -> dict[str, str]:
-    """By size, the key that decides it: the role's own if that is set, else the actor's."""
-    own = sections(config)[role].megatron
+    """Returns the config key that decides each parallel size: the role's own if that is set, else the actor's."""
+    megatron = sections(config)[role].megatron
     return {
-        size: f"{ROLE_KEYS[role if getattr(own, key) else 'actor']}.megatron.{key}" for size, key in SIZE_KEYS.items()
+        size: f"{ROLE_KEYS[role if getattr(megatron, key) else 'actor']}.megatron.{key}"
+        for size, key in SIZE_KEYS.items()
     }
 
 
 def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> CheckResult:
-    """The product of `sizes`, which are by key. `others` are the keys that change `number`."""
+    """Checks that the product of `sizes`, which are given by config key, divides `number`.
+
+    `others` are the config keys that change `number`. With `or_multiple`, the product may also be a multiple of it.
+    """
     product = math.prod(sizes.values())
     holds = number % product == 0 or (or_multiple and product % number == 0)
     sections = {key.rpartition(".")[0] for key in sizes}
@@ -62,14 +70,15 @@ def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_mul
     return CheckResult(CheckStatus.HOLDS if holds else CheckStatus.REFUSES, text, (*sizes, *others))
 
 
-def _shared_processes(
-    config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape]
-) -> Iterator[CheckResult]:
+def _process_rules(config: Config, specs: dict[str, ModelSpec], pools: dict[str, PoolShape]) -> Iterator[CheckResult]:
+    """Checks that the executor can run all ranks, and that colocated roles have the same Megatron sizes."""
     if config.trainer.executor == "inline" and (ranks := sum(pool.ranks for pool in pools.values())) > 1:
         text = f"trainer.executor=inline has one rank, and the job needs {ranks}. Set trainer.executor=ray."
         yield CheckResult(CheckStatus.REFUSES, text, ("trainer.executor",))
-    own_pools = pools.keys() - {"actor"}
-    colocated = {role: spec.megatron.sizes for role, spec in specs.items() if spec.megatron and role not in own_pools}
+    separate_pools = pools.keys() - {"actor"}
+    colocated = {
+        role: spec.megatron.sizes for role, spec in specs.items() if spec.megatron and role not in separate_pools
+    }
     if len(set(colocated.values())) > 1:
         yield CheckResult(
             CheckStatus.REFUSES,
@@ -79,8 +88,10 @@ def _shared_processes(
         )
 
 
-def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: str, ranks: int) -> Iterator[CheckResult]:
-    """Each rank runs the tower on whole images, so the vision heads set no rule."""
+def _fsdp_rules(
+    config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: str, ranks: int
+) -> Iterator[CheckResult]:
+    """Checks FSDP2's and Ulysses' sizes. Each rank runs the tower on whole images, so its heads set no rule."""
     what, key = f"{pool}'s ranks", FSDP_KEYS[role]
     if role == "actor" or spec.fsdp.fsdp_size > 0:
         yield _divides({f"{key}.fsdp_size": spec.shard_size(ranks)}, ranks, what, *rank_keys(pool))
@@ -90,10 +101,13 @@ def _fsdp(config: Config, role: str, spec: ModelSpec, model: ModelSize, pool: st
     yield _divides(sequence, model.decoder.heads, "attention heads")
 
 
-def _megatron(
+def _megatron_rules(
     config: Config, role: str, spec: MegatronSpec, model: ModelSize, pool: str, ranks: int
 ) -> Iterator[CheckResult]:
-    """Dense layers and experts are laid out over the same ranks independently. The tower is never split."""
+    """Checks Megatron's sizes.
+
+    Dense layers and experts are laid out over the same ranks independently. The tower is never split.
+    """
     keys, decoder = megatron_keys(config, role), model.decoder
 
     def sizes(*names: str) -> dict[str, int]:
@@ -117,14 +131,15 @@ def _megatron(
         yield CheckResult(
             CheckStatus.HOLDS, f"The {model.layers} layers make stages of {', '.join(map(str, lengths))}."
         )
-    except ConfigError as refusal:
-        typed = (f"{ROLE_KEYS['actor']}.megatron.override_transformer_config.{name}" for name in (FIRST, LAST))
-        yield CheckResult(CheckStatus.REFUSES, f"{keys['pipeline']}: {refusal}", (keys["pipeline"], *typed))
+    except ConfigError as error:
+        override_keys = (f"{ROLE_KEYS['actor']}.megatron.override_transformer_config.{name}" for name in (FIRST, LAST))
+        yield CheckResult(CheckStatus.REFUSES, f"{keys['pipeline']}: {error}", (keys["pipeline"], *override_keys))
 
 
-def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
+def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
+    """Checks the tensor-parallel size of vLLM or SGLang."""
     rollout, decoder, vision = config.actor_rollout_ref.rollout, model.decoder, model.vision
-    size, kind = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
+    size, capabilities = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
     yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
     yield _divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
     yield _divides(size, decoder.heads, "attention heads")
@@ -133,9 +148,9 @@ def _engine(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> It
         yield _divides(size, model.experts.intermediate_size, "expert width")
     else:
         yield _divides(size, decoder.intermediate_size, "MLP width")
-    option, unsplit = kind.whole_tower_option
-    if getattr(rollout.engine_kwargs, kind.name).get(option) != unsplit:
-        key = f"actor_rollout_ref.rollout.engine_kwargs.{kind.name}.{option}"
+    option, unsplit = capabilities.whole_tower_option
+    if getattr(rollout.engine_kwargs, capabilities.name).get(option) != unsplit:
+        key = f"actor_rollout_ref.rollout.engine_kwargs.{capabilities.name}.{option}"
         quirks = model.family.engine_quirks(rollout.name)
         step = quirks.tower_width_multiple if quirks else 1
         yield _divides(size, vision.heads, "vision heads", key)

@@ -80,14 +80,14 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
 def _with_memory_fraction(rollout: RolloutConfig, fraction: float) -> RolloutConfig:
     """Returns a copy with that `gpu_memory_utilization`, and without the entry of `engine_kwargs` that would win."""
     rollout = copy.deepcopy(replace(rollout, gpu_memory_utilization=fraction))
-    if kind := KINDS.get(rollout.name):
-        options = getattr(rollout.engine_kwargs, kind.name)
-        if isinstance(options.get(kind.share_option), int | float):
-            del options[kind.share_option]
+    if capabilities := KINDS.get(rollout.name):
+        options = getattr(rollout.engine_kwargs, capabilities.name)
+        if isinstance(options.get(capabilities.share_option), int | float):
+            del options[capabilities.share_option]
     return rollout
 
 
-def _adapter_for(kind: EngineCapabilities, meta_model: MetaModel, scales: dict[str, float]) -> Adapter | None:
+def _adapter_for(capabilities: EngineCapabilities, meta_model: MetaModel, scales: dict[str, float]) -> Adapter | None:
     """Describes the LoRA adapter for the engine, or returns None if the engine cannot apply it unmerged."""
     _, decoder = meta_model.builder.pretrained.family.layers(meta_model.model)
     prefix = next(name for name, module in meta_model.model.named_modules() if module is decoder)
@@ -97,7 +97,7 @@ def _adapter_for(kind: EngineCapabilities, meta_model: MetaModel, scales: dict[s
         return None
     ((rank, scale),) = sizes
     is_regular = len(scales) == len(endings) * len(decoder)
-    splits_a_fusion = any(0 < len(endings & fused) < len(fused) for fused in kind.fused_layers)
-    if rank > kind.max_lora_rank or not is_regular or splits_a_fusion:
+    splits_a_fusion = any(0 < len(endings & fused) < len(fused) for fused in capabilities.fused_layers)
+    if rank > capabilities.max_lora_rank or not is_regular or splits_a_fusion:
         return None
     return Adapter(rank, scale * rank, tuple(sorted(endings)))

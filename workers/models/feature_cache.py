@@ -1,4 +1,4 @@
-"""A frozen tower's features, computed once and shared by every role in the process."""
+"""Caches a frozen vision tower's features, for all roles in a process."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from torch import Tensor
 
 
 class FeatureCache:
-    """Bounded, in host memory. Evicts the least recently used entry, but never one of the current step.
+    """An LRU cache in host memory that never evicts an entry which the current step has used.
 
-    Each pass of a step scans its images in order, so plain LRU would miss on
-    every image as soon as the step outgrew the cache.
+    Each pass of a step reads its images in the same order, so plain LRU would miss on every image as soon as the step
+    outgrew the cache.
     """
 
     def __init__(self, capacity_bytes: int) -> None:
@@ -21,6 +21,7 @@ class FeatureCache:
         self._in_use: set[str] = set()
 
     def enter_step(self, step: int) -> None:
+        """Makes the entries of earlier steps evictable."""
         if step != self._step:
             self._step, self._in_use = step, set()
 
@@ -28,7 +29,7 @@ class FeatureCache:
         return key in self._entries
 
     def fetch(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """`compute` gives the features in host memory."""
+        """Returns the cached features, or calls `compute`, which must return them in host memory."""
         if key not in self._entries:
             features = compute()
             if not self._make_room(_size(features)):
@@ -40,6 +41,7 @@ class FeatureCache:
         return self._entries[key]
 
     def _make_room(self, needed: int) -> bool:
+        """Evicts entries until `needed` bytes are free, and returns whether that was possible."""
         while self.used_bytes + needed > self.capacity_bytes:
             oldest = next(iter(self._entries), None)
             if oldest is None or oldest in self._in_use:
@@ -49,4 +51,4 @@ class FeatureCache:
 
 
 def _size(features: list[Tensor]) -> int:
-    return sum(tap.nbytes for tap in features)
+    return sum(tensor.nbytes for tensor in features)

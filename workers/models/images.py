@@ -1,4 +1,4 @@
-"""From pixels to the embeddings that fill a row's image slots."""
+"""Turns images into the embeddings of their image tokens."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ from workers.models.packing import DecoderInput
 
 
 def cached_parts(model: Any, family: Family) -> list[str]:
-    """The parts up to the first that trains. They run without gradient, and only on images that are not cached."""
+    """Returns the parts whose output is cached: those of "vision" and "aligner" before the first that trains.
+
+    They run without gradients, and only on images that are not in the cache.
+    """
     # Under LoRA, a part that got no adapter is frozen whatever the config says.
     parts = family.parts(model)
     frozen = {part for part, weights in parts.items() if not any(weight.requires_grad for weight in weights)}
@@ -26,8 +29,10 @@ def cached_parts(model: Any, family: Family) -> list[str]:
 
 
 class ImageEmbedder:
+    """Runs a model's vision tower and aligner, and caches the output of those that are frozen."""
+
     def __init__(self, model: Any, builder: ModelBuilder, features: FeatureCache, device: Device) -> None:
-        """It uses the model's tower and aligner, and owns neither."""
+        """Keeps a reference to the model. It is no module, so it does not own the tower or the aligner."""
         self.model = model
         self.path = builder.config.path
         self.family = builder.pretrained.family
@@ -39,23 +44,23 @@ class ImageEmbedder:
             self.family.set_tower_attention(model, FLASH_IMPLEMENTATION)
 
     def __call__(self, inputs: DecoderInput) -> list[Tensor]:
-        """The embeddings, then each DeepStack tap's: [slots, hidden]."""
-        taps, used = self._embed(inputs.images), inputs.image_tokens
-        return taps if used is None else [tap[used.start : used.stop] for tap in taps]
+        """Returns the image tokens' embeddings and then their DeepStack features, each [image tokens, hidden]."""
+        features, used = self._embed(inputs.images), inputs.image_tokens
+        return features if used is None else [tensor[used.start : used.stop] for tensor in features]
 
     def _embed(self, images: Sequence[VisionInput]) -> list[Tensor]:
         if not self.cached_parts:
             return self.family.align(self.model, self._run_tower(images))
         per_image = self._frozen_features(images)
-        features = [torch.cat(taps).to(self.device.kind) for taps in zip(*per_image, strict=True)]
+        features = [torch.cat(tensors).to(self.device.kind) for tensors in zip(*per_image, strict=True)]
         return features if "aligner" in self.cached_parts else self.family.align(self.model, features)
 
     def _frozen_features(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
-        """Each image's features up to the first part that trains, from the cache where it has them."""
+        """Returns each image's features from the frozen parts, and computes those that are not cached."""
         keys = [f"{self.path} {self.cached_parts} {self.device.compute_dtype} {image.key}" for image in images]
         missing = {key: image for key, image in zip(keys, images, strict=True) if key not in self.features}
         computed = {}
-        # Rounding depends on what else is in a batch, so where runs repeat bit for bit, each image goes alone.
+        # Rounding depends on what else is in a batch, so deterministic runs encode each image alone.
         if missing and self.uses_flash and not torch.are_deterministic_algorithms_enabled():
             computed = dict(zip(missing, self._compute_frozen(list(missing.values())), strict=True))
 
@@ -66,17 +71,17 @@ class ImageEmbedder:
 
     @torch.no_grad()
     def _compute_frozen(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
-        """Each image's features, in host memory of their own, so that the cache can free them one by one."""
-        taps = self._run_tower(images)
+        """Computes each image's features, in separate host tensors so that the cache can free them one by one."""
+        features = self._run_tower(images)
         if "aligner" in self.cached_parts:
-            taps = self.family.align(self.model, taps)
+            features = self.family.align(self.model, features)
         tokens = [self.family.tokens_in(image.grid) for image in images]
-        pieces = (tap.cpu().split([len(tap) * own // sum(tokens) for own in tokens]) for tap in taps)
-        return [[piece.clone() for piece in own] for own in zip(*pieces, strict=True)]
+        slices = (tensor.cpu().split([len(tensor) * count // sum(tokens) for count in tokens]) for tensor in features)
+        return [[tensor.clone() for tensor in image_features] for image_features in zip(*slices, strict=True)]
 
     def _run_tower(self, images: Sequence[VisionInput]) -> list[Tensor]:
         normalized = []
-        for normalization, alike in itertools.groupby(images, lambda image: image.normalization):
-            pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in alike]))
+        for normalization, same_normalization in itertools.groupby(images, lambda image: image.normalization):
+            pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in same_normalization]))
             normalized.append(normalization.apply(pixels.to(self.device.kind), self.device.compute_dtype))
         return self.family.run_tower(self.model, torch.cat(normalized), [image.grid for image in images])

@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, with logits for one chunk of tokens at a time."""
+"""Computes log-probs and entropy from hidden states, with the logits of only one chunk of tokens at a time."""
 
 from typing import Any
 
@@ -11,12 +11,15 @@ from workers.device import has_fp32_matmul_output
 def chunked_log_probs(
     head: nn.Module, hidden: Tensor, labels: Tensor, temperature: float, chunk_size: int
 ) -> tuple[Tensor, Tensor]:
-    """hidden [tokens, hidden] and labels [tokens] -> fp32 log-probs and entropy, each [tokens]. `head` has no bias."""
-    return _Scores.apply(hidden, head.weight, head, labels, temperature, chunk_size)
+    """Returns the labels' log-probs and the entropy, each fp32 [tokens].
+
+    `hidden` is [tokens, hidden], and `labels` is [tokens]. `head` must have no bias.
+    """
+    return _ChunkedLogProbs.apply(hidden, head.weight, head, labels, temperature, chunk_size)
 
 
 def _distribution(head: nn.Module, hidden: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Log-probs and probabilities, each fp32 [chunk, vocabulary]. No third such tensor exists."""
+    """Returns log-probs and probabilities, each fp32 [chunk, vocabulary], without a third tensor of that size."""
     weight: Any = head.weight
     if has_fp32_matmul_output(hidden):  # In bf16, a logit of 20 is rounded by up to 0.06.
         logits = torch.mm(hidden.detach(), weight.T, out_dtype=torch.float32)
@@ -29,7 +32,7 @@ def _distribution(head: nn.Module, hidden: Tensor, temperature: float) -> tuple[
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` is fp32 and the factors may be 16-bit."""
+    """Adds `left @ right` to the fp32 tensor `total` in place. The factors may be 16-bit."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif has_fp32_matmul_output(left):
@@ -38,18 +41,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-class _Scores(torch.autograd.Function):
-    """The backward pass recomputes each chunk's logits, and turns them into their gradient in place."""
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Saves no logits. Its backward pass recomputes each chunk's, and turns them into their gradient in place."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, head: nn.Module, labels: Tensor, temperature: float, chunk_size: int
     ) -> tuple[Tensor, Tensor]:
-        def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        def compute_chunk(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             log_probs, probs = _distribution(head, hidden, temperature)
             return log_probs.gather(1, labels[:, None])[:, 0], -probs.mul_(log_probs).sum(dim=-1)
 
-        chunks = map(score, hidden.split(chunk_size), labels.split(chunk_size))
+        chunks = map(compute_chunk, hidden.split(chunk_size), labels.split(chunk_size))
         chosen, entropy = map(torch.cat, zip(*chunks, strict=True))
         ctx.set_materialize_grads(False)  # Most losses have no entropy term.
         ctx.save_for_backward(hidden, weight, labels, entropy)
@@ -57,28 +60,30 @@ class _Scores(torch.autograd.Function):
         return chosen, entropy
 
     @staticmethod
-    def backward(ctx: Any, of_chosen: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, entropy = ctx.saved_tensors
-        by_chosen = (torch.zeros_like(entropy) if of_chosen is None else of_chosen)[:, None] / ctx.temperature
+        log_prob_factor = (torch.zeros_like(entropy) if log_prob_grad is None else log_prob_grad)[
+            :, None
+        ] / ctx.temperature
 
-        def of_logits(chunk: slice) -> Tensor:
-            """d log p(label) = onehot - p, and d entropy = -p (log p + entropy)."""
+        def logits_grad(chunk: slice) -> Tensor:
+            """Returns the logits' gradient, from d log p(label) = onehot - p and d entropy = -p (log p + entropy)."""
             log_probs, probs = _distribution(ctx.head, hidden[chunk], ctx.temperature)
-            factor = -by_chosen[chunk]
-            if of_entropy is not None:
-                by_entropy = -of_entropy[chunk, None] / ctx.temperature
-                factor = log_probs.add_(entropy[chunk, None]).mul_(by_entropy).add_(factor)
+            factor = -log_prob_factor[chunk]
+            if entropy_grad is not None:
+                entropy_factor = -entropy_grad[chunk, None] / ctx.temperature
+                factor = log_probs.add_(entropy[chunk, None]).mul_(entropy_factor).add_(factor)
             del log_probs
-            return probs.mul_(factor).scatter_add_(1, labels[chunk, None], by_chosen[chunk]).to(hidden.dtype)
+            return probs.mul_(factor).scatter_add_(1, labels[chunk, None], log_prob_factor[chunk]).to(hidden.dtype)
 
-        of_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        hidden_grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for start in range(0, len(hidden), ctx.chunk_size):
             chunk = slice(start, start + ctx.chunk_size)
-            gradient = of_logits(chunk)
-            if of_hidden is not None:
-                of_hidden[chunk] = gradient @ weight
-            if of_weight is not None:
-                _add_product(of_weight, gradient.T, hidden[chunk])
+            gradient = logits_grad(chunk)
+            if hidden_grad is not None:
+                hidden_grad[chunk] = gradient @ weight
+            if weight_grad is not None:
+                _add_product(weight_grad, gradient.T, hidden[chunk])
             del gradient
-        return of_hidden, of_weight, None, None, None, None
+        return hidden_grad, weight_grad, None, None, None, None

@@ -1,4 +1,4 @@
-"""Replaces Transformers' RMS norms by PyTorch's fused one."""
+"""Replaces Transformers' RMS norms by PyTorch's fused RMS norm."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ from torch import nn
 
 
 def fuse_norms(layers: nn.Module) -> None:
-    """PyTorch's norm is one call where Transformers' is eight."""
+    """Replaces each RMS norm within `layers` by `nn.RMSNorm` with the same weight: one kernel in place of eight.
+
+    Use it only for a family that sets `fuses_norms`.
+    """
     modules: dict[str, Any] = dict(layers.named_modules())
     for name, norm in modules.items():
         if type(norm).__name__.endswith("RMSNorm") and not isinstance(norm, nn.RMSNorm):

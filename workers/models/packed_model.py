@@ -1,4 +1,4 @@
-"""What the policy and the critic share: from token ids and pixels to hidden states, on the group path."""
+"""The base of the policy and the critic, which computes hidden states from packed token ids and images."""
 
 from typing import Self
 
@@ -17,10 +17,13 @@ from workers.models.routing import follow_layouts
 
 
 class PackedModel(nn.Module):
-    """A root module. A subclass's `forward` covers everything from the embedding to its per-token output."""
+    """The root module of a role. A subclass's `forward` covers everything from the embedding to its output."""
 
     def __init__(self, builder: ModelBuilder, features: FeatureCache, device: Device) -> None:
-        """The weights are still on the meta device. Whoever fills them sees to it that they compute in its type."""
+        """Builds the model on the meta device.
+
+        The caller loads the weights, so that they compute in `device`'s dtype.
+        """
         super().__init__()
         self.model = builder.empty_model()
         self.config = builder.config
@@ -45,12 +48,12 @@ class PackedModel(nn.Module):
             module.training = mode and isinstance(module, GradientCheckpointingLayer)
         return self
 
-    def predicting_states(self, row: PackedBatch) -> Tensor:
-        """[response tokens, hidden]: the state before each response token."""
-        return self.hidden_states(row.inputs, row.layout).index_select(0, row.predictors)
+    def predicting_states(self, packed: PackedBatch) -> Tensor:
+        """Returns the hidden state that predicts each response token, [response tokens, hidden]."""
+        return self.hidden_states(packed.inputs, packed.layout).index_select(0, packed.predictors)
 
     def hidden_states(self, inputs: DecoderInput, layout: AttentionLayout) -> Tensor:
-        """[tokens, hidden]."""
+        """Embeds the tokens and the images, runs the decoder, and returns [tokens, hidden]."""
         embeddings = self.model.get_input_embeddings()(inputs.token_ids)
         deepstack: list[Tensor] = []
         if inputs.images:

@@ -1,4 +1,4 @@
-"""The policy: per-token log-probs and entropy."""
+"""The policy model, which computes each response token's log-prob and entropy."""
 
 from workers.batch import TokenLogProbs
 from workers.device import Device
@@ -14,7 +14,8 @@ class Policy(PackedModel):
         super().__init__(builder, features, device)
         self.temperature = temperature
 
-    def forward(self, row: PackedBatch) -> TokenLogProbs:
-        head, hidden = self.model.get_output_embeddings(), self.predicting_states(row)
-        scores = chunked_log_probs(head, hidden, row.labels, self.temperature, self.config.logits_chunk_size)
-        return TokenLogProbs(*map(row.by_response, scores))
+    def forward(self, packed: PackedBatch) -> TokenLogProbs:
+        """Returns log-probs and entropy, each fp32 [responses, longest]."""
+        head, hidden = self.model.get_output_embeddings(), self.predicting_states(packed)
+        per_token = chunked_log_probs(head, hidden, packed.labels, self.temperature, self.config.logits_chunk_size)
+        return TokenLogProbs(*map(packed.by_response, per_token))

@@ -1,4 +1,4 @@
-"""Routing replay: notes which experts an MoE's routers choose, or makes them choose as before."""
+"""Routing replay: records which experts an MoE's routers choose, or makes them repeat recorded choices."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,42 +8,51 @@ from torch import Tensor, nn
 
 from workers.models.attention.packed import AttentionLayout
 
-# Choices are kept as uint8 [tokens, layers, experts a token]. This value leaves the choice to the router.
+# Choices are kept as uint8 [tokens, layers, experts per token]. This value leaves the choice to the router.
 FREE = 255
 
 
 @dataclass(frozen=True)
 class Routes:
-    """What one rank saw of a packed row."""
+    """The experts that one rank recorded for its shard of a packed sequence."""
 
-    first_token: int
-    by_layer: dict[int, Tensor]  # uint8 [its tokens, padding included; experts a token]
+    first_token: int  # Where the rank's shard starts in the packed sequence.
+    by_layer: dict[int, Tensor]  # uint8 [the rank's tokens with padding, experts per token]
 
 
 @dataclass
 class Routing:
-    given: Tensor | None
+    """The routing of one forward pass. It replays `given`, or records into `chosen` if that is None."""
+
+    given: Tensor | None  # uint8 [tokens, layers, experts per token]
     chosen: dict[int, Tensor] = field(default_factory=dict)
 
-    def choose(self, layer: int, own: Tensor) -> Tensor:
-        """[tokens, experts a token]."""
+    def choose(self, layer: int, top_k: Tensor) -> Tensor:
+        """Returns the experts to use in a layer, given the router's own choice.
+
+        Both are [tokens, experts per token].
+        """
         if self.given is None:
-            self.chosen[layer] = own.to(torch.uint8)
-            return own
-        return torch.where(self.given[:, layer] == FREE, own, self.given[:, layer])
+            self.chosen[layer] = top_k.to(torch.uint8)
+            return top_k
+        return torch.where(self.given[:, layer] == FREE, top_k, self.given[:, layer])
 
     def report(self, first_token: int) -> Routes:
+        """Returns the recorded experts, in host memory."""
         return Routes(first_token, {layer: experts.cpu() for layer, experts in self.chosen.items()})
 
     def stacked(self, layers: int) -> Tensor:
-        """[tokens, layers, experts a token]."""
+        """Returns the recorded experts as [tokens, layers, experts per token], with FREE for dense layers."""
         free = torch.full_like(next(iter(self.chosen.values())), FREE)
         return torch.stack([self.chosen.get(layer, free) for layer in range(layers)], dim=1)
 
 
 @dataclass(frozen=True)
 class RoutedLayout:
-    """Carries a routing to each layer of Transformers', as an argument that recomputation gets again."""
+    """An `AttentionLayout` that also carries a `Routing` to each decoder layer.
+
+    As an argument of the layer, it is passed again when activation checkpointing recomputes the layer.
+    """
 
     inner: AttentionLayout
     routing: Routing
@@ -53,7 +62,7 @@ class RoutedLayout:
 
 
 def follow_layouts(layer: nn.Module, router: nn.Module, index: int) -> None:
-    """Makes a router of Transformers' heed the routing that its layer is called with."""
+    """Adds hooks that make a Transformers router obey the `RoutedLayout` that its layer is called with."""
     current: list[Routing | None] = [None]
 
     def before_layer(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
@@ -62,9 +71,9 @@ def follow_layouts(layer: nn.Module, router: nn.Module, index: int) -> None:
     def after_router(_: nn.Module, arguments: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if (routing := current[0]) is None:
             return output
-        logits, weights, own = output
-        experts = routing.choose(index, own)
-        # The weights are still the router's own, so it has a gradient.
+        logits, weights, top_k = output
+        experts = routing.choose(index, top_k)
+        # The weights still come from the router's logits, so the router gets a gradient.
         return logits, logits.gather(1, experts).softmax(dim=-1, dtype=torch.float32).to(weights.dtype), experts
 
     layer.register_forward_pre_hook(before_layer, with_kwargs=True)

@@ -1,4 +1,4 @@
-"""The critic's model: the policy's body, with one number a token in place of the vocabulary."""
+"""The critic's model, which is the policy's with a scalar value head in place of the language-model head."""
 
 from workers.batch import TokenValues
 from workers.models.packed_model import PackedModel
@@ -6,5 +6,6 @@ from workers.models.packing import PackedBatch
 
 
 class ValueModel(PackedModel):
-    def forward(self, row: PackedBatch) -> TokenValues:
-        return TokenValues(row.by_response(self.model.value_head(self.predicting_states(row))[:, 0].float()))
+    def forward(self, packed: PackedBatch) -> TokenValues:
+        """Returns the value before each response token, as fp32 [responses, longest]."""
+        return TokenValues(packed.by_response(self.model.value_head(self.predicting_states(packed))[:, 0].float()))

@@ -1,4 +1,4 @@
-"""What must be known about vLLM and SGLang without importing them."""
+"""Describes vLLM and SGLang to code that must not import them."""
 
 import math
 import subprocess
@@ -12,21 +12,25 @@ _FIND = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_sp
 
 @dataclass(frozen=True)
 class EngineCapabilities:
+    """What an external engine supports, and how it is started."""
+
     name: str
     label: str
-    one_process_per_rank: bool  # Otherwise one for each node of a replica, and only the first takes calls.
-    environment: dict[str, str]
-    default_environment: dict[str, str]  # The user's own values win.
-    npu_module: str
-    whole_tower_option: tuple[str, object]  # Its own argument under which each rank has the vision tower whole.
-    share_option: str  # Its own argument for its share of a device.
-    beyond_share: float = 0  # Of a device, for activations and graphs that its share does not cover.
+    one_process_per_rank: bool  # If false, a replica has one process per node, and only the first takes calls.
+    environment: dict[str, str]  # These variables override the user's.
+    default_environment: dict[str, str]  # The user's values override these.
+    npu_module: str  # The further package that it needs on an NPU.
+    whole_tower_option: tuple[str, object]  # The argument and value that keep the vision tower unsharded.
+    share_option: str  # Its argument for the fraction of a device's memory that it takes.
+    # The fraction of a device that it takes beyond that, for activations and CUDA graphs.
+    extra_memory_fraction: float = 0
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
     max_repetition_penalty: float = math.inf
     max_temperature: float = math.inf
 
     def check_installed(self, python: str | None, device: str) -> None:
+        """Raises ResourceUnavailable unless that Python, or else this one, has the engine for the device."""
         modules = [self.name, self.npu_module] if device == "npu" else [self.name]
         try:
             is_missing = subprocess.run([python or sys.executable, "-P", "-c", _FIND, *modules], check=False).returncode
@@ -69,12 +73,12 @@ KINDS = {
         "SGLang",
         one_process_per_rank=False,
         environment={"SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"},
-        # On some GPUs it would keep no image features, and on an NPU it would keep experts in Ascend's own layout.
+        # Without these, it caches no image features on some GPUs, and keeps experts in Ascend's own layout on an NPU.
         default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
         npu_module="sgl_kernel_npu",
         whole_tower_option=("mm_enable_dp_encoder", True),
         share_option="mem_fraction_static",
-        beyond_share=0.1,
+        extra_memory_fraction=0.1,
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         max_repetition_penalty=2,
     ),

@@ -1,4 +1,4 @@
-"""What the driver asks of a generation engine: token ids and images in, token ids and log-probs out."""
+"""The interface of a rollout engine, which takes token ids and images, and returns token ids and log-probs."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,59 +16,65 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How to sample the responses of one `generate` call."""
+
     n: int
     max_tokens: int
     seed: int
     step: int
-    stream: int = 0  # Tells apart the draws that one step makes for the same row.
+    stream: int = 0  # Distinguishes several generations for the same row within one step.
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = -1
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
-    max_total: int | None = None  # Of the prompt and the response together.
+    max_total: int | None = None  # The limit on the tokens of a prompt and its response together.
 
     @property
     def is_plain(self) -> bool:
-        """Only then does the engine sample from the distribution that the trainer computes."""
+        """Whether only a temperature is applied, so that the engine samples from the trainer's distribution."""
         return self.temperature > 0 and self.top_k <= 0 and self.top_p == 1 and self.repetition_penalty == 1
 
     def tokens_after(self, prompt: Prompt) -> int:
+        """Returns the most tokens that a response to this prompt may have."""
         return min(self.max_tokens, self.max_total - len(prompt)) if self.max_total else self.max_tokens
 
     def seed_for(self, prompt: Prompt, sample: int) -> tuple[int, ...]:
-        """What one response's draws derive from."""
+        """Returns the numbers that seed one response's random generator."""
         return self.seed, self.step, self.stream, prompt.row, sample, prompt.repeat
 
 
 class Engine(ABC):
-    """It reads no file of weights: all come from the actor. All ranks of a pool make each call together."""
+    """The base class of rollout engines. All ranks of a pool make each call together.
+
+    An engine reads no weight files: all its weights come from the actor.
+    """
 
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, shapes: Shapes) -> None:
-        """`shapes` has the tensors that it takes, under Transformers' names."""
+        """Starts without weights. `shapes` has the tensors that the engine takes, by their Transformers names."""
         self.worker_process, self.rank = worker_process, RankContext.of(worker_process)
         self.device = spec.device
         self.shapes = shapes
         self._missing = set(shapes)
 
     def missing_weights(self) -> set[str]:
-        """The tensors that it was never sent, or has dropped since."""
+        """Returns the names of the tensors that the engine was never sent, or has dropped since."""
         return set(self._missing)
 
     def pull_weights(self, names: list[str]) -> None:
-        """From the actor in this process."""
-        self.rank.acquire_device(self)  # Before the actor gathers, so that it has offloaded what it should.
+        """Loads these tensors from the actor in the same process."""
+        self.rank.acquire_device(self)  # This comes first, so that the actor offloads before it gathers weights.
         self.load_weights(self.worker_process.workers["actor"].weights_for_engine(names))
 
     def receive_weights(self, names: list[str]) -> None:
-        """From the actor in another pool, while that sends them."""
-        kind, dtype = self.device.kind, self.device.compute_dtype
-        bucket = {name: torch.empty(self.shapes[name], dtype=dtype, device=kind) for name in names}
+        """Receives and loads these tensors, which the actor in another pool broadcasts at the same time."""
+        device, dtype = self.device.kind, self.device.compute_dtype
+        bucket = {name: torch.empty(self.shapes[name], dtype=dtype, device=device) for name in names}
         self.rank.weight_update_group.receive(bucket.values())
         self.load_weights(bucket)
 
     def load_weights(self, bucket: dict[str, Tensor]) -> None:
-        """Whole tensors. One that it has no place for is an error."""
+        """Loads a bucket of unsharded tensors. An unknown name or a wrong shape is an error."""
         self.rank.acquire_device(self)
         for name, tensor in bucket.items():
             if self.shapes.get(name) != tensor.shape:
@@ -77,23 +83,27 @@ class Engine(ABC):
         self._missing -= bucket.keys()
 
     def wake_up(self) -> None:
-        """After the last bucket, and before it generates."""
+        """Makes the engine ready to generate. It is called after the last bucket of weights."""
         if self._missing:
             count, example = len(self._missing), min(self._missing)
             raise RuntimeError(f"The engine was not sent {count} of its tensors, such as {example}.")
         self.rank.acquire_device(self)
 
     def close(self) -> None:
-        """It may be called twice."""
+        """Shuts the engine down. It may be called twice."""
         self._missing = set(self.shapes)
 
     @abstractmethod
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        """`sampling.n` responses to each prompt. The ranks of a replica get the same prompts, and one answers."""
+        """Generates `sampling.n` responses to each prompt.
+
+        All ranks of a replica get the same prompts, and only one of them returns the responses.
+        """
 
     @abstractmethod
     def release_device(self) -> None:
-        """Another role takes the device."""
+        """Frees the device's memory, as far as the config asks, because another role is about to use the device."""
 
     @abstractmethod
-    def _load(self, bucket: dict[str, Tensor]) -> None: ...
+    def _load(self, bucket: dict[str, Tensor]) -> None:
+        """Loads a bucket whose names and shapes have been checked."""

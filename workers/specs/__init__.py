@@ -1,1 +1,1 @@
-"""What the driver tells a worker about the model to build."""
+"""The specs with which the driver tells a worker what model to build."""

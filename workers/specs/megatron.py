@@ -1,4 +1,4 @@
-"""How a model is laid out under Megatron, in terms that need no Megatron."""
+"""Describes a model's parallel layout under Megatron, without importing Megatron."""
 
 import importlib.util
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from conf.megatron_schema import MegatronConfig
 
 @dataclass(frozen=True)
 class Sizes:
+    """Megatron's parallel sizes."""
+
     tensor: int = 1
     pipeline: int = 1
     context: int = 1
@@ -19,9 +21,11 @@ class Sizes:
 
 @dataclass(frozen=True)
 class MegatronSpec:
+    """A role's Megatron settings, with what it inherits from the actor filled in."""
+
     config: MegatronConfig
     sizes: Sizes
-    overrides: dict[str, Any]  # Of `TransformerConfig`.
+    overrides: dict[str, Any]  # The user's values for fields of `TransformerConfig`.
 
 
 # The overrides that choose the stages' lengths.
@@ -29,26 +33,32 @@ FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline
 EMBEDDING, LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
 
 
-def stage_lengths(layers: int, stages: int, deepstack_taps: int, overrides: dict[str, Any]) -> list[int]:
-    """Layers in each stage. The first has the tower, so it needs those that DeepStack adds to."""
+def stage_lengths(layers: int, stages: int, deepstack_layers: int, overrides: dict[str, Any]) -> list[int]:
+    """Returns the number of decoder layers in each pipeline stage.
+
+    The first stage has the vision tower, so it must hold all layers that get DeepStack features.
+    """
     if stages == 1:
         return [layers]
     set_by_user = {0: overrides.get(FIRST), stages - 1: overrides.get(LAST)}
     lengths = [set_by_user.get(stage) or 1 for stage in range(stages)]
-    lengths[0] = set_by_user[0] or max(deepstack_taps, 1)
-    # The ends also hold the embedding and the head, so they get a layer last.
+    lengths[0] = set_by_user[0] or max(deepstack_layers, 1)
+    # The first and last stages also hold the embedding and the head, so they are the last to get another layer.
     free = [stage for stage in (*range(1, stages - 1), stages - 1, 0) if not set_by_user.get(stage)]
-    burden = {0: bool(overrides.get(EMBEDDING)), stages - 1: bool(overrides.get(LOSS))}
+    extra_load = {0: bool(overrides.get(EMBEDDING)), stages - 1: bool(overrides.get(LOSS))}
     while free and sum(lengths) < layers:
-        lengths[min(free, key=lambda stage: lengths[stage] + burden.get(stage, 0))] += 1
-    if sum(lengths) != layers or lengths[0] < deepstack_taps:
-        reason = f", and the first the {deepstack_taps} that DeepStack adds image features to" * (deepstack_taps > 1)
+        lengths[min(free, key=lambda stage: lengths[stage] + extra_load.get(stage, 0))] += 1
+    if sum(lengths) != layers or lengths[0] < deepstack_layers:
+        reason = f", and the first the {deepstack_layers} that DeepStack adds image features to" * (
+            deepstack_layers > 1
+        )
         fix = f"Change or remove {FIRST} and {LAST}" if any(set_by_user.values()) else "Use fewer stages"
         raise ConfigError(f"{layers} layers do not make {stages} stages: each needs a layer{reason}. {fix}.")
     return lengths
 
 
 def check_installed(device: str) -> None:
+    """Raises an error that says what to do if Megatron-Core cannot be used on this kind of device."""
     if device == "npu" and not importlib.util.find_spec("mindspeed"):
         raise Unusable(
             "On an NPU, Megatron needs MindSpeed, which cannot be installed beside LookOnce: its branch for Megatron "

@@ -11,7 +11,7 @@ from workers.specs.megatron import MegatronSpec
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that a role needs to build its model."""
+    """Everything that a role needs to build its model."""
 
     config: ModelConfig
     fsdp: FSDPConfig
@@ -23,16 +23,17 @@ class ModelSpec:
 
     @property
     def ranks_per_micro_batch(self) -> int:
-        """Neighbours that get the same micro-batches."""
+        """The number of consecutive ranks that get the same micro-batches."""
         return self.sequence_size * (self.megatron.sizes.tensor if self.megatron else 1)
 
     @property
     def stages(self) -> int:
+        """The number of pipeline stages."""
         return self.megatron.sizes.pipeline if self.megatron else 1
 
     def builder(self) -> ModelBuilder:
         return ModelBuilder(self.config, self.seed, self.is_critic)
 
     def shard_size(self, ranks: int) -> int:
-        """As in verl, a size beyond the ranks means all of them."""
+        """Returns over how many of the ranks FSDP shards a weight. As in verl, too large a size means all of them."""
         return self.fsdp.fsdp_size if 0 < self.fsdp.fsdp_size < ranks else ranks

@@ -15,23 +15,25 @@ def kernel(function):
 
 
 def spans(slots, starts):
-    """Each request's place in the batch, its slot, and its tokens' range."""
+    """Returns each request's index in the batch, its slot, and the start and end of its tokens."""
     bounds = starts.tolist()
-    return [(place, slot, bounds[place], bounds[place + 1]) for place, slot in enumerate(slots.tolist())]
+    return [(index, slot, bounds[index], bounds[index + 1]) for index, slot in enumerate(slots.tolist())]
 
 
 @kernel
 def gather_block_table_cpu(table, out, slots, block_counts, padded):
-    for place, slot in enumerate(slots.tolist()):
-        out[place, : block_counts[slot]] = table[slot, : block_counts[slot]]
+    for index, slot in enumerate(slots.tolist()):
+        out[index, : block_counts[slot]] = table[slot, : block_counts[slot]]
 
 
 @kernel
 def compute_slot_mapping_cpu(table, out, slots, starts, positions, block_size, is_enabled, padding):
     out.fill_(padding)
     for _, slot, start, end in spans(slots, starts) if is_enabled else ():
-        own = positions[start:end]
-        out[start:end] = table[slot, own // block_size].long() * block_size + own % block_size
+        request_positions = positions[start:end]
+        out[start:end] = (
+            table[slot, request_positions // block_size].long() * block_size + request_positions % block_size
+        )
 
 
 @kernel
@@ -47,8 +49,8 @@ def prepare_prefill_inputs_cpu(out, next_tokens, slots, starts, all_tokens, pref
 @kernel
 def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
     lengths[len(slots) :] = 0
-    for place, slot, start, end in spans(slots, starts):
-        lengths[place] = computed[slot] + end - start
+    for index, slot, start, end in spans(slots, starts):
+        lengths[index] = computed[slot] + end - start
         positions[start:end] = computed[slot] + torch.arange(end - start)
 
 
@@ -66,23 +68,23 @@ def prepare_mrope_positions_cpu(out, prefill_positions, deltas, slots, starts, p
 @kernel
 def combine_sampled_and_draft_tokens_cpu(out, slots, last, starts, lengths, prefill_lengths, drafts, sums, count, new):
     assert count == len(slots) and new == 1, "no speculative decoding"
-    for place, slot, _, end in spans(slots, starts):
-        if lengths[place] > prefill_lengths[slot]:
+    for index, slot, _, end in spans(slots, starts):
+        if lengths[index] > prefill_lengths[slot]:
             out[end - 1] = int(last[slot])
     return starts[1 : count + 1].long() - 1
 
 
 @kernel
 def post_update_cpu(slots, computed, last, token_counts, sampled, sampled_counts, rejected, starts, all_tokens, totals):
-    for place, slot in enumerate(slots.tolist()):
+    for index, slot in enumerate(slots.tolist()):
         if slot < 0:
             continue
-        for token in sampled[place, : sampled_counts[place]].tolist():
+        for token in sampled[index, : sampled_counts[index]].tolist():
             last[slot] = all_tokens[slot, int(totals[slot])] = token
             totals[slot] += 1
             if token_counts is not None:
                 token_counts[slot, token] += 1
-        computed[slot] += (0 if starts is None else starts[place + 1] - starts[place]) - rejected[place]
+        computed[slot] += (0 if starts is None else starts[index + 1] - starts[index]) - rejected[index]
 
 
 @kernel
@@ -103,18 +105,20 @@ def cpu_attn_get_scheduler_metadata(**_):
 
 
 @kernel
-def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, places, isa, **_):
-    block_size, is_real = key_cache.shape[2], places >= 0
+def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, cache_indices, isa, **_):
+    block_size, is_real = key_cache.shape[2], cache_indices >= 0
     for states, cache in ((key, key_cache), (value, value_cache)):
-        cache[places[is_real] // block_size, :, places[is_real] % block_size] = states[: len(places)][is_real]
+        cache[cache_indices[is_real] // block_size, :, cache_indices[is_real] % block_size] = states[
+            : len(cache_indices)
+        ][is_real]
 
 
 @kernel
 def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **rest):
-    """query [tokens, heads, width]; caches [blocks, key heads, block size, width]."""
+    """Computes paged attention. `query` is [tokens, heads, dim], and a cache is [blocks, kv heads, block size, dim]."""
     assert rest["causal"] and rest["sliding_window"] == -1 and not rest["softcap"] and rest["alibi_slopes"] is None
-    for place, length, start, end in spans(seq_lens, query_start_loc):
-        blocks = block_table[place, : -(-length // key_cache.shape[2])].long()
+    for index, length, start, end in spans(seq_lens, query_start_loc):
+        blocks = block_table[index, : -(-length // key_cache.shape[2])].long()
         key, value = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
         output[start:end] = scaled_dot_product_attention(
@@ -134,7 +138,10 @@ def prepack_moe_weight(weight, out, isa):
 
 @library_call
 def cpu_fused_moe(out, hidden, gates_and_ups, downs, bias, down_bias, weights, experts, skips_weights, activation, isa):
-    """hidden [tokens, width]; weights and experts [tokens, top k]. The matrices come flipped: see the worker."""
+    """Runs the experts. `hidden` is [tokens, width], and `weights` and `experts` are [tokens, top k].
+
+    The matrices arrive with their last axis flipped; worker.py says why.
+    """
     assert bias is None and down_bias is None and not skips_weights and activation == "silu"
     total = torch.zeros_like(hidden)
     for expert, (gate_and_up, down) in enumerate(zip(gates_and_ups.flip(-1), downs.flip(-1), strict=True)):

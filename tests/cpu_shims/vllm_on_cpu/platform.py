@@ -1,3 +1,5 @@
+"""A vLLM platform plugin for the CPU, which uses the worker and the kernels of this package."""
+
 import witness
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -5,7 +7,7 @@ from vllm.platforms.interface import CpuArchEnum
 CACHE_BYTES = 2**28
 
 
-def simple(section):
+def plain_fields(section):
     return [(name, value) for name, value in vars(section).items() if isinstance(value, int | float | str | list)]
 
 
@@ -16,14 +18,14 @@ class Platform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
-        """The wheel's are for CUDA."""
+        """Imports nothing, since the wheel's kernels are for CUDA."""
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
         from vllm.config import CompilationMode  # It imports this module.
 
         sections = (getattr(vllm_config, f"{name}_config") for name in ("model", "cache", "scheduler", "compilation"))
-        witness.note(settings={name: value for section in sections for name, value in simple(section)})
+        witness.note(settings={name: value for section in sections for name, value in plain_fields(section)})
         vllm_config.parallel_config.worker_cls = "vllm_on_cpu.worker.Worker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]

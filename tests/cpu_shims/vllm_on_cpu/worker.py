@@ -1,3 +1,5 @@
+"""vLLM's CPU worker, with this package's kernels and a simulated sleep."""
+
 import torch
 
 import vllm_on_cpu.kernels  # noqa: F401  # Before a module can import one by name.
@@ -19,7 +21,7 @@ unquantized_fused_moe_method.convert_to_unquantized_kernel_format = lambda *_, w
 
 class Worker(CPUWorker):
     def sleep(self, level=1):
-        """A CPU frees nothing. This spoils what a GPU would lose, so that a test sees any later use of it."""
+        """Fills with NaN the weights that a GPU would drop, so that a test notices any later use of them."""
         for weight in self.model_runner.get_model().parameters() if level == 2 else ():
             weight.data.fill_(torch.nan)
 

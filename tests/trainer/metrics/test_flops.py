@@ -1,4 +1,4 @@
-"""`perf/flops/*` against PyTorch's own count of what the updates ran, and the rates that follow from it."""
+"""Compares `perf/flops/*` with PyTorch's own count of the updates' operations, and checks the rates derived from it."""
 
 import math
 
@@ -18,7 +18,7 @@ PLAIN = {f"{MODEL}.enable_gradient_checkpointing": False, f"{ROLLOUT}.ignore_eos
 
 
 def attention(query, key, is_causal, mask):
-    """One forward. PyTorch has no formula for the CPU's kernel, and its others count masked pairs too."""
+    """Counts one forward pass. PyTorch has no formula for the CPU's kernel, and its others count masked pairs."""
     visible = torch.ones(*query.shape[:-1], key.shape[-2], dtype=torch.bool)
     visible = visible.tril() if is_causal else visible
     return 4 * query.shape[-1] * int((visible if mask is None else visible & (mask == 0)).sum())
@@ -47,13 +47,13 @@ FORMULAS = {
 
 @pytest.fixture
 def counted(monkeypatch):
-    """By role: PyTorch's count over all updates, less the second forward of the logits."""
+    """Collects PyTorch's count over each role's updates, without the second forward of the logits."""
     totals, update = {"actor": 0, "critic": 0}, FSDPBackend.update
 
     def watched(backend, batches, *arguments):
         with FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
             result = update(backend, batches, *arguments)
-        labels = sum(len(own) for batch in batches for group in batch.groups for own in group.responses)
+        labels = sum(len(response) for batch in batches for group in batch.groups for response in group.responses)
         again = 2 * labels * sum(weight.numel() for weight in backend.root.model.get_output_embeddings().parameters())
         totals["critic" if backend.spec.is_critic else "actor"] += counter.get_total_flops() - again
         return result
@@ -92,7 +92,9 @@ def test_lora_and_skipped_groups(train, counted, backends, tmp_path):
     assert record["perf/saved_tokens/zero_advantage"] > 0
     # The count includes the gradient of the first layer's input, which nothing before that layer needs here.
     first = backends[0].root.model.model.language_model.layers[0].self_attn
-    entry = [own for layer in (first.q_proj, first.k_proj, first.v_proj) for own in (layer.base_layer, layer.lora_A)]
+    entry = [
+        module for layer in (first.q_proj, first.k_proj, first.v_proj) for module in (layer.base_layer, layer.lora_A)
+    ]
     size = sum(weight.numel() for layer in entry for weight in layer.parameters())
     surplus = 2 * size * record["perf/saved_tokens/old_pass"]
     assert record["perf/flops/actor"] == pytest.approx(counted["actor"] + surplus, rel=1e-4)

@@ -18,7 +18,7 @@ SCHEMA = (
 
 @pytest.fixture
 def npu_products(monkeypatch):
-    """The kind of grouping in each call."""
+    """Defines the operator, and collects the `group_type` of each call."""
     if hasattr(torch.ops.npu, "npu_grouped_matmul") and hasattr(torch, "npu"):
         pytest.skip("`pytest --npu` runs the real operator")
     calls = []
@@ -29,7 +29,7 @@ def npu_products(monkeypatch):
         counts = (group_list if group_list_type else group_list.diff(prepend=group_list.new_zeros(1))).tolist()
         calls.append(group_type)
         if group_type == 0:
-            return [torch.cat([rows @ own for rows, own in zip(left.split(counts), right, strict=True)])]
+            return [torch.cat([rows @ weight for rows, weight in zip(left.split(counts), right, strict=True)])]
         assert group_type == 2 and left.T.is_contiguous()
         return [torch.stack([a @ b for a, b in zip(left.split(counts, dim=1), right.split(counts), strict=True)])]
 

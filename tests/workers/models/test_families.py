@@ -8,7 +8,7 @@ from workers.models.families.qwen import PatchProduct
 
 @pytest.mark.parametrize("family", ["tiny_qwen3vl", pytest.param("tiny_qwen25vl", marks=pytest.mark.slow)])
 def test_the_patch_product_gives_the_convolutions_gradients(train, checkpoint, monkeypatch, family):
-    """Under FSDP2, whose gathered weights the product must read."""
+    """The run uses FSDP2, since the product must read the weights that FSDP2 has gathered."""
     changes = {f"{MODEL}.path": checkpoint(family), "actor_rollout_ref.actor.fsdp_config.offload_policy": True}
     expected, kinds = train(changes), set()
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: kinds.add(type(module))):

@@ -23,7 +23,6 @@ class LargestLogits(TorchDispatchMode):
 
 @pytest.mark.parametrize("used", [[0, 1], [0], [1]], ids=["both", "log-probs", "entropy"])
 def test_logits_exist_one_chunk_at_a_time(used):
-    """Pitfall 22."""
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(32, 32_000, bias=False), torch.randn(256, 32, requires_grad=True)
     labels, weights, kept = torch.randint(32_000, (256,)), torch.randn(2, 256), []
@@ -34,7 +33,7 @@ def test_logits_exist_one_chunk_at_a_time(used):
 
     with LargestLogits(32_000) as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         scores = chunked_log_probs(head, hidden, labels, temperature=0.7, chunk_size=60)
-        gradients = torch.autograd.grad(sum(scores[own] @ weights[own] for own in used), [hidden, head.weight])
+        gradients = torch.autograd.grad(sum(scores[index] @ weights[index] for index in used), [hidden, head.weight])
     assert largest.rows == 60
     assert sum(kept) < 32_000
 
@@ -48,7 +47,7 @@ def test_logits_exist_one_chunk_at_a_time(used):
 
 
 def test_a_whole_step_makes_logits_only_for_response_chunks(train):
-    """Pitfall 22, from the config key down."""
+    """The config key must reach the head, or the logits of a whole micro-batch would exist at once."""
     rows = []
 
     def note(module, _, output):
@@ -67,7 +66,7 @@ def test_in_bf16_the_heads_gradient_is_summed_in_fp32_and_a_gpus_logits_are_not_
     monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: on_a_gpu)
     torch.manual_seed(0)
     head = torch.nn.Linear(32, 100, bias=False, dtype=torch.bfloat16)
-    # Alike, so that each chunk adds the same to the gradient. A sum in bf16 would stop growing after 256 of them.
+    # The tokens are alike, so each chunk adds the same to the gradient. A bf16 sum would stop growing after 256 chunks.
     hidden, labels = (10 * torch.randn(32)).bfloat16().expand(1024, -1), torch.zeros(1024, dtype=torch.long)
     with wide_products_on_cpu():
         log_probs, _ = chunked_log_probs(head, hidden, labels, temperature=1.0, chunk_size=1)

@@ -1,4 +1,4 @@
-"""Pitfalls 9 and 23, on the policy itself."""
+"""Tests of the policy on packed groups."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Shared-prefix attention over a packed row, registered with Transformers so that no model is patched."""
+"""Shared-prefix attention over a packed sequence. It is registered with Transformers, so no model is patched."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,17 +12,20 @@ from transformers import AttentionInterface
 from workers.models.attention.arguments import check_arguments
 
 IMPLEMENTATION = "lookonce"
-# Response queries per kernel call. It bounds the only mask there is, to this many rows.
+# The number of response queries per kernel call. It limits the size of the only attention mask that is built.
 QUERY_BLOCK = 256
 
-GroupLengths = tuple[int, Sequence[int]]  # Of a prompt, and of what each of its responses feeds.
+GroupLengths = tuple[int, Sequence[int]]  # A prompt's length, and how many tokens each response feeds to the model.
 
 
 class AttentionLayout(Protocol):
-    """Says which tokens of a row see which. It is an argument of the forward, so recomputation gets the right one."""
+    """Computes attention, and so decides which tokens of a packed sequence see which.
+
+    It is an argument of the model's forward, so that activation checkpointing recomputes with the same layout.
+    """
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """query and result: [tokens, heads, dim]; key and value: [tokens, kv heads, dim]."""
+        """Returns [tokens, heads, dim], the shape of `query`. `key` and `value` are [tokens, kv heads, dim]."""
 
 
 def _attend_by_layout(
@@ -47,11 +50,11 @@ AttentionInterface.register(IMPLEMENTATION, _attend_by_layout)
 
 @dataclass(frozen=True)
 class Segment:
-    """One group's stretch of the row: its prompt, then its responses end to end."""
+    """One group's part of a packed sequence: its prompt, and then its responses end to end."""
 
     prompt_length: int
-    padded: Tensor  # [responses, longest]: each response's tokens, counted from the prompt's end
-    unpadded: Tensor  # [response tokens]: where they are in `padded`, flattened
+    padded: Tensor  # [responses, longest]: the indices of each response's tokens, counted from the prompt's end
+    unpadded: Tensor  # [response tokens]: their indices in the flattened `padded`
 
     @classmethod
     def of(cls, prompt_length: int, response_lengths: Sequence[int], device: str) -> "Segment":
@@ -63,20 +66,26 @@ class Segment:
         return cls(prompt_length, padded.to(device), real.flatten().nonzero()[:, 0].to(device))
 
     def pad(self, states: Tensor) -> Tensor:
-        """[response tokens, heads, dim] -> [responses, heads, longest, dim]."""
+        """Gathers [response tokens, heads, dim] into [responses, heads, longest, dim]."""
         return states.index_select(0, self.padded.flatten()).unflatten(0, self.padded.shape).transpose(1, 2)
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """A prompt sees itself; a response sees its prompt and itself. Any device's SDPA can compute it."""
+    """An `AttentionLayout` that needs only SDPA, and so runs on any device.
+
+    A prompt attends to itself. A response attends to its prompt and to itself.
+    """
 
     segments: tuple[Segment, ...]
 
     @classmethod
     def of(cls, groups: Sequence[GroupLengths], device: str) -> "PackedLayout":
         # A lone response simply continues its prompt, which takes one causal call and no mask.
-        joined = ((prompt + sum(own), ()) if len(own) == 1 else (prompt, own) for prompt, own in groups)
+        joined = (
+            (prompt + sum(responses), ()) if len(responses) == 1 else (prompt, responses)
+            for prompt, responses in groups
+        )
         return cls(tuple(Segment.of(prompt, responses, device) for prompt, responses in joined))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -90,28 +99,36 @@ class PackedLayout:
             )
             outputs.append(attended[0].transpose(0, 1))
             if len(segment.unpadded):
-                own_query, own_key, own_value = map(segment.pad, responses)
+                response_query, response_key, response_value = map(segment.pad, responses)
                 attended = _attend_after_prompt(
-                    own_query, _after(prompt_key, own_key), _after(prompt_value, own_value), scale
+                    response_query,
+                    _prepend_prompt(prompt_key, response_key),
+                    _prepend_prompt(prompt_value, response_value),
+                    scale,
                 )
                 outputs.append(attended.transpose(1, 2).flatten(0, 1).index_select(0, segment.unpadded))
         return torch.cat(outputs)
 
 
-def _after(prompt: Tensor, responses: Tensor) -> Tensor:
+def _prepend_prompt(prompt: Tensor, responses: Tensor) -> Tensor:
+    """Puts the prompt's keys or values, [1, kv heads, prompt, dim], before those of each response."""
     return torch.cat([prompt.expand(len(responses), -1, -1, -1), responses], dim=2)
 
 
 def _attend_after_prompt(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """query and result: [responses, heads, length, dim]; key and value: [responses, kv heads, prompt + length, dim]."""
+    """Computes causal attention for responses whose keys and values start with their prompt's.
+
+    `query` and the result are [responses, heads, length, dim]. `key` and `value` are [responses, kv heads, prompt +
+    length, dim].
+    """
     responses, heads, length, dim = query.shape
     kv_heads, seen = key.shape[1], key.shape[2] - length
     outputs = []
     for block in query.split(QUERY_BLOCK, dim=2):
-        rows = block.shape[2]
-        visible = torch.ones(rows, seen + rows, dtype=torch.bool, device=query.device).tril(seen)
-        seen += rows
-        # Heads that share keys become more query rows: fused kernels take a mask or grouped heads, not both.
+        count = block.shape[2]
+        visible = torch.ones(count, seen + count, dtype=torch.bool, device=query.device).tril(seen)
+        seen += count
+        # Heads that share keys become further queries, since fused kernels take a mask or GQA, but not both.
         attended = scaled_dot_product_attention(
             block.reshape(responses, kv_heads, -1, dim),
             key[:, :, :seen],
@@ -119,5 +136,5 @@ def _attend_after_prompt(query: Tensor, key: Tensor, value: Tensor, scale: float
             attn_mask=visible.repeat(heads // kv_heads, 1),
             scale=scale,
         )
-        outputs.append(attended.reshape(responses, heads, rows, dim))
+        outputs.append(attended.reshape(responses, heads, count, dim))
     return torch.cat(outputs, dim=2)

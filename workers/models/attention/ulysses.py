@@ -1,4 +1,4 @@
-"""Sequence parallelism: each rank takes a stretch of a packed row, and in attention, some heads of all of it."""
+"""Ulysses sequence parallelism: each rank has a shard of the tokens, and within attention some heads of all tokens."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from workers.models.packing import PackedBatch
 
 
 class _AllToAll(torch.autograd.Function):
-    """[ranks, ...]: slice i goes to rank i. It is its own inverse, and so its own gradient."""
+    """Sends slice i of a tensor [ranks, ...] to rank i. The exchange is its own inverse, and so its own gradient."""
 
     @staticmethod
     def forward(context: Any, sent: Tensor, ranks: dist.ProcessGroup) -> Tensor:
@@ -34,52 +34,65 @@ class _AllToAll(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class UlyssesLayout:
-    whole: AttentionLayout
-    tokens: int  # In the whole row, before it was padded to a multiple of the ranks.
+    """An `AttentionLayout` that exchanges tokens for heads, applies the whole sequence's layout, and exchanges back."""
+
+    inner: AttentionLayout
+    tokens: int  # The whole sequence's length, before it was padded to a multiple of the ranks.
     ranks: dist.ProcessGroup
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        size, own_tokens = self.ranks.size(), len(query)
+        size, local_tokens = self.ranks.size(), len(query)
         # Where the ranks do not divide the KV heads, each head is repeated until they do.
         repeats = size // math.gcd(size, key.shape[1])
-        query, key, value = map(self._by_heads, (query, *(kv.repeat_interleave(repeats, dim=1) for kv in (key, value))))
-        attended = self.whole.attend(layer, query, key, value, scale)  # [tokens, own heads, dim]
-        padded = pad(attended, (0, 0, 0, 0, 0, size * own_tokens - self.tokens))
+        query, key, value = map(
+            self._split_by_heads, (query, *(kv.repeat_interleave(repeats, dim=1) for kv in (key, value)))
+        )
+        attended = self.inner.attend(layer, query, key, value, scale)  # [tokens, local heads, dim]
+        padded = pad(attended, (0, 0, 0, 0, 0, size * local_tokens - self.tokens))
         return _AllToAll.apply(padded.unflatten(0, (size, -1)), self.ranks).transpose(0, 1).flatten(1, 2)
 
-    def _by_heads(self, states: Tensor) -> Tensor:
-        """[own tokens, heads, dim] -> [tokens, own heads, dim]."""
+    def _split_by_heads(self, states: Tensor) -> Tensor:
+        """Exchanges [local tokens, heads, dim] for [tokens, local heads, dim]."""
         sent = states.unflatten(1, (self.ranks.size(), -1)).transpose(0, 1)
         return _AllToAll.apply(sent, self.ranks).flatten(0, 1)[: self.tokens]
 
 
 @dataclass(frozen=True)
 class SequenceShard(PackedBatch):
-    """Its labels and predictors are those of this rank's tokens; `in_response` is the whole row's."""
+    """One rank's shard of a packed batch.
 
-    is_own: Tensor  # [the whole row's response tokens] bool
+    `labels` and `predictors` cover this rank's tokens only. `in_response` covers the whole batch.
+    """
+
+    is_local: Tensor  # [response tokens of the whole batch] bool
     ranks: dist.ProcessGroup
 
     def by_response(self, per_label: Tensor) -> Tensor:
-        """Whole responses on every rank. All compute the same loss, and each takes the gradient of its own tokens."""
-        own = per_label.new_zeros(self.is_own.shape).masked_scatter(self.is_own, per_label)
-        everyones = own.detach().clone()
-        dist.all_reduce(everyones, group=self.ranks)
-        return super().by_response(torch.where(self.is_own, own, everyones))
+        """Returns whole responses on every rank, [responses, longest].
+
+        All ranks then compute the same loss, and each backpropagates through its own tokens only.
+        """
+        local = per_label.new_zeros(self.is_local.shape).masked_scatter(self.is_local, per_label)
+        summed = local.detach().clone()
+        dist.all_reduce(summed, group=self.ranks)
+        return super().by_response(torch.where(self.is_local, local, summed))
 
 
-def local_shard(row: PackedBatch, ranks: dist.ProcessGroup, family: Family, multiple: int = 1) -> SequenceShard:
-    """Of a length that `multiple` divides. Labels go with the token that predicts them, so none is shifted."""
-    tokens = len(row.inputs.token_ids)
+def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, multiple: int = 1) -> SequenceShard:
+    """Returns this rank's shard of a packed batch, padded to a length that `multiple` divides.
+
+    A label goes to the rank of the token that predicts it, so no label has to be shifted across ranks.
+    """
+    tokens = len(packed.inputs.token_ids)
     length = math.ceil(tokens / ranks.size() / multiple) * multiple
     start, end = ranks.rank() * length, (ranks.rank() + 1) * length
-    is_own = (start <= row.predictors) & (row.predictors < end)
+    is_local = (start <= packed.predictors) & (packed.predictors < end)
     return SequenceShard(
-        inputs=row.inputs.shard(start, length, family),
-        layout=UlyssesLayout(row.layout, tokens, ranks),
-        labels=row.labels[is_own],
-        predictors=row.predictors[is_own] - start,
-        in_response=row.in_response,
-        is_own=is_own,
+        inputs=packed.inputs.shard(start, length, family),
+        layout=UlyssesLayout(packed.layout, tokens, ranks),
+        labels=packed.labels[is_local],
+        predictors=packed.predictors[is_local] - start,
+        in_response=packed.in_response,
+        is_local=is_local,
         ranks=ranks,
     )

@@ -1,4 +1,4 @@
-"""The vision tower's attention as one call of variable-length flash attention, however many pictures it holds."""
+"""The vision tower's attention as one call of variable-length flash attention, however many images it encodes."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from workers.models.attention.arguments import check_arguments
-from workers.models.attention.flash import FlashLayout, Runs
+from workers.models.attention.flash import FlashLayout, Sequences
 
-# Transformers hands the pictures' bounds only to an implementation with "flash" in its name.
+# Transformers hands the images' bounds only to an implementation with "flash" in its name.
 FLASH_IMPLEMENTATION = "lookonce_flash"
 
 
@@ -27,9 +27,9 @@ def _attend(
     max_length_k: int | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
-    """query, key and value: [tiles, heads, patches, dim]; result: [tiles, patches, heads, dim].
+    """Maps query, key and value, each [tiles, heads, patches, dim], to [tiles, patches, heads, dim].
 
-    A Qwen tower has one tile, which `cu_seq_lens_q` divides into pictures, frames or windows.
+    A Qwen tower passes one tile, which `cu_seq_lens_q` divides into images, frames or windows.
     """
     if cu_seq_lens_k is not cu_seq_lens_q:  # The keys are split where the queries are.
         arguments["cu_seq_lens_k"] = cu_seq_lens_k
@@ -39,7 +39,7 @@ def _attend(
     if bounds is None:
         bounds = torch.arange(0, (tiles + 1) * patches, patches, dtype=torch.int32, device=query.device)
     longest = max_length_q or patches
-    layout = FlashLayout.unshared(Runs(bounds, bounds, longest, longest, is_causal=False))
+    layout = FlashLayout.unshared(Sequences(bounds, bounds, longest, longest, is_causal=False))
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
     return layout.attend(0, query, key, value, scaling).unflatten(0, (tiles, patches)), None
 

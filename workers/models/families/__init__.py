@@ -1,4 +1,4 @@
-"""The supported families, by the `model_type` of a checkpoint's config.json."""
+"""The supported model families. `FAMILIES` finds them by the `model_type` in a model's config.json."""
 
 from workers.models.families.base import Family
 from workers.models.families.qwen2_5_vl import Qwen25VL

@@ -1,4 +1,4 @@
-"""What the Qwen families share: patch grids, M-RoPE, and mergers that sit inside the tower."""
+"""The code that the Qwen families share: patch grids, M-RoPE, and mergers that sit inside the vision tower."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ from workers.models.families.dims import VisionDims
 
 
 class JoinPatches(nn.Module):
-    """Stands in for a merger and keeps only its shape: [patches, width] -> [tokens, patches per token x width]."""
+    """Replaces a merger by its reshape alone, from [patches, width] to [tokens, patches per token x width]."""
 
     def __init__(self, patches_per_token: int) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class JoinPatches(nn.Module):
 
 
 class PatchProduct(nn.Module):
-    """Stands in for the convolution that embeds patches. Its kernel is a whole patch, so it is one matrix product."""
+    """Replaces the convolution that embeds patches by one matrix product, since its kernel is a whole patch."""
 
     def __init__(self, convolution: nn.Module) -> None:
         super().__init__()
@@ -38,27 +38,33 @@ class PatchProduct(nn.Module):
         self.bias: Any = convolution.bias
 
     def forward(self, patches: Tensor) -> Tensor:
-        """[patches, channels, frames, side, side] -> [patches, width]."""
+        """Maps [patches, channels, frames, side, side] to [patches, width]."""
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
 def _has_fast_convolution(pixels: Tensor, grids: list[Grid]) -> bool:
-    """For small pictures, a CPU keeps the convolution, and so rounds as plain Transformers does."""
+    """Returns whether to keep the stock convolution, as a CPU does for small images.
+
+    It is fast enough there, and rounds as plain Transformers does, which the tests against the oracle rely on.
+    """
     return pixels.is_cpu and max(height * width for _, height, width in grids) <= 512
 
 
-def _with_children(module: Any, **stand_ins: nn.Module) -> Any:
-    """A shallow copy. The module itself is left as it is."""
+def _with_children(module: Any, **replacements: nn.Module) -> Any:
+    """Returns a shallow copy of the module in which some children are replaced. The module itself is unchanged."""
     module = copy.copy(module)
-    module._modules = {**module._modules, **stand_ins}
+    module._modules = {**module._modules, **replacements}
     return module
 
 
-def longest_run(bounds: Tensor) -> int:
+def max_seqlen(bounds: Tensor) -> int:
+    """Returns the length of the longest sequence, given the sequences' cumulative lengths."""
     return int(bounds.diff().max())
 
 
 class QwenFamily(Family):
+    """The base class of Qwen2.5-VL and Qwen3-VL."""
+
     tower_path = "model.visual"
     reads_video = True
     has_megatron_form = True
@@ -88,7 +94,7 @@ class QwenFamily(Family):
             raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}."
             )
-        # Despite their names, both bounds are areas. A bound that the user set moves the other out of its way.
+        # Despite their names, both bounds are areas. If the user sets only one, the other moves so as not to cross it.
         size = processor.image_processor.size
         size["longest_edge"] = max_pixels or max(size["longest_edge"], min_pixels or 0)
         size["shortest_edge"] = min_pixels or min(size["shortest_edge"], size["longest_edge"])
@@ -99,9 +105,9 @@ class QwenFamily(Family):
 
     @abstractmethod
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
-        """How the prompt's video number `index` is laid out in time."""
+        """Splits the prompt's video number `index` into the tower's inputs, and lays them out in time."""
 
-    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
+    def vision_inputs(self, processed: Any, modalities: list[str]) -> list[Piece]:
         def split(pixels_name: str, grids_name: str) -> list[Piece]:
             grids = processed[grids_name].tolist() if grids_name in processed else []
             patches = processed[pixels_name].split(list(map(math.prod, grids))) if grids else []
@@ -112,13 +118,17 @@ class QwenFamily(Family):
             "image": ([image] for image in split("pixel_values", "image_grid_thw")),
             "video": (self.video_pieces(video, processed, index) for index, video in videos),
         }
-        return [piece for kind in kinds for piece in next(remaining[kind])]
+        return [piece for modality in modalities for piece in next(remaining[modality])]
 
     def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
-        """Text counts up on all three axes; a picture spreads over time, height and width from where it starts."""
-        runs, start, remaining = [], 0, iter(pieces)
-        kinds, lengths = image_mask.unique_consecutive(return_counts=True)
-        for is_image, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
+        """Returns M-RoPE positions, [3, tokens].
+
+        Text counts up on all three axes. An image spreads over time, height and width from the position where it
+        starts.
+        """
+        spans, start, remaining = [], 0, iter(pieces)
+        is_image_by_span, lengths = image_mask.unique_consecutive(return_counts=True)
+        for is_image, length in zip(is_image_by_span.tolist(), lengths.tolist(), strict=True):
             if is_image:
                 piece = next(remaining)
                 frames, height, width = piece.grid
@@ -127,9 +137,9 @@ class QwenFamily(Family):
                 offsets[0] = (offsets[0] * piece.time_step).long()
             else:
                 offsets = torch.arange(length).expand(3, -1)
-            runs.append(start + offsets)
-            start += int(offsets[1:].max()) + 1  # As in Transformers, time does not move what follows.
-        return torch.cat(runs, dim=1)
+            spans.append(start + offsets)
+            start += int(offsets[1:].max()) + 1  # As in Transformers, the time axis does not shift what follows.
+        return torch.cat(spans, dim=1)
 
     def tower(self, model: Any) -> nn.Module:
         return model.get_submodule(self.tower_path)
@@ -143,19 +153,24 @@ class QwenFamily(Family):
 
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         width = self.vision.hidden_size
-        return [merger(tap.reshape(-1, width)) for merger, tap in zip(self.aligners(model), features, strict=True)]
+        return [
+            merger(feature.reshape(-1, width)) for merger, feature in zip(self.aligners(model), features, strict=True)
+        ]
 
     def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
-        """Computes on the host what the tower would derive from `grids` [pictures, 3] on the device, with syncs."""
-        bounds, positions = get_vision_cu_seqlens(grids), get_vision_position_ids(grids, self.merge_size)
-        return {"position_ids": positions, "cu_seqlens": bounds, "max_seqlen": longest_run(bounds)}
+        """Computes on the host the indices that the tower would derive from `grids`, [images, 3].
 
-    def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **stand_ins: nn.Module) -> Any:
-        """The stock forward, with some children replaced."""
+        On the device, that would take several synchronisations.
+        """
+        bounds, positions = get_vision_cu_seqlens(grids), get_vision_position_ids(grids, self.merge_size)
+        return {"position_ids": positions, "cu_seqlens": bounds, "max_seqlen": max_seqlen(bounds)}
+
+    def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **replacements: nn.Module) -> Any:
+        """Runs the tower's own forward, with some of its children replaced."""
         tower: Any = self.tower(model)
         if not _has_fast_convolution(pixels, grids):
-            stand_ins["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
-        tower, grid_thw = _with_children(tower, **stand_ins), torch.tensor(grids)
+            replacements["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
+        tower, grid_thw = _with_children(tower, **replacements), torch.tensor(grids)
         indices = self.tower_indices(tower, grid_thw)
         for name, value in indices.items():
             # Without flash attention, each block reads the bounds on the host.

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: one merger after a tower with window attention."""
+"""Qwen2.5-VL, whose vision tower has window attention and one merger."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ from workers.models.attention.packed import AttentionLayout
 from workers.models.engine_inputs import EngineQuirks, ImageInputs
 from workers.models.families.base import Grid, Piece, decode_row
 from workers.models.families.dims import VisionDims
-from workers.models.families.qwen import JoinPatches, QwenFamily, longest_run
+from workers.models.families.qwen import JoinPatches, QwenFamily, max_seqlen
 
 
 class Qwen25VL(QwenFamily):
@@ -30,12 +30,12 @@ class Qwen25VL(QwenFamily):
         )
 
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
-        """One run, whose time positions follow the clock."""
+        """Keeps a video as one input, whose time positions are proportional to seconds."""
         time_step = self.config.vision_config.tokens_per_second * processed["second_per_grid_ts"][index]
         return [Piece(video.pixels, video.grid, float(time_step), is_video=True)]
 
     def weight_name(self, stored: str) -> str:
-        """The published checkpoints predate the split into `visual` and `language_model`."""
+        """Converts the names in the published files, which predate `model.visual` and `model.language_model`."""
         name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", stored)
         return f"model.{name}" if name.startswith("visual.") else name
 
@@ -44,11 +44,11 @@ class Qwen25VL(QwenFamily):
 
     def tower_indices(self, tower: Any, grids: Tensor) -> dict[str, Any]:
         order, bounds = get_vision_window_index(grids, self.merge_size, tower.window_size, tower.patch_size)
-        windows = {"window_index": order, "cu_window_seqlens": bounds, "max_window_seqlen": longest_run(bounds)}
+        windows = {"window_index": order, "cu_window_seqlens": bounds, "max_window_seqlen": max_seqlen(bounds)}
         return super().tower_indices(tower, grids) | windows
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
-        # Not `last_hidden_state`: the tower undoes its window order only after the merger.
+        # `last_hidden_state` would not do, since the tower undoes its window order only after the merger.
         return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]
 
     def run_decoder(

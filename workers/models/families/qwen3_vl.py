@@ -1,4 +1,4 @@
-"""Qwen3-VL, dense and MoE: DeepStack adds taps of the tower to the first decoder layers' outputs.
+"""Qwen3-VL, dense and MoE. DeepStack adds features from inside the tower to the first decoder layers' outputs.
 
 The MoE differs only inside its decoder layers, which run as Transformers built them.
 """
@@ -26,7 +26,7 @@ class Qwen3VL(QwenFamily):
         return replace(super().vision, deepstack_features=len(self.config.vision_config.deepstack_visual_indexes))
 
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:
-        """A run for each pair of frames; the processor writes its time before it, as text."""
+        """Makes each pair of frames an input of its own. The processor writes its timestamp before it, as text."""
         frames, height, width = video.grid
         return [Piece(pixels, (1, height, width), is_video=True) for pixels in video.pixels.chunk(frames)]
 
@@ -34,7 +34,10 @@ class Qwen3VL(QwenFamily):
         return 1000, 1000
 
     def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:
-        """The published experts are [experts, in, out]. One of a layer's two tensors may be square, never both."""
+        """Detects experts that are stored as [experts, in, out], as the published ones are.
+
+        One of a layer's two expert tensors may be square, but never both, so the shapes of both are checked.
+        """
         layer, is_expert, _ = name.partition(".experts.")
         if not is_expert:
             return False
@@ -56,8 +59,8 @@ class Qwen3VL(QwenFamily):
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         join = JoinPatches(self.merge_size**2)
-        taps = nn.ModuleList([join] * self.vision.deepstack_features)
-        output = self.call_tower(model, pixels, grids, merger=join, deepstack_merger_list=taps)
+        joins = nn.ModuleList([join] * self.vision.deepstack_features)
+        output = self.call_tower(model, pixels, grids, merger=join, deepstack_merger_list=joins)
         return [output.pooler_output, *output.deepstack_features]
 
     def run_decoder(

@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3): square tiles, a connector outside the tower, and plain positions."""
+"""SmolVLM (Idefics3), which has square tiles, a connector outside the vision tower, and one axis of positions."""
 
 import logging
 import math
@@ -43,7 +43,11 @@ class SmolVLM(Family):
         return self.config.scale_factor
 
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
-        """Up to one tile's area, an image becomes one smaller tile; above it, a square of whole tiles at most."""
+        """Sets the size and the number of tiles so that an image stays within `max_pixels`.
+
+        Up to one tile's area, an image becomes one smaller tile. Above that, it becomes at most a square of whole
+        tiles.
+        """
         if min_pixels:
             raise ConfigError("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
         if not max_pixels:
@@ -61,7 +65,7 @@ class SmolVLM(Family):
         images.do_image_splitting = side // tile > 1
         processor.image_seq_len = (tile // token_side) ** 2
 
-    def vision_inputs(self, processed: Any, kinds: list[str]) -> list[Piece]:
+    def vision_inputs(self, processed: Any, modalities: list[str]) -> list[Piece]:
         tiles = processed["pixel_values"][0]  # [tiles, channels, side, side]
         side = tiles.shape[-1] // self.vision.patch_size
         return [Piece(tile, (1, side, side)) for tile in tiles.split(1)]

@@ -1,4 +1,4 @@
-"""Random checkpoints of the Qwen families, with real processors, made offline."""
+"""Writes small Qwen models with random weights and real processors, without any download."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,8 @@ _CHAT_TEMPLATE = (
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a random model."""
+
     hidden: int = 128
     layers: int = 3
     heads: int = 4
@@ -40,13 +42,13 @@ class Shape:
     deepstack_blocks: tuple[int, ...] = (0, 1)
     vocabulary: int = 320
     max_image_tokens: int = 64
-    # Large on purpose: near zero, wrong positions and swapped images barely change the output.
+    # This is large, since with weights near zero, wrong positions and swapped images barely change the output.
     initial_scale: float = 0.1
     phrases: tuple[str, ...] = ()  # Each becomes one token, after the 263 of bytes and special tokens.
 
 
 def write_random_checkpoint(folder: Path, name: str, shape: Shape) -> None:
-    """`name` is one of `NAMES`. The same arguments give the same weights."""
+    """Writes a model and its processor. `name` is one of `NAMES`. The same arguments give the same weights."""
     vocabulary = {token: index for index, token in enumerate(sorted(ByteLevel.alphabet()) + _SPECIAL_TOKENS)}
     config = _model_config(name, shape, vocabulary)
     with torch.random.fork_rng(devices=[]):
@@ -91,7 +93,7 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
         "vision_end_token_id": vocabulary["<|vision_end|>"],
     }
     if name == "tiny_qwen25vl":
-        # Windows of 2 x 2 tokens, so that even small images are reordered.
+        # The windows have 2 x 2 tokens, so that even small images are reordered.
         vision.update(fullatt_block_indexes=[shape.vision_blocks - 1], window_size=56)
         return transformers.Qwen2_5_VLConfig(**common)
     text.update(head_dim=head_dim, rope_parameters={**rope, "mrope_interleaved": True})

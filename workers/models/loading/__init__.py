@@ -1,1 +1,1 @@
-"""Reads pretrained checkpoints, and builds models from them, with or without LoRA."""
+"""Reads pretrained models, and builds a role's model from one, with or without LoRA."""

@@ -1,4 +1,4 @@
-"""What a role's model is made from: a checkpoint, adapters if any, and a choice of what trains."""
+"""Builds a role's model from a pretrained model, its LoRA adapters if any, and the choice of what trains."""
 
 import re
 from typing import TYPE_CHECKING, Any
@@ -16,23 +16,28 @@ VALUE_HEAD = "value_head"
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Under Transformers' names, and adapters under those of a PEFT file. A tied weight comes once."""
-    return {_plain(name): weight for name, weight in model.named_parameters()}
+    """Returns the parameters by their Transformers names, and adapters by their names in a PEFT file.
+
+    A tied weight appears once.
+    """
+    return {_without_peft_wrappers(name): weight for name, weight in model.named_parameters()}
 
 
-def _plain(name: str) -> str:
+def _without_peft_wrappers(name: str) -> str:
     return re.sub(r"\.base_layer(?=\.)|(?<=\.lora_[AB])\.default", "", name)
 
 
 class ModelBuilder:
+    """Builds a model without weights, and reads each weight's initial value on demand."""
+
     def __init__(
-        self, config: ModelConfig, seed: int, is_critic: bool = False, checkpoint: PretrainedCheckpoint | None = None
+        self, config: ModelConfig, seed: int, is_critic: bool = False, pretrained: PretrainedCheckpoint | None = None
     ) -> None:
         self.config = config
         self.seed = seed
         self.is_critic = is_critic
         self.key = "critic.model" if is_critic else "actor_rollout_ref.model"
-        self.pretrained = checkpoint or PretrainedCheckpoint(config.path, f"{self.key}.path")
+        self.pretrained = pretrained or PretrainedCheckpoint(config.path, f"{self.key}.path")
         self.adapters: Adapters | None = None
         if config.uses_lora:
             from workers.models.loading import lora  # PEFT takes seconds to import.
@@ -40,7 +45,7 @@ class ModelBuilder:
             self.adapters = lora.Adapters(config, self.pretrained.family, self.key)
 
     def empty_model(self) -> Any:
-        """Its weights are on the meta device, and require gradients if they train."""
+        """Builds the model with its weights on the meta device. Those that train require gradients."""
         model = self.pretrained.empty_model()
         for part, weights in self.pretrained.family.parts(model).items():
             for weight in weights:
@@ -52,11 +57,11 @@ class ModelBuilder:
             model.add_module(VALUE_HEAD, nn.Linear(self.pretrained.family.decoder.hidden_size, 1, device="meta"))
         return model
 
-    def read(self, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
-        """Some rows of a weight's starting value."""
+    def read(self, name: str, shape: torch.Size, first_axis: slice = slice(None)) -> Tensor:
+        """Returns a slice of a weight's initial value."""
         if self.adapters and ".lora_" in name:
-            return self.adapters.initial(name, shape, self.seed)[rows]
+            return self.adapters.initial(name, shape, self.seed)[first_axis]
         if name.startswith(VALUE_HEAD):
-            # From zero, the first advantages are the rewards rather than noise.
-            return torch.zeros(shape)[rows]
-        return self.pretrained.weights.read(name, rows)
+            # With a head of zeros, the first advantages are the rewards rather than noise.
+            return torch.zeros(shape)[first_axis]
+        return self.pretrained.weights.read(name, first_axis)

@@ -1,4 +1,4 @@
-"""LoRA through PEFT: which layers get adapters, how those start, and the model without them."""
+"""LoRA through PEFT: chooses the adapted layers, initialises or loads the adapters, and switches them off."""
 
 import contextlib
 import copy
@@ -34,8 +34,10 @@ _UNSUPPORTED = (
 
 
 class Adapters:
+    """A model's LoRA adapters, either new or loaded from `lora_adapter_path`."""
+
     def __init__(self, config: ModelConfig, family: Family, key: str) -> None:
-        """`key` is the config section to blame."""
+        """Reads the stored adapter's settings, if there is one. `key` is the config section that errors name."""
         self.config = config
         self.family = family
         self.key = key
@@ -47,7 +49,7 @@ class Adapters:
         self.settings.lora_dropout = 0.0
 
     def add_to(self, model: Any) -> None:
-        """Afterwards only the adapters require gradients."""
+        """Injects the adapters into the model. Afterwards only they require gradients."""
         part_of = {id(weight): part for part, weights in self.family.parts(model).items() for weight in weights}
         head = model.get_output_embeddings()
         excluded = self.config.exclude_modules
@@ -68,7 +70,10 @@ class Adapters:
         peft.inject_adapter_in_model(self.settings, model, _ADAPTER, low_cpu_mem_usage=True)
 
     def initial(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """PEFT's default distribution, drawn by name so that the layout does not matter."""
+        """Returns an adapter weight's initial value: the stored one, or a draw from PEFT's default distribution.
+
+        The draw is seeded by the weight's name, so it does not depend on how the model is sharded.
+        """
         if self.stored:
             return self.stored.read(name)
         if ".lora_B." in name:
@@ -78,24 +83,25 @@ class Adapters:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
     def scales(self, model: nn.Module) -> dict[str, float]:
-        """By adapted layer: merging adds B @ A, times this, to its weight."""
+        """Returns each adapted layer's scale. Merging adds `scale * B @ A` to the layer's weight."""
         return {name: layer.scaling[_ADAPTER] for name, layer in _adapted_layers(model).items()}
 
     def save_settings(self, model: nn.Module, folder: Path) -> None:
-        """With the layers as a list, which every reader of adapters takes."""
+        """Writes adapter_config.json, with the target modules as a list, which every reader of adapters accepts."""
         settings = copy.copy(self.settings)
         settings.target_modules = list(_adapted_layers(model))
         settings.save_pretrained(str(folder))
 
     def _open(self, folder: Path) -> None:
+        """Opens a stored adapter, and refuses one that is not plain LoRA."""
         key = f"{self.key}.lora_adapter_path"
         try:
             self.stored = StoredWeights([folder / ADAPTER_FILE], self.family, ADAPTER_PREFIX)
             (folder / "adapter_config.json").stat()  # Without it, PEFT would ask the hub.
             settings: Any = peft.PeftConfig.from_pretrained(str(folder))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-            kind = ConfigError if folder.exists() else ResourceUnavailable
-            raise kind(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
+            error_type = ConfigError if folder.exists() else ResourceUnavailable
+            raise error_type(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
         if not isinstance(settings, peft.LoraConfig):
             raise ConfigError(f"{folder} is not a LoRA adapter. Merge it into the model, and remove {key}.")
         extras = [name for name in _UNSUPPORTED if getattr(settings, name, None)]
@@ -109,21 +115,25 @@ class Adapters:
             raise ConfigError(f"{folder} has rank {settings.r}. Set {self.key}.lora_rank to that, or remove it.")
         for name in ("rank_pattern", "alpha_pattern"):
             setattr(
-                settings, name, {self.family.weight_name(layer): own for layer, own in getattr(settings, name).items()}
+                settings,
+                name,
+                {self.family.weight_name(layer): value for layer, value in getattr(settings, name).items()},
             )
         self.settings = settings
         self.settings.inference_mode = False
 
     def _stored_targets(self, stored: StoredWeights, candidates: list[str]) -> list[str]:
+        """Returns the layers that the stored adapter changes, all of which must be among the candidates."""
         targets = sorted({name.partition(".lora_")[0] for name in stored.shapes})
-        for stranger in sorted({*targets} - {*candidates}):
+        for unknown in sorted({*targets} - {*candidates}):
             raise ConfigError(
-                f"The adapter {self.config.lora_adapter_path} changes {stranger}, which is frozen, or no linear layer "
+                f"The adapter {self.config.lora_adapter_path} changes {unknown}, which is frozen, or no linear layer "
                 f"of {self.config.path} that can take one. Use the adapter's own base, and freeze none of its parts."
             )
         return targets
 
     def _chosen_targets(self, candidates: list[str]) -> list[str]:
+        """Returns the candidates that `target_modules` and `exclude_modules` select."""
         wanted, excluded = self.config.target_modules, self.config.exclude_modules
         is_all = wanted in ("all-linear", ["all-linear"])
         for pattern in [] if is_all else map(str, wanted) if isinstance(wanted, list) else [wanted]:
@@ -140,7 +150,7 @@ class Adapters:
 
 
 def _matches(name: str, pattern: str | list[str] | None) -> bool:
-    """As in PEFT, but that a lone word is an ending too."""
+    """Matches a layer's name as PEFT does, except that a single string may also be a name's ending."""
     if isinstance(pattern, str):
         return bool(re.fullmatch(pattern, name)) or _matches(name, pattern.split(","))
     return any(f".{name}".endswith(f".{ending}") for ending in pattern or [])
@@ -148,7 +158,10 @@ def _matches(name: str, pattern: str | list[str] | None) -> bool:
 
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """By their scale. PEFT's own switch also flips `requires_grad`, which FSDP reads once and remembers."""
+    """Switches the adapters off, by setting their scale to zero.
+
+    PEFT's own switch also flips `requires_grad`, which FSDP reads once and remembers.
+    """
     layers = _adapted_layers(model).values()
     before = [layer.scaling for layer in layers]
     for layer in layers:

@@ -1,4 +1,4 @@
-"""A role's model without its weights: what the driver needs in order to check, synchronise and save it."""
+"""A role's model on the meta device, which the driver uses to check, synchronise and save the real one."""
 
 from collections import defaultdict
 
@@ -9,16 +9,21 @@ from workers.models.loading.builder import VALUE_HEAD, ModelBuilder, named_weigh
 
 
 class MetaModel:
+    """A model without weights, with the shapes of its tensors and the names of those that train."""
+
     def __init__(self, builder: ModelBuilder) -> None:
         self.builder = builder
-        with torch.device("meta"):  # Or a laptop would have to reserve each tensor of a 235B model for a moment.
+        with torch.device("meta"):  # Otherwise each tensor would be allocated for a moment, even a 235B model's.
             self.model = builder.empty_model()
         weights = named_weights(self.model)
         self.shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         self.trained = [name for name, weight in weights.items() if weight.requires_grad]
 
     def check_weights(self) -> None:
-        """Downloads the weights, and reads little of them. Transformers would fill a missing one with noise."""
+        """Raises ConfigError if the files lack a tensor, which Transformers would fill with random values.
+
+        It downloads the weights if need be, but reads little more than their headers.
+        """
         builder, path = self.builder, self.builder.config.path
         stored = builder.pretrained.weights.shapes
         wanted = {name: shape for name, shape in self.shapes.items() if not name.startswith(VALUE_HEAD)}
@@ -34,11 +39,12 @@ class MetaModel:
         self._check_ties()
 
     def _check_ties(self) -> None:
-        stored, names_of = self.builder.pretrained.weights, defaultdict(list)
+        """Raises ConfigError if the config ties two tensors that the files store with different values."""
+        stored, names_by_weight = self.builder.pretrained.weights, defaultdict(list)
         for name, weight in self.model.named_parameters(remove_duplicate=False):
             if name in stored.shapes:
-                names_of[id(weight)].append(name)
-        for first, second in (names for names in names_of.values() if len(names) == 2):
+                names_by_weight[id(weight)].append(name)
+        for first, second in (names for names in names_by_weight.values() if len(names) == 2):
             if not torch.equal(stored.read(first, slice(64)), stored.read(second, slice(64))):
                 raise ConfigError(
                     f"{self.builder.config.path} ties {first} to {second}, but stores different values for them. "

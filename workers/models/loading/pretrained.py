@@ -1,4 +1,4 @@
-"""Finds a Hugging Face checkpoint, checks that it is one we can train, and opens its parts."""
+"""Finds or downloads a pretrained Hugging Face model, and opens its config, processor and weights."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 class _DownloadProgress(tqdm):
-    """Counts arriving bytes as progress: another node's download may take longer than start-up may be quiet."""
+    """Reports arriving bytes to the watchdog as progress, since a download may outlast the start-up timeout."""
 
     def update(self, n: float | None = 1) -> Any:
         if n:
@@ -33,7 +33,10 @@ class _DownloadProgress(tqdm):
 
 
 class PretrainedCheckpoint:
-    """Opening one reads its config only, so an unsupported model is refused before its weights download."""
+    """A pretrained model's folder.
+
+    Opening it reads only the config, so an unsupported model is refused before its weights are downloaded.
+    """
 
     def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
         self.path = path
@@ -49,6 +52,7 @@ class PretrainedCheckpoint:
         return self.family.config
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
+        """Loads the processor, and sets the limits on an image's size in it."""
         try:
             processor = self.family.load_processor(self.folder)
         except (OSError, ValueError, ImportError) as error:
@@ -62,7 +66,7 @@ class PretrainedCheckpoint:
         return processor
 
     def empty_model(self) -> Any:
-        """The stock model with its weights on the meta device. Its buffers, which no file holds, are real."""
+        """Builds the model with its weights on the meta device. Its buffers, which no file holds, are real."""
 
         def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
             return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
@@ -72,7 +76,7 @@ class PretrainedCheckpoint:
 
     @functools.cached_property
     def weights(self) -> StoredWeights:
-        """Downloads them if need be."""
+        """The model's safetensors files, which are downloaded on first use."""
         folder = self._fetch(["*.safetensors"])
         index = folder / "model.safetensors.index.json"
         try:
@@ -94,10 +98,11 @@ class PretrainedCheckpoint:
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
+        """The fingerprints of config.json and of the weight files, by file name."""
         return {file.name: fingerprint(file) for file in (self.folder / "config.json", *self.weights.files)}
 
     def has_files(self, fingerprints: dict[str, str]) -> bool:
-        """By their contents, whatever they are called now."""
+        """Returns whether the model's files have these fingerprints, whatever the files are called."""
         return sorted(self.fingerprints.values()) == sorted(fingerprints.values())
 
     @property
@@ -105,6 +110,7 @@ class PretrainedCheckpoint:
         return self.family.stop_tokens(self.folder)
 
     def _fetch(self, patterns: list[str]) -> Path:
+        """Returns the model's folder. For a hub id, it first downloads the files that match the patterns."""
         if os.path.isdir(self.path):
             return Path(self.path)
         if os.path.isabs(self.path) or self.path.count("/") != 1:

@@ -1,4 +1,4 @@
-"""Reads parts of tensors from safetensors files, under the names and in the layout that they have in memory."""
+"""Reads slices of tensors from safetensors files, under the names and in the axis order of the loaded model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,22 +8,25 @@ from torch import Tensor
 
 from workers.models.families.base import HEAD_WEIGHT, Family
 
-# PEFT's file, and what it puts before each name there.
+# PEFT's file name, and the prefix of each tensor's name in that file.
 ADAPTER_FILE, ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."
 
 
 def adapter_names(layer: str) -> list[str]:
+    """Returns the names of a layer's two LoRA matrices, A and B."""
     return [f"{layer}.lora_{half}.weight" for half in "AB"]
 
 
 def merge_adapter(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """[out, in], [rank, in] and [out, rank] -> fp32 [out, in]."""
+    """Returns `weight + scale * up @ down` in fp32. The shapes are [out, in], [out, rank] and [rank, in]."""
     return weight.float().addmm(up.float(), down.float(), alpha=scale)
 
 
 class StoredWeights:
+    """An index of the tensors in some safetensors files."""
+
     def __init__(self, files: Sequence[Path], family: Family, prefix: str = "") -> None:
-        """Reads the headers only. `prefix` is dropped from the names that have it."""
+        """Reads only the files' headers. `prefix` is removed from the names that have it."""
         self.files = files
         self.places: dict[str, tuple[Path, str]] = {}  # Each tensor's file, and its name there.
         stored_shapes = {}
@@ -42,9 +45,12 @@ class StoredWeights:
             for name, shape in stored_shapes.items()
         }
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        """A view of the mapped file. Each call maps it anew, so that pages leave memory with the tensor."""
+    def read(self, name: str, first_axis: slice = slice(None)) -> Tensor:
+        """Returns a slice of a tensor, as a view of the memory-mapped file.
+
+        Each call maps the file anew, so that its pages leave memory together with the returned tensor.
+        """
         file, stored = self.places[name]
         with safe_open(file, "pt") as opened:
-            tensor = opened.get_tensor(stored)[rows]
+            tensor = opened.get_tensor(stored)[first_axis]
         return tensor.mT if name in self.transposed else tensor

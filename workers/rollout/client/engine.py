@@ -1,4 +1,4 @@
-"""vLLM or SGLang as a rank sees it: a process beside the rank, which sleeps, wakes and takes weights on demand."""
+"""The engine client, which drives vLLM or SGLang in a child process of the rank."""
 
 import json
 import os
@@ -31,7 +31,7 @@ from workers.specs.model import ModelSpec
 
 @dataclass(frozen=True)
 class EngineJob:
-    """What the driver has worked out from the model, the data and the layout."""
+    """The engine's settings that the driver derives from the model, the data and the layout."""
 
     shapes: Shapes
     adapter: Adapter | None
@@ -41,37 +41,42 @@ class EngineJob:
     reports_experts: bool
     longest_prompt: int
     max_model_len: int
-    sleep_level: int  # 0: it never sleeps.
+    sleep_level: int  # At 0, the engine never sleeps.
     ranks_per_node: int
 
 
 class EngineClient(Engine):
+    """An `Engine` that starts vLLM or SGLang, sends it weights and requests, and makes it sleep and wake."""
+
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, config: RolloutConfig, job: EngineJob) -> None:
         super().__init__(worker_process, spec, job.shapes)
         self.job = job
-        kind, checkpoint = KINDS[config.name], spec.builder().pretrained
-        kind.check_installed(config.python, self.device.kind)
-        self.name, self.family = config.name, checkpoint.family
+        capabilities, pretrained = KINDS[config.name], spec.builder().pretrained
+        capabilities.check_installed(config.python, self.device.kind)
+        self.name, self.family = config.name, pretrained.family
         self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
-        self._takes_calls = kind.one_process_per_rank or self.replica.is_first
-        # vllm-ascend draws for each seeded response with a kernel of its own, at every token.
+        self._takes_calls = capabilities.one_process_per_rank or self.replica.is_first
+        # With a seed per response, vllm-ascend would launch one kernel per response at every token.
         self.shares_one_stream = self.device.kind == "npu"
-        self._packer = BucketWriter()
-        self._asleep: set[str] = set()  # Of `weights` and `cache`.
+        self._writer = BucketWriter()
+        self._asleep: set[str] = set()  # It may hold "weights" and "cache".
         self._is_loading = False
         self._adapter: dict[str, Tensor] = {}
         self._adapter_folder: Path | None = None
         self.process: EngineProcess | None = None
-        if kind.one_process_per_rank or self.replica.is_first_on_node:
-            folder = model_folder(checkpoint, job.pixel_limits, job.stop_tokens[0])
+        if capabilities.one_process_per_rank or self.replica.is_first_on_node:
+            folder = model_folder(pretrained, job.pixel_limits, job.stop_tokens[0])
             environment = engine_environment(
-                kind, worker_process.address, self.replica.seat.meeting_url, sleeps=bool(job.sleep_level)
+                capabilities,
+                worker_process.address,
+                self.replica.replica_rank.rendezvous_url,
+                sleeps=bool(job.sleep_level),
             )
             if variable := HARDWARE[self.device.kind].visible_variable:
                 environment[variable] = ",".join(self.replica.devices_here)
-            self.process = EngineProcess(kind, config.python, environment)
+            self.process = EngineProcess(capabilities, config.python, environment)
             try:
-                self.process.call("start", self._setup(folder, spec, config), self.replica.seat)
+                self.process.call("start", self._server_config(folder, spec, config), self.replica.replica_rank)
             except BaseException:
                 self.process.close()
                 raise
@@ -82,17 +87,17 @@ class EngineClient(Engine):
         super().wake_up()
         self._wake("weights")
         if self._is_loading:
-            self._packer.release()
+            self._writer.release()
             self._call("finish_loading", self._write_adapter())
             self._is_loading = False
         self._wake("cache")
 
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        pixels = self._share_pixels(prompts)
+        pixels = self._write_pixels(prompts)
         if not (prompts and self._takes_calls):
             return []
         stops = [] if sampling.ignore_eos else self.job.stop_tokens
-        decoding = SamplingOptions(
+        options = SamplingOptions(
             sampling.temperature,
             sampling.top_k,
             sampling.top_p,
@@ -101,10 +106,10 @@ class EngineClient(Engine):
             self.shares_one_stream,
         )
         requests = [request_for(prompt, sampling, self.family, self.name) for prompt in prompts]
-        answers = self._call("generate", requests, decoding, pixels)
-        self._packer.release()  # The seats run in step, so by now each has mapped the pixels.
-        groups = [responses_from(own, prompt, stops) for own, prompt in zip(answers, prompts, strict=True)]
-        return groups if self.replica.is_first else []
+        completions = self._call("generate", requests, options, pixels)
+        self._writer.release()  # The replica's processes run in lockstep, so by now each has mapped the pixels.
+        outputs = [responses_from(group, prompt, stops) for group, prompt in zip(completions, prompts, strict=True)]
+        return outputs if self.replica.is_first else []
 
     def release_device(self) -> None:
         if not self.job.sleep_level or self._asleep:
@@ -117,19 +122,22 @@ class EngineClient(Engine):
 
     def close(self) -> None:
         super().close()
-        self._packer.release()
+        self._writer.release()
         self._remove_adapter()
         if self.process:
             self.process.close()
 
-    def _share_pixels(self, prompts: list[Prompt]) -> IpcBucket | None:
-        """One rank on each of the replica's nodes fetches them, for all the engine's processes there."""
-        own = None
+    def _write_pixels(self, prompts: list[Prompt]) -> IpcBucket | None:
+        """Writes the prompts' pixels to shared memory, and returns the bucket on this rank's node.
+
+        One rank on each of the replica's nodes does so, for all the engine's processes there.
+        """
+        bucket = None
         if self.replica.is_first_on_node and self._takes_calls:
             images = {image.key: image for prompt in prompts for image in prompt.images}
-            own = self._packer.pack_bytes({key: image.pixels.get() for key, image in images.items()})
-        seat = self.replica.seat
-        return self.replica.gather(own)[seat.index - seat.index % seat.per_node]
+            bucket = self._writer.pack_bytes({key: image.pixels.get() for key, image in images.items()})
+        replica_rank = self.replica.replica_rank
+        return self.replica.gather(bucket)[replica_rank.index - replica_rank.index % replica_rank.per_node]
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
         self._wake("weights")
@@ -141,10 +149,13 @@ class EngineClient(Engine):
             for name in bucket.keys() - weights.keys():
                 self._adapter[ADAPTER_PREFIX + name] = bucket[name].to("cpu", copy=True)
         if weights:
-            self._call("load", self.replica.gather(self._packer.pack(weights)))
+            self._call("load", self.replica.gather(self._writer.pack(weights)))
 
     def _wake(self, part: str) -> None:
-        """The cache wakes only once the buckets are gone, so that the two never add up."""
+        """Wakes the "weights" or the "cache", if that part is asleep.
+
+        The KV cache is woken only after the weight buckets are freed, so that the two never take memory at once.
+        """
         if part in self._asleep:
             self.device.release_memory()
             self.replica.gather(None)
@@ -152,7 +163,10 @@ class EngineClient(Engine):
             self._asleep.remove(part)
 
     def _write_adapter(self) -> str | None:
-        """Under the same path on each of the replica's nodes, which may or may not share a disk."""
+        """Writes the LoRA adapter as a PEFT folder, and returns its path, or None if there is no adapter.
+
+        The path is the same on each of the replica's nodes, which may or may not share a disk.
+        """
         if not (adapter := self.job.adapter):
             return None
 
@@ -173,9 +187,10 @@ class EngineClient(Engine):
             shutil.rmtree(self._adapter_folder, ignore_errors=True)
 
     def _call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the engine's server. It does nothing on a rank that takes no calls."""
         return self.process.call(method, *arguments) if self.process and self._takes_calls else None
 
-    def _setup(self, folder: Path, spec: ModelSpec, config: RolloutConfig) -> ServerConfig:
+    def _server_config(self, folder: Path, spec: ModelSpec, config: RolloutConfig) -> ServerConfig:
         decoder, quirks = self.family.decoder, self.family.engine_quirks(self.name)
         assert quirks, "The job's checks refuse a model that the engine lacks."
         return ServerConfig(

@@ -1,4 +1,4 @@
-"""The folder that vLLM and SGLang open as the model: its config and the trainer's own processor."""
+"""Writes the folder that vLLM and SGLang open as the model. It has a config and the trainer's processor."""
 
 import hashlib
 import json
@@ -10,11 +10,14 @@ from workers.models.loading.pretrained import PretrainedCheckpoint
 
 
 def model_folder(
-    checkpoint: PretrainedCheckpoint, pixel_limits: tuple[int | None, int | None], stop_token: int
+    pretrained: PretrainedCheckpoint, pixel_limits: tuple[int | None, int | None], stop_token: int
 ) -> Path:
-    """Without the checkpoint's sampling defaults. Its name repeats, so the engines' compile caches hit."""
-    processor = checkpoint.load_processor(*pixel_limits)
-    config = checkpoint.family.engine_config(json.loads((checkpoint.folder / "config.json").read_bytes()), stop_token)
+    """Returns the folder, and writes it if need be. It has no weights, nor the model's sampling defaults.
+
+    The same contents always get the same path, so that the engines' compile caches hit.
+    """
+    processor = pretrained.load_processor(*pixel_limits)
+    config = pretrained.family.engine_config(json.loads((pretrained.folder / "config.json").read_bytes()), stop_token)
     tokenizer = processor.tokenizer.backend_tokenizer.to_str()
     contents = (
         config,

@@ -1,4 +1,4 @@
-"""A rank's handle on its engine's process."""
+"""Starts an engine's child process, and calls its methods through a pipe."""
 
 import contextlib
 import multiprocessing
@@ -23,32 +23,42 @@ _START = (
 )
 
 
-def engine_environment(kind: EngineCapabilities, address: str, meeting_url: str, sleeps: bool) -> dict[str, str]:
-    """Offline, on the node's own address, and a client of the store that its rank keeps."""
+def engine_environment(
+    capabilities: EngineCapabilities, address: str, rendezvous_url: str, sleeps: bool
+) -> dict[str, str]:
+    """Returns the environment of an engine's process.
+
+    The engine stays offline, uses the node's address, and joins the rendezvous store that the replica's first rank
+    hosts.
+    """
     variables = {"VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
-    variables |= {**kind.default_environment, **os.environ}
-    variables.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # It is Megatron's, and would make all streams take turns.
+    variables |= {**capabilities.default_environment, **os.environ}
+    variables.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # Megatron sets it, and it would serialise all CUDA streams.
     variables |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
-    if (store := urlsplit(meeting_url)).hostname:  # Without all three, the first seat would open the port again.
+    if (
+        store := urlsplit(rendezvous_url)
+    ).hostname:  # Without all three, the engine's rank 0 would bind the port again.
         variables |= {
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "MASTER_ADDR": store.hostname,
             "MASTER_PORT": str(store.port),
         }
-    return allocator.allocator_environment(variables, sleeps) | kind.environment
+    return allocator.allocator_environment(variables, sleeps) | capabilities.environment
 
 
 class EngineProcess:
-    def __init__(self, kind: EngineCapabilities, python: str | None, environment: dict[str, str]) -> None:
-        self.label = kind.label
-        self._connection, theirs = multiprocessing.Pipe()
+    """A handle on an engine's process, which ends when this process does."""
+
+    def __init__(self, capabilities: EngineCapabilities, python: str | None, environment: dict[str, str]) -> None:
+        self.label = capabilities.label
+        self._connection, child_connection = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         python = shutil.which(python or sys.executable) or python or sys.executable
         # The engines compile kernels with the `ninja` of their own environment.
         path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
-        with theirs, lifeline:
-            descriptors = (theirs.fileno(), lifeline.fileno())
-            arguments = (Path(__file__).parents[3], f"workers.rollout.servers.{kind.name}_server", *descriptors)
+        with child_connection, lifeline:
+            descriptors = (child_connection.fileno(), lifeline.fileno())
+            arguments = (Path(__file__).parents[3], f"workers.rollout.servers.{capabilities.name}_server", *descriptors)
             self._process = subprocess.Popen(
                 [python, "-P", "-c", _START, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -59,6 +69,7 @@ class EngineProcess:
         self.pid = self._process.pid
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the server, and returns its result or raises its error."""
         try:
             self._connection.send_bytes(pickle.dumps((method, arguments)))
             result = pickle.loads(self._connection.recv_bytes())
@@ -73,7 +84,7 @@ class EngineProcess:
         return result
 
     def close(self) -> None:
-        """Ends it and its children."""
+        """Kills the process and its children."""
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Which ranks share one replica of an engine, and in what order."""
+"""Groups a pool's ranks into the tensor-parallel replicas of an engine."""
 
 from workers.cluster.group import T
 from workers.rank import RankContext
@@ -6,27 +6,27 @@ from workers.rollout.servers.messages import ReplicaRank
 
 
 class Replica:
-    """All ranks of the pool make theirs together."""
+    """The replica that this rank belongs to. All ranks of the pool must construct theirs together."""
 
     def __init__(self, rank: RankContext, size: int, ranks_per_node: int) -> None:
         addresses, devices = zip(*rank.all_gather((rank.address(), rank.device.visible_id())), strict=True)
         first = rank.index // size * size
 
-        def place(index: int) -> tuple[int, int, str]:
-            """Ray deals out a node's devices in any order, and Ascend wants them listed in rising order."""
+        def device_order(index: int) -> tuple[int, int, str]:
+            """Sorts by node and device id. Ray assigns devices in any order, and Ascend needs them in rising order."""
             return index // ranks_per_node, len(devices[index]), devices[index]
 
         self.rank = rank
-        self.members = sorted(range(first, first + size), key=place)  # The pool's ranks, by seat.
+        self.members = sorted(range(first, first + size), key=device_order)  # Pool ranks, in the replica's order.
         node = rank.index // ranks_per_node
         self.devices_here = [devices[index] for index in self.members if index // ranks_per_node == node]
         self.is_first = rank.index == self.members[0]
-        own = rank.rendezvous.open(list(addresses[first : first + size])).url if self.is_first else ""
-        url = self.gather(own)[0]
-        self.seat = ReplicaRank(self.members.index(rank.index), size, size // len(self.devices_here), url)
-        self.is_first_on_node = self.seat.index % self.seat.per_node == 0
+        hosted_url = rank.rendezvous.open(list(addresses[first : first + size])).url if self.is_first else ""
+        url = self.gather(hosted_url)[0]
+        self.replica_rank = ReplicaRank(self.members.index(rank.index), size, size // len(self.devices_here), url)
+        self.is_first_on_node = self.replica_rank.index % self.replica_rank.per_node == 0
 
     def gather(self, value: T) -> list[T]:
-        """Each seat's value, once every rank of the pool has called."""
+        """Returns the values of this replica's ranks, in order. Every rank of the pool must call it."""
         values = self.rank.all_gather(value)
         return [values[index] for index in self.members]

@@ -1,4 +1,4 @@
-"""Replays the kernels of a decoding pass for as long as its shapes and memory stay the same."""
+"""Captures a decoding pass as a CUDA graph, and replays it while its shapes and memory stay the same."""
 
 from collections.abc import Callable
 
@@ -8,40 +8,47 @@ from conf.errors import RunFailure
 from workers.device import GraphCapturer, Tensors
 
 Forward = Callable[..., Tensors]
-# In relative norm. The kernels are the same, so anything beyond rounding is a value that the recording froze.
+# The limit on the relative error in norm. The kernels are the same, so anything beyond rounding comes from a
+# value that the capture froze.
 MAX_MISMATCH = 0.01
 
 
 class CudaGraphRunner:
-    def __init__(self, record: GraphCapturer) -> None:
-        self.record = record
+    """Runs a forward function through a CUDA graph, and checks one replay against the eager result."""
+
+    def __init__(self, capture: GraphCapturer) -> None:
+        self.capture = capture
         self.is_checked = False
         self._revision: object = None
-        self._recording: tuple[Callable[[], None], list[Tensor], Tensors] | None = None
+        self._graph: tuple[Callable[[], None], list[Tensor], Tensors] | None = None
 
     def __call__(self, revision: object, forward: Forward, *inputs: Tensor) -> Tensors:
-        """`forward(*inputs)`, which must bear being run twice. The next call overwrites the results."""
-        if revision != self._revision:  # The first pass runs as it is, and loads the kernels of its shapes.
-            self._revision, self._recording = revision, None
+        """Returns `forward(*inputs)`. The next call may overwrite the results.
+
+        The graph is captured anew whenever `revision` changes. Running `forward` twice must have the same effect as
+        once.
+        """
+        if revision != self._revision:  # The first pass runs eagerly, and loads the kernels of its shapes.
+            self._revision, self._graph = revision, None
             return forward(*inputs)
-        if self._recording is None:
-            held = [tensor.clone() for tensor in inputs]
-            replay, outputs = self.record(lambda: forward(*held))
-            self._recording = replay, held, outputs
+        if self._graph is None:
+            static_inputs = [tensor.clone() for tensor in inputs]
+            replay, outputs = self.capture(lambda: forward(*static_inputs))
+            self._graph = replay, static_inputs, outputs
             replay()
             return outputs
-        replay, held, outputs = self._recording
-        for own, tensor in zip(held, inputs, strict=True):
-            own.copy_(tensor)
+        replay, static_inputs, outputs = self._graph
+        for static_input, tensor in zip(static_inputs, inputs, strict=True):
+            static_input.copy_(tensor)
         replay()
         if not self.is_checked:
             _compare(outputs[0].float(), forward(*inputs)[0].float())
             self.is_checked = True
         return outputs
 
-    def forget(self) -> None:
-        """Before the weights move."""
-        self._revision = self._recording = None
+    def reset(self) -> None:
+        """Drops the graph. It must be called before the weights move in memory."""
+        self._revision = self._graph = None
 
 
 def _compare(replayed: Tensor, direct: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The native engine: Transformers' own modules, with a KV cache that knows about groups."""
+"""The native engine, which generates with Transformers' modules and a KV cache that holds each group's prompt once."""
 
 import itertools
 import logging
@@ -32,19 +32,22 @@ from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
 log = logging.getLogger(__name__)
 
-# Each costs a call of attention in every layer, and keeps its prompts until their last responses end.
-MAX_COHORTS = 4
-# Dropping rows costs a new recording, so under CUDA graphs it waits until this share of them has ended.
-IDLE_SHARE = 0.25
+# Each decode batch costs one attention call in every layer, and keeps its prompts until their last responses end.
+MAX_DECODE_BATCHES = 4
+# Dropping decode slots forces a new CUDA graph capture, so with graphs it waits until this fraction of them has ended.
+IDLE_FRACTION = 0.25
 
 
 def prepacks(spec: ModelSpec) -> bool:
-    """It costs a copy of the decoder's dense weights, which LoRA's small footprint would not hide."""
+    """Returns whether the engine keeps a copy of the decoder's dense weights in oneDNN's layout.
+
+    Under LoRA it does not, since the copy would be large next to the rest of the job.
+    """
     return can_prepack(spec.device) and not spec.config.uses_lora
 
 
 class NativeEngine(Engine):
-    """Each rank holds a whole model."""
+    """An `Engine` in the rank's own process. Each rank holds the whole model."""
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class NativeEngine(Engine):
         self.weights = named_weights(self.policy.model)
         super().__init__(worker_process, spec, {name: tuple(weight.shape) for name, weight in self.weights.items()})
         for weight in self.weights.values():
-            torch.utils.swap_tensors(weight, nn.Parameter(self._nothing(), requires_grad=False))
+            torch.utils.swap_tensors(weight, nn.Parameter(self._empty_tensor(), requires_grad=False))
         self.policy.to(self.device.kind)
         self.stop_tokens = torch.tensor(stop_tokens, dtype=torch.long, device=self.device.kind)
         self.cache_tokens = self._cache_tokens()
@@ -80,14 +83,14 @@ class NativeEngine(Engine):
                 "Raise actor_rollout_ref.rollout.gpu_memory_utilization, which is %g.",
                 config.gpu_memory_utilization,
             )
-        recorder = None if config.enforce_eager else self.device.graph_capturer(has_experts)
-        self.replayer = CudaGraphRunner(recorder) if recorder else None
+        capturer = None if config.enforce_eager else self.device.graph_capturer(has_experts)
+        self.graph_runner = CudaGraphRunner(capturer) if capturer else None
 
     def release_device(self) -> None:
         if self.config.free_cache_engine:
             self._missing = set(self.shapes)
             for weight in self.weights.values():
-                weight.data = self._nothing()
+                weight.data = self._empty_tensor()
 
     @torch.no_grad()
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
@@ -95,30 +98,30 @@ class NativeEngine(Engine):
             return self._generate(prompts, sampling)
 
     def _generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        """As responses end, further groups take their place, once there is room for half a full batch."""
-        begun = 0
-        cohorts: dict[int, DecodeBatch] = {}  # By their first prompt.
+        """Generates with continuous batching. Waiting groups join once there is room for half a full batch."""
+        started = 0
+        batches: dict[int, DecodeBatch] = {}  # By the index of their first prompt.
         results: dict[int, list[GenerationOutput]] = {}
-        while cohorts or begun < len(prompts):
-            waiting = prompts[begun : begun + self.config.max_num_seqs]
-            full = max(1, self._fitting(waiting, sampling, []))  # One group runs whatever the limits.
-            room = self._fitting(waiting, sampling, list(cohorts.values())) if cohorts else full
-            if len(cohorts) < MAX_COHORTS and 2 * room >= full:
-                cohorts[begun] = self._begin(waiting[:room], sampling)
-                begun += room
+        while batches or started < len(prompts):
+            waiting = prompts[started : started + self.config.max_num_seqs]
+            full = max(1, self._count_fitting(waiting, sampling, []))  # One group runs whatever the limits.
+            room = self._count_fitting(waiting, sampling, list(batches.values())) if batches else full
+            if len(batches) < MAX_DECODE_BATCHES and 2 * room >= full:
+                batches[started] = self._start_batch(waiting[:room], sampling)
+                started += room
             else:
-                self._extend(list(cohorts.values()), axes=len(prompts[0].positions))
+                self._decode_step(list(batches.values()), axes=len(prompts[0].positions))
             progress.tick()
-            for first in [first for first, cohort in cohorts.items() if not len(cohort)]:
-                results[first] = cohorts.pop(first).results()
-        if self.replayer:
-            self.replayer.forget()
+            for first in [first for first, batch in batches.items() if not len(batch)]:
+                results[first] = batches.pop(first).results()
+        if self.graph_runner:
+            self.graph_runner.reset()
         return [generated for first in sorted(results) for generated in results[first]]
 
-    def _fitting(self, prompts: list[Prompt], sampling: SamplingParams, cohorts: list[DecodeBatch]) -> int:
-        """How many of these groups can join the cohorts, within the limits on responses and on the cache."""
-        prompts = prompts[: max(0, self.config.max_num_seqs - sum(map(len, cohorts))) // sampling.n]
-        free = self.cache_tokens - sum(cohort.layout.tokens for cohort in cohorts)
+    def _count_fitting(self, prompts: list[Prompt], sampling: SamplingParams, batches: list[DecodeBatch]) -> int:
+        """Returns how many of these groups can join the running batches, within `max_num_seqs` and the KV cache."""
+        prompts = prompts[: max(0, self.config.max_num_seqs - sum(map(len, batches))) // sampling.n]
+        free = self.cache_tokens - sum(batch.layout.tokens for batch in batches)
         copies = 1 if self.policy.config.share_prefix else sampling.n
         return sum(
             count * (copies * longest + sampling.n * sampling.max_tokens) <= free
@@ -126,7 +129,7 @@ class NativeEngine(Engine):
         )
 
     def _cache_tokens(self) -> float:
-        """What the engine's share of the device holds beside the weights."""
+        """Returns how many tokens of KV cache fit beside the weights, within `gpu_memory_utilization`."""
         decoder, size = self.policy.family.decoder, self.device.compute_dtype.itemsize
         packed = sum(layer.in_features * layer.out_features for layer in self.to_prepack)
         weights = size * (sum(map(math.prod, self.shapes.values())) + packed)
@@ -135,60 +138,60 @@ class NativeEngine(Engine):
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
         for name, tensor in bucket.items():
-            # Not copied, so an actor that holds the tensor whole and in this type shares its memory.
+            # There is no copy, so an actor that has the tensor unsharded in this dtype shares it with the engine.
             self.weights[name].data = tensor.to(self.device.kind, self.device.compute_dtype)
 
-    def _nothing(self) -> Tensor:
+    def _empty_tensor(self) -> Tensor:
         return torch.empty(0, device=self.device.kind, dtype=self.device.compute_dtype)
 
-    def _begin(self, prompts: Sequence[Prompt], sampling: SamplingParams) -> DecodeBatch:
-        """Up to each response's first token."""
+    def _start_batch(self, prompts: Sequence[Prompt], sampling: SamplingParams) -> DecodeBatch:
+        """Prefills the prompts, and samples each response's first token."""
         group_size = sampling.n if self.policy.config.share_prefix else 1
         hidden, cache, experts = self._prefill([prompt for prompt in prompts for _ in range(sampling.n // group_size)])
-        # Not around the prefill, whose image features the training passes use too.
+        # Inference mode leaves out the prefill, since the training passes reuse its cached image features.
         with torch.inference_mode():
             stops = self.stop_tokens[:0] if sampling.ignore_eos else self.stop_tokens
             layout = DecodeLayout(cache, group_size, sampling.max_tokens)
-            cohort = DecodeBatch(prompts, sampling, layout, stops, experts, IDLE_SHARE if self.replayer else 0)
-            cohort.extend(project(self.head, hidden).repeat_interleave(group_size, dim=0))
-        return cohort
+            batch = DecodeBatch(prompts, sampling, layout, stops, experts, IDLE_FRACTION if self.graph_runner else 0)
+            batch.extend(project(self.head, hidden).repeat_interleave(group_size, dim=0))
+        return batch
 
     @torch.inference_mode()
-    def _extend(self, cohorts: list[DecodeBatch], axes: int) -> None:
-        """One more token for every running response, in one pass."""
-        sizes = list(map(len, cohorts))
-        tokens, positions = map(torch.cat, zip(*(cohort.next_inputs() for cohort in cohorts), strict=True))
-        layouts = [cohort.layout for cohort in cohorts]
+    def _decode_step(self, batches: list[DecodeBatch], axes: int) -> None:
+        """Samples one more token for every running response, in one forward pass."""
+        sizes = list(map(len, batches))
+        tokens, positions = map(torch.cat, zip(*(batch.next_inputs() for batch in batches), strict=True))
+        layouts = [batch.layout for batch in batches]
 
         def forward(tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             inputs = DecoderInput(tokens, positions.expand(axes, -1), torch.zeros_like(tokens, dtype=torch.bool), ())
-            hidden, chosen = self._decode(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
+            hidden, chosen = self._run_decoder(inputs, JoinedLayout(layouts, sizes) if len(layouts) > 1 else layouts[0])
             return project(self.head, hidden), chosen
 
-        if self.replayer:
-            logits, chosen = self.replayer([layout.revision for layout in layouts], forward, tokens, positions)
+        if self.graph_runner:
+            logits, chosen = self.graph_runner([layout.revision for layout in layouts], forward, tokens, positions)
         else:
             logits, chosen = forward(tokens, positions)
         experts = chosen.split(sizes) if self.reports_experts else [None] * len(sizes)
-        for cohort, own_logits, own_experts in zip(cohorts, logits.split(sizes), experts, strict=True):
-            cohort.extend(own_logits, own_experts)
+        for batch, batch_logits, batch_experts in zip(batches, logits.split(sizes), experts, strict=True):
+            batch.extend(batch_logits, batch_experts)
 
     def _prefill(self, prompts: Sequence[Prompt]) -> tuple[Tensor, PromptCache, list[Any]]:
-        """Each prompt's last hidden state, [prompts, hidden], all its keys and values, and its experts or None."""
+        """Returns the prompts' last hidden states, [prompts, hidden], their KV cache, and their experts or Nones."""
         cache, last_states = PromptCache(), []
         experts: list[Any] = []
         limit = MicroBatchLimit(responses=None, tokens=self.config.max_num_batched_tokens)
         for batch in micro_batches([Group(prompt, ()) for prompt in prompts], limit, share_prefix=True):
-            row = pack(batch, self.device.kind, self.policy.uses_flash)
+            packed = pack(batch, self.device.kind, self.policy.uses_flash)
             lengths = [len(group.prompt) for group in batch]
-            hidden, chosen = self._decode(row.inputs, PrefillLayout(row.layout, lengths, cache))
+            hidden, chosen = self._run_decoder(packed.inputs, PrefillLayout(packed.layout, lengths, cache))
             progress.tick()
             last_states.append(hidden[torch.tensor(lengths).cumsum(0) - 1])
             experts += chosen.split(lengths) if self.reports_experts else [None] * len(batch)
         return torch.cat(last_states), cache, experts
 
-    def _decode(self, inputs: DecoderInput, layout: AttentionLayout) -> tuple[Tensor, Any]:
-        """Hidden states, and the experts that the tokens went to or None."""
+    def _run_decoder(self, inputs: DecoderInput, layout: AttentionLayout) -> tuple[Tensor, Any]:
+        """Returns the hidden states, and the experts that the tokens were routed to, or None if none are reported."""
         if not self.reports_experts:
             return self.policy.hidden_states(inputs, layout), None
         routing = Routing(given=None)

@@ -1,4 +1,4 @@
-"""Stand-ins for parts of a decoder layer, with the same weights and fewer calls. Decoding is bound by those."""
+"""Replacements for a decoder layer's attention and MLP that launch fewer kernels, which is what limits decoding."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ from workers.rollout.native.onednn import project
 
 
 def fuse_for_inference(layers: Any) -> None:
-    """They then compute in place, and have no gradient."""
+    """Replaces each layer's attention and dense MLP, and keeps their weights.
+
+    The replacements compute in place, and have no gradient. Use it only for a family that sets `fuses_layers`, and
+    after `fuse_norms`.
+    """
     for layer in layers:
         layer.self_attn = FusedAttention(layer.self_attn)
         if not hasattr(layer.mlp, "experts"):
@@ -19,7 +23,7 @@ def fuse_for_inference(layers: Any) -> None:
 
 
 class FusedAttention(nn.Module):
-    """Queries and keys are normed and rotated as one tensor."""
+    """Attention that normalises and rotates the queries and the keys as one tensor."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -29,7 +33,10 @@ class FusedAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: AttentionLayout, **_: Any
     ) -> tuple[Tensor, None]:
-        """hidden_states and result: [1, tokens, hidden]; cos and sin: [1, tokens, dim]."""
+        """Maps [1, tokens, hidden] to the same shape.
+
+        The position embeddings are cos and sin, each [1, tokens, dim].
+        """
         parts, states, dim = self.parts, hidden_states[0], self.dim
         query, key, value = (project(parts[name], states) for name in ("q_proj", "k_proj", "v_proj"))
         heads = [query.shape[1] // dim, key.shape[1] // dim]
@@ -46,12 +53,14 @@ class FusedAttention(nn.Module):
 
 
 class FusedMLP(nn.Module):
+    """A gated MLP that multiplies in place."""
+
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self._modules = self.parts = stock._modules
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """[1, tokens, hidden]."""
+        """Maps [1, tokens, hidden] to the same shape."""
         parts, states = self.parts, hidden_states[0]
         gated = parts["act_fn"](project(parts["gate_proj"], states)).mul_(project(parts["up_proj"], states))
         return project(parts["down_proj"], gated)[None]

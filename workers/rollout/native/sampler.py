@@ -1,4 +1,4 @@
-"""Picks each response's next token. Its draws depend on no other response in the batch."""
+"""Samples each response's next token. A response's random numbers do not depend on the rest of the batch."""
 
 import math
 from collections.abc import Sequence
@@ -11,22 +11,28 @@ from workers.batch import Prompt
 from workers.device import HARDWARE
 from workers.rollout.engine import SamplingParams
 
-BLOCK = 128  # Divides every published vocabulary.
+BLOCK = 128  # It divides the size of every published vocabulary.
 
 
 class Sampler:
+    """Applies the repetition penalty, temperature, top-k and top-p, and samples from the result."""
+
     def __init__(self, requests: Sequence[tuple[Prompt, int]], sampling: SamplingParams, device: str) -> None:
-        """`requests` has each response's prompt and its number among that prompt's samples."""
+        """Draws all random numbers in advance. `requests` has each response's prompt, and its index in the group."""
         self.sampling = sampling
         self.prompts = [prompt for prompt, _ in requests]
-        streams = (np.random.default_rng(sampling.seed_for(*request)) for request in requests)
-        draws = torch.from_numpy(np.stack([stream.random(sampling.max_tokens) for stream in streams]))
+        generators = (np.random.default_rng(sampling.seed_for(*request)) for request in requests)
+        draws = torch.from_numpy(np.stack([generator.random(sampling.max_tokens) for generator in generators]))
         widest = HARDWARE[device].widest_float
         self.draws = draws.clamp(max=1 - torch.finfo(widest).eps).to(device, widest)  # [responses, max tokens]
         self.seen: Tensor | None = None  # [responses, vocabulary] bool
 
     def sample(self, logits: Tensor, responses: Tensor, position: int) -> tuple[Tensor, Tensor]:
-        """logits [running, vocabulary] of the `responses` [running] -> their tokens and log-probs, each [running]."""
+        """Returns the sampled tokens and their log-probs, each [running].
+
+        `logits` is [running, vocabulary], `responses` has the running responses' indices, and `position` is the new
+        token's index within its response.
+        """
         logits = logits.float()
         if not logits.sum().isfinite():
             raise FloatingPointError("The model gave non-finite logits. Check the checkpoint, or lower the rate.")
@@ -51,6 +57,7 @@ class Sampler:
         return torch.where(self.seen[responses], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
 
     def _truncate(self, logits: Tensor) -> Tensor:
+        """Masks the logits outside top-k, and then those outside top-p."""
         if 0 < self.sampling.top_k < logits.shape[1]:
             lowest_kept = logits.topk(self.sampling.top_k).values[:, -1:]
             logits = logits.masked_fill(logits < lowest_kept, -math.inf)
@@ -62,13 +69,13 @@ class Sampler:
 
 
 def _pick(probabilities: Tensor, draws: Tensor) -> Tensor:
-    """[running, vocabulary] and draws in [0, 1), [running, 1] -> the tokens at those quantiles, [running].
+    """Returns the tokens, [running], at the quantiles `draws`, [running, 1], of [running, vocabulary] probabilities.
 
-    First a block and then a token in it, since a running sum of the whole vocabulary is slow.
+    It picks a block first and then a token within it, since a cumulative sum over the whole vocabulary is slow.
     """
     blocks = probabilities.unflatten(1, (-1, math.gcd(probabilities.shape[1], BLOCK)))
     masses = blocks.sum(dim=-1)
-    # In the widest type, so that rare tokens late in a large vocabulary keep their share.
+    # The sum is in the widest dtype, so that rare tokens late in a large vocabulary keep their probability.
     ends = masses.cumsum(dim=-1, dtype=draws.dtype)
     targets = draws * ends[:, -1:]
     block = torch.searchsorted(ends, targets, right=True)

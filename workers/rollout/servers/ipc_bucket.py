@@ -1,4 +1,4 @@
-"""Hands weights or pixels to other processes on this machine, as one block that all map."""
+"""Passes weights or pixels to other processes on the same node, as one block of shared memory."""
 
 import ctypes
 import math
@@ -14,17 +14,19 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from workers.allocator import fixed_segments
 
 _MFD_CLOEXEC = 1
-_DEVICE_ARGUMENT = 6  # Of `rebuild_cuda_tensor`.
+_DEVICE_ARGUMENT = 6  # The position of the device among `rebuild_cuda_tensor`'s arguments.
 
 
 @dataclass(frozen=True)
 class IpcBucket:
+    """A picklable handle on tensors in shared host memory or CUDA memory."""
+
     shapes: dict[str, tuple[int, ...]]
     dtype: torch.dtype
     block: str | tuple[Any, ...]  # A file in host memory, or a CUDA IPC handle.
 
     def open(self) -> dict[str, Tensor]:
-        """Views, which last until the sender packs again. Open a parcel once."""
+        """Returns views of the tensors, which are valid until the sender packs again. Open a bucket only once."""
         sizes = list(map(math.prod, self.shapes.values()))
         if isinstance(self.block, str):
             block = torch.from_file(self.block, shared=True, size=sum(sizes), dtype=self.dtype)
@@ -37,11 +39,14 @@ class IpcBucket:
 
 
 class BucketWriter:
+    """Packs tensors into shared memory, and keeps the last bucket alive."""
+
     def __init__(self) -> None:
         self._block: Tensor | None = None
         self._descriptor: int | None = None
 
     def pack(self, bucket: dict[str, Tensor]) -> IpcBucket:
+        """Copies tensors of one dtype and device into a new bucket, and frees the previous one."""
         self.release()
         first, sizes = next(iter(bucket.values())), [tensor.numel() for tensor in bucket.values()]
         on_gpu = first.device.type == "cuda"  # Under MindSpeed, `is_cuda` is true on an NPU.
@@ -69,14 +74,18 @@ class BucketWriter:
         return IpcBucket({name: array.shape for name, array in arrays.items()}, torch.uint8, file)
 
     def release(self) -> None:
+        """Frees the last bucket."""
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._block = self._descriptor = None
 
     def _open_file(self) -> str:
-        """Unlike a file in /dev/shm, this one has no size limit, and cannot outlive the process."""
-        # Through the C library, since conda's Python is built without `os.memfd_create`.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lookonce-parcel", _MFD_CLOEXEC)
+        """Creates an anonymous file in memory, and returns a path by which other processes can open it.
+
+        Unlike a file in /dev/shm, it has no size limit, and cannot outlive this process.
+        """
+        # The C library is called, since conda's Python is built without `os.memfd_create`.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lookonce-bucket", _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._descriptor = descriptor

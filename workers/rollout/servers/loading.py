@@ -1,4 +1,4 @@
-"""Feeds tensors to an engine's own `load_weights`, and notices those that it passes over in silence."""
+"""Passes tensors to an engine's own `load_weights`, and detects those that it silently skips."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from workers.models.engine_inputs import EngineQuirks
 from workers.rollout.servers.ipc_bucket import IpcBucket
 
 
-class _CopyWatch(TorchDispatchMode):
+class _CopyDetector(TorchDispatchMode):
+    """Notes whether any `copy_` runs while it is active."""
+
     has_copied = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -19,14 +21,15 @@ class _CopyWatch(TorchDispatchMode):
 
 
 @torch.no_grad()
-def load_bucket(model: Any, parcel: IpcBucket, device: torch.device, quirks: EngineQuirks) -> None:
-    for name, view in parcel.open().items():
+def load_bucket(model: Any, bucket: IpcBucket, device: torch.device, quirks: EngineQuirks) -> None:
+    """Loads a bucket into the engine's model, and raises ValueError for a tensor that the model does not copy."""
+    for name, view in bucket.open().items():
         tensor = view.to(device, copy=True)  # vLLM keeps it until the rest of its layer has come.
         if name.endswith(quirks.transposed_weights):
             tensor = tensor.mT
-        with _CopyWatch() as watch:
+        with _CopyDetector() as detector:
             model.load_weights([(quirks.weight_name(name), tensor)])
-        if not watch.has_copied:
+        if not detector.has_copied:
             raise ValueError(f"The engine did not take {name}.")
         progress.tick()
     if device.type != "cpu":

@@ -1,4 +1,4 @@
-"""The engine's process: it runs one call after another, until its rank is gone."""
+"""The main loop of an engine's process, which runs the calls of its rank until that rank is gone."""
 
 import importlib
 import os
@@ -14,10 +14,13 @@ from workers.liveness.heartbeat import start_child_heartbeat
 
 
 def serve(module: str, calls: int, lifeline: int) -> None:
-    """The first call makes the module's `Server`. The numbers are file descriptors."""
+    """Runs calls forever. The first call constructs the `Server` of `module`.
+
+    `calls` and `lifeline` are the file descriptors of two pipes to the rank.
+    """
     for descriptor in (calls, lifeline):
-        os.set_inheritable(descriptor, False)  # Or the engine's children would hide this process's death.
-    threading.Thread(target=_end_with_rank, args=(lifeline,), daemon=True).start()
+        os.set_inheritable(descriptor, False)  # Otherwise the engine's children would hide this process's death.
+    threading.Thread(target=_exit_with_rank, args=(lifeline,), daemon=True).start()
     start_child_heartbeat("engine")
     connection, server = Connection(calls), None
     while True:
@@ -32,14 +35,17 @@ def serve(module: str, calls: int, lifeline: int) -> None:
                 server = importlib.import_module(module).Server(*arguments)
             else:
                 result = getattr(server, method)(*arguments)
-        except ConfigError as refusal:
-            result = refusal
+        except ConfigError as error:
+            result = error
         except Exception:
             result = RuntimeError(f"In the engine's process:\n{traceback.format_exc()}")
         connection.send_bytes(pickle.dumps(result))
 
 
-def _end_with_rank(lifeline: int) -> None:
-    """Nothing is ever written to it. This process leads a group of its own, which holds the engine's children."""
+def _exit_with_rank(lifeline: int) -> None:
+    """Kills this process's group, which includes the engine's children, once the rank is gone.
+
+    Nothing is ever written to the lifeline, so the read returns only when the rank's end of it closes.
+    """
     os.read(lifeline, 1)
     os.killpg(0, signal.SIGKILL)

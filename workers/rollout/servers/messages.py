@@ -1,6 +1,6 @@
-"""What a rank and its engine's process say to each other.
+"""The messages between a rank and its engine's process.
 
-That process may have another Python environment, so this package imports only PyTorch, NumPy and the engine.
+That process may have another Python environment, so this package needs only PyTorch, NumPy and the engine.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from workers.rollout.servers.ipc_bucket import IpcBucket
 
 @dataclass(frozen=True)
 class Adapter:
-    """LoRA that the engine applies itself."""
+    """A LoRA adapter that the engine applies itself, without merging."""
 
     rank: int
     alpha: float
-    endings: tuple[str, ...]  # Of the adapted layers' names.
+    endings: tuple[str, ...]  # The last parts of the adapted layers' names.
 
     @property
     def peft_config(self) -> dict[str, Any]:
@@ -28,12 +28,12 @@ class Adapter:
 
 @dataclass(frozen=True)
 class ReplicaRank:
-    """One process's place in its replica."""
+    """One process's rank within its replica, and the replica's size."""
 
     index: int
     size: int
     nodes: int
-    meeting_url: str
+    rendezvous_url: str
 
     @property
     def per_node(self) -> int:
@@ -42,15 +42,15 @@ class ReplicaRank:
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """The fields from `gpu_memory_utilization` on are the config's keys."""
+    """The settings of an engine's server. The fields from `gpu_memory_utilization` on are the config's keys."""
 
-    folder: str  # The model's config and the trainer's processor; no weights.
+    folder: str  # It has the model's config and the trainer's processor, but no weights.
     quirks: EngineQuirks
     routing_shape: tuple[int, int]  # The number of decoder layers, and of experts per token.
     device: str
     dtype: str
     seed: int
-    sleep_level: int  # 0: it never sleeps.
+    sleep_level: int  # At 0, the engine never sleeps.
     adapter: Adapter | None
     has_videos: bool
     reports_experts: bool
@@ -68,9 +68,9 @@ class ServerConfig:
 
 @dataclass(frozen=True)
 class ImageItem:
-    """An image, a tile or a stretch of video, and the run of slots that it fills."""
+    """An image, a tile or a part of a video, and the `length` image tokens from `start` that it fills."""
 
-    key: str  # The name of its pixels in the parcel that comes with the requests.
+    key: str  # The name of its pixels in the bucket that comes with the requests.
     normalization: Normalization
     inputs: ImageInputs
     start: int
@@ -79,9 +79,9 @@ class ImageItem:
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """One group."""
+    """Asks for one group of responses to a prompt."""
 
-    token_ids: list[int]  # Placeholders expanded.
+    token_ids: list[int]  # The placeholders are expanded.
     images: list[ImageItem]
     positions: list[list[int]] | None  # [3, tokens]. It is set if the engine cannot derive them from the rest.
     seeds: list[int]  # One for each response.
@@ -90,6 +90,8 @@ class GenerateRequest:
 
 @dataclass(frozen=True)
 class SamplingOptions:
+    """The sampling settings that all requests of a call share."""
+
     temperature: float
     top_k: int
     top_p: float
@@ -100,32 +102,36 @@ class SamplingOptions:
 
 @dataclass(frozen=True)
 class Completion:
+    """One response, as the engine returns it."""
+
     prompt_length: int  # As the engine counts it.
     token_ids: list[int]
     log_probs: list[float]
-    experts: np.ndarray | None  # [the prompt's tokens and all but the last of these, layers, experts a token]
+    experts: np.ndarray | None  # [prompt tokens + response tokens - 1, layers, experts per token]
 
 
 class Server(Protocol):
-    """It starts awake, with random weights."""
+    """The interface of vLLM's and SGLang's servers. A server starts awake, with random weights."""
 
-    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None: ...
+    def __init__(self, config: ServerConfig, replica_rank: ReplicaRank) -> None: ...
 
-    def sleep(self) -> None: ...
+    def sleep(self) -> None:
+        """Frees the KV cache, and offloads or drops the weights."""
 
     def wake_weights(self) -> None: ...
 
     def wake_cache(self) -> None: ...
 
-    def begin_loading(self) -> None: ...
+    def begin_loading(self) -> None:
+        """Prepares for calls of `load`."""
 
-    def load(self, parcels: list[IpcBucket]) -> None:
-        """The same bucket, once for each seat."""
+    def load(self, buckets: list[IpcBucket]) -> None:
+        """Loads one bucket of weights. `buckets` has a copy of it for each rank of the replica."""
 
     def finish_loading(self, adapter: str | None) -> None:
-        """Takes up the PEFT folder `adapter`, and forgets all that it computed with the weights before."""
+        """Loads the PEFT folder `adapter` if there is one, and clears all caches that the old weights filled."""
 
     def generate(
-        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+        self, requests: list[GenerateRequest], options: SamplingOptions, pixels: IpcBucket
     ) -> list[list[Completion]]:
-        """`pixels` has every picture's, as uint8."""
+        """Returns each request's completions. `pixels` has the pixels of every image, as uint8."""

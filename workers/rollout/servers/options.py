@@ -7,11 +7,15 @@ from conf.errors import ConfigError, suggest
 
 
 def with_user_options(
-    engine: str, fixed: dict[str, Any], defaults: dict[str, Any], typed: dict[str, Any], known: Collection[str]
+    engine: str, fixed: dict[str, Any], defaults: dict[str, Any], user_options: dict[str, Any], known: Collection[str]
 ) -> dict[str, Any]:
-    """The user's win over `defaults`, key by key within a dictionary, and may not contradict `fixed`."""
+    """Returns the engine's arguments, without those that its version does not know.
+
+    The user's options override `defaults`, key by key within a dictionary. An unknown one, or one that contradicts
+    `fixed`, raises ConfigError.
+    """
     options = defaults | fixed
-    for name, value in typed.items():
+    for name, value in user_options.items():
         key = f"actor_rollout_ref.rollout.engine_kwargs.{engine}.{name}"
         if name not in known:
             raise ConfigError(f"{key} is no argument of this {engine}.{suggest(name, known)} Correct or remove it.")

@@ -1,49 +1,41 @@
-"""SGLang, with one front process for each node of a replica. Only the first takes calls."""
+"""The SGLang server, with one front-end process on each node of a replica. Only the first takes calls."""
 
 import asyncio
 import base64
 import os
 import pickle
-import traceback
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.entrypoints.engine import Engine
-from sglang.srt.managers import mm_schedule
-from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
-from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 
-from workers.liveness import progress
-from workers.liveness.heartbeat import start_child_heartbeat
-from workers.models.engine_inputs import EngineQuirks
-from workers.pixels import Normalization
-from workers.rollout.servers.images import ImageCache
+from workers.rollout.servers import sglang_scheduler
+from workers.rollout.servers.images import ImagePixels
 from workers.rollout.servers.ipc_bucket import IpcBucket
-from workers.rollout.servers.loading import load_bucket
 from workers.rollout.servers.messages import Completion, GenerateRequest, ReplicaRank, SamplingOptions, ServerConfig
 from workers.rollout.servers.options import with_user_options
 
-_KEPT_BACK = 8  # SGLang leaves the last few tokens of its context unused.
+_RESERVED_TOKENS = 8  # SGLang leaves the last few tokens of its context unused.
 
 
 class Server:
-    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None:
-        self.setup = setup
-        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = seat.meeting_url
-        options = _options(setup, seat)
-        self.engine = _Engine(**options)
-        self._most_running = options["max_running_requests"] or setup.max_num_seqs
+    """Implements `messages.Server` with SGLang's `Engine`."""
+
+    def __init__(self, config: ServerConfig, replica_rank: ReplicaRank) -> None:
+        self.config = config
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = replica_rank.rendezvous_url
+        arguments = _engine_arguments(config, replica_rank)
+        self.engine = _Engine(**arguments)
+        self._max_running = arguments["max_running_requests"] or config.max_num_seqs
         self.adapter: str | None = None  # Its name, once it is loaded.
-        if seat.index == 0:
-            self._in_schedulers(_prepare, setup.quirks)
+        if replica_rank.index == 0:
+            self._call_schedulers(sglang_scheduler.prepare, config.quirks)
 
     def sleep(self) -> None:
-        self._flush()
+        self._flush_cache()
         self.engine.release_memory_occupation(["kv_cache", "weights"])
 
     def wake_weights(self) -> None:
@@ -55,8 +47,8 @@ class Server:
     def begin_loading(self) -> None:
         _check(*self.engine.begin_weight_update())
 
-    def load(self, parcels: list[IpcBucket]) -> None:
-        self._in_schedulers(_load, parcels, self.setup.quirks)
+    def load(self, buckets: list[IpcBucket]) -> None:
+        self._call_schedulers(sglang_scheduler.load_weights, buckets, self.config.quirks)
 
     def finish_loading(self, adapter: str | None) -> None:
         _check(*self.engine.end_weight_update())
@@ -65,51 +57,51 @@ class Server:
             self.adapter = "actor"
             for result in (*results, self.engine.load_lora_adapter(self.adapter, adapter)):
                 _check(result.success, result.error_message)
-        self._in_schedulers(_forget_images)
-        self._flush()
+        self._call_schedulers(sglang_scheduler.clear_image_cache)
+        self._flush_cache()
 
     def generate(
-        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+        self, requests: list[GenerateRequest], sampling: SamplingOptions, pixels: IpcBucket
     ) -> list[list[Completion]]:
-        pictures = ImageCache(requests, pixels, torch.float32)
+        images = ImagePixels(requests, pixels, torch.float32)
         # SGLang copies a prompt's pixels for each response that it is given. So it gets twice what it runs at once.
-        room = asyncio.Semaphore(max(2 * self._most_running, *(len(request.seeds) for request in requests)))
+        in_flight = asyncio.Semaphore(max(2 * self._max_running, *(len(request.seeds) for request in requests)))
 
         async def all_groups() -> list[list[Completion]]:
             groups = []
             async with asyncio.TaskGroup() as tasks:
                 for request in requests:
                     for _ in request.seeds:
-                        await room.acquire()
-                    groups.append(tasks.create_task(self._group(request, decoding, pictures, room)))
+                        await in_flight.acquire()
+                    groups.append(tasks.create_task(self._generate_group(request, sampling, images, in_flight)))
             return [group.result() for group in groups]
 
-        self._in_schedulers(_normalize_on_device, pictures.left_to_device, self.setup.quirks)
+        self._call_schedulers(sglang_scheduler.normalize_on_device, images.device_normalization, self.config.quirks)
         # Without `enable_deterministic_inference` it ignores each response's seed, and draws from one stream.
-        self._in_schedulers(_seed, requests[0].seeds[0])
+        self._call_schedulers(sglang_scheduler.seed_generator, requests[0].seeds[0])
         return self.engine.loop.run_until_complete(all_groups())
 
-    async def _group(
-        self, request: GenerateRequest, decoding: SamplingOptions, pictures: ImageCache, room: asyncio.Semaphore
+    async def _generate_group(
+        self, request: GenerateRequest, sampling: SamplingOptions, images: ImagePixels, in_flight: asyncio.Semaphore
     ) -> list[Completion]:
-        """Each response gives back its place in `room` as it ends."""
-        prompt = _prompt(request, pictures)
+        """Generates one group. Each response releases `in_flight` as it ends."""
+        prompt = _prompt(request, images)
 
         async def response(seed: int) -> Completion:
-            result = await answer(seed, request.max_tokens)
-            room.release()
+            result = await complete(seed, request.max_tokens)
+            in_flight.release()
             return result
 
-        async def answer(seed: int, max_tokens: int) -> Completion:
+        async def complete(seed: int, max_tokens: int) -> Completion:
             parameters = {
-                "temperature": decoding.temperature,
-                "top_k": decoding.top_k if decoding.top_k > 0 else -1,
-                "top_p": decoding.top_p,
-                "repetition_penalty": decoding.repetition_penalty,
+                "temperature": sampling.temperature,
+                "top_k": sampling.top_k if sampling.top_k > 0 else -1,
+                "top_p": sampling.top_p,
+                "repetition_penalty": sampling.repetition_penalty,
                 "sampling_seed": seed,
                 "max_new_tokens": max_tokens,
-                "stop_token_ids": decoding.stop_tokens,
-                "ignore_eos": not decoding.stop_tokens,
+                "stop_token_ids": sampling.stop_tokens,
+                "ignore_eos": not sampling.stop_tokens,
                 "no_stop_trim": True,
             }
             output = await self.engine.async_generate(
@@ -117,41 +109,45 @@ class Server:
                 sampling_params=parameters,
                 return_logprob=True,
                 lora_path=self.adapter,
-                return_routed_experts=self.setup.reports_experts,
+                return_routed_experts=self.config.reports_experts,
             )
-            facts = output["meta_info"]
-            _check(facts["finish_reason"]["type"] != "abort", str(facts["finish_reason"]))
-            scored = facts["output_token_logprobs"]  # Each is a log-prob, a token and its text.
-            tokens, log_probs = [own[1] for own in scored], [own[0] for own in scored]
-            return Completion(facts["prompt_tokens"], tokens, log_probs, self._experts(facts) if max_tokens else None)
+            meta_info = output["meta_info"]
+            _check(meta_info["finish_reason"]["type"] != "abort", str(meta_info["finish_reason"]))
+            entries = meta_info["output_token_logprobs"]  # Each is a log-prob, a token and its text.
+            tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+            return Completion(
+                meta_info["prompt_tokens"], tokens, log_probs, self._experts(meta_info) if max_tokens else None
+            )
 
-        if len(request.seeds) > 1 and self.setup.enable_prefix_caching:
-            await answer(0, max_tokens=0)  # Requests that start together would each compute the prompt.
+        if len(request.seeds) > 1 and self.config.enable_prefix_caching:
+            await complete(0, max_tokens=0)  # Requests that start together would each compute the prompt.
         return await asyncio.gather(*map(response, request.seeds))
 
-    def _experts(self, facts: dict[str, Any]) -> np.ndarray | None:
-        if not self.setup.reports_experts:
+    def _experts(self, meta_info: dict[str, Any]) -> np.ndarray | None:
+        """Decodes a response's routed experts to uint8 [tokens, layers, experts per token]."""
+        if not self.config.reports_experts:
             return None
-        flat = np.frombuffer(base64.b64decode(facts["routed_experts"]), dtype=np.int32)
-        return flat.reshape(-1, *self.setup.routing_shape).astype(np.uint8)
+        flat = np.frombuffer(base64.b64decode(meta_info["routed_experts"]), dtype=np.int32)
+        return flat.reshape(-1, *self.config.routing_shape).astype(np.uint8)
 
-    def _flush(self) -> None:
-        """A request is answered a moment before the scheduler is done with it."""
+    def _flush_cache(self) -> None:
+        """Empties the prefix cache. It may have to wait, since a request returns just before the scheduler frees it."""
         flushed = self.engine.loop.run_until_complete(self.engine.tokenizer_manager.flush_cache(timeout_s=60))
         _check(flushed.success, "it kept its prefix cache")
 
-    def _in_schedulers(self, function: Any, *arguments: Any) -> None:
+    def _call_schedulers(self, function: Any, *arguments: Any) -> None:
+        """Calls `function(scheduler, *arguments)` in each scheduler's process."""
         call = base64.b64encode(pickle.dumps((function, arguments))).decode()  # The channel carries plain data only.
-        self.engine.collective_rpc(_run_call.__name__, call=call)
+        self.engine.collective_rpc(sglang_scheduler.run_call.__name__, call=call)
 
 
-def _prompt(request: GenerateRequest, pictures: ImageCache) -> dict[str, Any]:
+def _prompt(request: GenerateRequest, images: ImagePixels) -> dict[str, Any]:
     """Builds what SGLang's own processor would return for a request, so that nothing is resized or expanded again."""
     if not request.images:
         return {"input_ids": request.token_ids}
     pixels, metadata, spans = defaultdict(list), defaultdict[str, list[Any]](list), []
     for image in request.images:
-        pixels[image.inputs.pixels_name].append(pictures.pixels(image))
+        pixels[image.inputs.pixels_name].append(images.pixels(image))
         for name, values in image.inputs.metadata.items():
             metadata[name] += values
         length = image.length // image.inputs.item_count
@@ -165,114 +161,51 @@ def _prompt(request: GenerateRequest, pictures: ImageCache) -> dict[str, Any]:
     return {"input_ids": request.token_ids, "image_data": [processed]}
 
 
-def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:
-    sleeps = bool(setup.sleep_level) and setup.device != "cpu"
+def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[str, Any]:
+    """Returns the arguments of SGLang's `ServerArgs`."""
+    sleeps = bool(config.sleep_level) and config.device != "cpu"
     fixed = {
-        "model_path": setup.folder,
+        "model_path": config.folder,
         "load_format": "dummy",
-        "device": setup.device,
-        "dtype": setup.dtype,
-        "random_seed": setup.seed,
-        "tp_size": seat.size,
+        "device": config.device,
+        "dtype": config.dtype,
+        "random_seed": config.seed,
+        "tp_size": replica_rank.size,
         "pp_size": 1,
         "dp_size": 1,
-        "nnodes": seat.nodes,
-        "nccl_port": 0,  # It meets at our own point, but would look for a free port on every interface.
-        "node_rank": seat.index // seat.per_node,
+        "nnodes": replica_rank.nodes,
+        "nccl_port": 0,  # It uses our rendezvous, but would still look for a free port on every interface.
+        "node_rank": replica_rank.index // replica_rank.per_node,
         "enable_memory_saver": sleeps,
-        "enable_weights_cpu_backup": sleeps and setup.sleep_level == 1,
-        "enable_return_routed_experts": setup.reports_experts,
-        "context_length": setup.max_model_len + _KEPT_BACK,
+        "enable_weights_cpu_backup": sleeps and config.sleep_level == 1,
+        "enable_return_routed_experts": config.reports_experts,
+        "context_length": config.max_model_len + _RESERVED_TOKENS,
     }
     defaults: dict[str, Any] = {
-        "mem_fraction_static": setup.gpu_memory_utilization,
-        "max_running_requests": setup.max_num_seqs,
-        "max_prefill_tokens": setup.max_num_batched_tokens,
-        "chunked_prefill_size": setup.max_num_batched_tokens if setup.enable_chunked_prefill else -1,
-        "disable_radix_cache": not setup.enable_prefix_caching,
-        "disable_cuda_graph": setup.enforce_eager,
-        "cuda_graph_bs_decode": setup.cudagraph_capture_sizes,
-        "sleep_on_idle": True,  # Or each scheduler spins on a core while the trainer works.
+        "mem_fraction_static": config.gpu_memory_utilization,
+        "max_running_requests": config.max_num_seqs,
+        "max_prefill_tokens": config.max_num_batched_tokens,
+        "chunked_prefill_size": config.max_num_batched_tokens if config.enable_chunked_prefill else -1,
+        "disable_radix_cache": not config.enable_prefix_caching,
+        "disable_cuda_graph": config.enforce_eager,
+        "cuda_graph_bs_decode": config.cudagraph_capture_sizes,
+        "sleep_on_idle": True,  # Otherwise each scheduler spins on a core while the trainer works.
         "log_level": "error",
         "mm_feature_transport": "cpu",  # The pixels are on the host, and a pool on the device would never sleep.
     }
-    if setup.reports_experts and setup.device == "cuda":
-        defaults["moe_runner_backend"] = "triton"  # Its fused kernel for some GPUs passes by the capture.
-    if setup.adapter:
-        fixed |= {"enable_lora": True, "max_lora_rank": setup.adapter.rank}
-        defaults |= {"lora_target_modules": list(setup.adapter.endings), "max_loras_per_batch": 1}
-    return with_user_options("sglang", fixed, defaults, setup.engine_kwargs, ServerArgs.__struct_fields__)
+    if config.reports_experts and config.device == "cuda":
+        defaults["moe_runner_backend"] = "triton"  # Its fused kernel for some GPUs does not record the experts.
+    if config.adapter:
+        fixed |= {"enable_lora": True, "max_lora_rank": config.adapter.rank}
+        defaults |= {"lora_target_modules": list(config.adapter.endings), "max_loras_per_batch": 1}
+    return with_user_options("sglang", fixed, defaults, config.engine_kwargs, ServerArgs.__struct_fields__)
 
 
 def _check(has_succeeded: bool, message: str) -> None:
-    """SGLang reports most failures by its return value."""
+    """Raises RuntimeError for a failure that SGLang reports by its return value, as it does most."""
     if not has_succeeded:
         raise RuntimeError(f"SGLang failed: {message}")
 
 
-def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
-    run_batch = Scheduler.run_batch
-
-    def counted(*arguments: Any, **keywords: Any) -> Any:
-        progress.tick()
-        return run_batch(*arguments, **keywords)
-
-    start_child_heartbeat("scheduler")
-    Scheduler.run_batch = counted
-    setattr(Scheduler, _run_call.__name__, _run_call)
-    run_scheduler_process(*arguments, **keywords)
-
-
 class _Engine(Engine):
-    run_scheduler_process_func = staticmethod(_run_scheduler)
-
-
-# What follows runs in each scheduler's process.
-
-
-def _run_call(scheduler: Any, call: str) -> None:
-    """Only the first scheduler's outcome is reported, so each raises any one's error."""
-    function, arguments = pickle.loads(base64.b64decode(call))
-    problem = None
-    problems: list[Any] = [None] * get_parallel().tp_size
-    try:
-        function(scheduler, *arguments)
-    except Exception:
-        problem = traceback.format_exc()
-    dist.all_gather_object(problems, problem, get_parallel().tp_group.cpu_group)
-    if any(problems):
-        raise RuntimeError(next(filter(None, problems)))
-
-
-def _prepare(scheduler: Any, quirks: EngineQuirks) -> None:
-    runner = scheduler.tp_worker.model_runner
-    if getattr(runner, "lora_manager", None):
-        runner.lora_manager.load_config = LoadConfig()  # It would take the adapter for a dummy too.
-    for name, value in quirks.decoder_attributes.items():
-        setattr(runner.model.model, name, value)
-
-
-def _load(scheduler: Any, parcels: list[IpcBucket], quirks: EngineQuirks) -> None:
-    model = scheduler.tp_worker.model_runner.model
-    load_bucket(model, parcels[get_parallel().tp_rank], next(model.parameters()).device, quirks)
-
-
-def _normalize_on_device(scheduler: Any, normalization: Normalization | None, quirks: EngineQuirks) -> None:
-    """The tower gets the bytes in its own type, which holds every whole number to 256 exactly."""
-
-    def normalized(tower: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return (normalization.apply(inputs[0], tower.dtype), *inputs[1:]) if normalization else None
-
-    if hook := getattr(scheduler, "normalization_hook", None):
-        hook.remove()
-    tower = scheduler.tp_worker.model_runner.model.get_submodule(quirks.tower_path)
-    scheduler.normalization_hook = tower.register_forward_pre_hook(normalized)
-
-
-def _forget_images(scheduler: Any) -> None:
-    """`flush_cache` leaves them."""
-    mm_schedule.embedding_cache.clear()
-
-
-def _seed(scheduler: Any, seed: int) -> None:
-    torch.manual_seed(seed)
+    run_scheduler_process_func = staticmethod(sglang_scheduler.run_scheduler)

@@ -1,6 +1,6 @@
-"""vLLM, with one process for each device. The seats of a replica all run the same calls and the same schedule.
+"""The vLLM server, with one process per device. All processes of a replica run the same calls and the same schedule.
 
-Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34; only 0.34 loads weights under an adapter.
+Every call here exists in vLLM 0.23, which vllm-ascend needs, and in 0.34. Only 0.34 loads weights under an adapter.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from vllm.sampling_params import RequestOutputKind
 from workers.liveness import progress
 from workers.models.engine_inputs import ImageInputs
 from workers.pixels import Normalization
-from workers.rollout.servers.images import ImageCache
+from workers.rollout.servers.images import ImagePixels
 from workers.rollout.servers.ipc_bucket import IpcBucket
 from workers.rollout.servers.loading import load_bucket
 from workers.rollout.servers.messages import (
@@ -39,38 +39,42 @@ from workers.rollout.servers.messages import (
 from workers.rollout.servers.options import with_user_options
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# It says this of each frozen layer that is rightly not sent again.
+# vLLM logs this for each frozen layer, which is rightly not sent again.
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
     lambda record: "Failed to load weights" not in record.getMessage()
 )
 
 
 class Server:
-    def __init__(self, setup: ServerConfig, seat: ReplicaRank) -> None:
-        self.setup, self.seat = setup, seat
-        arguments = EngineArgs(**_options(setup, seat))
-        local_rank = seat.index % seat.per_node
-        os.environ.update(RANK=str(seat.index), WORLD_SIZE=str(seat.size), LOCAL_RANK=str(local_rank))
-        self.device = torch.device("cpu") if setup.device == "cpu" else torch.device(setup.device, local_rank)
+    """Implements `messages.Server` with vLLM's `LLMEngine`."""
+
+    def __init__(self, config: ServerConfig, replica_rank: ReplicaRank) -> None:
+        self.config, self.replica_rank = config, replica_rank
+        arguments = EngineArgs(**_engine_arguments(config, replica_rank))
+        local_rank = replica_rank.index % replica_rank.per_node
+        os.environ.update(RANK=str(replica_rank.index), WORLD_SIZE=str(replica_rank.size), LOCAL_RANK=str(local_rank))
+        self.device = torch.device("cpu") if config.device == "cpu" else torch.device(config.device, local_rank)
         # vLLM adopts a group that exists, and would otherwise open a port on every interface.
-        backend = "hccl" if setup.device == "npu" else current_platform.dist_backend  # vllm-ascend names none.
-        dist.init_process_group(backend, seat.meeting_url, rank=seat.index, world_size=seat.size)
+        backend = "hccl" if config.device == "npu" else current_platform.dist_backend  # vllm-ascend names none.
+        dist.init_process_group(
+            backend, replica_rank.rendezvous_url, rank=replica_rank.index, world_size=replica_rank.size
+        )
         self.engine = LLMEngine.from_engine_args(arguments)
         (self.model,) = self.engine.apply_model(lambda model: model)
-        if setup.quirks.shifts_text_after_video:
-            _number_text_after_video_as_transformers(self.model)
-        if setup.device == "npu":
+        if config.quirks.shifts_text_after_video:
+            _fix_positions_after_video(self.model)
+        if config.device == "npu":
             self.engine.collective_rpc(_report_processed_log_probs)
         scheduler = self.engine.engine_core.engine_core.scheduler
-        if seat.index and (connector := getattr(scheduler, "aux_output_connector", None)):
-            connector.take_output = lambda *_: None  # Only the first seat has the routed experts that this asks for.
+        if replica_rank.index and (connector := getattr(scheduler, "aux_output_connector", None)):
+            connector.take_output = lambda *_: None  # Only rank 0 has the routed experts that this asks for.
         self.lora: LoRARequest | None = None
         self._loading = contextlib.ExitStack()
         self._normalization: Normalization | None = None
         self._normalize_bytes_on_device()
 
     def sleep(self) -> None:
-        self.engine.sleep(level=self.setup.sleep_level)
+        self.engine.sleep(level=self.config.sleep_level)
 
     def wake_weights(self) -> None:
         # vllm-ascend 0.23 swaps in transposed experts as it wakes, which a layerwise reload cannot fill.
@@ -83,14 +87,14 @@ class Server:
         self.engine.wake_up(["kv_cache"])
 
     def begin_loading(self) -> None:
-        """Kernels may keep weights in layouts of their own; this makes each layer redo its conversion."""
+        """Makes each layer convert its weights again as they load, since kernels may keep them in their own layouts."""
         self.engine.collective_rpc(lambda worker: _lift_memory_limit(worker, self._loading))
         with set_current_vllm_config(self.engine.vllm_config), self.device:
             initialize_layerwise_reload(self.model)
 
-    def load(self, parcels: list[IpcBucket]) -> None:
+    def load(self, buckets: list[IpcBucket]) -> None:
         with set_current_vllm_config(self.engine.vllm_config):
-            load_bucket(self.model, parcels[self.seat.index], self.device, self.setup.quirks)
+            load_bucket(self.model, buckets[self.replica_rank.index], self.device, self.config.quirks)
 
     def finish_loading(self, adapter: str | None) -> None:
         with set_current_vllm_config(self.engine.vllm_config), self.device:
@@ -106,43 +110,44 @@ class Server:
         self._loading.close()
 
     def generate(
-        self, requests: list[GenerateRequest], decoding: SamplingOptions, pixels: IpcBucket
+        self, requests: list[GenerateRequest], options: SamplingOptions, pixels: IpcBucket
     ) -> list[list[Completion]]:
-        # A recorded graph of the tower does not pass through `embed_multimodal`.
+        # A captured CUDA graph of the tower does not pass through `embed_multimodal`.
         has_graph = getattr(self.engine.vllm_config.compilation_config, "cudagraph_mm_encoder", False)
-        pictures = ImageCache(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
-        self._normalization = pictures.left_to_device
-        if decoding.shares_one_stream:
+        images = ImagePixels(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
+        self._normalization = images.device_normalization
+        if options.shares_one_stream:
             torch.manual_seed(requests[0].seeds[0])
             np.random.seed(requests[0].seeds[0] % 2**32)  # vLLM's newer model runner draws from this one.
         for number, request in enumerate(requests):
-            prompt = _prompt(request, pictures)
+            prompt = _prompt(request, images)
             progress.tick()
             for sample, seed in enumerate(request.seeds):
                 parameters = SamplingParams(
-                    temperature=decoding.temperature,
-                    top_k=max(decoding.top_k, 0),
-                    top_p=decoding.top_p,
-                    repetition_penalty=decoding.repetition_penalty,
-                    seed=None if decoding.shares_one_stream else seed,
+                    temperature=options.temperature,
+                    top_k=max(options.top_k, 0),
+                    top_p=options.top_p,
+                    repetition_penalty=options.repetition_penalty,
+                    seed=None if options.shares_one_stream else seed,
                     max_tokens=request.max_tokens,
                     ignore_eos=True,
-                    stop_token_ids=decoding.stop_tokens,
+                    stop_token_ids=options.stop_tokens,
                     logprobs=0,
                     detokenize=False,
                     output_kind=RequestOutputKind.FINAL_ONLY,
                 )
                 self.engine.add_request(f"{number}.{sample}", prompt, parameters, lora_request=self.lora)
-        answers: dict[str, Completion] = {}
+        completions: dict[str, Completion] = {}
         while self.engine.has_unfinished_requests():
-            answers |= {output.request_id: _answer(output) for output in self.engine.step() if output.finished}
+            completions |= {output.request_id: _completion(output) for output in self.engine.step() if output.finished}
             progress.tick()
         return [
-            [answers[f"{number}.{sample}"] for sample in range(len(request.seeds))]
+            [completions[f"{number}.{sample}"] for sample in range(len(request.seeds))]
             for number, request in enumerate(requests)
         ]
 
     def _replace_adapter(self, folder: str) -> None:
+        """Loads the adapter under a new id, and removes the previous one."""
         number = self.lora.lora_int_id if self.lora else 0
         if number:
             self.engine.remove_lora(number)
@@ -150,25 +155,28 @@ class Server:
         self.engine.add_lora(self.lora)
 
     def _normalize_bytes_on_device(self) -> None:
+        """Wraps the model's `embed_multimodal`, so that it normalises the pixels that arrive as bytes."""
         embed, dtype = self.model.embed_multimodal, self.engine.model_config.dtype
 
         def normalized(pixels: Any) -> Any:
             return self._normalization.apply(pixels, dtype) if self._normalization else pixels
 
         def embed_bytes(**inputs: Any) -> Any:
-            return embed(**{name: normalized(own) if "pixel_values" in name else own for name, own in inputs.items()})
+            return embed(
+                **{name: normalized(value) if "pixel_values" in name else value for name, value in inputs.items()}
+            )
 
         self.model.embed_multimodal = embed_bytes
 
 
-def _prompt(request: GenerateRequest, pictures: ImageCache) -> Any:
+def _prompt(request: GenerateRequest, images: ImagePixels) -> Any:
     """Builds what vLLM's own processor would return for a request, so that nothing is resized or expanded again."""
     if not request.images:
         return tokens_input(request.token_ids)
     items, hashes, placeholders = defaultdict(list), defaultdict(list), defaultdict(list)
     for image in request.images:
         modality = image.inputs.modality
-        items[modality].append(_multimodal_item(image.inputs, pictures.pixels(image)))
+        items[modality].append(_multimodal_item(image.inputs, images.pixels(image)))
         hashes[modality].append(f"{image.key}{image.inputs.metadata}")
         placeholders[modality].append(PlaceholderRange(image.start, image.length))
     return mm_input(request.token_ids, MultiModalKwargsItems(dict(items)), dict(hashes), dict(placeholders))
@@ -187,58 +195,62 @@ def _multimodal_item(inputs: ImageInputs, pixels: Tensor) -> Any:
     return item
 
 
-def _options(setup: ServerConfig, seat: ReplicaRank) -> dict[str, Any]:
+def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[str, Any]:
+    """Returns the arguments of vLLM's `EngineArgs`."""
     # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
-    whole = 0 if setup.enable_chunked_prefill else setup.max_model_len
+    whole = 0 if config.enable_chunked_prefill else config.max_model_len
     # It also sizes its cache of image features by this number, and a video must fit in there whole.
-    batched = max(setup.max_num_batched_tokens, setup.max_num_seqs, whole, setup.longest_prompt * setup.has_videos)
+    batched = max(config.max_num_batched_tokens, config.max_num_seqs, whole, config.longest_prompt * config.has_videos)
     fixed = {
-        "model": setup.folder,
+        "model": config.folder,
         "load_format": "dummy",
-        "dtype": setup.dtype,
-        "seed": setup.seed,
+        "dtype": config.dtype,
+        "seed": config.seed,
         "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": seat.size,
+        "tensor_parallel_size": replica_rank.size,
         "pipeline_parallel_size": 1,
         "data_parallel_size": 1,
-        "enable_sleep_mode": bool(setup.sleep_level) and setup.device != "cpu",
-        "enable_lora": bool(setup.adapter),
-        "enable_return_routed_experts": setup.reports_experts,
+        "enable_sleep_mode": bool(config.sleep_level) and config.device != "cpu",
+        "enable_lora": bool(config.adapter),
+        "enable_return_routed_experts": config.reports_experts,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "mm_device_do_normalize": False,
-        "max_model_len": setup.max_model_len,
+        "max_model_len": config.max_model_len,
     }
     defaults: dict[str, Any] = {
-        "gpu_memory_utilization": setup.gpu_memory_utilization,
-        "max_num_seqs": setup.max_num_seqs,
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "max_num_seqs": config.max_num_seqs,
         "max_num_batched_tokens": batched,
-        "enable_chunked_prefill": setup.enable_chunked_prefill,
-        "enable_prefix_caching": setup.enable_prefix_caching,
-        "enforce_eager": setup.enforce_eager,
+        "enable_chunked_prefill": config.enable_chunked_prefill,
+        "enable_prefix_caching": config.enable_prefix_caching,
+        "enforce_eager": config.enforce_eager,
         "disable_log_stats": True,
         "mm_processor_cache_gb": 0,
-        "limit_mm_per_prompt": {} if setup.has_videos else {"video": 0},  # Or it keeps memory for the longest.
+        "limit_mm_per_prompt": {} if config.has_videos else {"video": 0},  # Otherwise it reserves memory for one.
     }
-    if setup.cudagraph_capture_sizes:
-        defaults["compilation_config"] = {"cudagraph_capture_sizes": setup.cudagraph_capture_sizes}
-    if setup.adapter:
-        defaults["max_lora_rank"] = next(rank for rank in _LORA_RANKS if rank >= setup.adapter.rank)
-    if setup.device == "npu":
+    if config.cudagraph_capture_sizes:
+        defaults["compilation_config"] = {"cudagraph_capture_sizes": config.cudagraph_capture_sizes}
+    if config.adapter:
+        defaults["max_lora_rank"] = next(rank for rank in _LORA_RANKS if rank >= config.adapter.rank)
+    if config.device == "npu":
         defaults["additional_config"] = {"weight_nz_mode": 0}  # Weights in Ascend's own layout cannot be replaced.
     known = [field.name for field in dataclasses.fields(EngineArgs)]
-    return with_user_options("vllm", fixed, defaults, setup.engine_kwargs, known)
+    return with_user_options("vllm", fixed, defaults, config.engine_kwargs, known)
 
 
-def _answer(output: Any) -> Completion:
+def _completion(output: Any) -> Completion:
     (completion,) = output.outputs
     tokens = list(completion.token_ids)
-    log_probs = [own[token].logprob for token, own in zip(tokens, completion.logprobs, strict=True)]
+    log_probs = [candidates[token].logprob for token, candidates in zip(tokens, completion.logprobs, strict=True)]
     return Completion(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
 
 
 def _lift_memory_limit(worker: Any, until: contextlib.ExitStack) -> None:
-    """vLLM 0.34 limits PyTorch's allocator to what serving needs. Converting a layer's weights takes more."""
+    """Lifts vLLM's limit on PyTorch's allocator until the stack is closed.
+
+    vLLM 0.34 limits the allocator to what serving needs, and converting a layer's weights takes more.
+    """
     cache = getattr(worker.model_runner, "extensible_kv_cache", None)
     if cache and cache.torch_memory_limit is not None:
         until.callback(cache.set_torch_memory_limit, cache.torch_memory_limit)
@@ -246,21 +258,24 @@ def _lift_memory_limit(worker: Any, until: contextlib.ExitStack) -> None:
 
 
 def _report_processed_log_probs(worker: Any) -> None:
-    """vllm-ascend 0.23 builds its sampler without `logprobs_mode`."""
+    """Sets the sampler's `logprobs_mode`, which vllm-ascend 0.23 does not pass on."""
     sampler = worker.model_runner.sampler
-    for own in (sampler, getattr(sampler, "topk_topp_sampler", sampler)):
-        own.logprobs_mode = "processed_logprobs"
+    for module in (sampler, getattr(sampler, "topk_topp_sampler", sampler)):
+        module.logprobs_mode = "processed_logprobs"
 
 
-def _number_text_after_video_as_transformers(model: Any) -> None:
-    """vLLM goes on from a video's last time position, and Transformers from its height or width."""
+def _fix_positions_after_video(model: Any) -> None:
+    """Makes vLLM give the text after a video the positions that Transformers gives it.
+
+    vLLM continues from the video's last time position, and Transformers from its height or width.
+    """
     original = model.get_mrope_input_positions
 
-    def positions_of(input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+    def corrected_positions(input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
         positions, _ = original(input_tokens, mm_features)  # [3, tokens]
         for feature in mm_features:
             start, end = np.cumsum([feature.mm_position.offset, feature.mm_position.length])
             positions[:, end:] -= positions[:, start:end].max() - positions[1:, start:end].max()
         return positions, int(positions[0, -1]) + 1 - len(input_tokens)
 
-    model.get_mrope_input_positions = positions_of
+    model.get_mrope_input_positions = corrected_positions

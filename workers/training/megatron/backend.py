@@ -135,7 +135,7 @@ class MegatronBackend(TrainingBackend[Output]):
             flash = self.spec.device.has_flash and self.spec.config.allows_flash
             packed = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
             packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
-            local = stage.own_tokens(packed.inputs)
+            local = stage.local_inputs(packed.inputs)
             routing = Routing(local.experts) if local.experts is not None or routes is not None else None
             output = stage(packed, routing)
             if routing and routes is not None:

@@ -1,4 +1,4 @@
-"""Grouped experts for a Megatron without Transformer Engine, whose own experts then run one after another."""
+"""Grouped experts for Megatron without Transformer Engine, where Megatron's own experts run one after another."""
 
 from typing import Any
 
@@ -12,16 +12,21 @@ from workers.models.experts import grouped_product
 class GroupedExperts(SequentialMLP):
     """Keeps each expert's weights where `SequentialMLP` has them, and stacks them for two grouped products."""
 
-    def forward(self, rows: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
-        """rows and result: [rows, hidden], sorted by expert; counts: [this rank's experts]; shares: [rows]."""
+    def forward(self, inputs: Tensor, counts: Tensor, router_weights: Tensor) -> tuple[Tensor, None]:
+        """Maps `inputs`, [tokens, hidden] sorted by expert, to the same shape.
+
+        `counts` has the number of tokens of each local expert, and `router_weights` is [tokens].
+        """
         experts: Any = self.local_experts
-        if len(experts) == 1 or not len(rows):  # The grouped kernels take neither.
-            return super().forward(rows, counts, shares)
-        counts = counts.to(rows.device, torch.int64, non_blocking=True)
+        if len(experts) == 1 or not len(inputs):  # The grouped kernels take neither.
+            return super().forward(inputs, counts, router_weights)
+        counts = counts.to(inputs.device, torch.int64, non_blocking=True)
 
-        def product(inputs: Tensor, layer: str) -> Tensor:
+        def product(states: Tensor, layer: str) -> Tensor:
             weights = torch.stack([getattr(expert, layer).weight for expert in experts])
-            return grouped_product(inputs, weights.mT, counts, on_npu=rows.device.type == "npu")
+            return grouped_product(states, weights.mT, counts, on_npu=inputs.device.type == "npu")
 
-        gate, up = product(rows, "linear_fc1").chunk(2, dim=1)
-        return product((self.config.activation_func(gate) * up * shares[:, None]).to(rows.dtype), "linear_fc2"), None
+        gate, up = product(inputs, "linear_fc1").chunk(2, dim=1)
+        return product(
+            (self.config.activation_func(gate) * up * router_weights[:, None]).to(inputs.dtype), "linear_fc2"
+        ), None

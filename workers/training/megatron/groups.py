@@ -1,4 +1,4 @@
-"""Megatron's process groups, which all roles in a process share."""
+"""Creates Megatron's process groups, which all roles in a process share."""
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -10,7 +10,10 @@ from workers.specs.model import ModelSpec
 
 
 def join_groups(spec: ModelSpec, rank: RankContext) -> None:
-    """Ranks count through the tensor, context and data dimensions, and last through the stages."""
+    """Initialises Megatron's process groups, unless another role has done so.
+
+    The tensor dimension varies fastest over the ranks, then context, then data, and the pipeline stage slowest.
+    """
     assert spec.megatron
     if parallel_state.is_initialized():
         return
@@ -26,14 +29,15 @@ def join_groups(spec: ModelSpec, rank: RankContext) -> None:
         distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
         order="tp-cp-ep-dp-pp",
     )
-    if spec.device.kind == "cpu" and not _places_on_cpu():
+    if spec.device.kind == "cpu" and not _has_cpu_shim():
         raise ConfigError(
             "Megatron puts its tensors on a GPU. Use strategy=fsdp2, or for a test, run under tests/cpu_backends.sh."
         )
     tensor_parallel.model_parallel_cuda_manual_seed(spec.seed)  # Recomputation asks for its generators.
 
 
-def _places_on_cpu() -> bool:
+def _has_cpu_shim() -> bool:
+    """Returns whether the tests' shim has redirected Megatron's CUDA calls to the CPU."""
     try:
         return str(torch.cuda.current_device()) == "cpu"
     except (AssertionError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Megatron's decoder layer, with our attention as its core."""
+"""Builds Megatron's decoder layers, with shared-prefix attention as their core attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ vars(moe_utils).setdefault("te_general_gemm", None)
 
 @dataclass(frozen=True)
 class PackedBatchInfo:
-    """Travels through a layer as Megatron's `packed_seq_params`, which it hands to the core attention."""
+    """The layout and the rotary tables, which Megatron passes to the core attention as `packed_seq_params`."""
 
     layout: AttentionLayout
     cos: Tensor  # [tokens, 1, head dim], from the family's own rotary embedding
@@ -34,26 +34,28 @@ class PackedBatchInfo:
     qkv_format: str = "sbhd"
 
     def rotate(self, states: Tensor) -> Tensor:
-        """[tokens, heads, head dim]."""
+        """Applies the rotary embedding to [tokens, heads, head dim]."""
         first, second = states.chunk(2, dim=-1)
         return states * self.cos + torch.cat([-second, first], dim=-1) * self.sin
 
 
 class GroupAttention(nn.Module):
+    """A core attention that applies the rotary embedding, and attends by the batch's layout."""
+
     def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
         super().__init__()
         self.index = layer_number - 1
         self.scale = config.kv_channels**-0.5
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **rest: Any) -> Tensor:
-        """[tokens, 1, heads, head dim] -> [tokens, 1, heads x head dim]."""
-        row: PackedBatchInfo = rest["packed_seq_params"]
-        query, key = row.rotate(query[:, 0]), row.rotate(key[:, 0])
-        return row.layout.attend(self.index, query, key, value[:, 0], self.scale).flatten(1)[:, None]
+        """Maps [tokens, 1, heads, head dim] to [tokens, 1, heads x head dim]."""
+        info: PackedBatchInfo = rest["packed_seq_params"]
+        query, key = info.rotate(query[:, 0]), info.rotate(key[:, 0])
+        return info.layout.attend(self.index, query, key, value[:, 0], self.scale).flatten(1)[:, None]
 
 
 class RMSNorm(nn.RMSNorm):
-    """Megatron's own wrapper refuses sequence parallelism."""
+    """PyTorch's RMS norm with Megatron's constructor. Megatron's own wrapper refuses sequence parallelism."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
@@ -61,7 +63,7 @@ class RMSNorm(nn.RMSNorm):
 
 @dataclass(frozen=True)
 class RouterReplay:
-    """What Megatron's router asks for its choice."""
+    """Lets Megatron's router record or replay its choice of experts through a `Routing`."""
 
     routing: Routing
     layer: int
@@ -71,26 +73,30 @@ class RouterReplay:
         return scores.gather(1, experts), experts
 
 
-class Layers:
-    """Builds them from Transformer Engine's parts, or else from Megatron's local ones."""
+class LayerBuilder:
+    """Builds layers from Transformer Engine's modules, or else from Megatron's local ones."""
 
     def __init__(self, config: Any, use_transformer_engine: bool) -> None:
         self.config = config
         self.use_transformer_engine = use_transformer_engine
-        self.parts: Any = LocalSpecProvider()
+        self.provider: Any = LocalSpecProvider()
         self.norm: Any = RMSNorm
         if use_transformer_engine:
             from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
-            self.parts = TESpecProvider()
-            self.norm = self.parts.layer_norm(rms_norm=True)
+            self.provider = TESpecProvider()
+            self.norm = self.provider.layer_norm(rms_norm=True)
 
     def final_norm(self) -> nn.Module:
         return self.norm(self.config, self.config.hidden_size, self.config.layernorm_epsilon)
 
     def layer(self, number_in_stage: int, has_experts: bool) -> nn.Module:
-        """Norms stay apart from the linear layers, so that tensors have the same names with either parts."""
-        column, row = self.parts.column_parallel_linear(), self.parts.row_parallel_linear()
+        """Builds one decoder layer.
+
+        Norms are not fused into the linear layers, so that tensors have the same names with and without Transformer
+        Engine.
+        """
+        column, row = self.provider.column_parallel_linear(), self.provider.row_parallel_linear()
         head_norm = self.norm if self.config.qk_layernorm else IdentityOp
         attention = SelfAttentionSubmodules(
             linear_qkv=column,
@@ -102,7 +108,7 @@ class Layers:
         mlp = ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row))
         if has_experts:
             is_grouped, count = self.config.moe_grouped_gemm, self.config.num_moe_experts
-            mlp = get_moe_module_spec_for_backend(self.parts, count, is_grouped and self.use_transformer_engine)
+            mlp = get_moe_module_spec_for_backend(self.provider, count, is_grouped and self.use_transformer_engine)
             if is_grouped and not self.use_transformer_engine:
                 mlp.submodules.experts.module = GroupedExperts
         submodules = TransformerLayerSubmodules(

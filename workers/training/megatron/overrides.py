@@ -1,4 +1,4 @@
-"""Which of Megatron's own settings users may change, in terms that need no Megatron."""
+"""Lists and checks the Megatron settings that users may override, without importing Megatron."""
 
 import logging
 from collections.abc import Iterator
@@ -16,9 +16,10 @@ KERNELS = {
     "gradient_accumulation_fusion": TRANSFORMER_ENGINE,
     "moe_enable_deepep": "deep_ep",
 }
-OF_OUR_ATTENTION = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
-# The fields that users may change. Most others would alter the model or the update without a word.
-OPEN = {
+# These have no effect, since LookOnce supplies the core attention.
+ATTENTION_OPTIONS = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
+# The fields that users may change. Most others would alter the model or the update silently.
+OVERRIDABLE = {
     "override_transformer_config": (
         *KERNELS,
         "moe_grouped_gemm",
@@ -35,6 +36,7 @@ OPEN = {
 
 
 def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator[str]:
+    """Yields a message for each invalid override, and warns of those that may only repeat their default."""
     if spec.overrides.get("recompute_granularity") not in (None, "full"):
         yield "layers are recomputed whole. Set override_transformer_config.recompute_granularity to full or null."
     if optimizer.get("use_precision_aware_optimizer") and not optimizer.get("optimizer_cpu_offload"):
@@ -47,10 +49,10 @@ def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator
     fraction = optimizer.get("optimizer_offload_fraction", 1)
     if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
         yield f"optimizer_offload_fraction={fraction} is not allowed. Make it a number from 0 to 1."
-    taken_in = (FIRST, LAST, EMBEDDING, LOSS, *OF_OUR_ATTENTION, "use_precision_aware_optimizer")
-    for key, typed in zip(OPEN, (spec.overrides, spec.config.override_ddp_config, optimizer), strict=True):
-        for name in sorted(typed.keys() - {*OPEN[key], *taken_in}):
+    handled_elsewhere = (FIRST, LAST, EMBEDDING, LOSS, *ATTENTION_OPTIONS, "use_precision_aware_optimizer")
+    for key, overrides in zip(OVERRIDABLE, (spec.overrides, spec.config.override_ddp_config, optimizer), strict=True):
+        for name in sorted(overrides.keys() - {*OVERRIDABLE[key], *handled_elsewhere}):
             log.warning(
                 "%s.%s may only repeat the value that it has anyway, which the ranks check as they start.%s",
-                *(key, name, suggest(name, (*OPEN[key], *taken_in))),
+                *(key, name, suggest(name, (*OVERRIDABLE[key], *handled_elsewhere))),
             )

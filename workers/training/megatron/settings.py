@@ -1,4 +1,4 @@
-"""Megatron's config objects, from the checkpoint's architecture and the user's overrides."""
+"""Builds Megatron's config objects from the model's dimensions and the user's overrides."""
 
 import dataclasses
 import importlib.util
@@ -17,7 +17,7 @@ from conf.schema import OptimConfig
 from workers.models.families.dims import DecoderDims
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS
 from workers.specs.model import ModelSpec
-from workers.training.megatron.overrides import KERNELS, OF_OUR_ATTENTION, OPEN, TRANSFORMER_ENGINE
+from workers.training.megatron.overrides import ATTENTION_OPTIONS, KERNELS, OVERRIDABLE, TRANSFORMER_ENGINE
 
 log = logging.getLogger(__name__)
 
@@ -73,63 +73,76 @@ def transformer_config(
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}
     if spec.config.enable_gradient_checkpointing:
         defaults |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    typed = _usable(spec)
-    if typed.get("recompute_granularity", "full") is None:
+    user_values = _effective_overrides(spec)
+    if user_values.get("recompute_granularity", "full") is None:
         defaults |= dict.fromkeys(("recompute_method", "recompute_num_layers"))
-    return _build(TransformerConfig, "override_transformer_config", fixed, defaults, typed)
+    return _build(TransformerConfig, "override_transformer_config", fixed, defaults, user_values)
 
 
 def ddp_config(spec: ModelSpec) -> Any:
     assert spec.megatron
     # Gradients are summed at the end, not during the pass: a tower that met no image would keep them waiting.
     fixed = {"use_distributed_optimizer": True, "overlap_grad_reduce": False}
-    typed = spec.megatron.config.override_ddp_config
-    return _build(DistributedDataParallelConfig, "override_ddp_config", fixed, {"grad_reduce_in_fp32": True}, typed)
+    user_values = spec.megatron.config.override_ddp_config
+    return _build(
+        DistributedDataParallelConfig, "override_ddp_config", fixed, {"grad_reduce_in_fp32": True}, user_values
+    )
 
 
 def optimizer_config(spec: ModelSpec, optim: OptimConfig) -> Any:
-    typed = dict(optim.override_optimizer_config)
-    keeps_no_masters = typed.pop("use_precision_aware_optimizer", False)
+    user_values = dict(optim.override_optimizer_config)
+    keeps_no_masters = user_values.pop("use_precision_aware_optimizer", False)
     fixed = {"optimizer": "adam", "lr": optim.lr, "weight_decay": optim.weight_decay, "clip_grad": optim.clip_grad}
     fixed |= {"adam_beta1": optim.betas[0], "adam_beta2": optim.betas[1], "use_distributed_optimizer": True}
     fixed |= {"params_dtype": spec.device.compute_dtype}
-    config = _build(OptimizerConfig, "override_optimizer_config", fixed, {"optimizer_offload_fraction": 1.0}, typed)
-    # Set afterwards, since the config's own check of it fails without Transformer Engine. In fp32 it saves nothing.
+    config = _build(
+        OptimizerConfig, "override_optimizer_config", fixed, {"optimizer_offload_fraction": 1.0}, user_values
+    )
+    # It is set afterwards, since the config's check of it fails without Transformer Engine. In fp32 it saves nothing.
     if keeps_no_masters and spec.device.compute_dtype != torch.float32:
         config.use_precision_aware_optimizer = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
     return config
 
 
-def _usable(spec: ModelSpec) -> dict[str, Any]:
-    """Without those that the stages' lengths have taken in, or that cannot have an effect here."""
+def _effective_overrides(spec: ModelSpec) -> dict[str, Any]:
+    """Returns the overrides without those that `stage_lengths` has applied, or that have no effect here."""
     assert spec.megatron
-    typed = {name: own for name, own in spec.megatron.overrides.items() if name not in (FIRST, LAST, EMBEDDING, LOSS)}
-    idle = {name: "attention is LookOnce's own" for name in OF_OUR_ATTENTION if name in typed}
-    wanted = {name: package for name, package in KERNELS.items() if typed.get(name)}
-    if typed.get("moe_token_dispatcher_type") == "flex":
+    user_values = {
+        name: value for name, value in spec.megatron.overrides.items() if name not in (FIRST, LAST, EMBEDDING, LOSS)
+    }
+    ignored = {name: "attention is LookOnce's own" for name in ATTENTION_OPTIONS if name in user_values}
+    wanted = {name: package for name, package in KERNELS.items() if user_values.get(name)}
+    if user_values.get("moe_token_dispatcher_type") == "flex":
         wanted["moe_token_dispatcher_type"] = "deep_ep"
     for name, package in wanted.items():
         if spec.device.kind != "cuda" or not importlib.util.find_spec(package):
-            idle[name] = f"it needs {package} on a GPU"
+            ignored[name] = f"it needs {package} on a GPU"
         elif package == "deep_ep" and spec.megatron.sizes.expert * spec.megatron.sizes.expert_tensor == 1:
-            idle[name] = "one rank has all experts"
-    if idle and dist.get_rank() == 0:
-        log.warning("These overrides have no effect: %s.", "; ".join(f"{name}, as {why}" for name, why in idle.items()))
-    return {name: value for name, value in typed.items() if name not in idle}
+            ignored[name] = "one rank has all experts"
+    if ignored and dist.get_rank() == 0:
+        log.warning(
+            "These overrides have no effect: %s.", "; ".join(f"{name}, as {why}" for name, why in ignored.items())
+        )
+    return {name: value for name, value in user_values.items() if name not in ignored}
 
 
-def _build(kind: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any], typed: dict[str, Any]) -> Any:
-    known = {member.name: member.default for member in dataclasses.fields(kind)} | fixed
-    for name, value in typed.items():
+def _build(
+    config_class: Any, key: str, fixed: dict[str, Any], defaults: dict[str, Any], user_values: dict[str, Any]
+) -> Any:
+    """Constructs a Megatron config, and raises ConfigError if the user's values are unknown, fixed or rejected."""
+    known = {member.name: member.default for member in dataclasses.fields(config_class)} | fixed
+    for name, value in user_values.items():
         if name not in known:
             raise ConfigError(
-                f"{key}.{name} is no field of {kind.__name__}.{suggest(name, known)} Correct or remove it."
+                f"{key}.{name} is no field of {config_class.__name__}.{suggest(name, known)} Correct or remove it."
             )
-        if name not in OPEN[key] and value != known[name]:
+        if name not in OVERRIDABLE[key] and value != known[name]:
             raise ConfigError(
-                f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(OPEN[key])}."
+                f"{key}.{name} must stay {known[name]}. Remove it; these may change: {', '.join(OVERRIDABLE[key])}."
             )
     try:
-        return kind(**defaults | typed | fixed)
+        return config_class(**defaults | user_values | fixed)
     except (AssertionError, ValueError, TypeError) as error:
-        raise ConfigError(f"Megatron refuses its {kind.__name__}: {error} Change the layout or {key}.") from None
+        raise ConfigError(
+            f"Megatron refuses its {config_class.__name__}: {error} Change the layout or {key}."
+        ) from None

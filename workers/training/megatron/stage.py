@@ -1,4 +1,4 @@
-"""One rank's part of the model: some layers; on the first stage the tower and embedding; on the last the head."""
+"""One rank's pipeline stage: some decoder layers, with the tower and the embedding if first, and the head if last."""
 
 import functools
 from collections.abc import Sequence
@@ -19,25 +19,28 @@ from workers.models.routing import Routing
 from workers.specs.megatron import stage_lengths
 from workers.specs.model import ModelSpec
 from workers.training.megatron import settings
-from workers.training.megatron.layers import Layers, PackedBatchInfo, RouterReplay
+from workers.training.megatron.layers import LayerBuilder, PackedBatchInfo, RouterReplay
 from workers.training.megatron.log_probs import split_log_probs
-from workers.training.megatron.mapping import Cut, RankMapping, Share
+from workers.training.megatron.mapping import RankMapping, ShardIndex, Split
 
 
 class Stage(nn.Module):
-    """Between layers a rank has [its share of its row's tokens, 1, hidden]."""
+    """The model that Megatron's schedule runs on one rank.
+
+    Between layers, hidden states are [local tokens, 1, hidden].
+    """
 
     model_type = ModelType.encoder_or_decoder
 
     def __init__(self, builder: ModelBuilder, spec: ModelSpec, features: FeatureCache, temperature: float) -> None:
-        """The weights are not filled, and the tower's are on the meta device."""
+        """Builds the modules. The weights are not loaded yet, and the tower's are on the meta device."""
         super().__init__()
         assert spec.megatron
         self.family = family = builder.pretrained.family
-        whole, decoder = builder.empty_model(), family.decoder
+        hf_model, decoder = builder.empty_model(), family.decoder
         self.temperature = temperature
         self.chunk_size = spec.config.logits_chunk_size
-        self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(whole).items()}
+        self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(hf_model).items()}
         self.tensor_ranks = parallel_state.get_tensor_model_parallel_group()
         stage, stages = parallel_state.get_pipeline_model_parallel_rank(), spec.megatron.sizes.pipeline
         lengths = stage_lengths(decoder.layers, stages, family.vision.deepstack_features, spec.megatron.overrides)
@@ -46,35 +49,40 @@ class Stage(nn.Module):
         self.share_embeddings_and_output_weights = not builder.is_critic and HEAD_WEIGHT not in self.shapes
         self._received: Tensor | None = None
 
-        parts, first = Layers(self.config, settings.has_transformer_engine(spec)), sum(lengths[:stage])
-        self.rotary = self.family.rotary(whole)
+        layer_builder, first = LayerBuilder(self.config, settings.has_transformer_engine(spec)), sum(lengths[:stage])
+        self.rotary = self.family.rotary(hf_model)
         if self.pre_process:
-            self.images = ImageEmbedder(whole, builder, features, spec.device)
-            self.visual = self.family.tower(whole)
+            self.images = ImageEmbedder(hf_model, builder, features, spec.device)
+            self.visual = self.family.tower(hf_model)
             self.embedding = self._vocabulary(decoder.vocab_size)
             if spec.config.enable_gradient_checkpointing:
-                whole.gradient_checkpointing_enable({"use_reentrant": False})
-        sparse = self.family.routers(whole)
+                hf_model.gradient_checkpointing_enable({"use_reentrant": False})
+        routers = self.family.routers(hf_model)
         self.layers = nn.ModuleDict(
-            {str(first + number): parts.layer(number, first + number in sparse) for number in range(lengths[stage])}
+            {
+                str(first + number): layer_builder.layer(number, first + number in routers)
+                for number in range(lengths[stage])
+            }
         )
         if self.post_process:
-            self.norm = parts.final_norm()
+            self.norm = layer_builder.final_norm()
             if builder.is_critic:
-                self.value_head = whole.value_head
+                self.value_head = hf_model.value_head
             else:
                 is_same = self.pre_process and self.share_embeddings_and_output_weights
                 self.head = self.embedding if is_same else self._vocabulary(decoder.vocab_size)
-        self.mapping = RankMapping(self.shapes, decoder.kv_heads, family.decoder_path, family.tower_path, *_shares())
-        self.placements = {name: self.mapping.place(name) for name, _ in self.named_parameters()}
-        self._trains = {name: weight.requires_grad for name, weight in named_weights(whole).items()}
+        self.mapping = RankMapping(
+            self.shapes, decoder.kv_heads, family.decoder_path, family.tower_path, *_shard_indices()
+        )
+        self.placements = {name: self.mapping.placement(name) for name, _ in self.named_parameters()}
+        self._trains = {name: weight.requires_grad for name, weight in named_weights(hf_model).items()}
 
     def mark_weights(self, trains: bool) -> None:
         """Tells Megatron over which ranks to add up each gradient, and on which to count it in the norm."""
         for name, weight in self.named_parameters():
             placement = self.placements[name]
             weight.requires_grad_(trains and self._trains[placement.boxes[0].name])
-            is_whole = placement.cut is Cut.WHOLE
+            is_whole = placement.split is Split.WHOLE
             vars(weight).update(
                 tensor_model_parallel=not is_whole,
                 # Each rank sees other tokens or heads, except in the value head.
@@ -86,48 +94,55 @@ class Stage(nn.Module):
             vars(tied).update(shared_embedding=True, shared=self.post_process)
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
+        """Returns the tied embedding, whose gradient Megatron sums over the first and last stages."""
         module = getattr(self, "embedding" if self.pre_process else "head", None)
         return module.weight if module is not None and self.share_embeddings_and_output_weights else None
 
     def set_input_tensor(self, received: Sequence[Tensor | None]) -> None:
+        """Takes the previous stage's output from Megatron's schedule."""
         (self._received,) = received
 
-    def forward(self, row: PackedBatch, routing: Routing | None) -> Tensor | TokenLogProbs | TokenValues:
-        """`routing` is of this rank's tokens."""
-        hidden, self._received, taps = self._received, None, []
+    def forward(self, packed: PackedBatch, routing: Routing | None) -> Tensor | TokenLogProbs | TokenValues:
+        """Returns hidden states or, on the last stage, log-probs or values. `routing` covers this rank's tokens."""
+        hidden, self._received, deepstack_features = self._received, None, []
         if self.pre_process:
-            hidden, *taps = self._embed(row.inputs)
+            hidden, *deepstack_features = self._embed(packed.inputs)
         assert hidden is not None
-        cos, sin = self.rotary(hidden, row.inputs.positions[:, None])
-        facts = PackedBatchInfo(row.layout, cos.transpose(0, 1), sin.transpose(0, 1))
-        for indices, is_recomputed in self._runs():
-            run = functools.partial(self._run_layers, indices, facts, routing)
-            own_taps = taps[indices.start : indices.stop]
+        cos, sin = self.rotary(hidden, packed.inputs.positions[:, None])
+        info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1))
+        for indices, is_recomputed in self._recompute_segments():
+            run = functools.partial(self._run_layers, indices, info, routing)
+            segment_features = deepstack_features[indices.start : indices.stop]
             if is_recomputed and self.training:
-                hidden = tensor_parallel.checkpoint(run, False, hidden, *own_taps)
+                hidden = tensor_parallel.checkpoint(run, False, hidden, *segment_features)
             else:
-                hidden = run(hidden, *own_taps)
-        return self._output(self.norm(hidden), row) if self.post_process else hidden
+                hidden = run(hidden, *segment_features)
+        return self._output(self.norm(hidden), packed) if self.post_process else hidden
 
-    def own_tokens(self, inputs: DecoderInput) -> DecoderInput:
+    def local_inputs(self, inputs: DecoderInput) -> DecoderInput:
+        """Returns this rank's shard of the inputs under Megatron's sequence parallelism."""
         length = len(inputs.token_ids) // self.tensor_ranks.size()
         return inputs.shard(self.tensor_ranks.rank() * length, length, self.family)
 
     def _embed(self, inputs: DecoderInput) -> list[Tensor]:
-        """The embeddings, then each DeepStack tap. A rank runs the tower only on the images among its own tokens."""
-        own, hidden = self.own_tokens(inputs), self.embedding(inputs.token_ids[None])
-        hidden = hidden if self.config.sequence_parallel else hidden.transpose(0, 1)
-        taps = []
-        if own.images:
-            slots = (own.image_mask,)
-            embeddings, *deepstack = (tap[:, None] for tap in self.images(own))
-            taps = [torch.zeros_like(hidden).index_put(slots, tap) for tap in deepstack]
-            hidden = hidden.index_put(slots, embeddings)
-        # Every rank must go back through the layers' collectives, even one with nothing to train before them.
-        return [hidden if hidden.requires_grad else hidden.detach().requires_grad_(self.training), *taps]
+        """Returns the embeddings and then the DeepStack features, each [local tokens, 1, hidden].
 
-    def _runs(self) -> list[tuple[range, bool]]:
-        """The layers that run together, and whether the backward pass computes them again."""
+        A rank runs the tower only on the images among its own tokens.
+        """
+        local, hidden = self.local_inputs(inputs), self.embedding(inputs.token_ids[None])
+        hidden = hidden if self.config.sequence_parallel else hidden.transpose(0, 1)
+        deepstack_features = []
+        if local.images:
+            embeddings, *deepstack = (features[:, None] for features in self.images(local))
+            deepstack_features = [
+                torch.zeros_like(hidden).index_put((local.image_mask,), features) for features in deepstack
+            ]
+            hidden = hidden.index_put((local.image_mask,), embeddings)
+        # Every rank must go back through the layers' collectives, even one with nothing to train before them.
+        return [hidden if hidden.requires_grad else hidden.detach().requires_grad_(self.training), *deepstack_features]
+
+    def _recompute_segments(self) -> list[tuple[range, bool]]:
+        """Splits the stage's layers into ranges, each with whether the backward pass recomputes it."""
         indices = range(min(map(int, self.layers)), max(map(int, self.layers)) + 1)
         if self.config.recompute_granularity != "full":
             return [(indices, False)]
@@ -137,26 +152,32 @@ class Stage(nn.Module):
         return [(indices[number : number + count], True) for number in range(0, len(indices), count)]
 
     def _run_layers(
-        self, indices: range, facts: PackedBatchInfo, routing: Routing | None, hidden: Tensor, *taps: Tensor
+        self,
+        indices: range,
+        info: PackedBatchInfo,
+        routing: Routing | None,
+        hidden: Tensor,
+        *deepstack_features: Tensor,
     ) -> Tensor:
         for number, index in enumerate(indices):
             layer: Any = self.layers[str(index)]
             if layer.is_moe_layer:
                 layer.mlp.router.router_replay = routing and RouterReplay(routing, index)
-            hidden, _ = layer(hidden, attention_mask=None, packed_seq_params=facts)
-            if number < len(taps):
-                hidden = hidden + taps[number]
+            hidden, _ = layer(hidden, attention_mask=None, packed_seq_params=info)
+            if number < len(deepstack_features):
+                hidden = hidden + deepstack_features[number]
         return hidden
 
-    def _output(self, hidden: Tensor, row: PackedBatch) -> TokenLogProbs | TokenValues:
+    def _output(self, hidden: Tensor, packed: PackedBatch) -> TokenLogProbs | TokenValues:
+        """Applies the language-model head or the value head to the states that predict response tokens."""
         is_policy = hasattr(self, "head")
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_policy, self.tensor_ranks)
-        states = hidden[:, 0].index_select(0, row.predictors)
+        states = hidden[:, 0].index_select(0, packed.predictors)
         if not is_policy:
-            return TokenValues(row.by_response(self.value_head(states)[:, 0].float()))
+            return TokenValues(packed.by_response(self.value_head(states)[:, 0].float()))
         head, ranks = self.head.weight, self.tensor_ranks
-        scores = split_log_probs(head, states, row.labels, self.temperature, self.chunk_size, ranks)
-        return TokenLogProbs(*map(row.by_response, scores))
+        per_token = split_log_probs(head, states, packed.labels, self.temperature, self.chunk_size, ranks)
+        return TokenLogProbs(*map(packed.by_response, per_token))
 
     def _vocabulary(self, size: int) -> Any:
         return tensor_parallel.VocabParallelEmbedding(
@@ -168,10 +189,11 @@ class Stage(nn.Module):
         )
 
 
-def _shares() -> list[Share]:
+def _shard_indices() -> list[ShardIndex]:
+    """Returns this rank's shard under tensor, expert and expert-tensor parallelism."""
     groups = (
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_expert_model_parallel_group(),
         parallel_state.get_expert_tensor_parallel_group(),
     )
-    return [Share(group.rank(), group.size()) for group in groups]
+    return [ShardIndex(group.rank(), group.size()) for group in groups]

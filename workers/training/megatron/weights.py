@@ -1,4 +1,4 @@
-"""A stage's tensors under Hugging Face's names: filling, gathering, saving and loading them."""
+"""Loads, gathers and saves a pipeline stage's tensors, under their Hugging Face names."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,102 +20,123 @@ from workers.training.backend import MOMENTS
 from workers.training.dcp import LOSS_SCALE, OPTIMIZER, WEIGHTS
 from workers.training.dcp_chunks import Chunk
 from workers.training.loss_scale import LossScale
-from workers.training.megatron.mapping import Box, Cut
+from workers.training.megatron.block import Block
+from workers.training.megatron.mapping import Split
 from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Shard
 from workers.training.megatron.stage import Stage
 
 
 class Weights:
+    """A stage's weights, seen as blocks of the Hugging Face model's tensors."""
+
     def __init__(self, stage: Stage, device: Device) -> None:
         self.stage = stage
         self.device = device
         self.offloader = Offloader(device)
         self.names: dict[Tensor, str] = {weight: name for name, weight in stage.named_parameters()}
-        # Of the ranks that hold the same values, one speaks for all.
-        self._spoken_for: dict[str, set[Tensor]] = defaultdict(set)
-        self.boxes_spoken_for: list[Box] = []
+        # Among the ranks that hold the same values, one is the owner, which supplies them when weights are gathered.
+        self._owned_weights: dict[str, set[Tensor]] = defaultdict(set)
+        self.boxes_spoken_for: list[Block] = []
         for weight, name in self.names.items():
-            for box in stage.placements[name].boxes if self._speaks_for(name) else ():
-                self._spoken_for[box.name].add(weight)
-                self.boxes_spoken_for.append(box)
+            for block in stage.placements[name].boxes if self._is_owner(name) else ():
+                self._owned_weights[block.name].add(weight)
+                self.boxes_spoken_for.append(block)
 
     def check_coverage(self, rank: RankContext) -> None:
-        """A checkpoint's config may ask for a tensor that Megatron's layers lack."""
-        own: Counter[str] = Counter()
-        for box in self.boxes_spoken_for:
-            own[box.name] += math.prod(box.sizes)
-        held = sum(rank.all_gather(own), Counter[str]())
+        """Raises ConfigError unless the ranks together own every element of the Hugging Face model.
+
+        A model's config may ask for a tensor that Megatron's layers lack.
+        """
+        local_counts: Counter[str] = Counter()
+        for block in self.boxes_spoken_for:
+            local_counts[block.name] += math.prod(block.sizes)
+        counts = sum(rank.all_gather(local_counts), Counter[str]())
         for name, shape in self.stage.shapes.items():
-            if held[name] != math.prod(shape):
+            if counts[name] != math.prod(shape):
                 raise ConfigError(f"Megatron's layers have no place for all of {name}. Use strategy=fsdp2.")
 
     def allocate(self) -> None:
+        """Puts the weights on the device in the compute dtype, with undefined values."""
         for weight in self.names:
             if (weight.device.type, weight.dtype) != (self.device.kind, self.device.compute_dtype):
                 empty = torch.empty_like(weight, device=self.device.kind, dtype=self.device.compute_dtype)
                 torch.utils.swap_tensors(weight, nn.Parameter(empty))
-        self.stage.to(self.device.kind)  # The buffers.
+        self.stage.to(self.device.kind)  # This moves the buffers.
 
     @torch.no_grad()
     def fill(self, builder: ModelBuilder, shards: Sequence[Shard]) -> None:
-        """Each rank reads only its own blocks. Masters get the file's values, not those rounded for computing."""
-        masters = [piece for shard in shards for piece in self._of_shard(shard, shard.master)]
-        for piece in (*self._of_weights(self.names), *masters):
-            rows, *rest = piece.slices
-            piece.values.copy_(builder.read(piece.name, torch.Size(self.stage.shapes[piece.name]), rows)[:, *rest])
+        """Loads the initial values. Each rank reads only its own blocks.
+
+        Master weights get the file's values, and not those rounded to the compute dtype.
+        """
+        masters = [chunk for shard in shards for chunk in self._shard_chunks(shard, shard.master)]
+        for chunk in (*self._weight_chunks(self.names), *masters):
+            first_axis, *rest = chunk.slices
+            chunk.values.copy_(
+                builder.read(chunk.name, torch.Size(self.stage.shapes[chunk.name]), first_axis)[:, *rest]
+            )
             progress.tick()
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """One sum over all ranks, to which each element's speaker adds it and the others zero."""
+        """Returns whole tensors on every rank, by one all-reduce to which only each element's owner contributes."""
         sizes = [math.prod(self.stage.shapes[name]) for name in names]
-        block = torch.zeros(sum(sizes), dtype=self.device.compute_dtype, device=self.device.kind)
-        wholes = {name: own.view(self.stage.shapes[name]) for name, own in zip(names, block.split(sizes), strict=True)}
-        for piece in self._of_weights({weight for name in names for weight in self._spoken_for[name]}):
-            if piece.name in wholes:
-                wholes[piece.name][piece.slices] = piece.values
-        dist.all_reduce(block)
-        return wholes
+        buffer = torch.zeros(sum(sizes), dtype=self.device.compute_dtype, device=self.device.kind)
+        tensors = {
+            name: flat.view(self.stage.shapes[name]) for name, flat in zip(names, buffer.split(sizes), strict=True)
+        }
+        for chunk in self._weight_chunks({weight for name in names for weight in self._owned_weights[name]}):
+            if chunk.name in tensors:
+                tensors[chunk.name][chunk.slices] = chunk.values
+        dist.all_reduce(buffer)
+        return tensors
 
     def save(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> None:
-        """Without `scale`, only the weights. What trains is saved as its masters."""
+        """Saves the weights, and with `scale` also the optimizer's state. Trained weights are saved as fp32 masters."""
         frozen = [weight for weight in self.names if not weight.requires_grad]
-        saved = [*self._stored(frozen, shards, scale)]
+        saved = [*self._checkpoint_chunks(frozen, shards, scale)]
         shapes = {WEIGHTS + name: shape for name, shape in self.stage.shapes.items()}
         for name, shape in self.stage.shapes.items():
-            shapes |= {f"{OPTIMIZER}{name}.{kind}": shape for kind in MOMENTS} | {f"{OPTIMIZER}{name}.step": ()}
+            shapes |= {f"{OPTIMIZER}{name}.{moment}": shape for moment in MOMENTS} | {f"{OPTIMIZER}{name}.step": ()}
         dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
 
     def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale) -> None:
-        dcp_chunks.load(self._stored(self.names, shards, scale), folder, dist.get_world_size())
+        dcp_chunks.load(self._checkpoint_chunks(self.names, shards, scale), folder, dist.get_world_size())
 
-    def _stored(self, weights: Iterable[Tensor], shards: Sequence[Shard], scale: LossScale | None) -> Iterator[Chunk]:
-        yield from (piece._replace(name=WEIGHTS + piece.name) for piece in self._of_weights(weights))
+    def _checkpoint_chunks(
+        self, weights: Iterable[Tensor], shards: Sequence[Shard], scale: LossScale | None
+    ) -> Iterator[Chunk]:
+        """Yields this rank's chunks under their checkpoint keys.
+
+        Without `scale`, it leaves out the optimizer's state.
+        """
+        yield from (chunk._replace(name=WEIGHTS + chunk.name) for chunk in self._weight_chunks(weights))
         for shard in shards:
-            masters = list(self._of_shard(shard, shard.master))
-            yield from (piece._replace(name=WEIGHTS + piece.name) for piece in masters)
+            masters = list(self._shard_chunks(shard, shard.master))
+            yield from (chunk._replace(name=WEIGHTS + chunk.name) for chunk in masters)
             if scale:
-                for kind in MOMENTS:
-                    moments = self._of_shard(shard, shard.state[kind])
-                    yield from (piece._replace(name=f"{OPTIMIZER}{piece.name}.{kind}") for piece in moments)
-                for name in {piece.name for piece in masters}:
+                for moment in MOMENTS:
+                    moments = self._shard_chunks(shard, shard.state[moment])
+                    yield from (chunk._replace(name=f"{OPTIMIZER}{chunk.name}.{moment}") for chunk in moments)
+                for name in {chunk.name for chunk in masters}:
                     yield Chunk(f"{OPTIMIZER}{name}.step", (), shard.state["step"])
         if scale:
             yield Chunk(LOSS_SCALE, (0,), scale.state)
 
-    def _of_weights(self, weights: Iterable[Tensor]) -> Iterator[Chunk]:
+    def _weight_chunks(self, weights: Iterable[Tensor]) -> Iterator[Chunk]:
         for weight in weights:
-            yield from self.stage.placements[self.names[weight]].pieces(self.offloader.read(weight))
+            yield from self.stage.placements[self.names[weight]].chunks(self.offloader.read(weight))
 
-    def _of_shard(self, shard: Shard, values: Tensor) -> Iterator[Chunk]:
-        return self.stage.placements[self.names[shard.weight]].pieces(values, shard.start)
+    def _shard_chunks(self, shard: Shard, values: Tensor) -> Iterator[Chunk]:
+        return self.stage.placements[self.names[shard.weight]].chunks(values, shard.start)
 
-    def _speaks_for(self, name: str) -> bool:
+    def _is_owner(self, name: str) -> bool:
+        """Returns whether this rank is the one owner among the ranks that hold the same values of a tensor."""
         placement = self.stage.placements[name]
         if placement.is_expert:
             return parallel_state.get_expert_data_parallel_rank() == 0
-        is_copy = (placement.cut is Cut.WHOLE and self.stage.tensor_ranks.rank() > 0) or (
+        is_copy = (placement.split is Split.WHOLE and self.stage.tensor_ranks.rank() > 0) or (
             name == "head.weight" and self.stage.share_embeddings_and_output_weights
         )
         return not is_copy and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0

@@ -1,4 +1,4 @@
-"""The GPU's attention. Without a GPU, the same operators run on the CPU's flash kernel."""
+"""Tests of flash attention. Without a GPU, the same operators run on the CPU's flash kernel."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_it_equals_the_portable_path(device, groups):
     *states, weights = (torch.randn(tokens, heads, 32).to(device, dtype) for heads in (4, 2, 2, 4))
     results = []
     for layout, kind in ((FlashLayout, dtype), (PackedLayout, torch.float32)):
-        inputs = [own.to(kind, copy=True).requires_grad_() for own in states]
+        inputs = [tensor.to(kind, copy=True).requires_grad_() for tensor in states]
         with gpu_stand_ins.flash_on_cpu():
             output = layout.of(groups, device).attend(0, *inputs, 0.2)
             results.append(torch.cat([output, *torch.autograd.grad(output, inputs, weights.to(kind))], dim=1))
@@ -58,7 +58,7 @@ def test_a_step_equals_the_oracle(train, checkpoint, as_a_gpu, family):
 
 @pytest.mark.parametrize("family", EACH_FAMILY)
 @pytest.mark.parametrize("freeze", ["[]", "[vision]", "[vision,aligner]"])
-def test_the_tower_makes_one_call_a_block_for_all_pictures(check, one_step, checkpoint, as_a_gpu, family, freeze):
+def test_the_tower_makes_one_call_per_block_for_all_images(check, one_step, checkpoint, as_a_gpu, family, freeze):
     job = check(one_step["data.train_files"], {f"{MODEL}.path": checkpoint(family), f"{MODEL}.freeze": freeze})
     source, calls = job.models["actor"].builder, []
     model, images = source.empty_model(), [image for prompt in prompts_of(job) for image in prompt.images]
@@ -92,8 +92,12 @@ def test_bf16_passes_the_first_check_under_fsdp(train, checkpoint, as_a_gpu):
 def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypatch, tmp_path):
     problems = read_lines(GEOMETRY / "problems.jsonl")[:2]
     records = [
-        record(own["problem"], [{"bytes": (GEOMETRY / own["images"][0]).read_bytes(), "path": None}], own["answer"])
-        for own in problems
+        record(
+            problem["problem"],
+            [{"bytes": (GEOMETRY / problem["images"][0]).read_bytes(), "path": None}],
+            problem["answer"],
+        )
+        for problem in problems
     ]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     changes |= {f"{MODEL}.path": SMOLVLM, "data.max_pixels": 65536, "data.max_response_length": 12, f"{ROLLOUT}.n": 2}
@@ -110,7 +114,9 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
 
     # A trained tower is sensitive to rounding, so the measure is how far plain Transformers strays in bf16.
     exact = gradients_in(torch.float32)
-    ours, plain = (gradient_errors_by_part(own, exact) for own in (run.gradients[0], gradients_in(torch.bfloat16)))
+    ours, plain = (
+        gradient_errors_by_part(gradients, exact) for gradients in (run.gradients[0], gradients_in(torch.bfloat16))
+    )
     print(ours, plain)
     assert ours.keys() == {"tower", "aligner", "decoder", "head"}
     assert all(ours[part] < 1.5 * plain[part] < 0.75 for part in ours), (ours, plain)

@@ -1,4 +1,4 @@
-"""A checkpoint that comes from the hub, which is a server on loopback here."""
+"""Tests of downloading a pretrained model. A server on loopback plays the hub."""
 
 import hashlib
 import http.server
@@ -53,7 +53,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
 
 
 def test_a_download_counts_as_progress_within_each_file(hub):
-    """Otherwise the watchdog would end a run whose other nodes are still fetching the model."""
+    """Without progress reports, the watchdog would end a run whose other nodes are still fetching the model."""
     opened = PretrainedCheckpoint("org/model")
     before = progress.count()
     assert opened.weights.files[0].read_bytes() == hub["model.safetensors"]

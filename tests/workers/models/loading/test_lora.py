@@ -1,4 +1,4 @@
-"""Held to plain PEFT."""
+"""Compares LoRA training with plain PEFT."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def adapter_of(run):
     ids=str,
 )
 def test_going_on_from_an_adapter(train, checkpoint, tmp_path, family, parts, layout):
-    """Its B is not zero, so the first rollout already needs it, and the reference already differs."""
+    """The stored adapter's B is not zero, so the first rollout already needs it, and the reference already differs."""
     adapter = write_adapter(tmp_path / "adapter", checkpoint(family), parts)
     run = train({f"{MODEL}.path": checkpoint(family), f"{MODEL}.lora_adapter_path": adapter, **KL, **layout})
     assert run.metrics[0]["actor/kl_loss"] > 1e-3

@@ -1,4 +1,4 @@
-"""Tiny checkpoints in the file formats of the published Qwen ones, which older versions of Transformers wrote."""
+"""Tests with tiny models in the file formats of the published Qwen models, which older Transformers versions wrote."""
 
 import importlib.util
 import json
@@ -38,25 +38,25 @@ def write_published(folder, plain, family):
     if is_older:
         text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
         text.pop("layer_types")
-        config = text | {name: own for name, own in config.items() if name != "text_config"}
+        config = text | {name: value for name, value in config.items() if name != "text_config"}
         config["transformers_version"] = "4.41.2"
         size = images.pop("size")
         images |= {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
         tensors = {
-            name.replace("model.visual.", "visual.").replace("model.language_model.", "model."): own
-            for name, own in tensors.items()
+            name.replace("model.visual.", "visual.").replace("model.language_model.", "model."): tensor
+            for name, tensor in tensors.items()
         }
     else:
         config["transformers_version"] = "4.57.0.dev0"
         images["image_processor_type"] = "Qwen2VLImageProcessorFast"
         files["video_preprocessor_config.json"] = processor["video_processor"]
         text["num_experts"] = text.pop("num_local_experts", None) or text["num_experts"]
-        tensors = {name: own.mT.contiguous() if ".experts." in name else own for name, own in tensors.items()}
+        tensors = {name: tensor.mT.contiguous() if ".experts." in name else tensor for name, tensor in tensors.items()}
 
     shard_of = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(tensors)}
     for shard in set(shard_of.values()):
-        own = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
-        safetensors.torch.save_file(own, folder / shard, metadata={"format": "pt"})
+        shard_tensors = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
+        safetensors.torch.save_file(shard_tensors, folder / shard, metadata={"format": "pt"})
     files |= {"config.json": config, "preprocessor_config.json": images}
     files["model.safetensors.index.json"] = {"metadata": {}, "weight_map": shard_of}
     for name, content in files.items():

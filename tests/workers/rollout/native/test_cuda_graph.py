@@ -1,4 +1,4 @@
-"""Decoding by replay. Without a GPU, a list of PyTorch's calls stands in for the CUDA graph."""
+"""Tests of decoding through CUDA graphs. Without a GPU, a recorded list of PyTorch's calls replaces the graph."""
 
 import pytest
 import torch
@@ -42,20 +42,20 @@ def test_responses_that_end_join_and_meet_new_weights(train, checkpoint, one_ste
 
 
 @pytest.mark.slow
-def test_one_recording_serves_until_the_cache_grows(train, recorder):
+def test_one_capture_serves_until_the_cache_grows(train, recorder):
     changes = {f"{ROLLOUT}.ignore_eos": True, "data.max_response_length": 100, f"{MODEL}.lora_rank": 2}
     assert_same_responses(train(changes), train(changes | EAGER))
     assert (recorder.recordings, recorder.replays) == (2, 99 - 2)
 
 
-def test_a_recording_that_froze_a_value_stops_the_run(train, recorder, monkeypatch, capsys):
+def test_a_capture_that_froze_a_value_stops_the_run(train, recorder, monkeypatch, capsys):
     advance = DecodeLayout.advance
 
-    def moving_its_place(layout):
-        layout.place = layout.place.clone()
+    def reallocating_its_index(layout):
+        layout.write_index = layout.write_index.clone()
         advance(layout)
 
-    monkeypatch.setattr(DecodeLayout, "advance", moving_its_place)
+    monkeypatch.setattr(DecodeLayout, "advance", reallocating_its_index)
     train({f"{ROLLOUT}.ignore_eos": True}, status=1)
     assert f"set {ROLLOUT}.enforce_eager=true" in capsys.readouterr().err
 

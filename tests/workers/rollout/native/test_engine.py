@@ -38,7 +38,7 @@ def responses_by_row(run, step=1):
     ids=["temperature", "top_k", "top_p", "penalty", "all"],
 )
 def test_sampling_settings_reach_the_engine_and_only_temperature_the_trainer(train, checkpoint, changes, transforms):
-    """Pitfall 16, against Transformers' own logits processors."""
+    """The reference is Transformers' own logits processors."""
     run = train({f"{ROLLOUT}.{key}": value for key, value in {"temperature": 0.6, **changes}.items()})
     oracle = Oracle(checkpoint(), RECORDS, Settings(temperature=0.6))
     penalty = transformers.RepetitionPenaltyLogitsProcessor(changes.get("repetition_penalty", 1.0))
@@ -63,7 +63,7 @@ def test_sampling_settings_reach_the_engine_and_only_temperature_the_trainer(tra
 
 @pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_sampled_placeholder_is_an_ordinary_token(train, checkpoint, family, tmp_path):
-    """Pitfall 4. The heads have no bias, so a large constant feature stands in for one."""
+    """The model is made to sample placeholders. Its head has no bias, so a large constant feature acts as one."""
     folder = shutil.copytree(checkpoint(family), tmp_path / "model")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     placeholders = {model.config.image_token_id, getattr(model.config, "video_token_id", model.config.image_token_id)}
@@ -136,7 +136,7 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
 
 
 def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch, caplog):
-    """The share has room for the weights, their prepacked copy, and two of the longest groups."""
+    """The memory fraction has room for the weights, their prepacked copy, and two of the longest groups."""
     settings = {f"{ROLLOUT}.ignore_eos": True}
     free = train(settings)
     model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint())
@@ -200,7 +200,7 @@ def test_tokens_are_drawn_in_proportion():
 
 
 def test_a_draw_picks_the_token_at_its_quantile():
-    """In a vocabulary of many blocks, most of whose tokens and some of whose blocks cannot be drawn."""
+    """The vocabulary has many blocks. Most of its tokens, and some whole blocks, have no probability."""
     torch.manual_seed(0)
     logits = (4 * torch.randn(500, 1280)).masked_fill(torch.arange(1280) // 128 % 3 == 0, -100)
     prompt = Prompt(0, torch.tensor([0]), torch.tensor([False]), torch.tensor([[0]]), ())

@@ -1,4 +1,4 @@
-"""What needs no Megatron."""
+"""Tests of the Megatron backend's parts that do not import Megatron."""
 
 import itertools
 import math
@@ -9,24 +9,25 @@ import torch
 from conf.errors import ConfigError
 from workers.device import Device
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
-from workers.training.megatron.mapping import Box, RankMapping, Share
+from workers.training.megatron.block import Block
+from workers.training.megatron.mapping import RankMapping, ShardIndex
 from workers.training.megatron.offload import Offloader
 
 
 @pytest.mark.parametrize("sizes", [(5,), (3, 4), (1, 3, 2), (2, 3, 2, 2)], ids=str)
-def test_any_stretch_of_a_box_is_its_boxes_in_order(sizes):
+def test_a_flat_range_of_a_block_yields_its_elements_in_order(sizes):
     whole = torch.arange(math.prod(size + 2 for size in sizes)).view([size + 2 for size in sizes])
 
-    def values(box):
+    def values(block):
         return (
-            whole[tuple(slice(start, start + size) for start, size in zip(box.offsets, box.sizes, strict=True))]
+            whole[tuple(slice(start, start + size) for start, size in zip(block.offsets, block.sizes, strict=True))]
             .flatten()
             .tolist()
         )
 
-    box = Box("tensor", (1,) * len(sizes), sizes)
+    block = Block("tensor", (1,) * len(sizes), sizes)
     for start, end in itertools.combinations_with_replacement(range(math.prod(sizes) + 1), 2):
-        assert [value for own in box.stretch(start, end) for value in values(own)] == values(box)[start:end]
+        assert [value for part in block.flat_range(start, end) for value in values(part)] == values(block)[start:end]
 
 
 def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
@@ -37,18 +38,18 @@ def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
         2,
         "model.language_model",
         "model.visual",
-        tensor=Share(0, 1),
-        expert=Share(1, 2),
-        expert_tensor=Share(1, 2),
+        tensor=ShardIndex(0, 1),
+        expert=ShardIndex(1, 2),
+        expert_tensor=ShardIndex(1, 2),
     )
     for layer, expected in (("fc1", [(27, 2, 0), (27, 6, 0)]), ("fc2", [(27, 0, 2)])):
-        grouped = mapping.place(f"layers.7.mlp.experts.linear_{layer}.weight11")
-        assert grouped == mapping.place(f"layers.7.mlp.experts.local_experts.11.linear_{layer}.weight")
-        assert [box.offsets for box in grouped.boxes] == expected
+        grouped = mapping.placement(f"layers.7.mlp.experts.linear_{layer}.weight11")
+        assert grouped == mapping.placement(f"layers.7.mlp.experts.local_experts.11.linear_{layer}.weight")
+        assert [block.offsets for block in grouped.boxes] == expected
 
 
 @pytest.mark.parametrize(
-    ("layers", "stages", "taps", "overrides", "expected"),
+    ("layers", "stages", "deepstack_layers", "overrides", "expected"),
     [
         (94, 8, 3, {}, [11, *[12] * 6, 11]),
         (94, 8, 3, {EMBEDDING: True, LOSS: True}, [11, *[12] * 6, 11]),
@@ -60,8 +61,8 @@ def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
     ],
     ids=str,
 )
-def test_stage_lengths(layers, stages, taps, overrides, expected):
-    assert stage_lengths(layers, stages, taps, overrides) == expected
+def test_stage_lengths(layers, stages, deepstack_layers, overrides, expected):
+    assert stage_lengths(layers, stages, deepstack_layers, overrides) == expected
 
 
 @pytest.mark.parametrize("overrides", [{FIRST: 2}, {FIRST: 4, LAST: 3}, {LAST: 7}], ids=str)
@@ -70,7 +71,7 @@ def test_lengths_that_cannot_hold_are_refused(overrides):
         stage_lengths(8, 2, 3, overrides)
 
 
-def test_parked_views_free_their_memory_stay_readable_and_come_back():
+def test_offloaded_views_free_their_memory_stay_readable_and_come_back():
     buffer, offloader = torch.arange(12.0), Offloader(Device.of_kind("cpu", None))
     views = [buffer[2:8].view(2, 3), buffer[8:]]
     expected = [view.tolist() for view in views]

@@ -13,12 +13,12 @@ os.environ.update(
     LOOKONCE_CACHE=f"{_SCRATCH.name}/lookonce",
     HF_DATASETS_CACHE=f"{_SCRATCH.name}/datasets",
     HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_worker_niceness="0",  # At Ray's default of 15, its workers get almost no CPU time beside other tests.
 )
 os.environ.pop("RAY_ADDRESS", None)
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import samples, scores  # noqa: E402
-from tests.support.formulas import CLIP_NORM  # noqa: E402
 from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402
@@ -77,9 +77,7 @@ def one_step(checkpoint, tmp_path_factory, pytestconfig):
         f"{MODEL}.path": checkpoint(),
         f"{ROLLOUT}.n": 3,
         f"{ACTOR}.optim.lr": 1e-3,
-        f"{ACTOR}.optim.clip_grad": CLIP_NORM,
         "critic.optim.lr": 1e-3,
-        "critic.optim.clip_grad": CLIP_NORM,
         "reward.custom_reward_function.path": scores.__file__,
         "trainer.total_training_steps": 1,
     }
@@ -87,11 +85,15 @@ def one_step(checkpoint, tmp_path_factory, pytestconfig):
 
 @pytest.fixture
 def train(one_step, tmp_path, pytestconfig):
-    """Runs `one_step`, with changes, into a new folder or `into` an earlier run's. Inline, unless it needs ranks."""
+    """Runs `one_step`, with changes, into a new folder or `into` an earlier run's. Inline, unless it needs ranks.
+
+    Rewards run in their worker's process, which saves starting another, unless the test sets `reward.timeout_s`.
+    """
     numbers = itertools.count()
 
     def run(changes=None, status=0, into=None):
-        folder, settings = into.folder if into else tmp_path / f"run{next(numbers)}", {**one_step, **(changes or {})}
+        folder = into.folder if into else tmp_path / f"run{next(numbers)}"
+        settings = {**one_step, "reward.timeout_s": None, **(changes or {})}
         if "trainer.executor" in settings or not any(
             key.endswith(("nnodes", "per_node", "hybrid_engine")) for key in settings
         ):

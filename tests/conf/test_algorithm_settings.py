@@ -5,6 +5,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from conf.errors import ConfigError
+from conf.frozen import with_values
 from conf.thresholds import rejection_rules, weight_band
 from tests.support.runs import ACTOR, ROLLOUT
 from trainer.cli.compose import compose_runs
@@ -138,9 +139,10 @@ def test_refusals(arguments, expected):
 def test_nothing_of_a_recipes_algorithm_outlives_a_typed_one(tmp_path, saved, typed):
     OmegaConf.save(OmegaConf.create(asdict(compose_runs([saved, "recipe=smoke"])[0])), tmp_path / "saved.yaml")
     (changed,), (plain,) = compose_runs([f"recipe={tmp_path}/saved.yaml", typed]), compose_runs(["recipe=smoke", typed])
-    for config in (changed, plain):  # Nothing reads these now, and only `dapo` has a view on KL.
-        config.actor_rollout_ref.actor.loss_scale_factor = config.algorithm.rollout_correction.rollout_rs_threshold = (
-            None
-        )
-        config.actor_rollout_ref.actor.use_kl_loss = False
-    assert changed == plain
+    # Nothing reads the first two under the typed choice, and only `dapo` has a view on KL.
+    ignored = {
+        "actor_rollout_ref.actor.loss_scale_factor": None,
+        "algorithm.rollout_correction.rollout_rs_threshold": None,
+        "actor_rollout_ref.actor.use_kl_loss": False,
+    }
+    assert with_values(changed, ignored) == with_values(plain, ignored)

@@ -16,7 +16,7 @@ from mypy.types import Instance, flatten_nested_unions, get_proper_type
 from conf.schema import Config
 from conf.setting import walk
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("unread_keys")]
 
 ROOT = Path(__file__).parents[2]
 NOT_A_USE = {"conf.conflicts"}  # It only refuses values.

@@ -1,10 +1,11 @@
-"""Whole jobs through Ray, with the real vLLM and SGLang. CI runs test_recipes.py in their place."""
+"""Whole jobs through Ray, with the real vLLM and SGLang."""
 
 import psutil
 import pytest
 
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.engines import case
+from tests.support.megatron_runs import layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
 from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
 from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command
@@ -27,15 +28,28 @@ JOBS = {  # The family, the parts with an adapter, and the layout.
     "adapter_tensor_parallel": ("tiny_qwen25vl", "decoder", TWO | TP),
     "merged_adapter": ("tiny_qwen3vl", "all", TWO),
 }
+CASES = [case(engine, *job, id=f"{engine}-{name}") for engine in ("vllm", "sglang") for name, job in JOBS.items()]
+# The one that CI runs has the most parts: Megatron's shards of a MoE go to an engine that is sharded too.
+CASES.append(
+    pytest.param(
+        "vllm",
+        "tiny_qwen3vl_moe",
+        None,
+        layout(2, tp=2, ep=2) | TP,
+        marks=[pytest.mark.slow, pytest.mark.backend("vllm"), needs_megatron],
+        id="vllm-megatron_moe",
+    )
+)
 
 
-@pytest.mark.parametrize(("engine", "job"), [case(engine, job) for engine in ("vllm", "sglang") for job in JOBS])
-def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(one_step, checkpoint, tmp_path, engine, job):
+@pytest.mark.parametrize(("engine", "family", "parts", "changes"), CASES)
+def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(
+    one_step, checkpoint, tmp_path, engine, family, parts, changes
+):
     """The rate is high, and every step sees the same images."""
-    family, parts, layout = JOBS[job]
     adapter = parts and write_adapter(tmp_path / "adapter", checkpoint(family), parts)
-    settings = {"device": "cpu", **one_step, **layout, "rollout": engine, f"{MODEL}.path": checkpoint(family)}
-    settings |= {f"{MODEL}.lora_adapter_path": adapter, "trainer.total_training_steps": 3}
+    settings = {"device": "cpu", **one_step, **changes, "rollout": engine, f"{MODEL}.path": checkpoint(family)}
+    settings |= {f"{MODEL}.lora_adapter_path": adapter, "trainer.total_training_steps": 3, "trainer.save_freq": 1}
     settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
     settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 0.5}
     with staying_on_loopback(tmp_path) as strace:
@@ -43,7 +57,7 @@ def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(one_step,
         assert result.returncode == 0, result.stderr
     run = Run(tmp_path / "run")
     assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
-    assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, adapter=adapter), gradients_by_norm_only=True)
+    assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(family), RECORDS, adapter=adapter))
 
     workers = workers_of(run.folder)
     engines, actors = ({own["pid"] for own in workers if own["role"] == role} for role in ("rollout", "actor"))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import command
+from tests.support.processes import assert_all_ended, needs_strace, staying_on_loopback, workers_of
+from tests.support.runs import Run, command
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,9 @@ def call(*words, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
-def test_the_smoke_run_works_from_an_install(source, tmp_path):
+@needs_strace
+def test_the_smoke_run_works_from_an_install_and_stays_on_loopback(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It could lead back to the checkout.
     copy = tmp_path / "copy"
     generated = shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__")
 
@@ -49,9 +52,13 @@ def test_the_smoke_run_works_from_an_install(source, tmp_path):
     (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert call(python, "-c", "import trainer; print(trainer.__file__)", cwd=tmp_path).startswith(str(site_packages))
 
-    result = command("recipe=smoke", python=python, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert (tmp_path / "checkpoints/lookonce/smoke/final/model.safetensors").exists()
+    with staying_on_loopback(tmp_path) as strace:
+        result = command("recipe=smoke", prefix=strace, python=python, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    run = Run(tmp_path / "checkpoints/lookonce/smoke")
+    assert [record["training/global_step"] for record in run.metrics] == [0, 1, 2]
+    assert (run.folder / "final/model.safetensors").exists()
+    assert_all_ended(workers_of(run.folder))
 
 
 def test_the_inline_executor_never_imports_ray(tmp_path):

@@ -1,4 +1,4 @@
-"""Megatron through Ray. CI runs test_recipes.py in its place."""
+"""Megatron through Ray. CI runs a case of test_engines.py in its place."""
 
 import pytest
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,16 +11,20 @@ import pytest
 from tests.support import scores
 from tests.support.comparison import assert_run_equals_oracle
 from tests.support.formulas import Settings
+from tests.support.megatron_runs import with_gradients
 from tests.support.oracle import Oracle
-from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
+from tests.support.processes import assert_all_ended, needs_strace, staying_on_loopback, workers_of
+from tests.support.ranks import forked_command
 from tests.support.runs import ACTOR, FSDP, RANKS, ROLLOUT, SEQUENCE, Run, as_arguments, command, read_lines
 from tests.support.samples import RECORDS
 
 pytestmark = pytest.mark.slow
+on_the_cluster = pytest.mark.xdist_group("cluster")  # One process runs these, so that one cluster serves them all.
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_the_smoke_run_stays_on_loopback(tmp_path):
+@pytest.mark.exhaustive
+@needs_strace
+def test_the_smoke_run_on_two_ranks_stays_on_loopback(tmp_path):
     with staying_on_loopback(tmp_path) as strace:
         result = command("recipe=smoke", f"{RANKS}=2", prefix=strace, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
@@ -57,6 +60,7 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
         "reward.num_workers": 3,
         "ray_kwargs.ray_init.num_cpus": 1,
         "trainer.total_training_steps": 2,
+        "trainer.save_freq": 1,
         "trainer.default_local_dir": tmp_path,
         "trainer.rollout_data_dir": tmp_path / "dumps",
     }
@@ -71,11 +75,8 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
     assert [line.split()[:3] for line in result.stdout.splitlines()[-2:]] == [["0", "failed", "-"], ["1", "done", "2"]]
 
     (tmp_path / "dumps" / "1").rename(tmp_path / "1" / "rollouts")
-    assert_run_equals_oracle(
-        Run(tmp_path / "1"),
-        Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001, estimator="gae")),
-        gradients_by_norm_only=True,
-    )
+    oracle = Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001, estimator="gae"))
+    assert_run_equals_oracle(with_gradients(Run(tmp_path / "1")), oracle)
     pids = {(worker["role"], worker["rank"]): worker["pid"] for worker in workers_of(tmp_path / "1")}
     assert pids["actor", 0] == pids["rollout", 0] == pids["ref", 0] == pids["critic", 0]
     assert len(set(pids.values())) == 1 + 3
@@ -92,6 +93,7 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
     ],
     ids=["colocated", "separate"],
 )
+@on_the_cluster
 def test_two_nodes(cluster, one_step, checkpoint, tmp_path, layout):
     """The loss, which runs in each rank, notes where it is and what its environment holds."""
     address, environment, keeper = cluster
@@ -106,16 +108,16 @@ def noting(inputs, config):
     return find_policy_loss("vanilla")(inputs, config)
 """
     )
-    settings = {**one_step, **layout, "trainer.nnodes": 2, "trainer.total_training_steps": 2, "trainer.save_freq": 2}
+    settings = {**one_step, **layout, "trainer.nnodes": 2, "trainer.total_training_steps": 2, "trainer.save_freq": 1}
     settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
     settings |= {f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.policy_loss.loss_mode": "loss.py:noting"}
     settings |= {"reward.custom_reward_function.path": os.path.relpath(scores.__file__, tmp_path)}
     settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 1}
     greeting = "+ray_kwargs.ray_init.runtime_env.env_vars.GREETING=1"
-    result = command(address, "device=cpu", greeting, *as_arguments(settings), env=environment, cwd=tmp_path)
+    result = forked_command(address, "device=cpu", greeting, *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     oracle = Oracle(checkpoint(), RECORDS, Settings(kl_coef=0.001))
-    assert_run_equals_oracle(Run(tmp_path / "run"), oracle, gradients_by_norm_only=True)
+    assert_run_equals_oracle(with_gradients(Run(tmp_path / "run")), oracle)
 
     workers = workers_of(tmp_path / "run")
     actors, engines = ([own["pid"] for own in workers if own["role"] == role] for role in ("actor", "rollout"))
@@ -130,11 +132,12 @@ def noting(inputs, config):
     assert keeper.poll() is None
 
 
+@on_the_cluster
 def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
     address, environment, _ = cluster
     (tmp_path / "reward.py").write_text("import os\ndef compute_score(**row): os._exit(3)")
     settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "reward.timeout_s": None}
-    result = command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
+    result = forked_command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 1
     assert "reward rank 0 died" in result.stderr
 
@@ -144,6 +147,7 @@ def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
     [("raise KeyError('no such thing')", "raised in update.*KeyError: 'no such thing'"), ("os._exit(3)", "died")],
     ids=["raises", "dies"],
 )
+@on_the_cluster
 def test_a_failed_rank_is_named_while_the_other_waits_for_it(cluster, one_step, tmp_path, accident, expected):
     address, environment, _ = cluster
     (tmp_path / "loss.py").write_text(
@@ -151,22 +155,13 @@ def test_a_failed_rank_is_named_while_the_other_waits_for_it(cluster, one_step, 
         "  return inputs.log_probs"
     )
     arguments = as_arguments({**one_step, RANKS: 2, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"})
-    result = command(address, "device=cpu", *arguments, env=environment, cwd=tmp_path)
+    result = forked_command(address, "device=cpu", *arguments, env=environment, cwd=tmp_path)
     assert result.returncode == 1
     assert re.search(f"Failed: actor rank 1 {expected}", result.stderr, re.DOTALL)
     assert_all_ended(workers_of(tmp_path / "checkpoints/lookonce/default"))
 
 
-# Several jobs from one driver, whose imports take longer than a refusal.
-ASKING_TOO_MUCH = """
-import sys
-from trainer.main_ppo import main
-
-for arguments in sys.argv[1].split(";"):
-    assert main([*sys.argv[2:], *arguments.split()]) == 2, arguments
-"""
-
-
+@on_the_cluster
 def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path):
     address, environment, _ = cluster
     cases = {
@@ -177,10 +172,9 @@ def test_what_the_cluster_lacks_is_refused(cluster, one_step, tmp_path):
         "device=cpu ray_kwargs.ray_init.object_store_memory=100000000": "has its own object store",
         f"device=npu {RANKS}=1": "PyTorch finds no NPU on",
     }
-    words = [sys.executable, "-c", ASKING_TOO_MUCH, ";".join(cases), address, *as_arguments(one_step)]
-    result = subprocess.run(words, capture_output=True, text=True, env=environment, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert [expected for expected in cases.values() if expected not in result.stderr] == []
+    for arguments, expected in cases.items():
+        result = forked_command(address, *as_arguments(one_step), *arguments.split(), env=environment, cwd=tmp_path)
+        assert result.returncode == 2 and expected in result.stderr, arguments
     assert not (tmp_path / "checkpoints").exists()
 
 
@@ -217,6 +211,7 @@ print(json.dumps(report))
 """
 
 
+@on_the_cluster
 def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_ever(cluster):
     address, environment, _ = cluster
     words = [sys.executable, "-c", PLACING, address.partition("=")[2]]
@@ -238,6 +233,7 @@ def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_eve
     assert (blind[0][1], sharing) == ("", ranks[:3])
 
 
+@on_the_cluster
 def test_rewards_that_hang_or_crash_cost_one_response_and_leave_no_process(cluster, one_step, tmp_path):
     address, environment, _ = cluster
     (tmp_path / "reward.py").write_text(
@@ -257,7 +253,7 @@ def compute_score(**row):
 """
     )
     settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "reward.timeout_s": 5}
-    result = command(
+    result = forked_command(
         address, "device=cpu", "trainer.default_local_dir=run", *as_arguments(settings), env=environment, cwd=tmp_path
     )
     assert result.returncode == 0, result.stderr

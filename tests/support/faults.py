@@ -19,6 +19,7 @@ CALLS = {
     "save": {"actor": "actor.save", "critic": "critic.save"},
 }
 SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
+HURRY = 3
 _RUNTIME = "ray_kwargs.ray_init.runtime_env"
 
 
@@ -31,6 +32,24 @@ def fault(folder, role, accident, phase, times=1):
     plan.mkdir()
     (plan / "plan.json").write_text(json.dumps([str(folder), role, accident, phase, times]))
     return {f"{_RUNTIME}.worker_process_setup_hook": f"{__name__}.arm", f"{_RUNTIME}.env_vars.FAULT": plan}
+
+
+class HurriedClock:
+    """A clock for the watchdog that runs `HURRY` times as fast while a fault lasts.
+
+    A test then waits only a fraction of the limit, while healthy phases still get all of it on a busy machine.
+    """
+
+    def __init__(self, folder):
+        self.folder, self.plan = folder, folder.with_suffix(".fault")
+        self.now = self.last_reading = time.monotonic()
+
+    def __call__(self):
+        is_over = (self.plan / "over").exists() or (self.folder / "failures").exists()
+        speed = HURRY if (self.plan / "struck0").exists() and not is_over else 1
+        reading = time.monotonic()
+        self.now, self.last_reading = self.now + speed * (reading - self.last_reading), reading
+        return self.now
 
 
 def seconds_since_fault(folder):
@@ -99,9 +118,11 @@ def spinning():
 
 
 def dawdling():
-    for _ in range(150):
+    """Makes progress for 15 s by the `HurriedClock`."""
+    for _ in range(150 // HURRY):
         time.sleep(0.1)
         progress.tick()
+    Path(os.environ["FAULT"], "over").touch()
 
 
 def exhausting():

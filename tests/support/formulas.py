@@ -9,10 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-# AdamW turns rounding noise e in a near-zero gradient into a weight change of rate x e / 1e-8. At norm 1, fp32 gives
-# e up to 2e-9, so a few weights in a million would differ by over 1e-4 between any two right implementations.
-CLIP_NORM = 0.1
-
 
 @dataclass
 class Settings:
@@ -21,7 +17,7 @@ class Settings:
     lr: float = 1e-3
     betas: tuple = (0.9, 0.999)
     weight_decay: float = 0.01
-    clip_grad: float = CLIP_NORM
+    clip_grad: float = 1.0
     mini_batch_prompts: int = 256
     epochs: int = 1
     estimator: str = "grpo"

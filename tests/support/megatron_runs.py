@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from tests.support.oracle import plain_name
 from tests.support.runs import ACTOR, RANKS
 
 MEGATRON = f"{ACTOR}.megatron"
@@ -41,7 +42,7 @@ def with_gradients(run):
         for folder in sorted(run.folder.glob(f"global_step_*/{role}")):
             moments = stored(folder, "optimizer.", ".exp_avg")
             gradients = {name: (moment - 0.9 * before.get(name, 0)) / 0.1 for name, moment in moments.items()}
-            found.append({name.replace("value_head", "lm_head"): own for name, own in gradients.items()})
+            found.append({plain_name(name.replace("value_head", "lm_head")): own for name, own in gradients.items()})
             before = moments
     return run
 

@@ -1,9 +1,11 @@
 """The oracle: plain Transformers in fp32, one unpadded sample at a time. It uses none of the product's code."""
 
 import copy
+import functools
 import io
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import transformers
@@ -50,6 +52,19 @@ def plain_inputs(processor, record):
     return processor(text=[text], return_tensors="pt", **media)
 
 
+def load_model(folder, dtype):
+    """Returns a new copy of the model in `folder`. Copying takes a tenth of the time of loading."""
+    files = [(file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(Path(folder).glob("*"))]
+    if not files:  # It is a hub id, and too large to keep.
+        return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    return copy.deepcopy(_cached_model(folder, dtype, tuple(files)))
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_model(folder, dtype, _files):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+
+
 @dataclass
 class Update:
     loss: float = 0.0
@@ -59,7 +74,11 @@ class Update:
 
 
 class Learner:
+    """Computes a model's gradients, clips them and takes AdamW's step."""
+
     def __init__(self, model, settings):
+        # If a test sets this, AdamW steps on these gradients, one dictionary for each update, instead of the oracle's.
+        self.gradients_to_apply = iter(())
         self.clip_grad = settings.clip_grad
         self.trained = {
             plain_name(name): weight
@@ -83,6 +102,10 @@ class Learner:
             result.log_probs.append(output.detach())
         result.grad_norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip_grad).item()
         result.gradients = {name: weight.grad.clone() for name, weight in self.trained.items()}
+        if given := next(self.gradients_to_apply, None):
+            assert given.keys() == self.trained.keys()
+            for name, weight in self.trained.items():
+                weight.grad.copy_(given[name])
         self.optimizer.step()
         return result
 
@@ -94,7 +117,8 @@ class Oracle:
         self.reward = reward  # Of a text; for ReMax's baseline.
         self.settings = settings = settings or Settings()
         self.processor = transformers.AutoProcessor.from_pretrained(checkpoint)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=dtype)
+        self.model = load_model(checkpoint, dtype)
+        self._inputs = {}
         self.reference = copy.deepcopy(self.model)
         self.adapted = None
         if adapter:
@@ -116,10 +140,16 @@ class Oracle:
         model = copy.deepcopy(self.adapted).merge_and_unload() if self.adapted else self.model
         return dict(model.named_parameters())
 
+    def inputs(self, row):
+        """Returns the processor's output for a row."""
+        if row not in self._inputs:
+            self._inputs[row] = plain_inputs(self.processor, self.records[row])
+        return dict(self._inputs[row])
+
     def logits(self, row, response_ids, model=None):
         """[response tokens, vocabulary], before temperature."""
         model = model or self.model
-        inputs = dict(plain_inputs(self.processor, self.records[row]))
+        inputs = self.inputs(row)
         del inputs["attention_mask"]
         response = torch.tensor([response_ids])
         model.model.rope_deltas = None  # The Qwen models keep the last sample's.
@@ -144,7 +174,7 @@ class Oracle:
 
     def greedy(self, row, length):
         """The response that `generate` gives."""
-        inputs, tokenizer = plain_inputs(self.processor, self.records[row]), self.processor.tokenizer
+        inputs, tokenizer = self.inputs(row), self.processor.tokenizer
         stops = [*self.model.generation_config.eos_token_id, tokenizer.eos_token_id]
         self.model.model.rope_deltas = None
         generated = self.model.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=stops)

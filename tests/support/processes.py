@@ -4,8 +4,12 @@ import contextlib
 import ipaddress
 import json
 import re
+import shutil
 
 import psutil
+import pytest
+
+needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 
 
 def workers_of(folder):

@@ -7,11 +7,16 @@ import multiprocessing
 import os
 import pickle
 import pkgutil
+import subprocess
+import sys
+import tempfile
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 from conf.schema import RayInitConfig
 from tests.support.runs import run_in_process, watching_gradients
+from trainer.main_ppo import main
 from workers.cluster.inline import InlineExecutor
 from workers.cluster.worker_process import CallFailure, WorkerProcess
 
@@ -20,7 +25,7 @@ _FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")
 FORKS.set_forkserver_preload(
     [
         __name__,
-        "trainer.roles.worker_groups",
+        "trainer.run.launch",
         "peft",
         "workers.training.megatron.backend",
     ]  # The last only where it is installed.
@@ -123,3 +128,25 @@ def run_on_forked_ranks(folder, settings):
         mock.patch("trainer.layout.placement.count_devices", lambda kind: 8),
     ):
         return run_in_process(folder, settings, gradients)
+
+
+def _drive(arguments, environment, working_folder, outputs):
+    assert "ray" not in sys.modules  # It reads the environment as it is imported.
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(working_folder)
+    for descriptor, file in enumerate(outputs, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.exit(main(arguments))
+
+
+def forked_command(*arguments, env, cwd):
+    """Does what `runs.command` does, in a driver that is forked and so need not import PyTorch again."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        driver = FORKS.Process(target=_drive, args=(list(map(str, arguments)), env, cwd, outputs))
+        driver.start()
+        driver.join(2 * HANG_S)
+        driver.kill()
+        driver.join()
+        return subprocess.CompletedProcess(arguments, driver.exitcode, *(file.read_text() for file in outputs))

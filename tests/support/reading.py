@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
+from tests.support.configs import compose_quickly
 from tests.support.runs import as_arguments
-from trainer.cli.compose import compose_runs
 from trainer.plan.check import check_job
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import run_settings
@@ -21,7 +21,7 @@ def write_json_lines(file, records):
 
 
 def checked_job(settings):
-    (config,) = compose_runs(as_arguments({"device": "cpu", **settings}))
+    (config,) = compose_quickly(as_arguments({"device": "cpu", **settings}))
     return check_job(config)
 
 
@@ -46,7 +46,7 @@ class Pool:
     """A reward worker, and the driver's adding up."""
 
     def __init__(self, settings):
-        (config,) = compose_runs(as_arguments({"device": "cpu", "data.train_files": "/unread.parquet", **settings}))
+        (config,) = compose_quickly(as_arguments({"device": "cpu", "data.train_files": "/unread.parquet", **settings}))
         self.worker = RewardWorker(None, config.reward, run_settings(config, 9, frozenset({"rare"})), None)
         self.aggregator = RewardAggregator(resolve_rewards(config.reward), config.reward.fallback_score)
 

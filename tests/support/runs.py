@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tests.support.configs import compose_quickly
 from tests.support.oracle import plain_name
 from trainer.main_ppo import main
 from trainer.roles.model_group import ModelWorkerGroup
@@ -107,7 +108,10 @@ def run_in_process(folder, settings, gradients):
         return result
 
     folders = {"trainer.default_local_dir": folder, "trainer.rollout_data_dir": folder / "rollouts"}
-    with mock.patch.object(ModelWorkerGroup, "update", watched):
+    with (
+        mock.patch.object(ModelWorkerGroup, "update", watched),
+        mock.patch("trainer.main_ppo.compose_runs", compose_quickly),
+    ):
         run.status = main(as_arguments({"device": "cpu", **folders, **settings}))
     for step in gradients:
         (run.critic_gradients if "lm_head.bias" in step else run.gradients).append(step)

@@ -44,6 +44,8 @@ class Watchdog:
     progress.
     """
 
+    clock = staticmethod(time.monotonic)  # It times the limits. Tests replace it with a faster one.
+
     def __init__(self, config: TrainerConfig, folder: Path | None = None) -> None:
         self.folder = folder
         self._phase_limit = config.phase_timeout_s or math.inf
@@ -145,10 +147,10 @@ class Watchdog:
         return self._save_dump(diagnosis.diagnose_death(first, cause, self._driver_phase()), workers)
 
     def _watch(self) -> None:
-        before = time.monotonic()
+        before = self.clock()
         while not self._closed.wait(POLL_EVERY_S):
             # Time for which the driver itself was suspended, as by Ctrl-Z, does not count.
-            now = time.monotonic()
+            now = self.clock()
             elapsed, before = min(now - before, 2 * (POLL_EVERY_S + POLL_TIMEOUT_S)), now
             with self._diagnosis_lock:
                 if self._report is None and not self._noticed.is_set():

@@ -31,8 +31,10 @@ def stored(folder):
     ("family", "lora", "layout"),
     [
         ("tiny_qwen25vl", False, {}),
+        pytest.param("tiny_qwen25vl", True, {}, marks=slow),
+        pytest.param("tiny_smolvlm", False, {}, marks=slow),
         *(
-            pytest.param(family, lora, {RANKS: 2}, marks=slow if number % 2 != lora else pytest.mark.exhaustive)
+            pytest.param(family, lora, {RANKS: 2}, marks=slow if number == 1 - lora else pytest.mark.exhaustive)
             for number, family in enumerate(FAMILIES)
             for lora in (False, True)
         ),
@@ -42,7 +44,7 @@ def stored(folder):
 def test_plain_transformers_gets_the_same_grid_and_logits(
     train, checkpoint, tmp_path, monkeypatch, family, lora, layout
 ):
-    """Pitfall 28. The second step's rollout shows what the first step's model saw and said in training."""
+    """An export must see images as training did. Step 2's rollout shows what step 1's model saw and said."""
     base = shutil.copytree(checkpoint(family), tmp_path / "base")
     changes = {f"{MODEL}.lora_adapter_path": write_adapter(tmp_path / "adapter", base, "all")} if lora else {}
     changes |= {f"{MODEL}.path": base, "data.max_pixels": 4096, "trainer.total_training_steps": 2}

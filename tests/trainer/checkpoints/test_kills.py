@@ -33,6 +33,7 @@ def run_until_killed(folder, settings, fatal_write, count):
 @pytest.mark.parametrize("points", [6, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_a_kill_anywhere_around_a_save_leaves_a_run_that_resumes(train, one_step, tmp_path, points):
     changes = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "data.train_batch_size": 1}
+    changes["reward.timeout_s"] = None  # As `train` sets it. A resumed run must have the same.
     first = train(changes)
     changes["trainer.total_training_steps"] = 2
     unbroken = train(changes)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.comparison import assert_same_run, assert_same_weights, without_timings
+from tests.support.comparison import assert_same_run, assert_same_trained_weights, without_timings
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, SEQUENCE, Run, as_arguments
 from tests.support.samples import RECORDS, write_records
 from trainer.main_ppo import main
@@ -43,8 +43,7 @@ def stopped_after(step, unbroken, folder):
     [
         ({}, [2]),
         pytest.param({}, [1, 3, 4], marks=pytest.mark.exhaustive),
-        pytest.param({RANKS: 2}, [2], marks=slow),
-        pytest.param({RANKS: 2}, [1, 3, 4], marks=pytest.mark.exhaustive),
+        pytest.param({RANKS: 2}, [1, 2, 3, 4], marks=pytest.mark.exhaustive),
         pytest.param(
             {RANKS: 4, f"{FSDP}.fsdp_size": 2, SEQUENCE: 2, f"{FSDP}.offload_policy": True},
             [2],
@@ -89,7 +88,7 @@ def test_resuming_on_other_ranks(train, tmp_path, before, after):
     assert [line["response_ids"] for line in resumed.rollouts(3)] == [
         line["response_ids"] for line in unbroken.rollouts(3)
     ]
-    assert_same_weights(resumed.weights(), unbroken.weights())
+    assert_same_trained_weights(resumed.weights(), unbroken.weights(), unbroken.gradients)
 
 
 @slow

@@ -8,6 +8,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from conf.errors import ConfigError
+from tests.support.configs import apply_keys_to_cached_groups
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, as_arguments, read_lines
 from trainer.cli.compose import compose_runs
 from trainer.main_ppo import main
@@ -16,6 +17,21 @@ from trainer.main_ppo import main
 def compose(*arguments):
     (config,) = compose_runs(list(arguments))
     return config
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "data.train_files=rows.parquet data.train_batch_size=4 reward.timeout_s=null trainer.seed=2 trainer.seed=3",
+        f"{ACTOR}.clip_ratio_high=0.5 algorithm=dapo rollout_correction=bypass strategy=megatron model=tiny_qwen3vl",
+        f"rollout=vllm +{ROLLOUT}.engine_kwargs.vllm.block_size=32 rollout.nnodes=1 {MODEL}.freeze=[vision]"
+        " actor_rollout_ref.hybrid_engine=false reward.custom_reward_function.path=mine.py",
+    ],
+    ids=["keys", "groups", "aliases"],
+)
+def test_the_tests_quick_way_to_compose_gives_the_same_config(arguments):
+    words = ["device=cpu", *arguments.split()]
+    assert apply_keys_to_cached_groups(words) == compose(*words)
 
 
 def test_precedence(tmp_path):

@@ -1,28 +1,37 @@
 import base64
 import json
 import shlex
-import shutil
-from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from conf.errors import ConfigError
 from tests.support.reading import group, prompts_of, rows_of, write_json_lines
-from tests.support.runs import MODEL, code_blocks, run_inline
-from tests.support.samples import GEOMETRY, needs_geometry, noise, record, write_records
+from tests.support.runs import MODEL, code_blocks, read_lines, run_inline
+from tests.support.samples import GEOMETRY, encoded, needs_geometry, noise, record, write_records
 
 INSTRUCTION = " Answer in \\boxed{}."
 
 
-def geometry_problems():
-    return [json.loads(line) for line in (GEOMETRY / "problems.jsonl").read_text().splitlines()]
+ANSWERS = ("80", "9", "120", "5 \\sqrt { 3 }", "\\frac { 2 \\sqrt { 2 } } { 5 }")  # Spelt as Geometry3K spells them.
 
 
-def in_four_formats(folder):
+def real_problems():
+    lines = read_lines(GEOMETRY / "problems.jsonl")
+    return [(line["problem"], line["answer"], (GEOMETRY / line["images"][0]).read_bytes()) for line in lines]
+
+
+def generated_problems():
+    """Like Geometry3K's, their images have an alpha channel."""
+    images = (Image.new("RGBA", (90 + 30 * number, 70), (40 * number, 0, 0, 200)) for number in range(len(ANSWERS)))
+    return [("<image>Find $x$.", answer, encoded(image)) for answer, image in zip(ANSWERS, images, strict=True)]
+
+
+def in_four_formats(folder, problems):
     verl, easyr1, slime, swift = [], [], [], []
-    for problem in geometry_problems():
-        text, answer, (name,) = problem["problem"], problem["answer"], problem["images"]
-        content = Path(shutil.copyfile(GEOMETRY / name, folder / name)).read_bytes()
+    for number, (text, answer, content) in enumerate(problems):
+        name = f"{number}.png"
+        (folder / name).write_bytes(content)
         embedded = [{"bytes": content, "path": None}]
         verl.append(record(text + INSTRUCTION, embedded, answer))
         easyr1.append({"problem": text, "answer": answer, "images": embedded})
@@ -36,21 +45,21 @@ def in_four_formats(folder):
 
 
 @pytest.mark.slow
-@needs_geometry
-def test_four_formats_in_one_run_give_identical_prompts_and_rewards(check, pool, tmp_path):
-    files = ",".join(map(str, in_four_formats(tmp_path)))
+@pytest.mark.parametrize("source", [generated_problems, pytest.param(real_problems, marks=needs_geometry)])
+def test_four_formats_in_one_run_give_identical_prompts_and_rewards(check, pool, tmp_path, source):
+    problems = source()
+    files = ",".join(map(str, in_four_formats(tmp_path, problems)))
     job = check(f"[{files}]", {"data.prompt_template": "{prompt}" + INSTRUCTION})
     prompts = [(prompt.token_ids.tolist(), [image.key for image in prompt.images]) for prompt in prompts_of(job)]
-    assert prompts == prompts[:10] * 4
-    responses = [f"<think></think>\\boxed{{{problem['answer']}}}" for problem in geometry_problems()] * 4
+    assert prompts == prompts[: len(problems)] * 4
+    responses = [f"<think></think>\\boxed{{{answer}}}" for _, answer, _ in problems] * 4
     groups = [
         group([text, "\\boxed{0}"], row.answer) for text, row in zip(responses, rows_of(job.train_rows), strict=True)
     ]
-    assert pool({}).scores(*groups) == [1, 0] * 40
+    assert pool({}).scores(*groups) == [1, 0] * 4 * len(problems)
 
 
-@needs_geometry
-def test_real_answers_in_their_usual_spellings(pool):
+def test_answers_in_their_usual_spellings(pool):
     spellings = {
         "5 \\sqrt { 3 }": (
             ["5\\sqrt{3}", "5\\sqrt3", "\\sqrt{75}", "y = 5 \\cdot \\sqrt{3}"],
@@ -62,7 +71,7 @@ def test_real_answers_in_their_usual_spellings(pool):
         ),
     }
     started = pool({"reward": "math"})
-    for answer in (problem["answer"] for problem in geometry_problems()):
+    for answer in ANSWERS:
         if answer.isdigit():
             forms = ("N", " N ", "N.0", "x = N", "N^\\circ", "N^{\\circ}", "N°", "N \\text{ cm}", "\\text{N}", "$N$")
             wrong = [str(int(answer) + 1), f"-{answer}", f"{answer}.1", f"{answer}0"]

@@ -20,7 +20,7 @@ from workers.cluster.worker_process import WorkerProcess
 
 
 def test_a_sideways_photo_is_upright():
-    """Pitfall 26, as are the next four."""
+    """This test and the next four use files that a plain conversion to RGB gets wrong or cannot read."""
     exif, picture = Image.Exif(), Image.new("RGB", (40, 20), "black")
     exif[274] = 6
     picture.paste("white", (0, 0, 20, 20))  # The left half, which a quarter turn brings to the top.
@@ -142,7 +142,7 @@ def pillow_calls(monkeypatch):
 
 @pytest.mark.slow
 def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_calls):
-    """Pitfall 24."""
+    """Decoding every image to filter by length would make a large dataset take hours to start."""
     (tmp_path / "a.jpg").write_bytes(encoded(Image.new("RGB", (100, 60)), "JPEG"))
     rows = [record("<image>", [{"bytes": None, "path": "a.jpg"} if row % 2 else noise(40, 64)]) for row in range(1999)]
     file = write_records(tmp_path / "rows.parquet", [*rows, record("<image>", [noise(256, 256)])])
@@ -159,7 +159,7 @@ def test_lengths_need_no_decoding_and_are_remembered(check, tmp_path, pillow_cal
 @pytest.mark.slow
 @pytest.mark.parametrize(("n", "threads"), [(2, 0), (16, 2)])
 def test_one_decode_and_one_copy_a_group_and_none_is_kept(train, tmp_path, pillow_calls, monkeypatch, n, threads):
-    """Pitfall 25."""
+    """A copy of the pixels for each response, or for each step, would fill the host's memory."""
     shared, alive, share = [], [], WorkerProcess.share
 
     def watched(self, pixels):

@@ -123,7 +123,7 @@ def test_each_epoch_draws_rows_once_in_a_new_order():
 
 @pytest.mark.slow
 def test_an_image_is_never_cut(train, refused, tmp_path):
-    """Pitfall 6."""
+    """Truncating inside an image would leave its features without their placeholder tokens."""
     rows = [record("<image>", [noise(256, 256)]), record("Hi")]
     settings = {"data.train_files": write_records(tmp_path / "rows.parquet", rows), "data.max_prompt_length": 40}
     assert "row 0: the prompt has 85 tokens" in refused({**settings, "data.train_batch_size": 1})

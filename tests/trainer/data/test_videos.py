@@ -55,7 +55,7 @@ def test_another_column_name(check, tmp_path):
 
 
 def test_a_list_of_frames_keeps_its_rate(check, checkpoint, tmp_path):
-    """Pitfall 11. The oracle test above shows that engine and trainer agree."""
+    """The rate decides the timestamps. The oracle test above shows that engine and trainer agree on them."""
     file = write_records(
         tmp_path / "rows.parquet", [{**record("<video>"), "videos": [video(4, fps)]} for fps in (1.0, 4.0)]
     )

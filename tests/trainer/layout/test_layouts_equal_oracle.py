@@ -1,5 +1,7 @@
 """Whole steps on several real ranks."""
 
+import itertools
+
 import pytest
 
 from tests.support.comparison import assert_run_equals_oracle
@@ -8,6 +10,7 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
 from tests.support.samples import FAMILIES, RECORDS, noise, record, write_records
 
+exhaustive = pytest.mark.exhaustive
 MICRO = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
 REF = "actor_rollout_ref.ref"
 TWO_STEPS = {"trainer.total_training_steps": 2, f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.kl_loss_coef": 0.3}
@@ -27,19 +30,29 @@ OTHER_LAYOUTS = {
     "no_reshard": {RANKS: 2, f"{FSDP}.reshard_after_forward": False, f"{MODEL}.enable_gradient_checkpointing": False},
     "one_rank_offload": OFFLOAD,
     "one_rank_offload_policy": {f"{FSDP}.offload_policy": True},
+    "ulysses2": {RANKS: 2, SEQUENCE: 2},
     "unshared_prefix": {RANKS: 2, SEQUENCE: 2, f"{MODEL}.share_prefix": False},
 }
-# The slow tier has each layout once, dense and MoE by turns.
-CASES = [
-    *(
-        pytest.param(family, layout, marks=[] if (number + turn) % 2 else pytest.mark.exhaustive)
-        for number, layout in enumerate(LAYOUTS)
-        for turn, family in enumerate(FAMILIES[:2])
-    ),
-    *((family, "ulysses2_data2") for family in FAMILIES[2:]),
-    *(pytest.param(family, "2x2_hybrid", marks=pytest.mark.exhaustive) for family in FAMILIES[2:]),
-    *((FAMILIES[0], layout) for layout in OTHER_LAYOUTS),
+# CI has each mechanism once, and each family with Ulysses. A rank costs seconds to start, so two are preferred.
+IN_CI = [
+    ("tiny_qwen3vl", "2x2_hybrid"),
+    ("tiny_qwen3vl_moe", "ulysses2_data2"),
+    ("tiny_qwen3vl", "ulysses4_kv2"),
+    ("tiny_qwen25vl", "ulysses2"),
+    ("tiny_smolvlm", "unshared_prefix"),
+    ("tiny_qwen3vl_moe", "offload"),
+    ("tiny_qwen3vl", "offload_policy"),
+    ("tiny_qwen3vl", "3_uneven"),
+    ("tiny_qwen3vl", "no_reshard"),
+    ("tiny_qwen3vl", "one_rank_offload"),
+    ("tiny_qwen3vl", "one_rank_offload_policy"),
 ]
+ALL_CASES = [
+    *itertools.product(FAMILIES[:2], LAYOUTS),
+    *itertools.product(FAMILIES[2:], ["ulysses2_data2", "2x2_hybrid"]),
+    *itertools.product(FAMILIES[:1], OTHER_LAYOUTS),
+]
+CASES = IN_CI + [pytest.param(*case, marks=exhaustive) for case in ALL_CASES if case not in IN_CI]
 
 
 @pytest.mark.slow
@@ -50,9 +63,15 @@ def test_any_layout(train, checkpoint, family, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [FAMILIES[0], pytest.param(FAMILIES[1], marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("family", [FAMILIES[0], pytest.param(FAMILIES[1], marks=exhaustive)])
 @pytest.mark.parametrize(
-    "freeze", ["vision", "aligner", "language", "vision,aligner", "vision,language", "aligner,language"]
+    "freeze",
+    [
+        "aligner",
+        "language",
+        "vision,aligner",
+        *(pytest.param(parts, marks=exhaustive) for parts in ("vision", "vision,language", "aligner,language")),
+    ],
 )
 def test_each_freeze_choice(train, checkpoint, family, freeze):
     """With one response a pass, some passes have an image on one rank only, and some on neither."""
@@ -67,7 +86,7 @@ def test_each_freeze_choice(train, checkpoint, family, freeze):
     [(1, ()), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, ()), (1, ("vision",)), (0, ("vision",))])],
 )
 def test_ranks_without_images_stall_nothing(train, checkpoint, tmp_path, images, freeze):
-    """Pitfall 1."""
+    """A rank that skipped the sharded tower would leave the others waiting in its all-gather."""
     records = [RECORDS[0] if images else record("Name a colour."), RECORDS[1]]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     run = train({**changes, RANKS: 2, f"{MODEL}.freeze": f"[{','.join(freeze)}]"})
@@ -75,13 +94,12 @@ def test_ranks_without_images_stall_nothing(train, checkpoint, tmp_path, images,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
-def test_an_image_across_the_split_of_a_row_of_odd_length(train, checkpoint, tmp_path, fused):
-    """Pitfall 10. Without stop tokens the row is the prompt and 3 x 4 tokens."""
+def test_an_image_across_the_split_of_a_row_of_odd_length(train, checkpoint, tmp_path):
+    """Without stop tokens the row is the prompt and 3 x 4 tokens."""
     records = [record("See <image>", [noise(250, 200)])]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 1}
     changes |= {"data.max_response_length": 5, f"{ROLLOUT}.ignore_eos": True, f"{MODEL}.logits_chunk_size": 4}
-    run = train({**changes, RANKS: 2, SEQUENCE: 2, f"{MODEL}.use_fused_kernels": fused})
+    run = train({**changes, RANKS: 2, SEQUENCE: 2})
     oracle, prompt = Oracle(checkpoint(), records), run.rollouts()[0]["prompt_ids"]
     split = (len(prompt) + 12 + 1) // 2
     assert (len(prompt) + 12) % 2 == 1
@@ -90,7 +108,7 @@ def test_an_image_across_the_split_of_a_row_of_odd_length(train, checkpoint, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("prompts", "n"), [(2, 4), (1, 2)])
+@pytest.mark.parametrize(("prompts", "n"), [pytest.param(2, 4, marks=exhaustive), (1, 2)])
 def test_fewer_groups_than_ranks_and_then_fewer_responses(train, checkpoint, prompts, n):
     run = train({RANKS: 4, "data.train_batch_size": prompts, f"{ROLLOUT}.n": n, "data.shuffle": False})
     lines = run.rollouts()

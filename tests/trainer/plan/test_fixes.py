@@ -61,7 +61,9 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 def test_every_layout_that_a_refusal_proposes_passes(plan, settings, expected, nearest):
     refused = plan({**ON_GPU, **settings})
     assert refused.status == 2 and expected in refused.err
-    assert refused.fixes and refused.fixes[0] == (nearest or refused.fixes[0])
+    assert refused.fixes
+    if nearest:
+        assert refused.fixes[0] == nearest
     for fix in refused.fixes:
         fixed = plan({**ON_GPU, **settings, **fix})
         assert fixed.status == 0, fix

@@ -39,7 +39,7 @@ def check_of(model):
 
 def broken_rules(model, ranks, sizes):
     check = check_of(model)
-    check.config.trainer.nnodes = ranks // 8
+    vars(check.config.trainer)["nnodes"] = ranks // 8  # The config is frozen.
     vars(check.config.actor_rollout_ref.actor.megatron).update(zip(SIZE_KEYS.values(), sizes.values(), strict=True))
     return [rule.text for rule in check.rules() if rule.verdict == CheckStatus.REFUSES]
 

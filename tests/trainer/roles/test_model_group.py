@@ -21,7 +21,7 @@ from workers.batch import Group, Response
     [(2, 1), (2, 2), (1, 1), (1, 2)],
 )
 def test_the_token_mean_is_over_all_ranks(check, one_step, checkpoint, ranks, micro_batch):
-    """Pitfall 19: a mean per rank or micro-batch would give 0."""
+    """A mean per rank or micro-batch would give 0."""
     changes = {"device": "cpu", RANKS: ranks, f"{ACTOR}.ppo_micro_batch_size_per_gpu": micro_batch}
     job = check(one_step["data.train_files"], changes)
     answers, signs = [[11], [21, 22, 23]], [1.0, -1.0]

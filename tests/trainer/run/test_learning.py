@@ -21,6 +21,8 @@ from workers.rollout.native.engine import NativeEngine
 
 pytestmark = pytest.mark.slow
 ALGORITHMS = sorted(file.stem for file in Path(conf.__file__).parent.glob("algorithm/*.yaml"))
+# GRPO learns in the last test, and test_algorithms_equal_oracle.py holds every algorithm to its formulas.
+IN_CI = ("dapo", "ppo")
 
 
 def write_task(file, rows, shuffled=False):
@@ -54,6 +56,7 @@ def task_settings(folder, algorithm, shuffled):
         "critic.optim.lr": 1e-4,
         "algorithm.filter_groups.max_num_gen_batches": 2,
         "reward.functions": f"{scores.__file__}:exact_match",
+        "reward.timeout_s": None,
         "trainer.total_training_steps": 70,
         "trainer.test_freq": 70,
         "trainer.val_before_train": False,
@@ -71,7 +74,10 @@ def final_accuracy(folder, algorithm, shuffled):
     return Run(folder).metrics[-1]["val-core/tests/acc/mean@1"]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.exhaustive) for name in ALGORITHMS],
+)
 def test_it_learns_from_the_image(tmp_path, algorithm):
     assert final_accuracy(tmp_path, algorithm, shuffled=False) > 0.9
 
@@ -94,7 +100,7 @@ def test_with_shuffled_images_it_can_only_guess(tmp_path, algorithm):
 
 
 def test_a_position_offset_is_stopped_before_it_learns_and_leaves_config_and_versions(tmp_path, monkeypatch, capsys):
-    """Pitfall 30, with the tests above that it learns and that shuffled images leave it guessing."""
+    """Wrong positions raise no error by themselves, so the first step's check must find them."""
     generate = NativeEngine.generate
 
     def planted(engine, prompts, sampling):
@@ -108,11 +114,12 @@ def test_a_position_offset_is_stopped_before_it_learns_and_leaves_config_and_ver
     assert json.loads((tmp_path / "manifest.json").read_text())["versions"]["transformers"] == transformers.__version__
 
 
-def test_a_comparison_tells_another_seed_from_a_rate_of_zero(tmp_path, capsys):
+def test_grpo_learns_and_a_comparison_tells_another_seed_from_a_rate_of_zero(tmp_path, capsys):
     settings = task_settings(tmp_path, "grpo", shuffled=False)
     frozen = {f"{ACTOR}.optim.lr": 0}
     for name, changes in {"trained": {}, "reseeded": {"trainer.seed": 2}, "frozen": frozen}.items():
         assert launch(tmp_path / name, settings | changes) == 0
+    assert Run(tmp_path / "trained").metrics[-1]["val-core/tests/acc/mean@1"] > 0.9
 
     def compare(*names):
         capsys.readouterr()

@@ -42,7 +42,6 @@ def test_ppo_with_kl_in_reward(train, checkpoint, family):
         "algorithm.lam": 0.8,
         "critic.cliprange_value": 0.05,
         f"{ACTOR}.ppo_mini_batch_size": 2,
-        "trainer.seed": 2,  # Under 1, one gradient is as small as AdamW's epsilon, so rounding decides its step.
     }
     changes |= {"algorithm.use_kl_in_reward": True, "algorithm.kl_ctrl.kl_coef": 0.1, "trainer.total_training_steps": 2}
     run = train({"algorithm": "ppo", f"{MODEL}.path": checkpoint(family), **changes})

@@ -8,6 +8,7 @@ from tests.support.engines import case
 from tests.support.runs import ACTOR, ROLLOUT
 from workers.actor import ActorWorker
 from workers.models.families.qwen import QwenFamily
+from workers.rollout.client import engine as client
 from workers.rollout.native.engine import NativeEngine
 
 TENSOR = "model.visual.blocks.1.attn.proj.weight"
@@ -48,7 +49,7 @@ def assert_stopped(run, capsys):
     ids=str,
 )
 def test_a_position_offset_stops_the_first_step(train, capsys, offset_in_the_native_engine, changes):
-    """Pitfall 30."""
+    """Wrong positions raise no error, and would only make the run learn badly."""
     assert_stopped(train({**changes, "trainer.save_freq": 1}, status=1), capsys)
 
 
@@ -68,9 +69,9 @@ def test_a_position_offset_in_the_trainer_is_seen_by_an_engine_that_counts_for_i
 
 @pytest.mark.parametrize("engine", [case("vllm", in_ci=True), case("sglang")])
 def test_an_unsynced_vision_tensor_stops_the_first_step(train, capsys, monkeypatch, engine):
-    load = engine.EngineClient._load
+    load = client.EngineClient._load
     monkeypatch.setattr(
-        engine.EngineClient,
+        client.EngineClient,
         "_load",
         lambda own, bucket: load(
             own, {name: tensor for name, tensor in bucket.items() if "blocks.1.attn.proj" not in name}
@@ -81,13 +82,13 @@ def test_an_unsynced_vision_tensor_stops_the_first_step(train, capsys, monkeypat
 
 @pytest.mark.parametrize("engine", [case("vllm"), case("sglang")])
 def test_another_prompt_length_names_the_row(train, capsys, monkeypatch, engine):
-    request_for = engine.request_for
+    request_for = client.request_for
 
     def longer(prompt, *rest):
         request = request_for(prompt, *rest)
         return dataclasses.replace(request, token_ids=request.token_ids + [5] * (prompt.row == 1))
 
-    monkeypatch.setattr(engine, "request_for", longer)
+    monkeypatch.setattr(client, "request_for", longer)
     train({"rollout": engine}, status=1)
     assert "tokens in the prompt of row 1, and the trainer" in capsys.readouterr().err
 
@@ -121,7 +122,7 @@ def test_a_wrong_vision_tensor_stops_the_first_step_and_warns_in_a_later_one(
     ids=str,
 )
 def test_an_expected_gap_is_no_alarm(train, caplog, changes):
-    """Pitfall 16."""
+    """Truncation, penalties and earlier updates all make the engine's log-probs differ from the trainer's."""
     run = train({**changes, "trainer.total_training_steps": 2})
     assert min(record["training/rollout_probs_diff_max"] for record in run.metrics) > 1e-3
     assert "log-probs" not in caplog.text

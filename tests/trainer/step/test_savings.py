@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.comparison import assert_run_equals_oracle, assert_same_gradients, assert_same_weights
+from tests.support.comparison import assert_run_equals_oracle, assert_same_gradients, assert_same_trained_weights
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, ROLLOUT
 from tests.support.samples import RECORDS, write_records
@@ -18,7 +18,7 @@ def half_tied(tmp_path):
 def compare(train, changes):
     """Each step's metrics with savings on, having checked that they change nothing but the work."""
     on, off = (train({**changes, "trainer.skip_unneeded_work": flag}) for flag in (True, False))
-    assert_same_weights(on.weights(), off.weights())
+    assert_same_trained_weights(on.weights(), off.weights(), off.gradients)
     for actual, expected in zip(on.gradients, off.gradients, strict=True):
         assert_same_gradients(actual, expected)
     for saved, full in zip(on.metrics, off.metrics, strict=True):

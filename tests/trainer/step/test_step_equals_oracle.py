@@ -9,16 +9,25 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle, part_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, load_weights
 from tests.support.samples import EACH_FAMILY, FAMILIES, RECORDS, encoded, write_records
+from workers.training.fsdp.optimizer import Optimizer
 
 MICRO = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("micro_batch", [2, None, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 7))])
+@pytest.mark.parametrize(
+    ("family", "micro_batch"),
+    [
+        pytest.param(family, size, marks=[] if size in (2, None) else slow if family == FAMILIES[0] else exhaustive)
+        for family in FAMILIES
+        for size in (2, None, 1, 7)
+    ],
+)
 def test_any_family_and_micro_batch_size(train, checkpoint, family, micro_batch):
     run = train({f"{MODEL}.path": checkpoint(family), MICRO: micro_batch})
     lengths = {len(line["response_ids"]) for line in run.rollouts()}
     assert len(lengths) > 2
+    assert run.metrics[0]["actor/grad_norm"] > Settings.clip_grad
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS))
 
 
@@ -52,7 +61,7 @@ def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, settings))
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("family", "freeze"),
     [
@@ -64,7 +73,7 @@ def test_every_term_over_two_steps_of_two_updates(train, checkpoint, family):
     ],
 )
 def test_frozen_parts_stay_exactly_as_they_were(train, checkpoint, family, freeze):
-    """Pitfall 21. With one response a pass, the row without an image gives a frozen decoder no gradient at all."""
+    """With one response a pass, the row without an image gives a frozen decoder no gradient at all."""
     changes = {f"{MODEL}.freeze": f"[{','.join(freeze)}]", f"{ACTOR}.use_kl_loss": True, MICRO: 1}
     run = train({f"{MODEL}.path": checkpoint(family), **changes})
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, Settings(freeze=freeze, kl_coef=0.001)))
@@ -73,7 +82,7 @@ def test_frozen_parts_stay_exactly_as_they_were(train, checkpoint, family, freez
     assert changed == {"vision", "aligner", "language"} - set(freeze)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -103,3 +112,45 @@ def test_the_comparison_notices_a_mirrored_image(train, checkpoint):
     run = train()
     with pytest.raises(AssertionError):
         assert_run_equals_oracle(run, Oracle(checkpoint(), mirrored))
+
+
+@slow
+@pytest.mark.parametrize("factor", [-1, 0, 1.01])
+def test_the_comparison_notices_a_wrong_gradient_of_one_small_tensor(train, checkpoint, monkeypatch, factor):
+    clip, name = Optimizer.clip_gradients, "model.visual.blocks.1.norm1.weight"
+
+    def planted(optimizer, *arguments):
+        norm = clip(optimizer, *arguments)
+        optimizer.trained[name].grad *= factor
+        return norm
+
+    monkeypatch.setattr(Optimizer, "clip_gradients", planted)
+    run = train()
+    with pytest.raises(AssertionError) as caught:
+        assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
+    assert caught.traceback[-1].name == "assert_same_gradients"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("key", "value", "check"),
+    [
+        ("lr", 1.01e-3, "assert_same_weights"),
+        ("weight_decay", 0, "assert_same_weights"),
+        ("clip_grad", 1e9, "assert_same_gradients"),
+    ],
+)
+def test_the_comparison_notices_a_wrong_optimizer(train, checkpoint, key, value, check):
+    run = train({f"{ACTOR}.optim.{key}": value})
+    with pytest.raises(AssertionError) as caught:
+        assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
+    assert caught.traceback[-1].name == check
+
+
+@slow
+def test_without_gradients_the_comparison_still_notices_a_wrong_learning_rate(train, checkpoint):
+    assert_run_equals_oracle(train(), Oracle(checkpoint(), RECORDS), gradients_by_norm_only=True)
+    run = train({f"{ACTOR}.optim.lr": 1.2e-3})
+    with pytest.raises(AssertionError) as caught:
+        assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS), gradients_by_norm_only=True)
+    assert caught.traceback[-1].name == "assert_same_trained_weights"

@@ -62,7 +62,7 @@ def test_each_image_once_a_step_and_each_prompt_once_a_pass(train, checkpoint, f
 
 
 def test_without_sharing_each_response_pays_for_its_prompt(train):
-    """Pitfall 21."""
+    """The switch must change the work that is done, and not only be accepted."""
     with counting() as counts:
         run = train({**FOUR_PASSES, f"{MODEL}.share_prefix": False})
     prompts, responses = tokens_of(run)

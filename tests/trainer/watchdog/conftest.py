@@ -1,9 +1,10 @@
 import psutil
 import pytest
 
-from tests.support.faults import fault
+from tests.support.faults import HurriedClock, fault
 from tests.support.ranks import FORKS
 from tests.support.runs import RANKS, Run
+from trainer.watchdog.monitor import Watchdog
 
 THREE_STEPS = {RANKS: 2, "trainer.total_training_steps": 3, "trainer.save_freq": 1, "data.train_batch_size": 2}
 _UNDISTURBED = {}
@@ -20,7 +21,7 @@ def undisturbed(train):
 
 
 @pytest.fixture
-def disturbed(train, tmp_path, capsys):
+def disturbed(train, tmp_path, capsys, monkeypatch):
     """A run of three steps on two ranks with a fault, and what it wrote to standard error."""
 
     warming = FORKS.Process()  # The server's imports must not count against a short limit on start-up.
@@ -37,6 +38,7 @@ def disturbed(train, tmp_path, capsys):
         folder, before = tmp_path / "disturbed", children()
         capsys.readouterr()
         settings = {**THREE_STEPS, **fault(folder, role, accident, phase, times), **(changes or {})}
+        monkeypatch.setattr(Watchdog, "clock", HurriedClock(folder))
         result = train(settings, status, into=Run(folder))
         assert psutil.wait_procs(children() - before, timeout=10)[1] == []
         return result, capsys.readouterr().err

@@ -11,7 +11,7 @@ import pytest
 
 from conf.schema import Config
 from conf.setting import walk
-from tests.support.faults import seconds_since_fault
+from tests.support.faults import HURRY, seconds_since_fault
 from tests.support.runs import ACTOR, ROLLOUT, as_arguments
 from trainer.watchdog.diagnosis import Phase, diagnose_error, diagnose_stall
 from trainer.watchdog.monitored_executor import WorkerStatus
@@ -77,7 +77,7 @@ def test_start_up_has_a_limit_of_its_own(disturbed):
 @slow
 def test_a_slow_rank_is_left_alone_and_so_is_the_one_that_waits_for_it(disturbed):
     run, _ = disturbed("actor", "dawdling", "update", LIMIT, status=0)
-    assert run.metrics[1]["timing_s/update_actor"] > 1.5 * 8
+    assert run.metrics[1]["timing_s/update_actor"] * HURRY > 1.5 * 8
     assert not (run.folder / "failures").exists()
 
 

@@ -137,7 +137,7 @@ def batched(completions, solution):
 
 
 def test_each_accident_costs_only_its_own_response(pool, reward_file):
-    """Pitfall 3."""
+    """A reward that raises, hangs or crashes must not stop the run or spoil other scores."""
     started = pool(
         {**reward_file(ACCIDENTS), f"{KEY}.name": "one", "reward.timeout_s": 10, "reward.fallback_score": -1}
     )

@@ -1,7 +1,9 @@
 """What every engine must do. Each engine and family starts once, and the tests leave its weights as they were."""
 
+import ipaddress
 import pickle
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -16,7 +18,8 @@ from workers.cluster.worker_process import WorkerError
 from workers.rollout.client.process import EngineProcess
 from workers.rollout.engine import Engine
 
-IN_CI = {("vllm", "tiny_qwen25vl"), ("vllm", "tiny_qwen3vl_moe"), ("sglang", "tiny_qwen3vl")}
+# In CI, tests/end_to_end/test_engines.py runs vLLM with the MoE.
+IN_CI = {("vllm", "tiny_qwen25vl"), ("sglang", "tiny_qwen3vl")}
 CASES = [
     case(engine, family, in_ci=engine == "native" or (engine, family) in IN_CI)
     for engine in ("native", "vllm", "sglang")
@@ -42,7 +45,7 @@ def side(family):
 
 @pytest.fixture(scope="module")
 def records(side):
-    """The sizes are pitfall 5's. The video is long enough for its time positions to pass its height."""
+    """No image is a whole number of patches. The video is long enough for its time positions to pass its height."""
     rows = [
         record("<image>Find x.", [noise(300, 170)]),
         record("What is 3 + 4? Write <think> first, and then give the answer as a number, without any unit."),
@@ -73,7 +76,7 @@ def oracle(rig, family, side, records, checkpoint):
 
 
 def test_ids_and_log_probs_equal_the_oracle_under_a_pixel_cap(rig, oracle):
-    """Pitfalls 5 and 17."""
+    """An engine that resized or expanded an image again would see other tokens than the trainer."""
     lines = rig.generate()
     assert [line["row"] for line in lines] == [row for row in range(4) for _ in range(3)]
     assert lines[0]["prompt_ids"].count(oracle.model.config.image_token_id) <= CAP_IN_TOKENS
@@ -101,7 +104,7 @@ def test_greedy_equals_generate(rig, oracle):
 
 @pytest.mark.parametrize("changes", [{}, {"top_k": 3}, {"top_p": 0.5}, {"repetition_penalty": 1.5}], ids=str)
 def test_sampling_settings_and_the_log_probs_that_each_engine_reports(rig, oracle, engine, changes):
-    """Pitfall 16. SGLang reports before truncation, and penalises the response's tokens only."""
+    """SGLang reports before truncation, and penalises the response's tokens only."""
     penalty = transformers.RepetitionPenaltyLogitsProcessor(changes.get("repetition_penalty", 1.0))
     cuts = [
         transformers.TopKLogitsWarper(changes.get("top_k", 320)),
@@ -155,7 +158,7 @@ def test_a_sampled_placeholder_is_an_ordinary_token(rig, oracle):
 
 @pytest.mark.parametrize("part", ["vision", "aligner", "language"])
 def test_nothing_computed_with_old_weights_is_used_again(rig, oracle, part):
-    """Pitfall 13. The engine stays awake, since sleeping would empty its caches for it."""
+    """The engine stays awake, since sleeping would empty its caches for it."""
     before = rig.generate(rig.prompts[:1], n=1, max_tokens=1)
     with torch.no_grad():
         for name, weight in oracle.weights().items():
@@ -167,7 +170,7 @@ def test_nothing_computed_with_old_weights_is_used_again(rig, oracle, part):
 
 
 def test_every_tensor_arrives_after_a_sleep(rig, oracle):
-    """Pitfall 14."""
+    """A sleeping engine drops its weights, so the next sync must leave none out."""
     rig.set_weights({name: torch.zeros_like(weight) for name, weight in oracle.weights().items()})
     rig.generate(rig.prompts[:1], n=1, max_tokens=1)
     rig.engine.rank.acquire_device(rig.actor.backend)
@@ -178,7 +181,7 @@ def test_every_tensor_arrives_after_a_sleep(rig, oracle):
 
 @pytest.mark.parametrize("name", ["model.visual.blocks.0.attn.qvk.weight", "model.visual.blocks.0.attn.qvk.bias"])
 def test_a_tensor_that_the_engine_does_not_take_is_an_error(rig, oracle, engine, name):
-    """Pitfall 14. Both engines would pass over the bias in silence."""
+    """Both engines would pass over the bias in silence."""
     bucket = {name: torch.zeros(4, device=rig.engine.device.kind)}
     with pytest.raises(WorkerError, match=f"no place for {name}"):
         rig.roles.rollout.workers.broadcast(Engine.load_weights, bucket)
@@ -213,6 +216,16 @@ def test_pixels_reach_the_engine_as_bytes_outside_its_pipe(rig, oracle, engine, 
     pixels = {image.key: image.pixels.get() for prompt in rig.prompts[:3] for image in prompt.images}
     assert (message[-1].dtype, message[-1].shapes) == (torch.uint8, {key: own.shape for key, own in pixels.items()})
     assert len(pickle.dumps(message)) < min(own.nbytes for own in pixels.values())
+
+
+def test_its_sockets_are_on_loopback(rig, oracle, engine):
+    if engine == "native":
+        pytest.skip("it shares the rank's process")
+    rig.generate(rig.prompts[:1], n=1, max_tokens=1)
+    server = psutil.Process(rig.engine.pid)
+    sockets = [socket for process in (server, *server.children(recursive=True)) for socket in process.net_connections()]
+    addresses = {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
 
 
 def test_the_keys_reach_the_engine(rig, engine):

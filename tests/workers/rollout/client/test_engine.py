@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from conf.errors import ConfigError
 from tests.support.comparison import assert_engine_agrees, assert_run_equals_oracle
 from tests.support.engines import case, running
 from tests.support.oracle import Oracle, part_of
@@ -20,6 +21,7 @@ from tests.support.samples import RECORDS, record, video, write_adapter, write_r
 from workers.allocator import set_cuda_defaults
 from workers.rollout.capabilities import KINDS
 from workers.rollout.client.process import EngineProcess, engine_environment
+from workers.rollout.servers.options import with_user_options
 
 ENGINES = ("vllm", "sglang")
 BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
@@ -71,7 +73,7 @@ def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(t
     ],
 )
 def test_an_adapter_survives_deep_sleep_small_buckets_and_resuming(train, checkpoint, tmp_path, calls, engine, parts):
-    """Pitfall 15."""
+    """After a deep sleep the engine needs the base weights again, and after resuming the trained adapter."""
     adapter = write_adapter(tmp_path / "adapter", checkpoint(), parts)
     changes = {"rollout": engine, f"{MODEL}.lora_adapter_path": adapter, f"{ROLLOUT}.sleep_level": 2, BUCKET: 0.001}
     run = train({**changes, "trainer.save_freq": 1, "trainer.total_training_steps": 2})
@@ -137,7 +139,20 @@ def test_bf16_passes_the_agreement_check(train, engine):
     assert 0 < record["rollout_corr/k3_kl"] < 0.01
 
 
-@pytest.mark.parametrize("engine", [case(engine, in_ci=engine == "vllm") for engine in ENGINES])
+def test_the_users_engine_arguments_are_checked_and_merged():
+    def options(**typed):
+        defaults = {"kv_cache_dtype": "auto", "limits": {"image": 1, "video": 0}, "of_a_newer_version": 1}
+        return with_user_options("vllm", {"seed": 3}, defaults, typed, known=["seed", "kv_cache_dtype", "limits"])
+
+    expected = {"seed": 3, "kv_cache_dtype": "fp8", "limits": {"image": 1, "video": 2}}
+    assert options(seed=3, kv_cache_dtype="fp8", limits={"video": 2}) == expected
+    with pytest.raises(ConfigError, match=r"vllm\.kv_cache_dtyp is no argument .* Did you mean kv_cache_dtype\?"):
+        options(kv_cache_dtyp="auto")
+    with pytest.raises(ConfigError, match="seed must stay 3"):
+        options(seed=4)
+
+
+@pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
 def test_a_misspelt_engine_argument_is_refused(refused, engine):
     message = refused({"rollout": engine, f"{ROLLOUT}.engine_kwargs.{engine}.kv_cache_dtyp": "auto"})
     assert "Did you mean kv_cache_dtype?" in message

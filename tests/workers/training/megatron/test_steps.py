@@ -10,7 +10,6 @@ from tests.support.comparison import (
     assert_near_by_part,
     assert_run_equals_oracle,
     assert_same_run,
-    assert_same_weights,
     flat,
 )
 from tests.support.formulas import Settings
@@ -46,10 +45,10 @@ LARGE = {
     }.items()
 }
 LAYOUTS = {  # Three layers make two stages of unequal length, and the dense Qwen3-VL has a tied head.
-    "tp2": (slow, DENSE, layout(2, tp=2)),
+    "tp2": (exhaustive, DENSE, layout(2, tp=2)),
     "pp2": (slow, DENSE, layout(2, pp=2) | {MICRO: 2}),
     "cp2": (slow, OLDER, layout(2, cp=2)),
-    "ep2": (slow, MOE, layout(2, ep=2) | {MICRO: 2}),
+    "ep2": (exhaustive, MOE, layout(2, ep=2) | {MICRO: 2}),
     "tp2_pp2_ep4": (slow, MOE, layout(8, tp=2, pp=2, ep=4) | LARGE | OFFLOAD | ON_HOST | {MICRO: 3}),
     "tp2_pp2_cp2_ep4": (exhaustive, MOE, layout(8, tp=2, pp=2, cp=2, ep=4) | {MICRO: 3}),
     "one_rank": (exhaustive, OLDER, layout(1) | OFFLOAD),
@@ -156,16 +155,15 @@ def test_a_resumed_run_is_the_unbroken_one(train, checkpoint, family, changes):
         pytest.param(DENSE, layout(2, tp=2), layout(2, pp=2), marks=slow, id="tp2_to_pp2"),
         pytest.param(MOE, layout(2, ep=2), layout(2, pp=2), marks=exhaustive, id="ep2_to_pp2"),
         pytest.param(MOE, layout(3), {RANKS: 2}, marks=exhaustive, id="to_fsdp"),
-        pytest.param(MOE, {RANKS: 2}, layout(4, tp=2, etp=2), marks=exhaustive, id="from_fsdp"),
+        pytest.param(MOE, {RANKS: 2}, layout(4, tp=2, etp=2), marks=exhaustive, id="from_fsdp_to_etp2"),
+        pytest.param(MOE, {RANKS: 2}, layout(2, pp=2), marks=slow, id="from_fsdp"),
     ],
 )
 def test_resuming_in_another_layout(train, checkpoint, family, before, after):
     common = {f"{MODEL}.path": checkpoint(family), "trainer.save_freq": 1}
     resumed = train({**common, **after, STEPS: 2}, into=train({**common, **before}))
-    oracle = Oracle(checkpoint(family), RECORDS)
-    for step in (1, 2):
-        oracle.step(resumed.rollouts(step))
-    assert_same_weights(resumed.weights(), oracle.weights())
+    resumed.update_log_probs = []  # Only those of the second step were seen.
+    assert_run_equals_oracle(with_gradients(resumed), Oracle(checkpoint(family), RECORDS))
 
 
 @exhaustive

@@ -85,7 +85,7 @@ class RolloutCorrectionConfig(Section):
         return self.bypass_mode and self.loss_type == "reinforce"
 
     @property
-    def weighs_loss(self) -> bool:
+    def applies_is_weights(self) -> bool:
         """Whether importance weights multiply the loss.
 
         Under `bypass_mode` a clipped loss already contains that ratio, so it is not weighted again.

@@ -18,7 +18,7 @@ class Architecture:
     layers: int
     hidden: int
     heads: int
-    key_heads: int
+    kv_heads: int
     width: int  # The intermediate size of the MLP, or of each expert.
     vocabulary: int
     vision: dict[str, Any]
@@ -31,7 +31,7 @@ class Architecture:
         Transformers' defaults serve for the rest.
         """
         text = {"num_hidden_layers": self.layers, "hidden_size": self.hidden, "vocab_size": self.vocabulary}
-        text |= {"num_attention_heads": self.heads, "num_key_value_heads": self.key_heads}
+        text |= {"num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads}
         text |= {"intermediate_size": self.width, "max_position_embeddings": 128_000}
         model_type = "qwen2_5_vl"
         if self.name.startswith("Qwen3"):

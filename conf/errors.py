@@ -15,7 +15,7 @@ class ResourceUnavailable(ConfigError):
     """
 
 
-class Unusable(ResourceUnavailable):
+class UnsupportedEnvironment(ResourceUnavailable):
     """This machine cannot run the job, and no install script would change that. `trainer.plan` warns of it."""
 
 

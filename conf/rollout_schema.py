@@ -34,7 +34,7 @@ class EngineKwargs(Section):
 
 
 @dataclass
-class ServedEngineConfig(Section):
+class ExternalEngineConfig(Section):
     """The keys that only vLLM and SGLang read."""
 
     tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)
@@ -57,7 +57,7 @@ class ServedEngineConfig(Section):
 
 
 @dataclass
-class RolloutConfig(ServedEngineConfig, LogProbConfig):
+class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     name: str = setting(
         "${default_engine:${trainer.device}}",
         "The engine, which `rollout=` sets. Default: `native` on CPU, and else `vllm`.",

@@ -47,7 +47,7 @@ def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs[1:])]
 
 
-def without_secrets_of(environment: dict[str, str], text: str) -> str:
+def hide_secrets(environment: dict[str, str], text: str) -> str:
     """Returns `text` with the environment's secrets and any URL credentials hidden.
 
     A library's error message may quote the API key that it was given.

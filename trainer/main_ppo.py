@@ -9,7 +9,7 @@ import traceback
 from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
-from trainer.cli.sweep import RunResult, expect_outcomes, sweep_table
+from trainer.cli.sweep import RunResult, initial_results, sweep_table
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
 
@@ -22,31 +22,31 @@ def main(arguments: list[str]) -> int:
         runs = compose_runs(arguments, defer_conflicts=True)
     except ConfigError as error:
         return _report(error)
-    outcomes = expect_outcomes(runs)
+    results = initial_results(runs)
     try:
-        statuses = [_run(config, outcome, len(runs) > 1) for config, outcome in zip(runs, outcomes, strict=True)]
+        statuses = [_run(config, result, len(runs) > 1) for config, result in zip(runs, results, strict=True)]
     except (Stopped, KeyboardInterrupt) as error:
         stopped = error if isinstance(error, Stopped) else Stopped(signal.SIGINT)
         print(stopped, file=sys.stderr)
         return stopped.status
     finally:
         if len(runs) > 1:
-            print(f"\n{sweep_table(outcomes)}")
+            print(f"\n{sweep_table(results)}")
     return next(filter(None, statuses), 0)
 
 
-def _run(config: Config, outcome: RunResult, in_sweep: bool) -> int:
+def _run(config: Config, result: RunResult, in_sweep: bool) -> int:
     from trainer.run.launch import launch  # This import takes seconds, which a bad command line is spared.
 
-    outcome.status, status = "interrupted", 0
+    result.status, status = "interrupted", 0
     try:
-        launch(config, in_sweep, outcome.note_folder)
+        launch(config, in_sweep, result.set_folder)
     except (ConfigError, RunFailure) as error:
         status = _report(error)
     except Exception:
         traceback.print_exc()
         status = 1
-    outcome.status = ("done", "failed", "refused")[status]
+    result.status = ("done", "failed", "refused")[status]
     return status
 
 

@@ -216,7 +216,7 @@ class LookOnceSide:
         return lambda: self.engine.broadcast(NativeEngine.generate, prompts, sampling)
 
     def flops(self, update: UpdateResult) -> float:
-        return FlopCount(self.meta_model).of_update(update.micro_batches, update.cache_misses)
+        return FlopCount(self.meta_model).update_flops(update.micro_batches, update.cache_misses)
 
     def close(self) -> None:
         self.executor.close()

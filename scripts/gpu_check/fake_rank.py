@@ -63,7 +63,7 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     def update(batch: Batch) -> Work:
         (micro_batches,) = dispatch(inputs.groups(batch), 1, limit, spec.config.share_prefix)
         flops.append(
-            FlopCount(meta_model).of_update([micro_batch.groups for micro_batch in micro_batches], [])
+            FlopCount(meta_model).update_flops([micro_batch.groups for micro_batch in micro_batches], [])
             / spec.sequence_size
         )
         objective = inputs.objective(batch)

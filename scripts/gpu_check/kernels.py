@@ -49,7 +49,7 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
         raise Skip("Flash attention needs an Ampere GPU or a later one.")
     for model in ARCHITECTURES.values():
         tower = model.config_json()["vision_config"]
-        shapes.add((model.heads, model.key_heads, 128))
+        shapes.add((model.heads, model.kv_heads, 128))
         shapes.add((tower["num_heads"], tower["num_heads"], tower["hidden_size"] // tower["num_heads"]))
     for count, shape in enumerate(sorted(shapes)[: machine.pick(None, 2)], 1):
         print("Query heads, key heads and width:", *shape)

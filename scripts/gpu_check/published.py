@@ -16,7 +16,7 @@ def architecture(machine: Machine, model: str) -> Architecture:
     """Returns the model's published architecture, or a shrunken one in a rehearsal."""
     published = ARCHITECTURES[model]
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "deepstack_visual_indexes": [0]}
-    small = replace(published, layers=2, hidden=64, heads=2, key_heads=2, width=32, vocabulary=384, vision=vision)
+    small = replace(published, layers=2, hidden=64, heads=2, kv_heads=2, width=32, vocabulary=384, vision=vision)
     return machine.pick(published, replace(small, experts=min(published.experts, 16)))
 
 

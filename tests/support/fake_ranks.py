@@ -32,7 +32,7 @@ def describe(spec, source, rank, ranks):
         assert weight.is_meta and weight.numel() == sum(math.prod(box.sizes) for box in stage.placements[name].boxes), (
             name
         )
-    boxes = Weights(stage, spec.device).boxes_spoken_for
+    boxes = Weights(stage, spec.device).owned_blocks
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
     return len(stage.layers), sum(weight.numel() for weight in stage.parameters()), boxes

@@ -74,7 +74,7 @@ class PolicyObjective(PerResponseObjective):
             return mask, 1.0 if self.is_weights is None else _padded(self.is_weights, log_probs)
         log_ratio = log_probs - _padded(self.rollout_log_probs, log_probs)
         accepted = accepted_mask(log_ratio, mask, config)
-        if not config.weighs_loss:
+        if not config.applies_is_weights:
             return accepted, 1.0
         return accepted, bounded_weights(log_ratio, mask, config) / self.is_weight_normalizer
 

@@ -119,6 +119,6 @@ def _set_config_dtype(file: Path, dtype: torch.dtype) -> None:
     """Sets the dtype in `config.json`, since Transformers loads in that dtype whatever the files hold."""
     config = json.loads(file.read_bytes())
     config.setdefault("dtype", None)
-    for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.update({key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section})
     file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -23,12 +23,12 @@ class RunResult:
     status: str = "not started"
     has_folder: bool = False  # Until this run opens its folder, any metrics there are an earlier run's.
 
-    def note_folder(self, folder: Path) -> None:
+    def set_folder(self, folder: Path) -> None:
         """Records that the run has opened its run folder."""
         self.folder, self.has_folder = folder, True
 
 
-def expect_outcomes(runs: list[Config]) -> list[RunResult]:
+def initial_results(runs: list[Config]) -> list[RunResult]:
     """Returns a "not started" result for each run, labelled with the settings in which the runs differ."""
     values = [dict(flat(asdict(config))) for config in runs]
     all_keys = dict.fromkeys(key for run_values in values for key in run_values)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields
 
-from conf.rollout_schema import ServedEngineConfig
+from conf.rollout_schema import ExternalEngineConfig
 from conf.schema import Config
 from trainer.layout.placement import runs_on_driver_packages
 from workers.models.loading.meta_model import MetaModel
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
     _warn_of_ignored_keys(config)
     if rollout.name == "native":
         return
-    engine, tile_size = KINDS[rollout.name], family.vision.tile_size
+    engine, tile_size = EXTERNAL_ENGINES[rollout.name], family.vision.tile_size
     if family.engine_quirks(rollout.name) is None:
-        others = [name for name in KINDS if family.engine_quirks(name)] + ["native"]
+        others = [name for name in EXTERNAL_ENGINES if family.engine_quirks(name)] + ["native"]
         yield f"{engine.label} has no {family.name} model. Use {' or '.join(f'rollout={name}' for name in others)}."
     elif tile_size and (config.data.max_pixels or math.inf) < tile_size**2:
         yield (
@@ -49,7 +49,7 @@ def check_engine_installed(config: Config) -> None:
     """Raises ResourceUnavailable if the engine is missing, where the workers use the driver's packages."""
     rollout = config.actor_rollout_ref.rollout
     if rollout.name != "native" and runs_on_driver_packages(config):
-        KINDS[rollout.name].check_installed(rollout.python, config.trainer.device)
+        EXTERNAL_ENGINES[rollout.name].check_installed(rollout.python, config.trainer.device)
 
 
 def sleep_level(config: Config) -> int:
@@ -99,7 +99,7 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
 
 
 def _warn_of_ignored_keys(config: Config) -> None:
-    rollout, defaults = config.actor_rollout_ref.rollout, ServedEngineConfig()
+    rollout, defaults = config.actor_rollout_ref.rollout, ExternalEngineConfig()
     ignored = [
         f"engine_kwargs.{name}"
         for name, options in vars(rollout.engine_kwargs).items()

@@ -3,7 +3,7 @@
 import logging
 import math
 
-from conf.errors import ResourceUnavailable, Unusable
+from conf.errors import ResourceUnavailable, UnsupportedEnvironment
 from conf.frozen import with_values
 from conf.layout_schema import PoolConfig
 from conf.schema import Config
@@ -55,7 +55,7 @@ def fit_to_local_hardware(config: Config) -> Config:
         config = with_ranks_per_node(config, 1)
     if trainer.executor == "inline" or starts_local_cluster(config.ray_kwargs.ray_init.address):
         if trainer.device == "cuda" and (problem := gpu_problem()):
-            raise Unusable(f"{problem} To train on the CPU all the same, set device=cpu.")
+            raise UnsupportedEnvironment(f"{problem} To train on the CPU all the same, set device=cpu.")
         return fit_to_hardware(config, [count_devices(trainer.device)], "This machine")
     return config
 

@@ -64,7 +64,7 @@ class FlopCount:
         self.head = MatrixSizes.of([getattr(model, VALUE_HEAD, model.get_output_embeddings())])
         self.attention_width = decoder.layers * decoder.heads * decoder.head_dim
 
-    def of_update(self, micro_batches: Sequence[list[Group]], cache_misses: Iterable[Grid]) -> float:
+    def update_flops(self, micro_batches: Sequence[list[Group]], cache_misses: Iterable[Grid]) -> float:
         """Returns the FLOPs of one update over all ranks.
 
         `cache_misses` has an image's grid for each time that a rank did not find its frozen features in the cache.

@@ -61,7 +61,7 @@ def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
         reward_checks = check_rewards(preflight)
     preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
     print(report(preflight, reward_checks, [record.getMessage() for record in warnings], notes, typed), flush=True)
-    preflight.checks.refuse_if_any()
+    preflight.checks.raise_if_failed()
     print("\nThe plan holds, as far as it was checked.")  # The summary at the top has scrolled away.
 
 

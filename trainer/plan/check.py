@@ -17,7 +17,7 @@ def check_job(config: Config) -> Job:
     # A CPU job reserves no accelerator, so it can wait for its first step to call the rewards.
     if config.trainer.device != "cpu" and not preflight.checks.problems:
         check_rewards(preflight)
-    preflight.checks.refuse_if_any()
+    preflight.checks.raise_if_failed()
     assert preflight.models and preflight.encoder and preflight.rewards and preflight.rows
     for model in preflight.models.values():
         model.check_weights()

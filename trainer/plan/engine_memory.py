@@ -9,7 +9,7 @@ from trainer.plan.activations import Lengths
 from trainer.plan.footprints import Footprint, MemoryUse
 from trainer.plan.models import ModelSize
 from workers.device import dtype_named
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.native.engine import MAX_DECODE_BATCHES, prepacks
 from workers.specs.model import ModelSpec
 
@@ -27,16 +27,16 @@ def memory_fraction_limit(config: Config) -> tuple[str, float]:
     The engine's own argument in `engine_kwargs` overrides `gpu_memory_utilization`.
     """
     rollout, prefix = config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout"
-    if capabilities := KINDS.get(rollout.name):
-        value = getattr(rollout.engine_kwargs, capabilities.name).get(capabilities.share_option)
+    if capabilities := EXTERNAL_ENGINES.get(rollout.name):
+        value = getattr(rollout.engine_kwargs, capabilities.name).get(capabilities.memory_fraction_option)
         if isinstance(value, int | float):
-            return f"{prefix}.engine_kwargs.{capabilities.name}.{capabilities.share_option}", value
+            return f"{prefix}.engine_kwargs.{capabilities.name}.{capabilities.memory_fraction_option}", value
     return f"{prefix}.gpu_memory_utilization", rollout.gpu_memory_utilization
 
 
 def extra_memory_fraction(config: Config) -> float:
     """Returns the fraction of a device's memory that the engine takes beyond its configured fraction."""
-    capabilities = KINDS.get(config.actor_rollout_ref.rollout.name)
+    capabilities = EXTERNAL_ENGINES.get(config.actor_rollout_ref.rollout.name)
     return capabilities.extra_memory_fraction if capabilities and config.trainer.device != "cpu" else 0
 
 

@@ -64,10 +64,10 @@ class LayoutCheck:
         Either way it proposes the nearest layouts that work.
         """
         results = self.run_checks()
-        if refused := [result.text for result in results if result.verdict == CheckStatus.REFUSES]:
+        if refused := [result.text for result in results if result.status == CheckStatus.REFUSES]:
             checks.problems += refused
             checks.fixes = self._nearest(CheckStatus.TIGHT, count=3, at_worst=CheckStatus.OVERFLOWS)
-        elif warned := [result.text for result in results if result.verdict > CheckStatus.HOLDS]:
+        elif warned := [result.text for result in results if result.status > CheckStatus.HOLDS]:
             fixes = self._nearest(CheckStatus.HOLDS, count=2, at_worst=CheckStatus.HOLDS)
             advice = ["For more room, add one line to the command:", *(f"  {fix}" for fix in fixes)]
             warned[-1] = "\n".join([warned[-1], *(advice if fixes else ["Shorten the prompts or the responses."])])
@@ -88,10 +88,12 @@ def check_layout(config: Config, models: dict[str, MetaModel], prompts: PromptSt
     """
     checks = CheckResults(strict=True)
     LayoutCheck(config, models, *prompts).report_to(checks)
-    checks.refuse_if_any()
+    checks.raise_if_failed()
 
 
-def engine_share(config: Config, models: dict[str, MetaModel], prompts: PromptStats, device_bytes: int | None) -> float:
+def engine_memory_fraction(
+    config: Config, models: dict[str, MetaModel], prompts: PromptStats, device_bytes: int | None
+) -> float:
     """Returns the `gpu_memory_utilization` that the engine gets.
 
     It checks memory again with the measured `device_bytes`, since the preflight checks may have had to guess the device
@@ -99,9 +101,9 @@ def engine_share(config: Config, models: dict[str, MetaModel], prompts: PromptSt
     """
     layout = LayoutCheck(config, models, *prompts, device_bytes)
     memory = layout.memory()
-    if any(result.verdict == CheckStatus.REFUSES for result in memory.checks()):
+    if any(result.status == CheckStatus.REFUSES for result in memory.checks()):
         layout.report_to(checks := CheckResults(strict=True))
-        checks.refuse_if_any()
-    if memory.lowered_share:
-        log.warning("%s", memory.lowered_share)
-    return memory.engine_share
+        checks.raise_if_failed()
+    if memory.lowered_fraction_message:
+        log.warning("%s", memory.lowered_fraction_message)
+    return memory.engine_memory_fraction

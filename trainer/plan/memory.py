@@ -71,10 +71,12 @@ class Memory:
         reward_memory = {"actor": MemoryUse(weights=_reward_bytes(config, pools["actor"].ranks))}
 
         pool = "rollout" if "rollout" in pools else "actor"
-        self.engine_share, self.other_roles_bytes = self._fraction_beside(
+        self.engine_memory_fraction, self.other_roles_bytes = self._fraction_beside(
             by_pool[pool], reward_memory.get(pool, MemoryUse())
         )
-        engine = engine_footprint(config, spec, model, pools[pool].ranks, lengths, self.engine_share, capacity.device)
+        engine = engine_footprint(
+            config, spec, model, pools[pool].ranks, lengths, self.engine_memory_fraction, capacity.device
+        )
         by_pool[pool] = {"rollout": engine, **by_pool[pool]}
 
         self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
@@ -91,15 +93,15 @@ class Memory:
             del self.pools["actor"].phases["actor"]
 
     @property
-    def lowered_share(self) -> str | None:
+    def lowered_fraction_message(self) -> str | None:
         """A message for the user if the engine gets less memory than the config allows, and else None."""
-        if self.engine_share == self.fraction_limit:
+        if self.engine_memory_fraction == self.fraction_limit:
             return None
         when = "" if self.config.trainer.val_only else " once AdamW's state exists"
         return (
-            f"The engine's share is lowered from {self.fraction_key}={self.fraction_limit} to {self.engine_share}, "
-            f"since the other roles hold {self.other_roles_bytes / GIB:.1f} of a device's "
-            f"{self.capacity.device / GIB:.1f} GiB{when}."
+            f"The engine's share is lowered from {self.fraction_key}={self.fraction_limit} "
+            f"to {self.engine_memory_fraction}, since the other roles hold {self.other_roles_bytes / GIB:.1f} "
+            f"of a device's {self.capacity.device / GIB:.1f} GiB{when}."
         )
 
     def checks(self) -> Iterator[CheckResult]:
@@ -142,15 +144,18 @@ class Memory:
             )
             yield CheckResult(CheckStatus.REFUSES, text, self._state_keys(pool, role), use.state / size - 1)
         elif has_fraction and rollout.name != "native" and use.kv_cache < self.useful_cache:
-            needed, given = use.engine_weights + self.useful_cache, self.engine_share * size
-            cause, keys = f"{self.fraction_key}={self.engine_share} gives it", (self.fraction_key, ENGINE_SIZE)
-            if self.lowered_share:
+            needed, given = use.engine_weights + self.useful_cache, self.engine_memory_fraction * size
+            cause, keys = (
+                f"{self.fraction_key}={self.engine_memory_fraction} gives it",
+                (self.fraction_key, ENGINE_SIZE),
+            )
+            if self.lowered_fraction_message:
                 cause = f"the other roles hold {self.other_roles_bytes / GIB:.1f} GiB, which leaves it"
             text = (
                 f"The engine needs {needed / GIB:.1f} GiB for its {use.engine_weights / GIB:.1f} GiB of weights and a "
                 f"useful cache, but {cause} {given / GIB:.1f} GiB: {limit}."
             )
-            keys_to_change = self._state_keys(pool, role) if self.lowered_share else keys
+            keys_to_change = self._state_keys(pool, role) if self.lowered_fraction_message else keys
             yield CheckResult(CheckStatus.REFUSES, text, keys_to_change, (needed - given) / size)
         elif use.total > tight * size:
             fit = "may not fit" if use.total > size else "is a tight fit"

@@ -14,7 +14,7 @@ from workers.models.loading.meta_model import MetaModel
 from workers.models.loading.pretrained import PretrainedCheckpoint
 
 
-class AssumedCheckpoint(PretrainedCheckpoint):
+class AssumedPretrainedCheckpoint(PretrainedCheckpoint):
     """A pretrained model whose files are out of reach, described by a published architecture."""
 
     def __init__(self, path: str, architecture: Architecture) -> None:
@@ -32,7 +32,7 @@ def meta_models(config: Config, checks: CheckResults) -> dict[str, MetaModel]:
             if not (architecture := architecture_of(model.path, chosen)):
                 raise ResourceUnavailable(f"{error} To plan without it, name its size with model=.") from None
             checks.note(f"{model.path}, taken for {architecture.name}", error)
-            pretrained = AssumedCheckpoint(model.path, architecture)
+            pretrained = AssumedPretrainedCheckpoint(model.path, architecture)
         return ModelBuilder(model, config.trainer.seed, key.startswith("critic"), pretrained)
 
     actor = config.actor_rollout_ref.model
@@ -74,7 +74,7 @@ class ModelSize:
     def __init__(self, meta_model: MetaModel, is_reference: bool = False) -> None:
         """Counts the parameters. The reference trains nothing, and has no adapters."""
         model, family = meta_model.model, meta_model.builder.pretrained.family
-        self.checkpoint = meta_model.builder.pretrained
+        self.pretrained = meta_model.builder.pretrained
         self.family, self.decoder, self.vision = family, family.decoder, family.vision
         self.experts = self.decoder.experts
         self.is_critic = meta_model.builder.is_critic

@@ -20,7 +20,7 @@ from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
 from trainer.layout.specs import check_megatron_installed, strategy_problems
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
-from trainer.plan.models import AssumedCheckpoint, meta_models
+from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
 from trainer.plan.results import CheckResults
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.registry import resolve_rewards
@@ -93,7 +93,7 @@ class Preflight:
         data, pretrained = self.config.data, self.models and self.models["actor"].builder.pretrained
         if not self.selections:
             return None
-        if not pretrained or isinstance(pretrained, AssumedCheckpoint):
+        if not pretrained or isinstance(pretrained, AssumedPretrainedCheckpoint):
             self.checks.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
             return None
         self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)

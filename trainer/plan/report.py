@@ -46,7 +46,7 @@ def report(
 ) -> str:
     """Returns the text of the plan. `typed` holds the keys that the command line sets."""
     layout = preflight.layout
-    lowered = layout and not preflight.checks.fixes and layout.memory().lowered_share
+    lowered = layout and not preflight.checks.fixes and layout.memory().lowered_fraction_message
     sections = {
         "Warnings": warnings,
         "Notes": [*notes, lowered] if lowered else notes,
@@ -54,11 +54,11 @@ def report(
         "Batches": _batches(preflight),
         "Layout": layout and _layout(layout),
         "Rules": layout
-        and (f"{'ok' if rule.verdict == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
+        and (f"{'ok' if rule.status == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
         f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_reward_scores, reward_checks),
-        "Keys that are accepted and need no effect": _keys_without_effect(preflight.config, typed),
+        "Keys that are accepted and have no effect": _keys_without_effect(preflight.config, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
@@ -87,7 +87,7 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
     config, actor = layout.config, layout.models["actor"]
     pools, label, rollout = pool_shapes(config), HARDWARE[config.trainer.device].label, config.actor_rollout_ref.rollout
     total, trained = _parameter_count(actor.whole.total), _parameter_count(actor.whole.trained)
-    yield f"{actor.checkpoint.path}: {total} parameters, {trained} train."
+    yield f"{actor.pretrained.path}: {total} parameters, {trained} train."
     specs, first = model_specs(config), 0
     for pool, shape in pools.items():
         yield f"{label} {first} to {first + shape.ranks - 1}, on {shape.nodes} x {shape.per_node} (nodes x ranks):"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from conf.errors import ConfigError, ResourceUnavailable, Unusable
+from conf.errors import ConfigError, ResourceUnavailable, UnsupportedEnvironment
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class CheckStatus(enum.IntEnum):
 class CheckResult:
     """The result of one layout check: a parallelism rule that holds or fails, or a shortage of memory."""
 
-    verdict: CheckStatus
+    status: CheckStatus
     text: str
     keys: tuple[str, ...] = ()  # Any fix changes one of these config keys.
     excess: float = 0.0  # How far the limit is exceeded, as a fraction of the limit.
@@ -58,14 +58,14 @@ class CheckResults:
 
         Unless `strict`, an unavailable resource only warns or counts as not checked.
         """
-        if isinstance(error, Unusable) and not self.strict:
+        if isinstance(error, UnsupportedEnvironment) and not self.strict:
             log.warning("On this machine the job would be refused. %s", error)
         elif isinstance(error, ResourceUnavailable) and not self.strict:
             self.unchecked[what] = str(error)
         elif str(error) not in self.problems:
             self.problems.append(str(error))
 
-    def refuse_if_any(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises one `ConfigError` with all problems and the proposed fixes, if there is any problem."""
         if not self.problems:
             return

@@ -10,7 +10,7 @@ from trainer.layout.specs import FSDP_KEYS, ROLE_KEYS, SIZE_KEYS, sections
 from trainer.plan.models import ModelSize
 from trainer.plan.results import CheckResult, CheckStatus
 from workers.cluster.group import PoolShape
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.specs.megatron import FIRST, LAST, MegatronSpec, stage_lengths
 from workers.specs.model import ModelSpec
 
@@ -124,7 +124,7 @@ def _megatron_rules(
     else:
         yield _divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
         if spec.sizes.expert > 1:
-            problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.checkpoint.path} has no experts."
+            problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.pretrained.path} has no experts."
             yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
     try:
         lengths = stage_lengths(model.layers, spec.sizes.pipeline, model.vision.deepstack_features, spec.overrides)
@@ -139,7 +139,7 @@ def _megatron_rules(
 def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
     """Checks the tensor-parallel size of vLLM or SGLang."""
     rollout, decoder, vision = config.actor_rollout_ref.rollout, model.decoder, model.vision
-    size, capabilities = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, KINDS[rollout.name]
+    size, capabilities = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, EXTERNAL_ENGINES[rollout.name]
     yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
     yield _divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
     yield _divides(size, decoder.heads, "attention heads")

@@ -9,7 +9,7 @@ from typing import Any
 
 from conf.schema import Config
 from trainer.plan.results import CheckResult, CheckStatus
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 
 Changes = dict[str, Any]
 
@@ -21,13 +21,15 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "nnodes": _SIZES,
     "n_gpus_per_node": (1, 2, 4, 8),
     "fsdp_size": (-1, 2, 4, 8, 16, 32),
-    **dict.fromkeys((kind.share_option for kind in KINDS.values()), (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)),
+    **dict.fromkeys(
+        (kind.memory_fraction_option for kind in EXTERNAL_ENGINES.values()), (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+    ),
     "executor": ("ray",),
     "name": ("vllm",),
     "max_num_seqs": (8, 32, 128),
     "num_layers_in_first_pipeline_stage": (None,),
     "num_layers_in_last_pipeline_stage": (None,),
-    **{option: (value,) for option, value in (kind.whole_tower_option for kind in KINDS.values())},
+    **{option: (value,) for option, value in (kind.whole_tower_option for kind in EXTERNAL_ENGINES.values())},
 }
 _VALUES_BY_SUFFIX = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}
 # Any change costs 1. These keys cost extra, because they take other hardware or slow every step.
@@ -77,9 +79,9 @@ def _search(
             results = run_checks()
         # Among layouts that are equally near, one that draws no warning comes first.
         distance = sum(_cost(key, _get(config, key), value) for key, value in changes.items())
-        unmet = (result for result in results if result.verdict > CheckStatus.HOLDS)
-        distance += sum((1 + (result.verdict > wanted)) * (0.75 + math.log2(1 + result.excess)) for result in unmet)
-        entry = distance, next(order), changes, max(results, key=lambda result: result.verdict)
+        unmet = (result for result in results if result.status > CheckStatus.HOLDS)
+        distance += sum((1 + (result.status > wanted)) * (0.75 + math.log2(1 + result.excess)) for result in unmet)
+        entry = distance, next(order), changes, max(results, key=lambda result: result.status)
         tried[frozenset(changes.items())] = entry
         heapq.heappush(queue, entry)
 
@@ -88,7 +90,7 @@ def _search(
         _, _, changes, worst = heapq.heappop(queue)
         if any(other.keys() <= changes.keys() for other in found):
             continue
-        if worst.verdict <= wanted:
+        if worst.status <= wanted:
             found.append(changes)
         elif len(tried) < _MAX_TRIED / (1 + 2 * len(found)):  # Later proposals get less effort than the first.
             for key, value in _moves(config, [key for key in worst.keys if key not in changes]):
@@ -97,7 +99,7 @@ def _search(
                     consider(more)
     if found or at_worst is None:
         return found
-    return [changes for _, _, changes, worst in sorted(tried.values()) if worst.verdict <= at_worst][:1]
+    return [changes for _, _, changes, worst in sorted(tried.values()) if worst.status <= at_worst][:1]
 
 
 def _adds_hardware(config: Config, key: str, value: Any) -> bool:

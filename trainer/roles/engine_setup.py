@@ -8,10 +8,10 @@ from conf.rollout_schema import RolloutConfig
 from trainer.job import Job
 from trainer.layout.engine import engine_length, sleep_level
 from trainer.layout.placement import pool_shapes
-from trainer.plan.layout_check import engine_share
+from trainer.plan.layout_check import engine_memory_fraction
 from workers.models.loading.meta_model import MetaModel
 from workers.models.loading.safetensors_reader import adapter_names
-from workers.rollout.capabilities import KINDS, EngineCapabilities
+from workers.rollout.capabilities import EXTERNAL_ENGINES, EngineCapabilities
 from workers.rollout.client.engine import EngineClient, EngineJob
 from workers.rollout.engine import Engine, Shapes
 from workers.rollout.native.engine import NativeEngine
@@ -36,7 +36,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
     config, meta_model = job.config, job.models["actor"]
     rollout, adapters = config.actor_rollout_ref.rollout, meta_model.builder.adapters
     if config.trainer.device != "cpu":
-        rollout = _with_memory_fraction(rollout, engine_share(config, job.models, job.prompts, device_bytes))
+        rollout = _with_memory_fraction(rollout, engine_memory_fraction(config, job.models, job.prompts, device_bytes))
     declared = (job.encoder.tokenizer.eos_token_id, *job.pretrained.stop_tokens)
     stop_tokens = [token for token in declared if token is not None]
     shapes, changing = meta_model.shapes, set(meta_model.trained)
@@ -51,7 +51,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
     on_npu = config.trainer.device == "npu"
     adapter = None
     if scales and not (rollout.merge_lora or on_npu):
-        adapter = _adapter_for(KINDS[rollout.name], meta_model, scales)
+        adapter = _adapter_for(EXTERNAL_ENGINES[rollout.name], meta_model, scales)
     merges = bool(scales) and not adapter
     if merges:
         shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name}
@@ -80,10 +80,10 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
 def _with_memory_fraction(rollout: RolloutConfig, fraction: float) -> RolloutConfig:
     """Returns a copy with that `gpu_memory_utilization`, and without the entry of `engine_kwargs` that would win."""
     rollout = copy.deepcopy(replace(rollout, gpu_memory_utilization=fraction))
-    if capabilities := KINDS.get(rollout.name):
+    if capabilities := EXTERNAL_ENGINES.get(rollout.name):
         options = getattr(rollout.engine_kwargs, capabilities.name)
-        if isinstance(options.get(capabilities.share_option), int | float):
-            del options[capabilities.share_option]
+        if isinstance(options.get(capabilities.memory_fraction_option), int | float):
+            del options[capabilities.memory_fraction_option]
     return rollout
 
 

@@ -133,7 +133,7 @@ class ActorUpdate:
 
         It costs a forward pass. A mean for each micro-batch would be free, but would depend on the split.
         """
-        if not (self.correction.weighs_loss and self.correction.rollout_is_batch_normalize):
+        if not (self.correction.applies_is_weights and self.correction.rollout_is_batch_normalize):
             return 1.0
         result, responses = self.actor.infer(groups_of(rollouts)), [item.response for item in samples_of(rollouts)]
         metrics.count("perf/computed_tokens", result.tokens)

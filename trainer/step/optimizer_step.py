@@ -33,7 +33,7 @@ class OptimizerStep:
         role, result = self.role, self.workers.update(groups_of(rollouts), objective, lr)
         metrics.add_all({**(default_metrics or {}), "lr": lr, **result.metrics}, prefix=f"{role}/")
         metrics.count("perf/computed_tokens", result.tokens)
-        metrics.count(f"perf/flops/{role}", self.flops.of_update(result.micro_batches, result.cache_misses))
+        metrics.count(f"perf/flops/{role}", self.flops.update_flops(result.micro_batches, result.cache_misses))
         self.guard.record(role, result, metrics)
         return result
 

@@ -14,7 +14,7 @@ from typing import IO, cast
 
 import psutil
 
-from conf.saved import without_secrets_of
+from conf.saved import hide_secrets
 from trainer.tracking import tracker_process
 from trainer.tracking.messages import End, Entry, TrackerSetup
 
@@ -127,7 +127,7 @@ class Relay:
         log.warning("The tracker %s %s.", self.name, self._redact(text).rstrip("."))
 
     def _redact(self, text: str) -> str:
-        return without_secrets_of(self.environment, text)
+        return hide_secrets(self.environment, text)
 
 
 def _write(inbox: IO[bytes], message: TrackerSetup | Entry | End) -> None:

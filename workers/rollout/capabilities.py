@@ -21,7 +21,7 @@ class EngineCapabilities:
     default_environment: dict[str, str]  # The user's values override these.
     npu_module: str  # The further package that it needs on an NPU.
     whole_tower_option: tuple[str, object]  # The argument and value that keep the vision tower unsharded.
-    share_option: str  # Its argument for the fraction of a device's memory that it takes.
+    memory_fraction_option: str  # Its argument for the fraction of a device's memory that it takes.
     # The fraction of a device that it takes beyond that, for activations and CUDA graphs.
     extra_memory_fraction: float = 0
     max_lora_rank: float = math.inf
@@ -55,7 +55,7 @@ class EngineCapabilities:
         )
 
 
-KINDS = {
+EXTERNAL_ENGINES = {
     "vllm": EngineCapabilities(
         "vllm",
         "vLLM",
@@ -64,7 +64,7 @@ KINDS = {
         default_environment={"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
         npu_module="vllm_ascend",
         whole_tower_option=("mm_encoder_tp_mode", "data"),
-        share_option="gpu_memory_utilization",
+        memory_fraction_option="gpu_memory_utilization",
         max_lora_rank=512,
         max_temperature=2,
     ),
@@ -77,7 +77,7 @@ KINDS = {
         default_environment={"SGLANG_VLM_CACHE_SIZE_MB": "100", "SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"},
         npu_module="sgl_kernel_npu",
         whole_tower_option=("mm_enable_dp_encoder", True),
-        share_option="mem_fraction_static",
+        memory_fraction_option="mem_fraction_static",
         extra_memory_fraction=0.1,
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         max_repetition_penalty=2,

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import ConfigError, ResourceUnavailable, Unusable
+from conf.errors import ConfigError, ResourceUnavailable, UnsupportedEnvironment
 from conf.megatron_schema import MegatronConfig
 
 
@@ -60,7 +60,7 @@ def stage_lengths(layers: int, stages: int, deepstack_layers: int, overrides: di
 def check_installed(device: str) -> None:
     """Raises an error that says what to do if Megatron-Core cannot be used on this kind of device."""
     if device == "npu" and not importlib.util.find_spec("mindspeed"):
-        raise Unusable(
+        raise UnsupportedEnvironment(
             "On an NPU, Megatron needs MindSpeed, which cannot be installed beside LookOnce: its branch for Megatron "
             "0.16 requires NumPy 1.26 or older, and LookOnce NumPy 2. Use strategy=fsdp2."
         )

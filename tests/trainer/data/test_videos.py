@@ -40,7 +40,7 @@ def test_lengths_from_headers_and_the_pixel_limit(check, checkpoint, tmp_path, f
         write_records(tmp_path / "rows.parquet", ROWS),
         {f"{MODEL}.path": checkpoint(family), "data.max_pixels": max_pixels},
     )
-    prompts, patch = prompts_of(job), job.pretrained.config.vision_config.patch_size
+    prompts, patch = prompts_of(job), job.pretrained.family.vision.patch_size
     assert lengths_of(job) == list(map(len, prompts))
     _, height, width = prompts[0].images[0].grid
     assert (height * width * patch**2 <= 4096) == bool(max_pixels)

@@ -41,7 +41,7 @@ def broken_rules(model, ranks, sizes):
     check = check_of(model)
     vars(check.config.trainer)["nnodes"] = ranks // 8  # The config is frozen.
     vars(check.config.actor_rollout_ref.actor.megatron).update(zip(SIZE_KEYS.values(), sizes.values(), strict=True))
-    return [rule.text for rule in check.rules() if rule.verdict == CheckStatus.REFUSES]
+    return [rule.text for rule in check.rules() if rule.status == CheckStatus.REFUSES]
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_what_is_out_of_reach_is_listed_and_nothing_is_written(plan, on_cpu, tmp
         assert f"The {what}: not checked." in result.section("Not checked")
     count = result.section("Not checked").count(": not checked.")
     assert result.out.startswith(f"The plan holds, as far as it was checked: 0 warnings, {count} items not checked.\n")
-    assert "need no effect" not in result.out
+    assert "have no effect" not in result.out
 
 
 def test_only_the_idle_keys_that_were_typed_are_listed(plan, on_cpu):

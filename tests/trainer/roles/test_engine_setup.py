@@ -10,7 +10,7 @@ from tests.support.runs import MODEL, RANKS, ROLLOUT, as_arguments
 from tests.support.samples import write_adapter
 from trainer.cli.compose import compose_runs
 from trainer.roles.engine_setup import engine_setup
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.servers.options import with_user_options
 
 TP = f"{ROLLOUT}.tensor_model_parallel_size"
@@ -65,7 +65,7 @@ def test_smolvlm_in_small_tiles_is_for_the_native_engine(refused, checkpoint, en
 
 def test_an_npu_needs_the_ascend_build():
     with pytest.raises(ConfigError, match=r"container image as docs/npu\.md says"):
-        KINDS["vllm"].check_installed(None, "npu")
+        EXTERNAL_ENGINES["vllm"].check_installed(None, "npu")
 
 
 def test_keys_that_the_engine_does_not_read_are_named(one_step, caplog):

@@ -293,7 +293,7 @@ def test_the_config_that_trackers_get_hides_tokens_and_keeps_text():
     config.actor_rollout_ref.rollout.engine_kwargs.vllm = {"hf_token": KEY, "tokenizer_mode": "slow"}
     engine = shown_config(config)["actor_rollout_ref"]["rollout"]["engine_kwargs"]["vllm"]
     assert engine == {"hf_token": "<hidden>", "tokenizer_mode": "slow"}
-    assert relay.without_secrets_of({"WANDB_API_KEY": KEY}, f"{KEY} is invalid") == "<hidden> is invalid"
+    assert relay.hide_secrets({"WANDB_API_KEY": KEY}, f"{KEY} is invalid") == "<hidden> is invalid"
 
 
 def test_a_sample_shows_a_videos_first_frame_and_outlives_its_files(check, tmp_path):

@@ -8,13 +8,6 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 FAMILIES = ROOT / "workers/models/families"
-# Each file may contain these findings, and no others.
-EXEMPT = {
-    # It writes the dtype into each section of an exported config.json.
-    "trainer/checkpoints/huggingface.py": {"text_config", "vision_config"},
-    # It hands the config to tests that compare with plain Transformers.
-    "workers/models/loading/pretrained.py": {"family.config"},
-}
 _CONFIG_FIELD = re.compile(
     r"(text|vision|hf)_config|model_type|(image|video|vision_start|vision_end)_token_id|_\w+_implementation"
     r"|num_(hidden_layers|key_value_heads|experts_per_tok)|tie_word_embeddings|max_position_embeddings"
@@ -53,7 +46,7 @@ def test_no_code_outside_the_families_knows_a_models_config():
     files.remove(ROOT / "conf/architectures.py")  # It holds excerpts of published config.json files, and reads none.
     found = {str(file.relative_to(ROOT)): findings(file.read_text()) for file in files if FAMILIES not in file.parents}
     assert len(found) > 100
-    assert {file: extra for file, names in found.items() if (extra := names - EXEMPT.get(file, set()))} == {}
+    assert {file: names for file, names in found.items() if names} == {}
 
 
 @pytest.mark.parametrize(

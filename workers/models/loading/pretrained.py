@@ -46,11 +46,6 @@ class PretrainedCheckpoint:
             self.folder = self._fetch(_SMALL_FILES)
         self.family: Family = read_family(self.folder, path, key)
 
-    @property
-    def config(self) -> Any:
-        """The Transformers config, for comparisons with plain Transformers. The trainer asks `family` instead."""
-        return self.family.config
-
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         """Loads the processor, and sets the limits on an image's size in it."""
         try:

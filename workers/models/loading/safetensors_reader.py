@@ -28,16 +28,16 @@ class StoredWeights:
     def __init__(self, files: Sequence[Path], family: Family, prefix: str = "") -> None:
         """Reads only the files' headers. `prefix` is removed from the names that have it."""
         self.files = files
-        self.places: dict[str, tuple[Path, str]] = {}  # Each tensor's file, and its name there.
+        self.locations: dict[str, tuple[Path, str]] = {}  # Each tensor's file, and its name there.
         stored_shapes = {}
         for file in files:
             with safe_open(file, "pt") as opened:
                 for stored in opened.offset_keys():
                     name = family.weight_name(stored.removeprefix(prefix))
-                    self.places[name], stored_shapes[name] = (file, stored), opened.get_slice(stored).get_shape()
+                    self.locations[name], stored_shapes[name] = (file, stored), opened.get_slice(stored).get_shape()
         # A tied weight may be stored under either of its names.
-        if family.ties_embeddings and HEAD_WEIGHT in self.places and family.embedding_name not in self.places:
-            self.places[family.embedding_name] = self.places.pop(HEAD_WEIGHT)
+        if family.ties_embeddings and HEAD_WEIGHT in self.locations and family.embedding_name not in self.locations:
+            self.locations[family.embedding_name] = self.locations.pop(HEAD_WEIGHT)
             stored_shapes[family.embedding_name] = stored_shapes.pop(HEAD_WEIGHT)
         self.transposed = {name for name in stored_shapes if family.is_transposed(name, stored_shapes)}
         self.shapes = {
@@ -50,7 +50,7 @@ class StoredWeights:
 
         Each call maps the file anew, so that its pages leave memory together with the returned tensor.
         """
-        file, stored = self.places[name]
+        file, stored = self.locations[name]
         with safe_open(file, "pt") as opened:
             tensor = opened.get_tensor(stored)[first_axis]
         return tensor.mT if name in self.transposed else tensor

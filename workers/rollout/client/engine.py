@@ -18,7 +18,7 @@ from workers.batch import GenerationOutput, Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.device import HARDWARE
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.client.model_folder import model_folder
 from workers.rollout.client.process import EngineProcess, engine_environment
 from workers.rollout.client.replica import Replica
@@ -51,7 +51,7 @@ class EngineClient(Engine):
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, config: RolloutConfig, job: EngineJob) -> None:
         super().__init__(worker_process, spec, job.shapes)
         self.job = job
-        capabilities, pretrained = KINDS[config.name], spec.builder().pretrained
+        capabilities, pretrained = EXTERNAL_ENGINES[config.name], spec.builder().pretrained
         capabilities.check_installed(config.python, self.device.kind)
         self.name, self.family = config.name, pretrained.family
         self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)

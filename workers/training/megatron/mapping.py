@@ -78,7 +78,7 @@ class Placement:
     """Where one Megatron tensor lies in the Hugging Face tensors."""
 
     split: Split
-    boxes: list[Block]  # Flattened and concatenated, they equal the flattened Megatron tensor.
+    blocks: list[Block]  # Flattened and concatenated, they equal the flattened Megatron tensor.
 
     @property
     def is_expert(self) -> bool:
@@ -90,7 +90,7 @@ class Placement:
         `values` corresponds to the elements of the flattened Megatron tensor from `start` on.
         """
         flat, filled, passed = values.view(-1), 0, 0
-        for whole in self.boxes:
+        for whole in self.blocks:
             size = math.prod(whole.sizes)
             for block in whole.flat_range(max(start - passed, 0), min(start + len(flat) - passed, size)):
                 count = math.prod(block.sizes)

@@ -81,7 +81,7 @@ class Stage(nn.Module):
         """Tells Megatron over which ranks to add up each gradient, and on which to count it in the norm."""
         for name, weight in self.named_parameters():
             placement = self.placements[name]
-            weight.requires_grad_(trains and self._trains[placement.boxes[0].name])
+            weight.requires_grad_(trains and self._trains[placement.blocks[0].name])
             is_whole = placement.split is Split.WHOLE
             vars(weight).update(
                 tensor_model_parallel=not is_whole,

@@ -37,11 +37,11 @@ class Weights:
         self.names: dict[Tensor, str] = {weight: name for name, weight in stage.named_parameters()}
         # Among the ranks that hold the same values, one is the owner, which supplies them when weights are gathered.
         self._owned_weights: dict[str, set[Tensor]] = defaultdict(set)
-        self.boxes_spoken_for: list[Block] = []
+        self.owned_blocks: list[Block] = []
         for weight, name in self.names.items():
-            for block in stage.placements[name].boxes if self._is_owner(name) else ():
+            for block in stage.placements[name].blocks if self._is_owner(name) else ():
                 self._owned_weights[block.name].add(weight)
-                self.boxes_spoken_for.append(block)
+                self.owned_blocks.append(block)
 
     def check_coverage(self, rank: RankContext) -> None:
         """Raises ConfigError unless the ranks together own every element of the Hugging Face model.
@@ -49,7 +49,7 @@ class Weights:
         A model's config may ask for a tensor that Megatron's layers lack.
         """
         local_counts: Counter[str] = Counter()
-        for block in self.boxes_spoken_for:
+        for block in self.owned_blocks:
             local_counts[block.name] += math.prod(block.sizes)
         counts = sum(rank.all_gather(local_counts), Counter[str]())
         for name, shape in self.stage.shapes.items():

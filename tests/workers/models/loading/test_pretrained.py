@@ -106,7 +106,10 @@ def test_the_pixel_limit_holds_and_is_saved_with_the_model(train, checkpoint, fa
 
 def test_min_pixels_scales_small_images_up(train, checkpoint):
     run = train({"data.min_pixels": 100 * 32 * 32, "data.shuffle": False})
-    assert run.rollouts()[0]["prompt_ids"].count(PretrainedCheckpoint(str(checkpoint())).config.image_token_id) >= 100
+    assert (
+        run.rollouts()[0]["prompt_ids"].count(PretrainedCheckpoint(str(checkpoint())).family.config.image_token_id)
+        >= 100
+    )
 
 
 def test_limits_that_a_family_cannot_honour(refused, checkpoint):

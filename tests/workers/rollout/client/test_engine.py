@@ -19,7 +19,7 @@ from tests.support.processes import assert_all_ended, workers_of
 from tests.support.runs import FSDP, MODEL, RANKS, ROLLOUT, as_arguments, read_lines
 from tests.support.samples import RECORDS, record, video, write_adapter, write_records
 from workers.allocator import set_cuda_defaults
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.client.process import EngineProcess, engine_environment
 from workers.rollout.servers.options import with_user_options
 
@@ -218,7 +218,7 @@ def test_an_engine_that_sleeps_gets_no_expandable_segments(monkeypatch, sleeps, 
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"):
         monkeypatch.setenv(name, "max_split_size_mb:64,expandable_segments:True")
         assert (
-            engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps)[name]
+            engine_environment(EXTERNAL_ENGINES["vllm"], "127.0.0.1", "file:///meeting", sleeps)[name]
             == f"max_split_size_mb:64,{expected}"
         )
 
@@ -227,12 +227,12 @@ def test_an_engine_inherits_none_of_the_trainers_tuning(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     set_cuda_defaults()
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"].startswith("expandable_segments:True")
-    environment = engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
+    environment = engine_environment(EXTERNAL_ENGINES["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
     assert not environment.keys() & os.environ.keys()
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "max_split_size_mb:64"
     set_cuda_defaults()
     assert ("pinned_max_round_threshold_mb" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]) == (torch.__version__ >= "2.14")
-    environment = engine_environment(KINDS["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
+    environment = engine_environment(EXTERNAL_ENGINES["vllm"], "127.0.0.1", "file:///meeting", sleeps=False)
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
 
 
@@ -240,5 +240,5 @@ def test_an_engine_finds_the_programs_of_its_own_environment(tmp_path):
     (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "$PATH" >{tmp_path}/path')
     python.chmod(0o755)
     with pytest.raises(RuntimeError, match="ended in start"):
-        EngineProcess(KINDS["sglang"], str(python), {"PATH": "/usr/bin"}).call("start")
+        EngineProcess(EXTERNAL_ENGINES["sglang"], str(python), {"PATH": "/usr/bin"}).call("start")
     assert (tmp_path / "path").read_text() == f"{tmp_path}:/usr/bin\n"

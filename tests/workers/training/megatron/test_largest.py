@@ -47,12 +47,12 @@ def test_64_ranks_hold_every_element_of_every_tensor_once(tmp_path, context):
 
     job = pickle.dumps((spec, 64, tmp_path / "ranks"))
     subprocess.run([sys.executable, "-m", "tests.support.fake_ranks"], input=job, check=True)
-    layers, counts, boxes = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
+    layers, counts, blocks = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
     assert layers[::8] == (11, 12, 12, 12, 12, 12, 12, 11)
     planned = (sum(own.total for own in stage_parameters(spec, ModelSize(meta_model), stage)) for stage in range(8))
     assert counts == tuple(round(count) for count in planned for _ in range(8))
     by_name = defaultdict(list)
-    for box in itertools.chain(*boxes):
+    for box in itertools.chain(*blocks):
         by_name[box.name].append(box)
     assert by_name.keys() == shapes.keys()
     for name, own in by_name.items():

@@ -45,7 +45,7 @@ def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
     for layer, expected in (("fc1", [(27, 2, 0), (27, 6, 0)]), ("fc2", [(27, 0, 2)])):
         grouped = mapping.placement(f"layers.7.mlp.experts.linear_{layer}.weight11")
         assert grouped == mapping.placement(f"layers.7.mlp.experts.local_experts.11.linear_{layer}.weight")
-        assert [block.offsets for block in grouped.boxes] == expected
+        assert [block.offsets for block in grouped.blocks] == expected
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class ProfilerConfig(Section):
 
 
 @dataclass
-class ModeConfig(Section):
+class TrainerModeConfig(Section):
     trainer_mode: str = setting(
         "sync",
         "With `separate_async`, an engine on its own resource pool generates the next batch while the current batch "
@@ -62,7 +62,7 @@ class TrainerConfig(Section):
         "if that is known.",
         above=0,
     )
-    v1: ModeConfig = section(ModeConfig)
+    v1: TrainerModeConfig = section(TrainerModeConfig)
     seed: int = setting(1, "Seed for the order of the rows and for sampling responses.", at_least=0)
     total_epochs: int = setting(30, "Passes over the training rows, counted at one batch per step.", at_least=1)
     total_training_steps: int | None = setting(

@@ -24,8 +24,9 @@ class Reward:
 class Sample:
     """One response, and all that a step computes for it.
 
-    The step's stages fill in the fields, and reading one before its stage has run raises an AttributeError.
-    The arrays are float32 [response tokens] unless stated, and have no padding.
+    The step's stages fill in the fields. Reading one too early raises an AttributeError, except for `kl_penalty`
+    and `accepted_mask`, which have initial values. The arrays are float32 [response tokens] unless stated, and have
+    no padding.
     """
 
     response: Response

@@ -23,7 +23,7 @@ class ActorWorker(ModelWorker[TokenLogProbs]):
         temperature: float,
         merged_scales: dict[str, float],
     ) -> None:
-        """`merged_scales` has the LoRA scale of each layer whose adapter is merged before it is sent to the engine."""
+        """Loads the policy. `merged_scales` has the LoRA scale of each layer that the engine wants merged."""
         self.rank = RankContext.of(worker_process)
         self.backend = open_backend(spec, self.rank, optim, temperature)
         self._merged = merged_scales

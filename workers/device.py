@@ -1,4 +1,4 @@
-"""Every call that depends on the kind of device. A kind is PyTorch's name for it: cpu, cuda or npu."""
+"""Detects the device, and wraps the common operations that differ between cpu, cuda and npu."""
 
 import gc
 import importlib.util

@@ -1,4 +1,4 @@
-"""Pixels travel as bytes, and are normalised on the device that encodes them."""
+"""Normalizes uint8 pixels on the device that encodes them, so that they travel as bytes."""
 
 from dataclasses import dataclass
 from typing import Any, Self

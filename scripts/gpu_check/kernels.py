@@ -15,7 +15,7 @@ from tests.support.oracle import Oracle
 from tests.support.runs import ROLLOUT
 from tests.support.samples import RECORDS
 from workers.device import Device
-from workers.models.attention.flash import check_against_portable
+from workers.models.attention.flash import check_against_sdpa
 
 # These are the query heads, key heads and head width of SmolVLM-256M's decoder and tower.
 _SMOLVLM_HEADS = {(9, 3, 64), (12, 12, 64)}
@@ -53,7 +53,7 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
         shapes.add((tower["num_heads"], tower["num_heads"], tower["hidden_size"] // tower["num_heads"]))
     for count, shape in enumerate(sorted(shapes)[: machine.pick(None, 2)], 1):
         print("Query heads, key heads and width:", *shape)
-        check_against_portable(*shape, device.compute_dtype, device.kind)
+        check_against_sdpa(*shape, device.compute_dtype, device.kind)
         yield {"head_shapes": count}
 
 

@@ -10,7 +10,7 @@ from trainer.plan.check import check_job
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import run_settings
 from workers.object_ref import LocalRef
-from workers.reward.messages import Problem, RewardRequest
+from workers.reward.messages import RewardRequest, RowContext
 from workers.reward.registry import resolve_rewards
 from workers.reward.worker import RewardWorker
 
@@ -38,7 +38,9 @@ def prompts_of(job):
 
 
 def group(responses, answer="7", source="tests", **columns):
-    problem = Problem("here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3)
+    problem = RowContext(
+        "here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3
+    )
     return [RewardRequest(problem, text, f"{text}<eos>", np.full(len(text), 5), truncated=False) for text in responses]
 
 

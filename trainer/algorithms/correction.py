@@ -79,5 +79,5 @@ def accepted_mask(log_ratio: Tensor, mask: Tensor, config: RolloutCorrectionConf
 
 
 def unmasked(values: Tensor, mask: Tensor) -> Tensor:
-    """Flattens `values`, keeping the unmasked tokens, or the responses that have any if there is one value each."""
+    """Returns the unmasked values, flattened. With one value for each response, it drops fully masked responses."""
     return values[mask if values.shape == mask.shape else mask.any(dim=1, keepdim=True)]

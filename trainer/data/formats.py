@@ -17,7 +17,8 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 def find_column(record: dict[str, Any], key: str, usual_columns: tuple[str, ...]) -> str | None:
     """Returns the name of the column to read, or None if the record has no value in it.
 
-    If `key` has its default value, the first of `usual_columns`, each of those is tried. Otherwise only `key` is.
+    If `key` is the default, `usual_columns[0]`, all of `usual_columns` are tried in order. Otherwise only `key` is
+    tried.
     """
     for name in usual_columns if key == usual_columns[0] else (key,):
         if record.get(name) is not None:

@@ -31,10 +31,10 @@ class PreprocessRequest:
 
     @classmethod
     def from_row(cls, row: Row, images_from: Row | None) -> Self:
-        return cls(_portable(row), images_from and _portable(images_from))
+        return cls(_with_file_bytes(row), images_from and _with_file_bytes(images_from))
 
 
-def _portable(row: Row) -> Row:
+def _with_file_bytes(row: Row) -> Row:
     """Returns the row with its media files read into bytes, and without the fields that encoding does not use."""
     videos = [replace(video, media=list(map(read_into_memory, video.media))) for video in row.videos]
     unused_fields: dict[str, Any] = {"answer": None, "extra_info": {}, "columns": {}, "media_columns": {}}

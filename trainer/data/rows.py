@@ -49,7 +49,8 @@ class RowReader:
     def read(self, source: "Source", index: int, number: int, set_name: str | None, source_name: str) -> Row:
         """Reads the record at `index` of the source, and raises BadRow if it cannot be used.
 
-        `source_name` is the row's `data_source` if the record has none. `set_name` defaults to the `data_source`.
+        A record without a `data_source` column gets `source_name` as its data source. `set_name` is the validation
+        set that the row is reported under; if it is None, the data source is used.
         """
         config, record = self.config, source.record(index)
         prompt_column = formats.find_column(record, config.prompt_key, formats.PROMPT_COLUMNS)
@@ -137,9 +138,10 @@ class RowReader:
     def _fill_objects(
         self, messages: list[Message], answer_at: tuple[dict[str, Any], str] | None, cell: Any, images: list[Media]
     ) -> list[Message]:
-        """Fills ms-swift's `<ref-object>` and `<bbox>` placeholders, and returns the filled messages.
+        """Fills ms-swift's `<ref-object>` and `<bbox>` placeholders from the row's `objects` column.
 
-        The answer's placeholders take the objects after the prompt's, and the answer is changed in place.
+        The column's names and boxes are used in order, first by the messages and then by the answer. It returns the
+        filled messages, and changes the answer in place.
         """
         answer = [answer_at[0][answer_at[1]]] if answer_at and isinstance(answer_at[0][answer_at[1]], str) else []
         texts = [text for _, text in messages] + answer

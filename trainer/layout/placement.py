@@ -7,7 +7,7 @@ from conf.errors import ResourceUnavailable, UnsupportedEnvironment
 from conf.frozen import with_values
 from conf.layout_schema import PoolConfig
 from conf.schema import Config
-from workers.cluster.group import Launcher, PoolShape
+from workers.cluster.group import PoolShape, WorkerLauncher
 from workers.cluster.loopback import starts_local_cluster
 from workers.device import HARDWARE, count_devices, gpu_problem
 
@@ -60,7 +60,7 @@ def fit_to_local_hardware(config: Config) -> Config:
     return config
 
 
-def fit_to_cluster(config: Config, executor: Launcher) -> Config:
+def fit_to_cluster(config: Config, executor: WorkerLauncher) -> Config:
     """Fits the config to the cluster that the executor has started or joined."""
     config = fit_to_hardware(config, executor.devices_by_node(config.trainer.device), "The cluster")
     is_joined = not starts_local_cluster(config.ray_kwargs.ray_init.address)

@@ -24,7 +24,7 @@ class MatrixSizes:
 
     @classmethod
     def of(cls, modules: Iterable[nn.Module], active_expert_fraction: float = 1.0) -> "MatrixSizes":
-        """Counts the modules' matrices. Of the experts', it counts the fraction that a token is routed to."""
+        """Counts the elements of the modules' matrices, scaling expert weights by the fraction active per token."""
         sizes = [
             (weight.numel() * (active_expert_fraction if "experts" in name.split(".") else 1), weight.requires_grad)
             for module in modules

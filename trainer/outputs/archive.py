@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 METRICS, TRACES, VALIDATION, SAMPLES = "metrics.jsonl", "profile", "val_results", "samples"
 
 
-def holds_training(run_folder: Path) -> bool:
+def has_training_output(run_folder: Path) -> bool:
     """Returns whether the folder has any result of training: a step's metrics, a checkpoint or a final model."""
     metrics = run_folder / METRICS
     has_steps = metrics.exists() and b'"timing_s/step"' in metrics.read_bytes()

@@ -21,7 +21,7 @@ from conf.schema import Config
 from trainer.checkpoints.resuming import earlier_settings
 from trainer.checkpoints.store import Checkpoint, list_checkpoints, remove_staging_dirs
 from trainer.job import Job
-from trainer.outputs.archive import METRICS, existing_files, files_after_step, holds_training, move_to_archive
+from trainer.outputs.archive import METRICS, existing_files, files_after_step, has_training_output, move_to_archive
 from trainer.outputs.manifest import describe_job
 from workers.cluster.worker_process import WorkerInfo
 
@@ -41,7 +41,9 @@ class RunFolder:
         # The folder's files up to this step belong to this run, and are kept.
         self.resumed_step = start.step if start and is_from_here and not trainer.val_only else None
         changes = {}
-        if trainer.val_only and holds_training(self.path):  # A subfolder keeps the training run's files as they are.
+        if trainer.val_only and has_training_output(
+            self.path
+        ):  # A subfolder keeps the training run's files as they are.
             name = f"validation_of_step_{start.step if start else 0}"
             if not start:
                 log.warning("Validating the starting model, not what was trained in %s.", self.path)

@@ -8,7 +8,7 @@ from trainer.layout.placement import fit_to_cluster
 from trainer.plan.layout_check import check_layout
 from trainer.plan.preflight import Preflight
 from trainer.plan.reward_check import check_rewards
-from workers.cluster.group import Launcher
+from workers.cluster.group import WorkerLauncher
 
 
 def check_job(config: Config) -> Job:
@@ -26,7 +26,7 @@ def check_job(config: Config) -> Job:
     )
 
 
-def fit_job_to_cluster(job: Job, executor: Launcher) -> Job:
+def fit_job_to_cluster(job: Job, executor: WorkerLauncher) -> Job:
     """Returns the job with its final number of ranks. If only the cluster gave that number, checks the layout too."""
     config = fit_to_cluster(job.config, executor)
     if not job.config.trainer.n_gpus_per_node:

@@ -11,7 +11,7 @@ from trainer.plan.activations import Lengths
 from trainer.plan.hardware import Capacity
 from trainer.plan.memory import Memory
 from trainer.plan.models import model_sizes
-from trainer.plan.results import CheckResult, CheckResults, CheckStatus
+from trainer.plan.results import CheckLog, CheckResult, CheckStatus
 from trainer.plan.rules import rules
 from trainer.plan.search import nearest
 from workers.models.loading.meta_model import MetaModel
@@ -58,7 +58,7 @@ class LayoutCheck:
         """Returns the results of all rule checks and memory checks."""
         return [*self.rules(), *self.memory().checks()]
 
-    def report_to(self, checks: CheckResults) -> None:
+    def report_to(self, checks: CheckLog) -> None:
         """Adds failed checks to `checks` as problems, or logs warnings if memory is short.
 
         Either way it proposes the nearest layouts that work.
@@ -86,7 +86,7 @@ def check_layout(config: Config, models: dict[str, MetaModel], prompts: PromptSt
 
     It serves a job that learns its number of ranks only from the cluster that it joins.
     """
-    checks = CheckResults(strict=True)
+    checks = CheckLog(strict=True)
     LayoutCheck(config, models, *prompts).report_to(checks)
     checks.raise_if_failed()
 
@@ -102,7 +102,7 @@ def engine_memory_fraction(
     layout = LayoutCheck(config, models, *prompts, device_bytes)
     memory = layout.memory()
     if any(result.status == CheckStatus.REFUSES for result in memory.checks()):
-        layout.report_to(checks := CheckResults(strict=True))
+        layout.report_to(checks := CheckLog(strict=True))
         checks.raise_if_failed()
     if memory.lowered_fraction_message:
         log.warning("%s", memory.lowered_fraction_message)

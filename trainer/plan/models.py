@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from conf.architectures import Architecture, architecture_of
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
-from trainer.plan.results import CheckResults
+from trainer.plan.results import CheckLog
 from workers.models.families.loading import family_from_json
 from workers.models.images import cached_parts
 from workers.models.loading.builder import ModelBuilder
@@ -22,7 +22,7 @@ class AssumedPretrainedCheckpoint(PretrainedCheckpoint):
         self.family = family_from_json(architecture.config_json())
 
 
-def meta_models(config: Config, checks: CheckResults) -> dict[str, MetaModel]:
+def meta_models(config: Config, checks: CheckLog) -> dict[str, MetaModel]:
     """Builds the actor's meta model, and the critic's if there is one."""
 
     def builder(model: ModelConfig, key: str, chosen: str | None) -> ModelBuilder:

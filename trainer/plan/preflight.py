@@ -21,7 +21,7 @@ from trainer.layout.specs import check_megatron_installed, strategy_problems
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
-from trainer.plan.results import CheckResults
+from trainer.plan.results import CheckLog
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.registry import resolve_rewards
 from workers.user_code import load_function
@@ -37,7 +37,7 @@ class Preflight:
 
     def __init__(self, config: Config, strict: bool) -> None:
         """Set `strict` for a job that is about to start on this machine. An unavailable resource is then a problem."""
-        self.checks = checks = CheckResults(strict)
+        self.checks = checks = CheckLog(strict)
         checks.problems += [*conflicts(config), *tracker_conflicts(config)]
         self.config = config = self._fit_to_hardware(config)
         self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)

@@ -16,7 +16,7 @@ from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
 from trainer.plan.preflight import Preflight
-from trainer.plan.results import CheckResults, CheckStatus
+from trainer.plan.results import CheckLog, CheckStatus
 from trainer.plan.reward_check import NO_ANSWER, ROWS_SHOWN, RewardCheck
 from workers.device import HARDWARE
 from workers.specs.model import ModelSpec
@@ -25,7 +25,7 @@ _NO_EFFECT = "No effect: "
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "engine weights", "KV cache", "total")
 
 
-def _summary(checks: CheckResults, warnings: list[str]) -> str:
+def _summary(checks: CheckLog, warnings: list[str]) -> str:
     """Returns the plan's first line: whether the job can run, with counts of problems, warnings and unchecked items."""
 
     def counted(items: Sized, noun: str) -> str:

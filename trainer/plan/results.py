@@ -32,7 +32,7 @@ class CheckResult:
     excess: float = 0.0  # How far the limit is exceeded, as a fraction of the limit.
 
 
-class CheckResults:
+class CheckLog:
     """The problems that the checks found, what could not be checked, and the proposed fixes."""
 
     def __init__(self, strict: bool) -> None:

@@ -19,7 +19,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     Raises `ConfigError` if the folder cannot be read, and `OSError` if the file cannot be written.
     """
     run = SavedRun.read(folder)
-    only_variant, scores = [variants.RunVariant(0, [run])], summary.set_scores(run)
+    only_variant, scores = [variants.RunVariant(0, [run])], summary.scores_by_set(run)
     return _write(
         out or folder / "report.html",
         "report.html",

@@ -87,10 +87,10 @@ def holm(p_values: list[float]) -> list[float]:
 
 
 def _between_seeds(*sides: np.ndarray) -> list[tuple[float, int]]:
-    """Returns the variance that seeds add to the gap, and its degrees of freedom, for each side with several.
+    """Returns (variance of the mean, degrees of freedom) for each compared side that has several seeds.
 
-    Each argument holds one side's mean score per seed. A single run is assumed to vary as much as the other side's
-    seeds.
+    Each argument holds one side's mean score per seed. A side with a single run is assumed to vary as much as the
+    other side's seeds, and its variance is added to that side's.
     """
     bands = [means for means in sides if len(means) > 1]
     lone_runs = len(sides) - len(bands)

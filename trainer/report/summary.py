@@ -58,7 +58,7 @@ class ShownGroup:
         return any(len(text) > _NARROW_TEXT for text in texts)
 
 
-def set_scores(run: SavedRun) -> list[SetScore]:
+def scores_by_set(run: SavedRun) -> list[SetScore]:
     return [_set_score(run, core_metric) for core_metric in run.core_metrics if finite(run.curves[core_metric.metric])]
 
 

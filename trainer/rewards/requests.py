@@ -4,7 +4,7 @@ from conf.schema import Config
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from workers.batch import Group
-from workers.reward.messages import Problem, RunSettings, TokenizedGroup
+from workers.reward.messages import RowContext, RunSettings, TokenizedGroup
 
 
 def run_settings(config: Config, total_steps: int, columns: frozenset[str]) -> RunSettings:
@@ -13,7 +13,7 @@ def run_settings(config: Config, total_steps: int, columns: frozenset[str]) -> R
 
 def tokenized_group(encoder: PromptEncoder, row: Row, group: Group, step: int) -> TokenizedGroup:
     """Describes a group for the reward workers. The responses stay token ids, so the driver decodes nothing."""
-    problem = Problem(
+    problem = RowContext(
         where=row.where,
         data_source=row.data_source,
         answer=row.answer,

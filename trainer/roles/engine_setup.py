@@ -78,7 +78,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
 
 
 def _with_memory_fraction(rollout: RolloutConfig, fraction: float) -> RolloutConfig:
-    """Returns a copy with that `gpu_memory_utilization`, and without the entry of `engine_kwargs` that would win."""
+    """Returns a copy with that `gpu_memory_utilization`, minus any `engine_kwargs` entry that would override it."""
     rollout = copy.deepcopy(replace(rollout, gpu_memory_utilization=fraction))
     if capabilities := EXTERNAL_ENGINES.get(rollout.name):
         options = getattr(rollout.engine_kwargs, capabilities.name)

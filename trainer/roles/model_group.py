@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.roles.routing_replay import with_routes
 from workers.batch import Group, Objective, Response
-from workers.cluster.group import Launcher, WorkerGroup
+from workers.cluster.group import WorkerGroup, WorkerLauncher
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
 from workers.models.packing import packed_length
@@ -51,12 +51,12 @@ class ModelWorkerGroup:
         self,
         workers: WorkerGroup[Any],
         spec: ModelSpec,
-        executor: Launcher,
+        executor: WorkerLauncher,
         infer_limit: MicroBatchLimit,
         update_limit: MicroBatchLimit,
         replays_routes: bool = False,
     ) -> None:
-        """Unless `replays_routes` is set, recorded experts are not sent, and the model's routers choose freely."""
+        """Wraps one model's workers. Recorded experts are sent to them only if `replays_routes` is set."""
         self.workers = workers
         self.spec = spec
         self.executor = executor

@@ -18,7 +18,7 @@ from trainer.roles.reward_group import RewardWorkerGroup
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.weight_sync import WeightSync, init_weight_update_group
 from workers.actor import ActorWorker
-from workers.cluster.group import Launcher, WorkerGroup
+from workers.cluster.group import WorkerGroup, WorkerLauncher
 from workers.cluster.worker_process import WorkerInfo
 from workers.critic import CriticWorker
 from workers.rank import ROLE, RankContext
@@ -37,7 +37,7 @@ class Roles:
     reward: RewardWorkerGroup
     loader: DataLoader
 
-    def __init__(self, job: Job, executor: Launcher) -> None:
+    def __init__(self, job: Job, executor: WorkerLauncher) -> None:
         """Reserves the devices and creates the process groups. No model is loaded before `start`."""
         self.job = job
         self.executor = executor

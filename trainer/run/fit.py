@@ -70,7 +70,7 @@ class TrainingLoop:
             self.watchdog.enter(None, step)
             last = self._step(step)
             if self.stop.received:
-                last = last or self.saver.commit(self.saver.stage(step), step)
+                last = last or self.saver.commit(self.saver.write_staging(step), step)
                 raise Stopped(self.stop.received, f"Step {step} is saved in {last.folder}. {self._how_to_resume(last)}")
         return last or self.saver.save_final_weights()
 
@@ -92,7 +92,7 @@ class TrainingLoop:
         staging = None
         if is_due(self.config.save_freq):
             with metrics.timer("save_checkpoint"):
-                staging = self.saver.stage(step)
+                staging = self.saver.write_staging(step)
         # The metrics are written before the checkpoint is committed, so that a resumed run never lacks a step's.
         self.logger.log(metrics, trained if is_due(self.config.log_freq) else None, validated)
         self.algorithm.check_health(step)

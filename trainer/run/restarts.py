@@ -37,7 +37,10 @@ class Supervisor:
     on_folder: Callable[[Path], None]
 
     def train_with_restarts(self, start: Checkpoint | None) -> Checkpoint | None:
-        """Returns the saved final weights, or None under `val_only`."""
+        """Trains, and restarts from the last checkpoint after a worker fails.
+
+        It returns the saved final weights, or None under `val_only`.
+        """
         restarts, limit = 0, self.job.config.trainer.max_restarts
         while True:
             try:

@@ -26,7 +26,7 @@ class CheckpointSaver:
         keep, keep_critic = job.config.trainer.max_actor_ckpt_to_keep, job.config.trainer.max_critic_ckpt_to_keep
         self.keep = keep and max(keep, keep_critic or 0)
 
-    def stage(self, step: int) -> Path:
+    def write_staging(self, step: int) -> Path:
         """Writes the tensors of a resumable checkpoint into a new staging folder, and returns that folder."""
         staging = self._write_models(resumable=True)
         self.algorithm.save(staging, step)

@@ -1,1 +1,1 @@
-"""One training step; `ppo.py` has the algorithm, and the other files have its stages."""
+"""One training step: `ppo.py` has the algorithm, and the other files its stages, its plan and validation."""

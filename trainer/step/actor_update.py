@@ -100,7 +100,11 @@ class ActorUpdate:
             sample.is_weights = sample_weights
 
     def _objective(self, batch: MiniBatch, on_policy: bool, metrics: StepMetrics) -> PolicyObjective:
-        """Builds the loss of the mini-batch's trained groups. `on_policy` means that the weights have not moved yet."""
+        """Builds the loss of the mini-batch's trained groups.
+
+        `on_policy` means that this update's own forward pass gives the old log-probs. Under `bypass_mode` the
+        engine's are used instead, whatever its value.
+        """
         samples, correction = samples_of(batch.trained), self.correction
         rollout_log_probs = [sample.response.log_probs for sample in samples]
         objective = PolicyObjective(

@@ -102,7 +102,10 @@ def _token_rewards(samples: list[Sample]) -> Tensor:
 
 
 def _whiten_advantages(samples: list[Sample]) -> None:
-    """Whitens the advantages over all accepted tokens of the batch. Returns that are the advantages follow them."""
+    """Whitens the advantages over all accepted tokens of the batch.
+
+    If the estimator gave no returns, `returns` is the same array as `advantages`, and is replaced with it.
+    """
     advantages = torch.from_numpy(np.concatenate([sample.advantages for sample in samples]))
     mask = torch.from_numpy(np.concatenate([sample.accepted_mask for sample in samples]))
     whitened = whiten(advantages, mask).float().split([len(sample.response) for sample in samples])

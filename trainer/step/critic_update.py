@@ -21,7 +21,7 @@ class CriticUpdate:
         length_scale: float,
         total_steps: int,
     ) -> None:
-        """The actor's settings apply where the critic's are null."""
+        """Reads the critic's settings. Those that are null fall back to the actor's."""
         self.optimizer_step = optimizer_step
         self.config = config
         self.loss_agg_mode = config.loss_agg_mode or actor.loss_agg_mode

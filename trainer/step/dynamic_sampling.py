@@ -58,7 +58,7 @@ class GroupFilter:
         return kept[: self.batch_size]
 
     def check_progress(self, step: int, rounds: int) -> None:
-        """Ends a run whose first steps, of `rounds` rounds in all, have kept nothing."""
+        """Raises `RunFailure` if the run's first steps have kept no group. `rounds` is only for the message."""
         if not self.has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.total_steps):
             raise RunFailure(
                 f"In {rounds} rounds every group tied, so nothing was trained. Check the reward, "

@@ -98,7 +98,7 @@ class LogProbCheck:
         self.warning_threshold = max(GROWTH * mean, self.tolerance / 2)
 
     def _excess(self, difference: float, tokens: int) -> float:
-        """Returns the mean difference as a multiple of what is allowed for so many tokens."""
+        """Returns the mean difference divided by the tolerance, which is wider for few tokens."""
         return difference / tokens / (self.tolerance * math.sqrt(max(STEADY_TOKENS / tokens, 1)))
 
 

@@ -49,7 +49,7 @@ def load_responses(
 
 
 def _request(prompts: list[Prompt], sampling: SamplingParams, with_experts: bool, version: int) -> dict[str, Any]:
-    """Describes what the engine was asked, as a file of that version stores it."""
+    """Returns the prompts and sampling settings that identify the saved responses, in file format `version`."""
     identities = [
         (prompt.row, prompt.token_ids.tolist(), [_image_key(image, version) for image in prompt.images])
         for prompt in prompts

@@ -28,10 +28,11 @@ class PPOStep:
     """The `Step` of all policy-gradient algorithms. `run` is the algorithm; the constructor wires up its stages."""
 
     def __init__(self, job: Job, roles: Roles, log_prob_check: LogProbCheck | None = None) -> None:
-        """A restarted run passes the `log_prob_check` that it had, so that the first step's check is not repeated."""
+        """Builds the stages. All attempts at a run share `log_prob_check`, so a restart does not repeat its check."""
         config, actor = job.config, job.config.actor_rollout_ref.actor
-        self.roles, self.algorithm, self.data = roles, config.algorithm, config.data
-        self.plan, self.warmup_plan = (StepPlan.from_config(config, updates_actor) for updates_actor in (True, False))
+        self.roles, self.algorithm_config, self.data = roles, config.algorithm, config.data
+        self.plan = StepPlan.from_config(config, updates_actor=True)
+        self.warmup_plan = StepPlan.from_config(config, updates_actor=False)
         self.critic_warmup = config.trainer.critic_warmup
         self.logs_mismatch = config.actor_rollout_ref.rollout.calculate_log_probs
         self.collector = RolloutCollector.from_job(job, roles)
@@ -54,10 +55,11 @@ class PPOStep:
             )
 
     def run(self, step: int, metrics: StepMetrics) -> list[Rollout]:
-        roles, algorithm = self.roles, self.algorithm
+        """Trains on one batch, and returns its rollouts. The numbers are the stages of docs/architecture.md."""
+        roles, config = self.roles, self.algorithm_config
         plan = self.plan if step >= self.critic_warmup else self.warmup_plan
 
-        # Sync the weights and generate. The reward workers then score the responses in the background.
+        # 1 to 4: load prompts, sync the weights, generate, and start scoring in the background.
         rollouts, wait_for_rewards = self.collector.collect(step, metrics)
         if not rollouts:  # Dynamic sampling kept no group, or every row was bad.
             wait_for_rewards()
@@ -69,6 +71,7 @@ class PPOStep:
         if plan.is_async:
             self.collector.submit_next_rollout(step + 1, metrics)
 
+        # 5: forward passes.
         if plan.recomputes_old_log_probs:
             compute_old_log_probs(roles.actor, rollouts, metrics, plan.records_routes)
         if plan.computes_ref_log_probs:
@@ -78,24 +81,27 @@ class PPOStep:
         if plan.uses_critic:
             compute_values(roles.critic, rollouts, metrics)
 
+        # 6: advantages.
         wait_for_rewards()
         self.dump.write(step, rollouts)
         if plan.computes_baselines:
             wait_for_baselines()
         if plan.applies_kl_penalty:
-            apply_kl_penalty(rollouts, self.kl_controller, algorithm.rollout_correction, metrics)
+            apply_kl_penalty(rollouts, self.kl_controller, config.rollout_correction, metrics)
         if plan.applies_rejection:
-            apply_rejection(rollouts, algorithm.rollout_correction)
+            apply_rejection(rollouts, config.rollout_correction)
         with metrics.timer("adv"):
-            compute_advantages(rollouts, algorithm, plan.uses_critic)
+            compute_advantages(rollouts, config, plan.uses_critic)
 
+        # 7: updates.
         if plan.uses_critic:
             self.update_critic(rollouts, step, metrics)
         if plan.updates_actor:
             self.update_actor(rollouts, step, plan, metrics)
 
+        # 8: checks and metrics.
         self.log_prob_check.after_update(rollouts, step)
-        correction = algorithm.rollout_correction if self.logs_mismatch else None
+        correction = config.rollout_correction if self.logs_mismatch else None
         metrics.add_all(batch_metrics(rollouts, self.data, correction, plan.uses_critic))
         self.collector.wait_for_next_rollout(metrics)
         return rollouts
@@ -120,7 +126,7 @@ class PPOStep:
 
     def load(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.description["loop"]
-        if self.algorithm.kl_ctrl.type == "adaptive":
+        if self.algorithm_config.kl_ctrl.type == "adaptive":
             self.kl_controller.coefficient = state["kl_coefficient"]
         self.guard.bad_steps = state["nonfinite_steps"]
         self.roles.reward.aggregator.load_state_dict(state["rewards"])

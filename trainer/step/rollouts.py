@@ -35,7 +35,7 @@ class PendingRollout(NamedTuple):
 
 
 def _already_scored() -> None:
-    """Stands for the wait for rewards when dynamic sampling has done the waiting."""
+    """Does nothing, since dynamic sampling has already waited for the rewards."""
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""Finds the process at fault and writes the failure report. Ranks that only wait for it or fail with it go unnamed."""
+"""Finds the process at fault, and writes the failure report.
+
+Ranks that only wait for that process, or fail because of it, are not named as the cause.
+"""
 
 import re
 from dataclasses import dataclass

@@ -133,9 +133,10 @@ class MonitoredExecutor:
         return self._worker_statuses(self._probe_nodes(node_probe.read, POLL_TIMEOUT_S))
 
     def examine(self) -> list[WorkerStatus]:
-        """Returns every worker's status, with stacks.
+        """Returns every worker's status, with its Python stack.
 
-        Stopped processes are examined last, since waking them lets the others move on.
+        A process that was suspended, as by SIGSTOP, must be resumed to give its stack. That is done last, because
+        it would unblock the ranks that wait for it, and their stacks would no longer show the stall.
         """
         found = self._probe_nodes(node_probe.examine, EXAMINE_TIMEOUT_S, "running")
         # The states are read after the stacks: other ranks may report a broken collective before the process that

@@ -68,7 +68,7 @@ class Pool(Protocol):
         """Returns what the executor knows about why a rank's process died, or an empty string."""
 
 
-class Launcher(Protocol):
+class WorkerLauncher(Protocol):
     """The part of an executor that the roles use."""
 
     def devices_by_node(self, kind: str) -> list[int]:
@@ -87,7 +87,7 @@ class Launcher(Protocol):
         """Puts a value in the object store, and returns a reference that any worker can fetch."""
 
 
-class Executor(Launcher, Protocol):
+class Executor(WorkerLauncher, Protocol):
     """Starts, inspects and ends worker processes."""
 
     session_id: str  # Names the folder, on each node, that holds the current workers' heartbeats.

@@ -1,4 +1,4 @@
-"""Keeps a Ray cluster that we start on loopback, and away from cloud metadata addresses."""
+"""Binds a locally started Ray cluster to the loopback interface, and stops its lookups of cloud metadata."""
 
 import contextlib
 import os

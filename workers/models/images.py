@@ -32,7 +32,7 @@ class ImageEmbedder:
     """Runs a model's vision tower and aligner, and caches the output of those that are frozen."""
 
     def __init__(self, model: Any, builder: ModelBuilder, features: FeatureCache, device: Device) -> None:
-        """Keeps a reference to the model. It is no module, so it does not own the tower or the aligner."""
+        """Keeps a reference to the model. This class is not an `nn.Module`, so it registers no parameters."""
         self.model = model
         self.path = builder.config.path
         self.family = builder.pretrained.family

@@ -9,7 +9,7 @@ FAILURE_KINDS = ("timeout", "crash", "exception", "invalid")
 
 
 @dataclass(frozen=True)
-class Problem:
+class RowContext:
     """What reward functions may read about a dataset row. All requests of a group refer to the same one."""
 
     where: str  # The file and the row number, for error messages.
@@ -28,7 +28,7 @@ class Problem:
 class TokenizedGroup:
     """A group as the driver sends it to a reward worker, which decodes the responses."""
 
-    problem: Problem
+    problem: RowContext
     response_ids: list[np.ndarray]  # int32 [tokens] for each response
     truncated: list[bool]
 
@@ -37,7 +37,7 @@ class TokenizedGroup:
 class RewardRequest:
     """One decoded response, to be scored by a reward function."""
 
-    problem: Problem
+    problem: RowContext
     response: str
     raw_response: str  # The text with its special tokens. It is decoded only if a slime reward is in use.
     response_ids: np.ndarray  # int32 [tokens]

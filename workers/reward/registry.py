@@ -9,7 +9,7 @@ from conf.errors import ConfigError, suggest
 from conf.reward_schema import RewardConfig
 from conf.setting import split_import_path
 from workers.reward import compat
-from workers.reward.messages import Problem
+from workers.reward.messages import RowContext
 from workers.user_code import load_function, load_import_path, load_module
 
 # Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
@@ -49,7 +49,7 @@ class RewardSpec:
             return "slime_group" if second == "samples" else "slime"
         return "swift" if first == "completions" else "verl"
 
-    def applies_to(self, problem: Problem) -> bool:
+    def applies_to(self, problem: RowContext) -> bool:
         """Returns whether the row has an accepted value in every column of this reward's route."""
         columns = {**problem.extra_info, **problem.columns, "data_source": problem.data_source}
         return all(str(columns.get(column)) in values for column, values in self.route.items())

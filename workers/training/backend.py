@@ -71,7 +71,10 @@ class TrainingBackend(ABC, Generic[Output]):
         """
 
     def update(self, batches: Sequence[MicroBatch], lr: float) -> RankUpdate:
-        """Takes one optimizer step on one mini-batch, even if the mini-batch is empty."""
+        """Takes one optimizer step on one mini-batch, even an empty one, unless the loss or gradient is not finite.
+
+        After an overflow in fp16 it first tries again at a lower loss scale.
+        """
         self.rank.features.missed.clear()
         while True:
             losses = LossAccumulator(self.loss_scale.value)

@@ -15,7 +15,7 @@ from trainer.cli.compose import compose_runs
 from trainer.layout.specs import SIZE_KEYS
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import meta_models
-from trainer.plan.results import CheckResults, CheckStatus
+from trainer.plan.results import CheckLog, CheckStatus
 
 MODELS = ("qwen3vl_235b", "qwen3vl_30b", "qwen3vl_2b", "qwen25vl_7b", "qwen25vl_32b")
 
@@ -34,7 +34,7 @@ def draw(generator):
 def check_of(model):
     arguments = [f"model={model}", f"{MODEL}.path=/elsewhere", "device=gpu", "strategy=megatron", "rollout=native"]
     (config,) = compose_runs([*arguments, "trainer.n_gpus_per_node=8"])
-    return LayoutCheck(config, meta_models(config, CheckResults(strict=False)), None)
+    return LayoutCheck(config, meta_models(config, CheckLog(strict=False)), None)
 
 
 def broken_rules(model, ranks, sizes):

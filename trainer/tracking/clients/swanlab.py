@@ -1,4 +1,7 @@
-"""SwanLab. It keeps the first value that it gets for a step, so a resumed run adds only the steps that it lacks."""
+"""The tracker client for SwanLab.
+
+SwanLab keeps the first value that it gets for a step, so a resumed run adds only the steps that it lacks.
+"""
 
 import io
 from typing import Any

@@ -1,4 +1,4 @@
-"""TensorBoard, through its own writer: PyTorch's would cost this process an import of PyTorch."""
+"""The tracker client for TensorBoard. It uses TensorBoard's own writer, to avoid importing PyTorch."""
 
 import io
 import json
@@ -49,6 +49,6 @@ def _sample_values(tag: str, sample: TrackedSample) -> Iterator[Summary.Value]:
 
 
 def _verbatim(tag: str, text: str) -> Summary.Value:
-    """TensorBoard renders text as Markdown, which would swallow `<think>` and follow an image's link."""
+    """Wraps text in a code block. As Markdown, `<think>` would vanish and an image's link would be fetched."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return text_pb(tag, f"{fence}\n{text}\n{fence}").value[0]

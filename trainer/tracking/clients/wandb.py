@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The tracker client for Weights & Biases."""
 
 import io
 import os

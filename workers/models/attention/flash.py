@@ -80,7 +80,7 @@ class FlashLayout:
         return cls(sequences, None, *torch.empty(2, 0, dtype=torch.long, device=sequences.query_bounds.device))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        check_against_portable(query.shape[1], *key.shape[1:], query.dtype, query.device.type)
+        check_against_sdpa(query.shape[1], *key.shape[1:], query.dtype, query.device.type)
         return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, scale)
 
 
@@ -143,7 +143,7 @@ class _Attention(torch.autograd.Function):
 
 
 @functools.cache
-def check_against_portable(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str) -> None:
+def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str) -> None:
     """Raises RunFailure if flash attention's output or gradients differ from those of SDPA in fp32.
 
     The check runs once per process and shape of heads.

@@ -1,4 +1,4 @@
-"""The interface of a model family: the only code that reads a Transformers config or knows a model's module names."""
+"""The interface of a model family: the only code that reads a Transformers config or finds a model's parts."""
 
 import copy
 import functools

@@ -35,9 +35,9 @@ def run_scheduler(*arguments: Any, **keywords: Any) -> None:
 
 
 def run_call(scheduler: Any, call: str) -> None:
-    """Runs a pickled call.
+    """Runs a pickled call in this tensor-parallel rank's scheduler.
 
-    Each scheduler raises the error of any, since SGLang reports only the first one's outcome.
+    If the call fails on any rank, all ranks raise, since SGLang reports only the first rank's result.
     """
     function, arguments = pickle.loads(base64.b64decode(call))
     problem = None

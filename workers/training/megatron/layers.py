@@ -40,7 +40,7 @@ class PackedBatchInfo:
 
 
 class GroupAttention(nn.Module):
-    """A core attention that applies the rotary embedding, and attends by the batch's layout."""
+    """Megatron's core attention for packed groups: applies the rotary embedding and calls the `AttentionLayout`."""
 
     def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
         super().__init__()

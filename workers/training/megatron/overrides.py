@@ -36,7 +36,10 @@ OVERRIDABLE = {
 
 
 def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator[str]:
-    """Yields a message for each invalid override, and warns of those that may only repeat their default."""
+    """Yields a message for each invalid Megatron override.
+
+    It only warns of a key that cannot be overridden, since the ranks accept it if it repeats the value in use.
+    """
     if spec.overrides.get("recompute_granularity") not in (None, "full"):
         yield "layers are recomputed whole. Set override_transformer_config.recompute_granularity to full or null."
     if optimizer.get("use_precision_aware_optimizer") and not optimizer.get("optimizer_cpu_offload"):

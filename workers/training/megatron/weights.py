@@ -93,7 +93,10 @@ class Weights:
         return tensors
 
     def save(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> None:
-        """Saves the weights, and with `scale` also the optimizer's state. Trained weights are saved as fp32 masters."""
+        """Saves the weights, the trained ones as their fp32 masters.
+
+        If `scale` is not None, it also saves the optimizer's state and the loss scale.
+        """
         frozen = [weight for weight in self.names if not weight.requires_grad]
         saved = [*self._checkpoint_chunks(frozen, shards, scale)]
         shapes = {WEIGHTS + name: shape for name, shape in self.stage.shapes.items()}

@@ -12,7 +12,7 @@ from tests.support.reading import prompts_of
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, load_weights, read_lines
 from tests.support.samples import EACH_FAMILY, GEOMETRY, RECORDS, needs_geometry, record, write_records
 from workers.device import Device
-from workers.models.attention.flash import FlashLayout, check_against_portable
+from workers.models.attention.flash import FlashLayout, check_against_sdpa
 from workers.models.attention.packed import PackedLayout
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
@@ -23,7 +23,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    check_against_portable.cache_clear()
+    check_against_sdpa.cache_clear()
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_it_equals_the_portable_path(device, groups):
 def test_a_step_equals_the_oracle(train, checkpoint, as_a_gpu, family):
     with gpu_stand_ins.flash_on_cpu():
         run = train({**as_a_gpu, f"{MODEL}.path": checkpoint(family), f"{ACTOR}.use_kl_loss": True})
-    assert check_against_portable.cache_info().hits
+    assert check_against_sdpa.cache_info().hits
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, Settings(kl_coef=0.001)))
 
 
@@ -82,7 +82,7 @@ def test_the_tower_makes_one_call_per_block_for_all_images(check, one_step, chec
 def test_bf16_passes_the_first_check_under_fsdp(train, checkpoint, as_a_gpu):
     with gpu_stand_ins.flash_on_cpu():
         run = train({**as_a_gpu, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
-    assert check_against_portable.cache_info().hits
+    assert check_against_sdpa.cache_info().hits
     assert run.metrics[0]["training/rollout_probs_diff_mean"] < 0.01
     assert_near_by_part(run.gradients[0], Oracle(checkpoint(), RECORDS).step(run.rollouts())[0].gradients)
 
@@ -104,7 +104,7 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
     monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True)
     with gpu_stand_ins.flash_on_cpu(), gpu_stand_ins.wide_products_on_cpu(), gpu_stand_ins.TensorCores():
         run = train({**as_a_gpu, **changes, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
-    assert check_against_portable.cache_info().currsize == 2  # The tower's heads and the decoder's.
+    assert check_against_sdpa.cache_info().currsize == 2  # The tower's heads and the decoder's.
 
     def gradients_in(dtype):
         oracle = Oracle(SMOLVLM, records, dtype=dtype)

@@ -29,6 +29,7 @@ SAMPLE = {
     ("critic", "raising", "save", "off"),
     ("reward", "killed", "generation", "on"),
 }
+pytestmark = pytest.mark.xdist_group("matrix")  # The cells share their undisturbed runs.
 CELLS = [
     pytest.param(*cell, marks=pytest.mark.slow if cell in SAMPLE else pytest.mark.exhaustive, id="-".join(cell))
     for cell in itertools.product(LAYOUTS, ("killed", "frozen", "raising"), PHASES, ("off", "on"))

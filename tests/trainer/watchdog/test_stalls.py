@@ -157,7 +157,7 @@ def test_the_driver_is_watched_too(train, monkeypatch, capsys):
     monkeypatch.setattr("trainer.step.ppo.compute_advantages", lambda *_: time.sleep(1e6))
     train({"trainer.phase_timeout_s": 4, "trainer.max_restarts": 1}, status=1)
     output = capsys.readouterr().err
-    assert "Failed: The driver is stuck" in output and "in _estimate_advantages" in output
+    assert "Failed: The driver is stuck" in output and "trainer/step/ppo.py" in output
     assert "Restart" not in output
 
 

@@ -14,8 +14,12 @@ class Section:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if getattr(self, "_is_frozen", False):
-            raise FrozenInstanceError(f"Cannot set {name}: the config is frozen. `with_values` makes a changed copy.")
+            raise FrozenInstanceError(f"Cannot set {name}: the config is frozen. Change a `copy.deepcopy` of it.")
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the flag out, so that a copy, such as the one that a worker unpickles, can be changed."""
+        return vars(self)
 
 
 SectionT = TypeVar("SectionT", bound=Section)

@@ -53,10 +53,10 @@ def check_engine_installed(config: Config) -> None:
 
 
 def sleep_level(config: Config) -> int:
-    """Returns the engine's sleep level, or 0 if it stays awake.
+    """Returns the engine's sleep level: 0 stays awake, 1 moves the weights to the host, and 2 drops them.
 
-    The default is 1 under LoRA, which needs the base weights kept, and on an NPU, where level 2 loses more than the
-    weights. Otherwise it is 2.
+    The default is 2, except under LoRA, which needs the base weights kept, and on an NPU, where level 2 also drops
+    engine state that weight sync does not send.
     """
     roles = config.actor_rollout_ref
     if not (roles.rollout.free_cache_engine and roles.hybrid_engine):
@@ -105,6 +105,8 @@ def _warn_of_ignored_keys(config: Config) -> None:
         for name, options in vars(rollout.engine_kwargs).items()
         if options and name != rollout.name
     ]
+    if rollout.use_torch_compile:
+        ignored.append("use_torch_compile")
     if rollout.name == "native":
         names = (member.name for member in fields(defaults) if member.name != "python")
         ignored += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]

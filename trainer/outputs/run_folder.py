@@ -41,9 +41,7 @@ class RunFolder:
         # The folder's files up to this step belong to this run, and are kept.
         self.resumed_step = start.step if start and is_from_here and not trainer.val_only else None
         changes = {}
-        if trainer.val_only and has_training_output(
-            self.path
-        ):  # A subfolder keeps the training run's files as they are.
+        if trainer.val_only and has_training_output(self.path):  # A subfolder leaves the training's files alone.
             name = f"validation_of_step_{start.step if start else 0}"
             if not start:
                 log.warning("Validating the starting model, not what was trained in %s.", self.path)

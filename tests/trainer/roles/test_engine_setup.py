@@ -69,8 +69,10 @@ def test_an_npu_needs_the_ascend_build():
 
 
 def test_keys_that_the_engine_does_not_read_are_named(one_step, caplog):
-    checked_job({**one_step, TP: 4, f"{ROLLOUT}.engine_kwargs.vllm.block_size": 32})
-    assert "have no effect: engine_kwargs.vllm, tensor_model_parallel_size." in caplog.text
+    checked_job(
+        {**one_step, TP: 4, f"{ROLLOUT}.engine_kwargs.vllm.block_size": 32, f"{ROLLOUT}.use_torch_compile": True}
+    )
+    assert "have no effect: engine_kwargs.vllm, use_torch_compile, tensor_model_parallel_size." in caplog.text
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import transformers
+
 from conf.schema import RayInitConfig
 from tests.support.runs import run_in_process, watching_gradients
 from trainer.main_ppo import main
@@ -32,6 +34,9 @@ FORKS.set_forkserver_preload(
     + [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 )
 HANG_S = 300
+# Transformers formats each config that it loads for a log line that is not shown, which takes a tenth of a tiny run.
+# Set here, this reaches both pytest's process and the forked ones.
+transformers.PreTrainedConfig.__repr__ = object.__repr__
 
 
 def _serve(rank, driver, ray_init):

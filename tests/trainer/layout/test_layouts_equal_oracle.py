@@ -21,7 +21,7 @@ LAYOUTS = {
     "2x2_hybrid": {RANKS: 4, f"{FSDP}.fsdp_size": 2, f"{FSDP}.forward_prefetch": True, MICRO: 2},
     "ulysses2_data2": {RANKS: 4, SEQUENCE: 2, f"{ACTOR}.ppo_max_token_len_per_gpu": 40},
     "ulysses4_kv2": {RANKS: 4, SEQUENCE: 4, f"{REF}.fsdp_config.ulysses_sequence_parallel_size": 2},
-    "offload": {RANKS: 2, **OFFLOAD},
+    "offload": {RANKS: 2, **OFFLOAD, f"{FSDP}.forward_prefetch": True},
     "offload_policy": {RANKS: 2, f"{FSDP}.offload_policy": True, f"{REF}.fsdp_config.offload_policy": True},
 }
 OTHER_LAYOUTS = {
@@ -34,9 +34,8 @@ OTHER_LAYOUTS = {
     "unshared_prefix": {RANKS: 2, SEQUENCE: 2, f"{MODEL}.share_prefix": False},
 }
 # CI has each mechanism once, and each family with Ulysses. A rank costs seconds to start, so two are preferred.
+# Hybrid sharding is in test_ray.py's `test_two_nodes`, and the MoE with Ulysses in test_routing_replay.py.
 IN_CI = [
-    ("tiny_qwen3vl", "2x2_hybrid"),
-    ("tiny_qwen3vl_moe", "ulysses2_data2"),
     ("tiny_qwen3vl", "ulysses4_kv2"),
     ("tiny_qwen25vl", "ulysses2"),
     ("tiny_smolvlm", "unshared_prefix"),

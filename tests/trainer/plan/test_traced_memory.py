@@ -12,12 +12,12 @@ from tests.support.traced_gpu.workload import Workload
 NO_RECOMPUTATION = f"{MODEL}.enable_gradient_checkpointing=false"
 SHALLOW = {"layers": 6, "blocks": 4}  # Less of the peak is then weights, so an error in the rest weighs more.
 IN_CI = {
-    "2B": Workload("qwen3vl_2b"),
+    "8B, shallow": Workload("qwen3vl_8b", **SHALLOW),
     "30B, shallow": Workload("qwen3vl_30b", **SHALLOW),
     "2B, shallow, no recomputation": Workload("qwen3vl_2b", overrides=(NO_RECOMPUTATION,), **SHALLOW),
 }
 EXHAUSTIVE = {
-    "8B, shallow": Workload("qwen3vl_8b", **SHALLOW),
+    "2B": Workload("qwen3vl_2b"),
     "8B": Workload("qwen3vl_8b"),
     "30B": Workload("qwen3vl_30b"),
     "2B, one rank": Workload("qwen3vl_2b", 1),

@@ -11,6 +11,7 @@ from huggingface_hub.utils import disable_progress_bars, tqdm
 from safetensors import SafetensorError
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.initialization import no_init_weights
 
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.paths import fingerprint
@@ -66,8 +67,11 @@ class PretrainedCheckpoint:
         def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
             return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
 
-        with register_module_parameter_registration_hook(to_meta):
-            return self.family.build_model()
+        # Initializing meta weights does nothing, and would take four fifths of the time.
+        with register_module_parameter_registration_hook(to_meta), no_init_weights():
+            model = self.family.build_model()
+        model.tie_weights()
+        return model
 
     @functools.cached_property
     def weights(self) -> StoredWeights:

@@ -42,6 +42,15 @@ class PatchProduct(nn.Module):
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
+def _has_fast_convolution(pixels: Tensor, grids: list[Grid]) -> bool:
+    """Returns whether to keep the stock convolution, as a CPU does for small images.
+
+    It is fast enough there, and rounds as plain Transformers does. AdamW would magnify the product's different
+    rounding to about 1e-4 in the weights, at a learning rate of 1e-3.
+    """
+    return pixels.is_cpu and max(height * width for _, height, width in grids) <= 512
+
+
 def _with_children(module: Any, **replacements: nn.Module) -> Any:
     """Returns a shallow copy of the module in which some children are replaced. The module itself is unchanged."""
     module = copy.copy(module)
@@ -160,7 +169,8 @@ class QwenFamily(Family):
     def call_tower(self, model: Any, pixels: Tensor, grids: list[Grid], **replacements: nn.Module) -> Any:
         """Runs the tower's own forward, with some of its children replaced."""
         tower: Any = self.tower(model)
-        replacements["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
+        if not _has_fast_convolution(pixels, grids):
+            replacements["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
         tower, grid_thw = _with_children(tower, **replacements), torch.tensor(grids)
         indices = self.tower_indices(tower, grid_thw)
         for name, value in indices.items():

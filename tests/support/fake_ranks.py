@@ -29,9 +29,9 @@ def describe(spec, source, rank, ranks):
     with torch.device("meta"):
         stage = Stage(source, spec, features=None, temperature=1.0)
     for name, weight in stage.named_parameters():
-        assert weight.is_meta and weight.numel() == sum(math.prod(box.sizes) for box in stage.placements[name].boxes), (
-            name
-        )
+        assert weight.is_meta and weight.numel() == sum(
+            math.prod(box.sizes) for box in stage.placements[name].blocks
+        ), name
     boxes = Weights(stage, spec.device).owned_blocks
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

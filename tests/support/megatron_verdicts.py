@@ -19,7 +19,7 @@ def build(model, tp, pp, cp, ep, etp):
     sizes |= {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
     parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
     figures = {"hidden_size": model["hidden"], "num_attention_heads": model["heads"], "kv_channels": 128}
-    figures |= {"num_query_groups": model["key_heads"], "ffn_hidden_size": model["width"], "add_bias_linear": False}
+    figures |= {"num_query_groups": model["kv_heads"], "ffn_hidden_size": model["width"], "add_bias_linear": False}
     if model["experts"]:
         figures |= {"num_moe_experts": model["experts"], "moe_ffn_hidden_size": model["width"]}
     config = TransformerConfig(

@@ -10,7 +10,7 @@ from workers.cluster.worker_process import WorkerProcess
 from workers.cluster.rendezvous import StoreAddress
 from workers.device import Device
 from workers.rank import RankContext
-from workers.rollout.capabilities import KINDS
+from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.client.process import engine_environment
 
 SIOCSIFFLAGS, UP = 0x8914, 0x41
@@ -27,7 +27,7 @@ dist.all_reduce(total)
 if child:  # An engine's process joins a store that its rank keeps, by the URL alone.
     url = rank.rendezvous.open(["127.0.0.1", "other"]).url
     joining = f"import torch.distributed as dist; dist.init_process_group('gloo', {url!r}, rank=0, world_size=1)"
-    environment = engine_environment(KINDS["vllm"], "127.0.0.1", url, sleeps=False)
+    environment = engine_environment(EXTERNAL_ENGINES["vllm"], "127.0.0.1", url, sleeps=False)
     subprocess.run([sys.executable, "-c", joining], env=environment, check=True)
 rank.close()
 if child:

@@ -93,7 +93,7 @@ class _Roles:
         if workload.generates:
             stop_tokens = [1]  # Every sampled token is 0.
             engines = WorkerGroup("rollout", pool, NativeEngine, spec, rollout, stop_tokens, False)
-            self._count_as("prefill", workers["rollout"], "_begin")
+            self._count_as("prefill", workers["rollout"], "_start_batch")
         optim = config.actor_rollout_ref.actor.optim
         actors = WorkerGroup("actor", pool, ActorWorker, spec, optim, rollout.temperature, {})
         self.actor = ModelWorkerGroup(actors, spec, pool, limits["old"], limits["actor"])

@@ -22,6 +22,7 @@ class RowContext:
     prompt: str
     prompt_ids: list[int]
     step: int
+    prefill: str = ""  # The start of the reply that the prompt already holds, such as a Thinking model's `<think>\n`.
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,19 @@ class ScoredGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ServedModel:
+    """A chat model that the job serves for its rewards, behind an OpenAI-compatible API."""
+
+    address: str  # `host:port`
+    path: str  # The model's folder or hub id, from which its tokenizer loads.
+
+
+@dataclass(frozen=True)
 class RunSettings:
-    """The few settings that slime's and ms-swift's rewards read from their trainer."""
+    """The few settings that rewards read from their trainer."""
 
     max_response_length: int
     group_size: int
     total_steps: int
     columns: frozenset[str]  # The names of all columns that any row has.
+    served_model: ServedModel | None = None

@@ -9,23 +9,10 @@ from conf.errors import ConfigError, suggest
 from conf.reward_schema import RewardConfig
 from conf.setting import split_import_path
 from workers.reward import compat
+from workers.reward.builtin import BUILT_IN
 from workers.reward.messages import RowContext
 from workers.user_code import load_function, load_import_path, load_module
 
-# Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
-BUILT_IN = {
-    "geo3k": "maths.geo3k",
-    "math": "maths.correct",
-    "boxed_format": "formats.boxed",
-    "think_answer_format": "formats.think_answer",
-    "multiple_choice": "choice.multiple_choice",
-    "box_iou": "grounding.box_iou",
-    "ui_action": "grounding.ui_action",
-    "bertscore": "bertscore.BertScore",
-    # These are ms-swift's names.
-    "accuracy": "maths.correct",
-    "format": "formats.think_answer",
-}
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 

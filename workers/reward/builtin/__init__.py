@@ -1,1 +1,16 @@
 """The built-in reward functions."""
+
+# Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
+BUILT_IN = {
+    "geo3k": "maths.geo3k",
+    "math": "maths.correct",
+    "boxed_format": "formats.boxed",
+    "think_answer_format": "formats.think_answer",
+    "multiple_choice": "choice.multiple_choice",
+    "box_iou": "grounding.box_iou",
+    "ui_action": "grounding.ui_action",
+    "bertscore": "bertscore.BertScore",
+    # These are ms-swift's names.
+    "accuracy": "maths.correct",
+    "format": "formats.think_answer",
+}

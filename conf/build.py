@@ -57,10 +57,11 @@ def _make_paths_absolute(config: Config) -> None:
         f"{absolute(located[0])}:{located[1]}" if (located := split_import_path(name)) else name
         for name in config.reward.functions
     ]
-    for model in (config.actor_rollout_ref.model, config.critic.model):
+    models = (config.actor_rollout_ref.model, "path"), (config.critic.model, "path")
+    for model, name in (*models, (config.reward.reward_model, "model_path")):
         # A path that does not look local may be a hub id, and stays as it is.
-        if model.path and (model.path.startswith((".", "~")) or os.path.exists(model.path)):
-            model.path = absolute(model.path)
+        if (path := getattr(model, name)) and (path.startswith((".", "~")) or os.path.exists(path)):
+            setattr(model, name, absolute(path))
 
 
 def _invalid_values(config: Config) -> Iterator[str]:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 
 from conf.errors import ConfigError
+from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import MODEL_PARTS, Config
+from conf.setting import split_import_path
 from conf.thresholds import rejection_rules, weight_band
 
 _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
@@ -20,6 +22,7 @@ def conflicts(config: Config) -> Iterator[str]:
         _cluster,
         _data,
         _rewards,
+        _reward_model,
         _folders,
         _algorithm,
         _correction,
@@ -33,7 +36,7 @@ def has_blocking_conflicts(config: Config) -> bool:
 
     Other conflicts can wait, and are reported together with the problems that those checks find.
     """
-    return any(any(check(config)) for check in (_lora, _cluster, _data, _rewards))
+    return any(any(check(config)) for check in (_lora, _cluster, _data, _rewards, _reward_model))
 
 
 def _training(config: Config) -> Iterator[str]:
@@ -115,6 +118,27 @@ def _rewards(config: Config) -> Iterator[str]:
         yield "No reward is set. Set reward.functions or reward.custom_reward_function.path."
     elif reward.weights and len(reward.weights) != len(reward.functions):
         yield f"reward.weights has {len(reward.weights)} values for {len(reward.functions)} functions. Give one each."
+
+
+def _reward_model(config: Config) -> Iterator[str]:
+    reward, model, key = config.reward, config.reward.reward_model, "reward.reward_model"
+    if not model.enable:
+        if REWARD_MODEL in reward.functions:
+            yield f"reward.functions names {REWARD_MODEL}, and none is started. Set {key}.enable=true and model_path."
+        return
+    if not model.model_path:
+        yield f"{key}.enable=true needs a model. Set {key}.model_path to its folder or hub id."
+    if not reward.serves_model:
+        return
+    if config.reward_engine not in ("vllm", "sglang"):
+        yield f"{key}.rollout.name={config.reward_engine} cannot serve a reward model. Make it vllm or sglang."
+    has_own_code = reward.custom_reward_function.path or reward.plugins or any(map(split_import_path, reward.functions))
+    judge = reward.kwargs.get("judge")
+    if not has_own_code and ("judge" not in reward.functions or (isinstance(judge, dict) and judge.get("base_url"))):
+        yield (
+            f"No reward would use {model.model_path}. In reward.functions, add {REWARD_MODEL} if it has a scalar head, "
+            f"or judge without a base_url if it is a chat model; or set {key}.enable=false."
+        )
 
 
 def _folders(config: Config) -> Iterator[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conf.frozen import Section
+from conf.reward_model_schema import REWARD_MODEL, RewardModelConfig
 from conf.setting import section, setting
 
 
@@ -80,6 +81,22 @@ class RewardConfig(Section):
     reward_kwargs: RewardShapingConfig = section(RewardShapingConfig)
     custom_reward_function: RewardFunctionConfig = section(RewardFunctionConfig)
     num_workers: int = setting(2, "Number of reward worker processes under Ray.", at_least=1)
+    reward_model: RewardModelConfig = section(RewardModelConfig)
+
+    def __post_init__(self) -> None:
+        has_default_reward = self.functions in ([], ["geo3k"]) and not self.custom_reward_function.path
+        if self.reward_model.enable and has_default_reward:
+            self.functions = [REWARD_MODEL]
+
+    @property
+    def scores_with_model(self) -> bool:
+        """Whether the reward model has a scalar head, whose score is one of the rewards."""
+        return self.reward_model.enable and REWARD_MODEL in self.functions
+
+    @property
+    def serves_model(self) -> bool:
+        """Whether the job serves the reward model over HTTP, for the reward functions to call."""
+        return self.reward_model.enable and not self.scores_with_model
 
     @property
     def shares_devices(self) -> bool:

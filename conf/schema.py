@@ -36,11 +36,17 @@ ALIASES = {
     "actor_rollout_ref.actor.megatron.router_replay": "actor_rollout_ref.actor.router_replay",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp_config": "critic.fsdp",
+    # Aliases apply in order, so any other key of the older `reward_model` section must come before these.
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.model.path": "reward.reward_model.model_path",
+    "reward_model.model": "reward.reward_model",
+    "reward_model": "reward.reward_model",
 }
 for _role, _section in (
     ("actor_rollout_ref.actor", "fsdp_config"),
     ("actor_rollout_ref.ref", "fsdp_config"),
     ("critic", "fsdp"),
+    ("reward.reward_model", "fsdp_config"),
 ):
     ALIASES[f"{_role}.{_section}.dtype"] = f"{_role}.{_section}.mixed_precision.param_dtype"
     ALIASES[f"{_role}.use_torch_compile"] = f"{_role}.{_section}.use_torch_compile"
@@ -321,6 +327,12 @@ class Config(Section):
         return "R3" if mode == "disabled" and roles.rollout.enable_rollout_routing_replay else mode
 
     @property
+    def reward_engine(self) -> str:
+        """The engine that serves a chat model for the rewards."""
+        actors = self.actor_rollout_ref.rollout.name
+        return self.reward.reward_model.rollout.name or ("vllm" if actors == "native" else actors)
+
+    @property
     def needs_reference(self) -> bool:
         uses_kl = self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
         return uses_kl and not self.trainer.val_only
@@ -329,6 +341,7 @@ class Config(Section):
     def roles(self) -> frozenset[str]:
         """The roles that the run starts a worker group for."""
         optional = {"ref": self.needs_reference, "critic": self.needs_critic}
+        optional["reward_model"] = self.reward.reward_model.enable
         return frozenset({"actor", "rollout", "reward", *(role for role, is_needed in optional.items() if is_needed)})
 
     @property

@@ -16,6 +16,8 @@ def extras_for(config: Config) -> set[str]:
     roles, extras = config.actor_rollout_ref, set(config.trainer.logger) - {"console"}
     if roles.rollout.name != "native" and not roles.rollout.python:
         extras.add(roles.rollout.name)
+    if config.reward.serves_model and not config.reward.reward_model.rollout.python:
+        extras.add(config.reward_engine)
     used: list[Any] = [roles.actor, *[roles.ref] * config.needs_reference, *[config.critic] * config.needs_critic]
     if any(role.strategy == "megatron" for role in used):
         extras.add("megatron")
@@ -31,7 +33,11 @@ def main(arguments: list[str]) -> int:
         return 2
     extras = {extra for config in runs for extra in extras_for(config)}
     if {"vllm", "sglang"} <= extras:
-        print("Refused: vLLM and SGLang cannot be installed together. Run one sweep for each.", file=sys.stderr)
+        print(
+            "Refused: vLLM and SGLang cannot be installed together. Run one sweep for each; or give the reward model "
+            "the actor's engine, or another Python in reward.reward_model.rollout.python.",
+            file=sys.stderr,
+        )
         return 2
     print(*sorted(extras), sep="\n")
     return 0

@@ -50,6 +50,12 @@ class DataConfig(Section):
     prompt_template: str | None = setting(
         None, "Template for prompts that are plain strings. `{prompt}` is replaced by the row's text."
     )
+    apply_chat_template_kwargs: dict[str, Any] = setting(
+        {}, "Variables for the chat template, such as `enable_thinking`."
+    )
+    response_prefix: str | None = setting(
+        None, "Text that every response starts with. It is part of the prompt, so it is not trained on."
+    )
     train_batch_size: int = setting(1024, "Prompts per step. An epoch's last partial batch is dropped.", at_least=1)
     val_batch_size: int | None = setting(
         None, "Validation prompts that are held in memory at once. Defaults to `data.train_batch_size`.", at_least=1

@@ -30,6 +30,7 @@ ALIASES = {
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
     "data.mm_processor_kwargs.max_pixels": "data.max_pixels",
     "data.mm_processor_kwargs.min_pixels": "data.min_pixels",
+    "data.override_chat_template": "actor_rollout_ref.model.custom_chat_template",
     "rollout.nnodes": "actor_rollout_ref.rollout.nnodes",
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
     "actor_rollout_ref.model.lora.merge": "actor_rollout_ref.rollout.merge_lora",
@@ -94,6 +95,9 @@ class ModelConfig(LoraConfig):
         "The architecture that `trainer.plan` assumes if it cannot reach the model's `path`. The `model` group sets "
         "it.",
         choices=tuple(ARCHITECTURES),
+    )
+    custom_chat_template: str | None = setting(
+        None, "A Jinja chat template, as text or as a file. It replaces the model's own, in exports too."
     )
     freeze: list[str] = setting([], "Parts of the model that are not trained.", choices=MODEL_PARTS)
     share_prefix: bool = setting(

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from jinja2 import TemplateError
 from PIL.Image import Image
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 from transformers.video_utils import VideoMetadata
 
 from conf.data_schema import DataConfig
+from trainer.data.chat_template import Chat, ChatTemplate
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
 from trainer.data.rows import Row
@@ -29,6 +29,7 @@ from workers.pixels import Normalization
 
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
+_BRACKETED = re.compile(r"<.+>|\[.+\]")  # Some tokenizers do not mark the headers of their turns as special.
 _PLACEHOLDER = re.compile("<(image|video)>")
 _KEEP_UINT8 = {"do_rescale": False, "do_normalize": False}
 
@@ -39,9 +40,9 @@ LengthInputs = tuple[str, int]
 class PromptEncoder:
     """Tokenizes rows and preprocesses their images and videos with the model's processor.
 
-    Text in a row that spells a special token is tokenized as ordinary text. A tokenizer matches special tokens before
-    it normalises, so the encoder puts a break inside each such text, and its copy of the tokenizer normalises the break
-    away.
+    Text in a row that spells a control token is tokenized as ordinary text. A tokenizer matches such tokens before it
+    normalises, so the encoder puts a break inside each such text, and its copy of the tokenizer normalises the break
+    away. Other added tokens, such as grounding markers, get their ids.
     """
 
     def __init__(self, processor: Any, family: Family, config: DataConfig) -> None:
@@ -49,18 +50,25 @@ class PromptEncoder:
         self.family = family
         self.config = config
         self.tokenizer = self.processor.tokenizer
+        self.template = ChatTemplate(self.processor, family, config)
+        control_tokens = self._control_tokens()
+        self.control_token_ids = frozenset(control_tokens)
         backend = self.tokenizer.backend_tokenizer
         # The fingerprint covers everything besides the row that a prompt's length depends on.
         parts = (transformers.__version__, processor.to_json_string(), processor.chat_template, backend.to_str())
         limits = (config.video_fps, config.max_video_frames, config.min_pixels, config.max_pixels)
-        self.fingerprint = hashlib.sha256(repr((parts, limits)).encode()).hexdigest()
+        chat = (config.apply_chat_template_kwargs, config.response_prefix, sorted(control_tokens))
+        self.fingerprint = hashlib.sha256(repr((parts, limits, chat)).encode()).hexdigest()
 
         steps = [normalizers.Replace(_BREAK, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         backend.no_truncation()
         backend.no_padding()
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special_text = re.compile("|".join(map(re.escape, [*special, self.processor.image_token])))
+        for token in control_tokens.values():
+            if token.normalized:  # It would be matched after the break is gone.
+                token.normalized = False
+                backend.add_tokens([token])
+        self._control_text = re.compile("|".join(re.escape(token.content) for token in control_tokens.values()))
         self._image_token_ids = torch.tensor(family.placeholder_ids)
         self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
         self._normalization = Normalization.of(processor.image_processor)
@@ -127,31 +135,33 @@ class PromptEncoder:
         """Returns the prompt's text under the chat template, with one placeholder token for each image or video."""
         return self._render(row).replace(_BREAK, "")
 
+    def prefill(self, row: Row) -> str:
+        """Returns the start of the reply that the prompt already holds: the template's, then the response prefix."""
+        return self.template.prefill(self._chat(row)).replace(_BREAK, "")
+
     def _render(self, row: Row) -> str:
-        """Applies the chat template, with the row's special-token text escaped."""
-        chat = [
-            {"role": self._escape_special_tokens(role), "content": self._content_parts(text)}
-            for role, text in row.messages
-        ]
-        try:
-            # The tokenizer's method gives the processor's text in a fraction of the time.
-            return self.tokenizer.apply_chat_template(
-                chat, chat_template=self.processor.chat_template, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise BadRow(f"the model's chat template rejects the prompt ({error})") from None
+        return self.template.render(self._chat(row))
 
-    def _content_parts(self, text: str) -> list[dict[str, str]]:
-        """Splits a message at its placeholders into the text, image and video parts that chat templates take."""
-        return [
-            {"type": piece} if index % 2 else {"type": "text", "text": self._escape_special_tokens(piece)}
-            for index, piece in enumerate(_PLACEHOLDER.split(text))
-            if piece or not text
-        ]
+    def _chat(self, row: Row) -> Chat:
+        """Splits the row's messages at their placeholders, and puts a break inside each control token in them."""
 
-    def _escape_special_tokens(self, text: str) -> str:
-        """Puts a break inside each special token in the text, so that the tokenizer does not match it."""
-        return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        def escape(text: str) -> str:
+            return self._control_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+        return [(escape(role), list(map(escape, _PLACEHOLDER.split(text)))) for role, text in row.messages]
+
+    def _control_tokens(self) -> dict[int, AddedToken]:
+        """Returns the added tokens that delimit turns, end or pad a sequence, or mark images and videos, by id."""
+        tokenizer, delimiters = self.tokenizer, " ".join(self.template.delimiters)
+        named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, self.processor.image_token)
+        return {
+            token_id: token
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.content in named
+            or token_id in self.family.placeholder_ids
+            or re.fullmatch(self.family.control_tokens, token.content)
+            or (token.content in delimiters and (token.special or _BRACKETED.fullmatch(token.content)))
+        }
 
     @property
     def _limits_frames(self) -> bool:

@@ -11,6 +11,7 @@ from conf.layout_schema import FSDPConfig
 from conf.schema import Config, LoraConfig
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
+from trainer.data.chat_template import set_chat_template
 from trainer.data.dataset import Dataset, PromptStats
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import FileSelection, open_selections
@@ -97,7 +98,10 @@ class Preflight:
             self.checks.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
             return None
         self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)
+        set_chat_template(self.processor, self.config.actor_rollout_ref.model)
         self.encoder = PromptEncoder(self.processor, pretrained.family, data)
+        for warning in self.encoder.template.warnings():
+            log.warning("%s", warning)
         training = [] if self.config.trainer.val_only else self.selections[0]
         return Dataset(training, data, self.encoder), Dataset(self.selections[1], data, self.encoder)
 

@@ -24,6 +24,7 @@ def tokenized_group(encoder: PromptEncoder, row: Row, group: Group, step: int) -
         prompt=encoder.render(row),
         prompt_ids=group.prompt.token_ids.tolist(),
         step=step,
+        prefill=encoder.prefill(row),
     )
     responses = group.responses
     return TokenizedGroup(problem, [item.token_ids for item in responses], [item.truncated for item in responses])

@@ -41,6 +41,8 @@ class Family(ABC):
     label: str  # The family's name in messages.
     decoder_path = "model.language_model"  # The decoder's name within the model.
     tower_path: str  # The vision tower's name within the model.
+    control_tokens: str  # A regular expression for the tokens that delimit turns and images under its own template.
+    delimits_images = False  # True if the processor, and not the chat template, writes the tokens around an image.
     reads_video = False
     has_megatron_form = False  # True if workers/training/megatron builds the same decoder layers.
     has_qk_norm = False

@@ -67,6 +67,7 @@ class QwenFamily(Family):
     """The base class of Qwen2.5-VL and Qwen3-VL."""
 
     tower_path = "model.visual"
+    control_tokens = r"<\|(im_start|im_end|endoftext|vision_(start|end|pad)|image_pad|video_pad)\|>"
     reads_video = True
     has_megatron_form = True
     fuses_norms = True

@@ -22,6 +22,10 @@ class SmolVLM(Family):
     label = "SmolVLM"
     decoder_path = "model.text_model"
     tower_path = "model.vision_model"
+    control_tokens = (
+        r"<\|(im_start|im_end|endoftext)\|>|<(end_of_utterance|fake_token_around_image|global-img|row_\d+_col_\d+)>"
+    )
+    delimits_images = True
     fuses_norms = True
     fuses_layers = True
 

@@ -53,11 +53,8 @@ class PretrainedCheckpoint:
             processor = self.family.load_processor(self.folder)
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"Cannot load the processor of {self.path}: {error}") from None
-        if not hasattr(processor, "image_processor") or not processor.chat_template:
-            raise ConfigError(
-                f"{self.path} has no image processor or no chat template. "
-                "Save the base model's processor into that folder."
-            )
+        if not hasattr(processor, "image_processor"):
+            raise ConfigError(f"{self.path} has no image processor. Save the base model's processor into that folder.")
         self.family.limit_pixels(processor, min_pixels, max_pixels)
         return processor
 

@@ -1,7 +1,7 @@
 """The records that carry a group of responses through a step, from generation to the update."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,17 @@ class Reward:
     failed: bool = False
     left_out: bool = False  # A reward failed and has no fallback, so the response must not be trained on.
     reasoning: dict[str, str] = field(default_factory=dict)  # What each judge wrote about the response.
+    score_before_penalty: float | None = None  # It is set only where the overlong penalty is on.
+
+    @property
+    def components(self) -> dict[str, float]:
+        """Each reward's value and each extra number, by name. A reward hides an extra number of the same name."""
+        return {**self.details, **self.parts}
+
+    @property
+    def reported_score(self) -> float | None:
+        """The score as files show it: None for a response that is left out."""
+        return None if self.left_out else self.score
 
 
 @dataclass(eq=False, repr=False)
@@ -68,7 +79,12 @@ class Rollout:
 
     @property
     def scores(self) -> list[float]:
-        return [sample.reward.score for sample in self.samples]
+        """The scores of the responses that are not left out."""
+        return [sample.reward.score for sample in self.samples if not sample.reward.left_out]
+
+    def without_left_out(self) -> Self:
+        """Returns the group with only the samples that count, which may be none. The samples are not copied."""
+        return replace(self, samples=[sample for sample in self.samples if not sample.reward.left_out])
 
 
 def samples_of(rollouts: Iterable[Rollout]) -> list[Sample]:
@@ -80,5 +96,9 @@ def groups_of(rollouts: Iterable[Rollout]) -> list[Group]:
 
 
 def mini_batches(rollouts: Sequence[Rollout], size: int) -> list[Sequence[Rollout]]:
-    """Cuts a batch into mini-batches of `size` groups, in order. The last may be smaller."""
-    return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+    """Cuts a batch into mini-batches of `size` groups, in order. The last may be smaller.
+
+    Groups without samples are then dropped, and so are mini-batches that have no other.
+    """
+    batches = (rollouts[start : start + size] for start in range(0, len(rollouts), size))
+    return [kept for batch in batches if (kept := [rollout for rollout in batch if rollout.samples])]

@@ -158,6 +158,8 @@ def fill_advantages(settings, samples):
         totals = [sum(other["rewards"]) for other in samples if other["group"] == sample["group"]]
         total, size = sum(sample["rewards"]), len(totals)
         mean, deviation = (statistics.mean(totals), statistics.stdev(totals)) if size > 1 else (0, 1)
+        is_last_left = size == 1 and sample.get("generated", 1) > 1  # The group's other responses were left out.
+        mean = total if is_last_left else mean
         kept = [token for token, is_kept in enumerate(sample["mask"]) if is_kept]
         sample["advantages"], sample["returns"] = [0.0] * len(sample["mask"]), [0.0] * len(sample["mask"])
         for place, token in enumerate(kept):
@@ -165,7 +167,7 @@ def fill_advantages(settings, samples):
             if settings.estimator == "grpo":
                 advantage = target = (total - mean) / (deviation + 1e-6 if settings.divide_by_deviation else 1)
             elif settings.estimator == "rloo":
-                advantage = target = total - (sum(totals) - total) / max(size - 1, 1)
+                advantage = target = 0 if is_last_left else total - (sum(totals) - total) / max(size - 1, 1)
             elif settings.estimator == "reinforce_plus_plus_baseline":
                 advantage = target = total - mean
             elif settings.estimator == "reinforce_plus_plus":

@@ -183,7 +183,10 @@ class Oracle:
     def step(self, lines):
         """Trains on one step's rollout dump; gives one Update per update of the actor."""
         settings = self.settings
-        self.samples = samples = [self.prepare(dict(line)) for line in lines]
+        generated = sum(line["group"] == lines[0]["group"] for line in lines)
+        self.samples = samples = [
+            self.prepare({**line, "generated": generated}) for line in lines if line["score"] is not None
+        ]
         if not settings.bypass:
             scale = formulas.normaliser(settings, [sample["gaps"] for sample in samples])
             for sample in samples:
@@ -193,7 +196,7 @@ class Oracle:
         size = settings.mini_batch_prompts
         mini_batches = [
             [sample for sample in samples if sample["group"] // size == index]
-            for index in range(samples[-1]["group"] // size + 1)
+            for index in sorted({sample["group"] // size for sample in samples})
         ] * settings.epochs
         if settings.estimator == "gae":
             self.critic_updates += map(self.update_critic, mini_batches)

@@ -13,13 +13,24 @@ from workers.user_code import load_import_path
 
 @dataclass(frozen=True)
 class AdvantageInput:
-    """What an advantage estimator is given. A user's estimator gets the whole batch, padded to its longest response."""
+    """What an advantage estimator is given. A user's estimator gets the whole batch, padded to its longest response.
+
+    A response that is left out keeps its row. All its tokens are masked, and its total is the mean of the group's
+    other totals, so that it does not move the group's mean.
+    """
 
     rewards: Tensor  # The score on each response's last token, minus any KL penalty on every token.
     mask: Tensor  # bool: the tokens that rejection sampling accepted
     group_size: int
     values: Tensor | None = None  # The critic's values, for `gae`.
     baselines: Tensor | None = None  # [groups]: the score of each prompt's greedy response, for `remax`
+    left_out: Tensor | None = None  # bool [groups, n]. None means that no response is.
+
+    @property
+    def counts(self) -> Tensor:
+        """The number of each group's responses that are not left out, as [groups, 1]."""
+        sizes = torch.full_like(self.totals[:, :1], self.group_size)
+        return sizes if self.left_out is None else sizes - self.left_out.sum(dim=1, keepdim=True)
 
     @property
     def totals(self) -> Tensor:
@@ -53,14 +64,15 @@ def grpo(inputs: AdvantageInput, config: AlgorithmConfig) -> Tensor:
     """Subtracts the group's mean reward, and by default divides by the group's standard deviation."""
     advantages = _minus_group_mean(inputs.totals)
     if config.norm_adv_by_std_in_grpo:
-        deviation = advantages.std(dim=1, keepdim=True) if inputs.group_size > 1 else 1
-        advantages = advantages / (deviation + config.std_epsilon)
+        variance = advantages.square().sum(dim=1, keepdim=True) / (inputs.counts - 1).clamp(min=1)
+        advantages = advantages / ((variance.sqrt() if inputs.group_size > 1 else 1) + config.std_epsilon)
     return inputs.spread(advantages)
 
 
 def rloo(inputs: AdvantageInput, config: AlgorithmConfig) -> Tensor:
     """Subtracts the mean reward of the group's other responses."""
-    return inputs.spread(_minus_group_mean(inputs.totals) * inputs.group_size / max(inputs.group_size - 1, 1))
+    counts = inputs.counts
+    return inputs.spread(_minus_group_mean(inputs.totals) * counts / (counts - 1).clamp(min=1))
 
 
 @Whitened

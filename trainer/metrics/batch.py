@@ -15,10 +15,9 @@ from trainer.metrics.mismatch import mismatch_metrics
 
 
 def batch_metrics(
-    rollouts: Sequence[Rollout], data: DataConfig, correction: RolloutCorrectionConfig | None, has_values: bool
+    samples: list[Sample], correction: RolloutCorrectionConfig | None, has_values: bool
 ) -> dict[str, float]:
-    """Describes a batch after the update. Without `correction`, the train-inference mismatch is left out."""
-    samples = samples_of(rollouts)
+    """Describes the samples that were trained on. Without `correction`, the train-inference mismatch is omitted."""
     loss_masks, accepted = [item.response.loss_mask for item in samples], [item.accepted_mask for item in samples]
     scores = [sample.reward.score for sample in samples]
     penalties = [0.0 if sample.kl_penalty is None else float(sample.kl_penalty.sum()) for sample in samples]
@@ -31,7 +30,6 @@ def batch_metrics(
         "actor/entropy": _token_stats([sample.entropy for sample in samples], loss_masks).mean,
         **_reward_metrics([sample.reward for sample in samples]),
         **(_value_metrics(samples, returns) if has_values and returns.count > 1 else {}),
-        **_length_metrics(rollouts, data),
     }
     if correction:
         trainer, engine = [item.old_log_probs for item in samples], [item.response.log_probs for item in samples]
@@ -62,14 +60,19 @@ def _value_metrics(samples: list[Sample], returns: RunningStats) -> dict[str, fl
     }
 
 
-def _length_metrics(rollouts: Sequence[Rollout], data: DataConfig) -> dict[str, float]:
+def length_metrics(rollouts: Sequence[Rollout], data: DataConfig) -> dict[str, float]:
+    """Describes the lengths of all that was generated for a batch, left-out responses included."""
     prompts = [len(rollout.prompt) for rollout in rollouts for _ in rollout.samples]
     responses = [len(sample.response) for sample in samples_of(rollouts)]
+    # `max_model_len` can cut a response earlier. As in verl, one that stops exactly at the limit counts too.
+    clipped = [
+        sample.response.truncated or len(sample.response) == data.max_response_length for sample in samples_of(rollouts)
+    ]
     return {
         **_mean_max_min("prompt_length", _stats(prompts)),
         "prompt_length/clip_ratio": prompts.count(data.max_prompt_length) / len(prompts),
         **_mean_max_min("response_length", _stats(responses)),
-        "response_length/clip_ratio": responses.count(data.max_response_length) / len(responses),
+        "response_length/clip_ratio": fmean(clipped),
         "perf/total_num_tokens": sum(prompts) + sum(responses),
     }
 

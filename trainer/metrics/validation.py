@@ -1,7 +1,9 @@
 """The validation metrics, under verl's names, with confidence intervals."""
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 from typing import Any, Self
@@ -20,18 +22,26 @@ class RowResult:
     where: str
     answer: Any
     outputs: list[str]
-    values: dict[str, list[float]]  # `reward`, each part of it and each detail, with one number for each response.
+    # `reward`, each part of it and each detail, for each response. None where a response lacks it, or is left out.
+    values: dict[str, list[float | None]]
     failed: bool  # Whether a reward failed on any of the responses.
 
     @classmethod
     def from_rollout(cls, rollout: Rollout) -> Self:
         row, rewards = rollout.row, [sample.reward for sample in rollout.samples]
-        values = defaultdict(list)
-        for reward in rewards:
-            for name, value in {**reward.details, **reward.parts}.items():
-                values[name].append(value)
+        numbers = [{} if reward.left_out else {**reward.components, "reward": reward.score} for reward in rewards]
+        names = dict.fromkeys([*itertools.chain(*numbers), "reward"])
+        values = {name: [response.get(name) for response in numbers] for name in names}
         texts, failed = [sample.text for sample in rollout.samples], any(reward.failed for reward in rewards)
-        return cls(row.set_name, row.number, row.where, row.answer, texts, {**values, "reward": rollout.scores}, failed)
+        return cls(row.set_name, row.number, row.where, row.answer, texts, values, failed)
+
+    @property
+    def left_out(self) -> int:
+        return self.values.get("reward", []).count(None)
+
+    def known(self, variable: str) -> list[float]:
+        """Returns the variable's value for each response that has one."""
+        return [value for value in self.values.get(variable, []) if value is not None]
 
 
 def validation_metrics(results: list[RowResult]) -> dict[str, float]:
@@ -44,7 +54,8 @@ def validation_metrics(results: list[RowResult]) -> dict[str, float]:
         k, variables = len(rows[0].outputs), dict.fromkeys(variable for row in rows for variable in row.values)
         core = "acc" if "acc" in variables else "reward"
         for variable in variables:
-            samples = [row.values[variable] for row in rows if variable in row.values]
+            if not (samples := [known for row in rows if (known := row.known(variable))]):
+                continue
             per_row = {f"mean@{k}": list(map(fmean, samples))}
             if variable == "acc" and k > 1:
                 per_row[f"pass@{k}"] = [float(max(values) >= 1) for values in samples]
@@ -54,6 +65,10 @@ def validation_metrics(results: list[RowResult]) -> dict[str, float]:
                 if variable == core:
                     metrics[f"val-aux/{path}/ci_low"], metrics[f"val-aux/{path}/ci_high"] = confidence_interval(values)
         metrics[f"val-aux/{name}/rows"] = len(rows)
+        metrics[f"val-aux/{name}/left_out"] = left_out = sum(row.left_out for row in rows)
+        if left_out:
+            filled = filter(None, (row.known(core) + [0.0] * row.left_out for row in rows))
+            metrics[f"val-aux/{name}/{core}/mean@{k}/left_out_as_zero"] = fmean(map(fmean, filled))
     return metrics
 
 
@@ -64,31 +79,46 @@ def shuffled_image_metrics(results: list[RowResult], shuffled: list[RowResult]) 
     for name in dict.fromkeys(result.set for result in shuffled):
         variable = "acc" if any("acc" in result.values for result in results if result.set == name) else "reward"
         pairs = [
-            (fmean(original.values[variable]), fmean(swapped.values[variable]))
+            (fmean(original.known(variable)), fmean(swapped.known(variable)))
             for swapped in shuffled
             if swapped.set == name
             and (original := originals.get((name, swapped.row)))
-            and variable in original.values.keys() & swapped.values.keys()
+            and original.known(variable)
+            and swapped.known(variable)
         ]
         if pairs:
             path = f"val-aux/{name}/{variable}/mean@{len(shuffled[0].outputs)}"
             gains = [before - after for before, after in pairs]
+            low, high = _normal_interval(gains)
+            if _are_fractions(itertools.chain(*pairs)):
+                low, high = max(low, -1.0), min(high, 1.0)
             metrics[f"{path}/shuffled_images"] = fmean(after for _, after in pairs)
             metrics[f"{path}/shuffled_images/rows"] = len(pairs)
             metrics[f"{path}/image_gain"] = fmean(gains)
-            metrics[f"{path}/image_gain/ci_low"], metrics[f"{path}/image_gain/ci_high"] = _normal_interval(gains)
+            metrics[f"{path}/image_gain/ci_low"], metrics[f"{path}/image_gain/ci_high"] = low, high
     return metrics
 
 
 def confidence_interval(values: list[float]) -> tuple[float, float]:
-    """Returns the 95% interval of the mean. Give it one value a row: the responses to a row are not independent."""
+    """Returns the 95% interval of the mean. Give it one value a row: the responses to a row are not independent.
+
+    If all values lie from 0 to 1, so does the interval.
+    """
+    low, high = _wilson_interval(values) if set(values) <= {0, 1} else _normal_interval(values)
+    return (max(low, 0.0), min(high, 1.0)) if _are_fractions(values) else (low, high)
+
+
+def _are_fractions(values: Iterable[float]) -> bool:
+    return all(0 <= value <= 1 for value in values)
+
+
+def _wilson_interval(values: list[float]) -> tuple[float, float]:
+    """Returns Wilson's interval for values of 0 and 1, which keeps its coverage when nearly all are the same."""
     count, mean = len(values), fmean(values)
-    if set(values) <= {0, 1}:  # Wilson's interval, which keeps its coverage near 0 and 1.
-        shrink = 1 + _Z**2 / count
-        centre = (mean + _Z**2 / (2 * count)) / shrink
-        half = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
-        return max(centre - half, 0.0), min(centre + half, 1.0)
-    return _normal_interval(values)
+    shrink = 1 + _Z**2 / count
+    centre = (mean + _Z**2 / (2 * count)) / shrink
+    half = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
+    return centre - half, centre + half
 
 
 def _normal_interval(values: list[float]) -> tuple[float, float]:

@@ -34,10 +34,13 @@ class RolloutDump:
                         "input": prompt_text,
                         "output": sample.text,
                         "gts": rollout.row.answer,
-                        "score": sample.reward.score,
+                        "score": sample.reward.reported_score,
                         "prompt_ids": prompt_ids,
                         "response_ids": sample.response.token_ids.tolist(),
                         "rollout_log_probs": sample.response.log_probs.tolist() if self.with_log_probs else None,
+                        "rewards": sample.reward.parts,
+                        "reward_details": sample.reward.details,
+                        "reasoning": sample.reward.reasoning,
                     }
                     # It is escaped to ASCII: models emit characters such as U+2028 that readers take for a line's end.
                     file.write(json.dumps(line, default=str) + "\n")

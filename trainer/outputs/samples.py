@@ -24,11 +24,11 @@ REPORTED_STEPS, REPORTED_GROUPS = 10, 3
 
 def pick_samples(rollouts: list[Rollout], count: int, data: DataConfig) -> list[TrackedSample]:
     """Picks up to `count` responses for the trackers: each group's first, then each group's second, and so on."""
-    rollouts = rollouts[:count]
-    thumbnails = [_thumbnails(rollout.row, data, "PNG") for rollout in rollouts]
-    indices = range(len(rollouts[0].samples) if rollouts else 0)
-    picks = itertools.islice(itertools.product(indices, zip(rollouts, thumbnails, strict=True)), count)
-    return [_tracked(rollout.row, rollout.samples[index], images) for index, (rollout, images) in picks]
+    groups = []
+    for rollout in [rollout.without_left_out() for rollout in rollouts if rollout.scores][:count]:
+        images = _thumbnails(rollout.row, data, "PNG")
+        groups.append([_tracked(rollout.row, sample, images) for sample in rollout.samples])
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*groups))))[:count]
 
 
 def groups_for_report(rollouts: list[Rollout], step: int, total_steps: int, data: DataConfig) -> list[dict[str, Any]]:
@@ -39,10 +39,18 @@ def groups_for_report(rollouts: list[Rollout], step: int, total_steps: int, data
     if step > 1 and step * REPORTED_STEPS // total_steps == (step - 1) * REPORTED_STEPS // total_steps:
         return []
     groups = []
-    for rollout in sorted(rollouts, key=lambda rollout: len(set(rollout.scores)) == 1)[:REPORTED_GROUPS]:
+    for rollout in sorted(rollouts, key=lambda rollout: len(set(rollout.scores)) <= 1)[:REPORTED_GROUPS]:
         samples = [_tracked(rollout.row, sample, []) for sample in rollout.samples]
         images = [base64.b64encode(image).decode() for image in _thumbnails(rollout.row, data, "JPEG")]
-        responses = [{"text": sample.response, "score": sample.score} for sample in samples]
+        responses = [
+            {
+                "text": sample.response,
+                "score": reward.reported_score,
+                "components": reward.components,
+                "reasoning": reward.reasoning,
+            }
+            for sample, reward in zip(samples, (sample.reward for sample in rollout.samples), strict=True)
+        ]
         group = {"row": rollout.row.number, "prompt": samples[0].prompt, "answer": samples[0].answer}
         groups.append(group | {"pictures": images, "responses": responses})
     return groups

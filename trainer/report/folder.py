@@ -136,7 +136,9 @@ class SavedRun:
         label, _, index = line["where"].rpartition(", row ")
         identity = (self.data[label], index, json.dumps(line["answer"], sort_keys=True)) if label in self.data else None
         means = {
-            name: fmean(map(_number, values)) for name in ("acc", "reward") if (values := line["values"].get(name))
+            name: fmean(values)
+            for name in ("acc", "reward")
+            if (values := [_number(value) for value in line["values"].get(name, ()) if value is not None])
         }
         scores = {name: mean for name, mean in means.items() if math.isfinite(mean)}
         return ValidatedRow(str(line["set"]), identity, scores, bool(line.get("failed")))

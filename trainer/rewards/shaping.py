@@ -17,4 +17,6 @@ def apply_overlong_penalty(samples: Iterable[Sample], config: RewardShapingConfi
         penalty = min(0.0, -buffer.penalty_factor * (len(sample.response) - free_length) / buffer.len)
         logged = {"overlong_reward": penalty, "overlong": float(penalty < 0)} if buffer.log else {}
         reward = sample.reward
-        sample.reward = replace(reward, score=reward.score + penalty, details={**reward.details, **logged})
+        sample.reward = replace(
+            reward, score=reward.score + penalty, score_before_penalty=reward.score, details=reward.details | logged
+        )

@@ -1,6 +1,7 @@
 """The stages from scores to advantages: the KL penalty, rejection sampling and the estimator."""
 
 from collections.abc import Sequence
+from statistics import mean
 
 import numpy as np
 import torch
@@ -52,11 +53,15 @@ def apply_rejection(rollouts: Sequence[Rollout], config: RolloutCorrectionConfig
 
 
 def compute_advantages(rollouts: Sequence[Rollout], config: AlgorithmConfig, has_values: bool) -> None:
-    """Sets each sample's `advantages` and `returns`.
+    """Sets each sample's `advantages` and `returns`. A left-out sample affects no other, and is masked whole.
 
     A built-in estimator is run on a few groups at a time, so that the whole batch is never padded.
     """
     estimator = find_estimator(config.adv_estimator)
+    rollouts = [rollout for rollout in rollouts if rollout.scores]
+    for sample in samples_of(rollouts):
+        if sample.reward.left_out:
+            sample.accepted_mask = np.zeros_like(sample.accepted_mask)
     if config.adv_estimator not in BUILT_IN:
         _estimate(estimator, rollouts, config, has_values, torch.float32)
         return
@@ -76,12 +81,14 @@ def _estimate(
 ) -> None:
     """Pads whole groups, calls the estimator, and stores its results. The advantages are stored in `dtype`."""
     samples, baselines = samples_of(rollouts), [rollout.baseline for rollout in rollouts]
+    left_out = torch.tensor([[sample.reward.left_out for sample in rollout.samples] for rollout in rollouts])
     inputs = AdvantageInput(
-        rewards=_token_rewards(samples),
+        rewards=_token_rewards(samples, left_out),
         mask=pad([sample.accepted_mask for sample in samples]),
         group_size=len(rollouts[0].samples),
         values=pad([sample.values for sample in samples]).double() if has_values else None,
         baselines=None if None in baselines else torch.tensor(baselines, dtype=torch.float64),
+        left_out=left_out,
     )
     advantages, returns = estimate(estimator, inputs, config)
     lengths = [len(sample.response) for sample in samples]
@@ -91,13 +98,21 @@ def _estimate(
         sample.advantages, sample.returns = sample_advantages, sample_returns
 
 
-def _token_rewards(samples: list[Sample]) -> Tensor:
-    """Returns float64 [responses, longest]: each score on its response's last token, minus any KL penalty."""
+def _token_rewards(samples: list[Sample], left_out: Tensor) -> Tensor:
+    """Returns float64 [responses, longest]: each score on its response's last token, minus any KL penalty.
+
+    A left-out response gets the mean total of its group's others. `left_out` is bool [groups, n].
+    """
     rewards = np.zeros((len(samples), max(len(sample.response) for sample in samples)))
     for per_token, sample in zip(rewards, samples, strict=True):
         per_token[len(sample.response) - 1] = sample.reward.score
         if sample.kl_penalty is not None:
             per_token[: len(sample.response)] -= sample.kl_penalty
+    for group, is_left_out in zip(rewards.reshape(*left_out.shape, -1), left_out.numpy(), strict=True):
+        if is_left_out.any():
+            group[is_left_out] = 0
+            # This mean is exact, so a tie stays one.
+            group[is_left_out, 0] = mean(group[~is_left_out].sum(axis=1).tolist())
     return torch.from_numpy(rewards)
 
 

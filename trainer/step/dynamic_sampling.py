@@ -7,7 +7,7 @@ from statistics import fmean
 
 from conf.algorithm_schema import FilterGroupsConfig
 from conf.errors import RunFailure
-from trainer.experience import Rollout, samples_of
+from trainer.experience import Reward, Rollout
 from trainer.metrics.step import StepMetrics
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ MAX_EMPTY_ROUNDS = 10
 # A run whose filter keeps nothing in its first steps would never learn. Later it means that the rows are mastered.
 MAX_FIRST_EMPTY_STEPS = 5
 
-_SCORE_NAMES = (None, "reward", "score", "seq_reward")
+_SCORE_NAMES = (None, "reward", "score", "seq_reward", "seq_final_reward")
 
 
 class GroupFilter:
@@ -42,8 +42,8 @@ class GroupFilter:
             empty_rounds = 0 if untied else empty_rounds + 1
             metrics.count("train/num_gen_batches", 1)
             metrics.count("train/discarded_groups", len(rollouts) - len(untied))
-            if rollouts:  # Every row may have been skipped.
-                metrics.add("train/unfiltered_score/mean", fmean(item.reward.score for item in samples_of(rollouts)))
+            if scores := [score for rollout in rollouts for score in rollout.scores]:
+                metrics.add("train/unfiltered_score/mean", fmean(scores))
             if len(kept) >= self.batch_size:
                 break
             if number == limit or (limit <= 0 and empty_rounds == MAX_EMPTY_ROUNDS):
@@ -66,17 +66,26 @@ class GroupFilter:
             )
 
 
-def is_tied(rollout: Rollout, metric: str | None) -> bool:
-    """Returns whether all responses in the group have the same value of `metric`. False for a single response."""
-    rewards = [sample.reward for sample in rollout.samples]
-    values = [
-        reward.score if metric in _SCORE_NAMES else reward.details.get(str(metric), 0.0 if reward.failed else None)
-        for reward in rewards
-    ]
+def is_tied(rollout: Rollout, metric: str | None = "reward") -> bool:
+    """Returns whether no two of the group's responses differ in `metric`, not counting those that are left out.
+
+    It is False if only one response was generated.
+    """
+    rewards = [sample.reward for sample in rollout.without_left_out().samples]
+    values = {_value(reward, metric) for reward in rewards}
     if None in values:
-        known = ", ".join(["reward", *rewards[0].details])
+        known = ", ".join(["reward", "score", *rewards[0].components])
         raise RunFailure(
             f"The reward gave no {metric} for {rollout.row.where}. "
             f"Set algorithm.filter_groups.metric to one of {known}."
         )
-    return len(values) > 1 and len(set(values)) == 1
+    return len(rollout.samples) > 1 and len(values) <= 1
+
+
+def _value(reward: Reward, metric: str | None) -> float | None:
+    """Returns the number that `algorithm.filter_groups.metric` names, or None if the reward has no such number."""
+    if metric == "score" and reward.score_before_penalty is not None:
+        return reward.score_before_penalty
+    if metric in _SCORE_NAMES:
+        return reward.score
+    return reward.components.get(str(metric), 0.0 if reward.failed else None)

@@ -73,9 +73,9 @@ class LogProbCheck:
 
     def after_update(self, rollouts: Sequence[Rollout], step: int) -> None:
         """Compares the step's own rollouts, if they allow it. It runs before the step's weights can be saved."""
-        if self.needs_probe:
+        rollouts = [rollout for rollout in rollouts[: self.groups_compared] if rollout.samples]
+        if self.needs_probe or not rollouts:
             return
-        rollouts = rollouts[: self.groups_compared]
         if self.warning_threshold is None:
             self._first_check(rollouts, step)
         elif (mean := sum(map(_difference, rollouts)) / sum(map(_tokens, rollouts))) > self.warning_threshold:

@@ -5,9 +5,9 @@ from typing import Any
 
 from trainer.algorithms.kl import KLController
 from trainer.checkpoints.store import Checkpoint
-from trainer.experience import Rollout, groups_of
+from trainer.experience import Rollout, groups_of, samples_of
 from trainer.job import Job
-from trainer.metrics.batch import batch_metrics
+from trainer.metrics.batch import batch_metrics, length_metrics
 from trainer.metrics.flops import FlopCount
 from trainer.metrics.step import StepMetrics
 from trainer.outputs.dumps import RolloutDump
@@ -83,26 +83,32 @@ class PPOStep:
 
         # 6: advantages.
         wait_for_rewards()
-        self.dump.write(step, rollouts)
         if plan.computes_baselines:
             wait_for_baselines()
+        self.dump.write(step, rollouts)
+        metrics.add_all(length_metrics(rollouts, self.data))
+        scored = [rollout.without_left_out() for rollout in rollouts]
+        if not samples_of(scored):  # Even on a zero gradient, the optimizer's momentum would move the weights.
+            metrics.add("actor/grad_norm", 0.0)
+            self.collector.wait_for_next_rollout(metrics)
+            return rollouts
         if plan.applies_kl_penalty:
-            apply_kl_penalty(rollouts, self.kl_controller, config.rollout_correction, metrics)
+            apply_kl_penalty(scored, self.kl_controller, config.rollout_correction, metrics)
         if plan.applies_rejection:
-            apply_rejection(rollouts, config.rollout_correction)
+            apply_rejection(scored, config.rollout_correction)
         with metrics.timer("adv"):
             compute_advantages(rollouts, config, plan.uses_critic)
 
         # 7: updates.
         if plan.uses_critic:
-            self.update_critic(rollouts, step, metrics)
+            self.update_critic(scored, step, metrics)
         if plan.updates_actor:
-            self.update_actor(rollouts, step, plan, metrics)
+            self.update_actor(scored, step, plan, metrics)
 
         # 8: checks and metrics.
-        self.log_prob_check.after_update(rollouts, step)
+        self.log_prob_check.after_update(scored, step)
         correction = config.rollout_correction if self.logs_mismatch else None
-        metrics.add_all(batch_metrics(rollouts, self.data, correction, plan.uses_critic))
+        metrics.add_all(batch_metrics(samples_of(scored), correction, plan.uses_critic))
         self.collector.wait_for_next_rollout(metrics)
         return rollouts
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from trainer.data.rows import Row
@@ -17,7 +18,7 @@ from trainer.roles.data_loader import RowFailure
 from trainer.roles.reward_group import RewardWorkerGroup
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.worker_groups import Roles
-from trainer.step.dynamic_sampling import GroupFilter
+from trainer.step.dynamic_sampling import GroupFilter, is_tied
 from trainer.step.pending_rollout import load_responses, save_responses
 from trainer.step.prompts import PromptPrefetcher
 from trainer.step.sampling_params import training_sampling
@@ -78,7 +79,7 @@ class RolloutCollector:
 
         def scored_round(number: int) -> list[Rollout]:
             rollouts = self._generate(step, number, metrics)
-            self._submit_rewards(rollouts, step, metrics)()
+            self._score_round(rollouts, step, metrics)()
             return rollouts
 
         if self.group_filter.config.enable:
@@ -87,12 +88,15 @@ class RolloutCollector:
             wait_for_rewards: Pending[None] = _already_scored
         else:
             rollouts = self._generate(step, 1, metrics)
-            wait_for_rewards = self._submit_rewards(rollouts, step, metrics)
+            wait_for_rewards = self._score_round(rollouts, step, metrics)
         metrics.count("training/epoch", self.prompts.sampler.epoch)
         return rollouts, wait_for_rewards
 
     def submit_baselines(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
-        """Generates ReMax's greedy response to each prompt. The returned function sets its score as `baseline`."""
+        """Generates ReMax's greedy response to each prompt. The returned function sets its score as `baseline`.
+
+        If a greedy response is left out, so is its whole group, which then has nothing to be compared with.
+        """
         with metrics.timer("gen_max"):
             sampling = replace(self._sampling(step, 1), n=1, temperature=0.0)
             groups = self.engine.generate([rollout.prompt for rollout in rollouts], sampling)
@@ -102,7 +106,11 @@ class RolloutCollector:
         def set_baselines() -> None:
             wait_for_rewards()
             for rollout, greedy_rollout in zip(rollouts, greedy, strict=True):
-                (rollout.baseline,) = greedy_rollout.scores
+                rollout.baseline = greedy_rollout.samples[0].reward.reported_score
+                if rollout.baseline is None:
+                    metrics.count("rewards/left_out", len(rollout.scores))
+                    for sample in rollout.samples:
+                        sample.reward = replace(sample.reward, left_out=True)
 
         return set_baselines
 
@@ -162,6 +170,18 @@ class RolloutCollector:
             position = self.prompts.sampler.position()
             rows, prompts = self.prompts.draw(prefetch=step < self.total_steps)
             return PendingRollout(position, rows, self.engine.submit(prompts, self._sampling(step, round_number)))
+
+    def _score_round(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
+        """Starts scoring one round's rollouts. The returned function waits, and counts what carries no signal."""
+        wait_for_rewards = self._submit_rewards(rollouts, step, metrics)
+
+        def wait() -> None:
+            wait_for_rewards()
+            metrics.count("rewards/left_out", sum(sample.reward.left_out for sample in samples_of(rollouts)))
+            if ties := [is_tied(rollout) for rollout in rollouts if rollout.scores]:
+                metrics.add("rewards/tied_group_ratio", fmean(ties))
+
+        return wait
 
     def _submit_rewards(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
         with metrics.timer("reward"):

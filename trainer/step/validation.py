@@ -61,6 +61,12 @@ class Validator:
             logged += [rollout for index, rollout in enumerate(rollouts, len(results)) if index in logged_indices]
             results += map(RowResult.from_rollout, rollouts)
         metrics.add_all(validation_metrics(results))
+        if left_out := sum(result.left_out for result in results):
+            log.warning(
+                "Validation at step %d leaves out %d of %d responses, on which a reward failed. Its means are over the "
+                "others and may be too high; the metrics that end in left_out_as_zero count them as 0.",
+                *(step, left_out, len(results) * self.sampling.n),
+            )
         if self.shuffles_images:
             images_from = self._shuffle_images({result.where for result in results})
             batches = self._scored_batches(step, sorted(images_from), images_from)

@@ -28,7 +28,10 @@ def test_what_a_run_leaves(train, capsys):
         (role, 0, os.getpid()) for role in ("rollout", "actor", "ref", "reward")
     ]
     lines, record = run.rollouts(2), run.metrics[1]
-    assert " ".join(lines[0]) == "step row group input output gts score prompt_ids response_ids rollout_log_probs"
+    assert " ".join(lines[0]) == (
+        "step row group input output gts score prompt_ids response_ids rollout_log_probs "
+        "rewards reward_details reasoning"
+    )
     assert (lines[0]["step"], lines[0]["gts"]) == (2, "7")
     assert record["critic/score/max"] == max(line["score"] for line in lines)
     assert record["response_length/mean"] == sum(len(line["response_ids"]) for line in lines) / 12

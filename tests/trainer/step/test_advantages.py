@@ -53,6 +53,54 @@ def test_a_users_estimator_gets_the_whole_batch_padded(tmp_path, monkeypatch):
         np.testing.assert_allclose(sample.advantages, centred * sample.accepted_mask, rtol=1e-6)
 
 
+# The groups lose none, their first, their last, two of their three, all and none of their responses.
+LEFT_OUT = {3, 8, 9, 11, 12, 13, 14}
+
+
+def with_some_left_out(plain):
+    """Returns the product's rollouts, and the plain samples that remain."""
+    rollouts = as_rollouts(plain)
+    for index in LEFT_OUT:
+        samples_of(rollouts)[index].reward = Reward(1000.0, left_out=True)
+    return rollouts, [sample | {"generated": N} for index, sample in enumerate(plain) if index not in LEFT_OUT]
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("bucket_size", [1, 10**6])
+def test_each_estimator_equals_the_formula_on_the_batch_without_its_left_out_responses(name, bucket_size, monkeypatch):
+    monkeypatch.setattr("trainer.algorithms.padding.BUCKET_SIZE", bucket_size)
+    rollouts, expected = with_some_left_out(random_samples(seed=0, groups=6, n=N))
+    compute_advantages(rollouts, AlgorithmConfig(adv_estimator=name, gamma=0.9, lam=0.7), has_values=name == "gae")
+    formulas.fill_advantages(formulas.Settings(estimator=name, gamma=0.9, lam=0.7), expected)
+    for sample, plain in zip(samples_of(map(Rollout.without_left_out, rollouts)), expected, strict=True):
+        np.testing.assert_allclose(sample.advantages, plain["advantages"], rtol=1e-6, atol=1e-9)
+        np.testing.assert_allclose(sample.returns, plain["returns"], rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+@pytest.mark.parametrize("scores", [[0.9, None], [None, 0.1, 0.1, 0.1], [1 / 3, None, None, 1 / 3], [1, 1, None]])
+def test_equal_scores_beside_left_out_responses_give_exactly_zero(name, scores):
+    samples = [Sample(Response.sampled([0, 0], [0.0, 0.0], ())) for _ in scores]
+    for sample, score in zip(samples, scores, strict=True):
+        sample.reward = Reward(score or 0.0, left_out=score is None)
+    compute_advantages([Rollout(None, None, samples)], AlgorithmConfig(adv_estimator=name), has_values=False)
+    assert [sample.advantages.tolist() for sample in samples] == [[0, 0]] * len(scores)
+
+
+def test_a_users_estimator_sees_a_left_out_response_masked_and_at_its_groups_mean(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def centred(inputs, config):\n"
+        "    assert inputs.totals.shape == (5, inputs.group_size) and inputs.counts[:, 0].tolist() == [3, 2, 2, 1, 3]\n"
+        "    assert not inputs.mask[inputs.left_out.flatten()].any()\n"
+        "    return inputs.spread(inputs.totals - inputs.totals.mean(dim=1, keepdim=True))\n"
+    )
+    rollouts, expected = with_some_left_out(random_samples(seed=0, groups=6, n=N))
+    compute_advantages(rollouts, AlgorithmConfig(adv_estimator=f"{tmp_path}/mine.py:centred"), has_values=False)
+    formulas.fill_advantages(formulas.Settings(divide_by_deviation=False), expected)
+    for sample, plain in zip(samples_of(map(Rollout.without_left_out, rollouts)), expected, strict=True):
+        np.testing.assert_allclose(sample.advantages, plain["advantages"], rtol=1e-6, atol=1e-9)
+
+
 def test_a_field_that_no_stage_has_filled_is_an_error_and_not_zeros():
     with pytest.raises(AttributeError, match="old_log_probs"):
         _ = Sample(Response.sampled([0], [0.0], ())).old_log_probs

@@ -73,7 +73,7 @@ def test_a_later_step_in_which_everything_ties_makes_no_update(train, dapo):
 
 def test_a_filter_metric_that_the_reward_lacks(train, dapo, capsys):
     train({**dapo("tied", "tied"), f"{FILTER}.metric": "acc"}, status=1)
-    assert "one of reward, checksum" in capsys.readouterr().err
+    assert "one of reward, score, checksum" in capsys.readouterr().err
 
 
 @pytest.mark.slow

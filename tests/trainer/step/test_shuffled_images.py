@@ -53,5 +53,5 @@ def test_the_gain_is_paired_over_the_rows_that_were_shuffled():
     metrics = shuffled_image_metrics(results({0: 1, 1: 1, 2: 0, 3: 1, 4: 0}), results({3: 0, 2: 0, 1: 1, 0: 0}))
     half = 1.959964 * (1 / 3) ** 0.5 / 2
     expected = {"shuffled_images": 0.25, "shuffled_images/rows": 4, "image_gain": 0.5}
-    expected |= {"image_gain/ci_low": 0.5 - half, "image_gain/ci_high": 0.5 + half}
+    expected |= {"image_gain/ci_low": 0.5 - half, "image_gain/ci_high": 1}  # No gain in accuracy exceeds 1.
     assert metrics == pytest.approx({f"val-aux/set/acc/mean@1/{name}": value for name, value in expected.items()})

@@ -45,10 +45,10 @@ class DataConfig(Section):
     )
     require_answer: bool = setting(True, "Treat a row without an answer as a bad row.")
     system_prompt: str | None = setting(
-        None, "System prompt for rows that have no system message, as text or as a `.txt` file."
+        None, "System prompt for rows that have no system message, as text or as the path of a file."
     )
     prompt_template: str | None = setting(
-        None, "Template for prompts that are plain strings. `{prompt}` is replaced by the row's text."
+        None, "Template for each prompt's last user message. `{prompt}` is replaced by the message's text."
     )
     apply_chat_template_kwargs: dict[str, Any] = setting(
         {}, "Variables for the chat template, such as `enable_thinking`."
@@ -72,6 +72,12 @@ class DataConfig(Section):
     return_raw_chat: bool = setting(True, "No effect: every engine is given token ids.")
     trust_remote_code: bool = setting(False, NO_REMOTE_CODE)
     skip_bad_rows: bool = setting(False, "Drop and count bad rows instead of refusing the job.")
+    max_skipped_ratio: float = setting(
+        0.5,
+        "Under `skip_bad_rows`, the run ends when more than this share of the latest rows turn out bad.",
+        at_least=0,
+        at_most=1,
+    )
     shuffle: bool = setting(True, "Draw the rows in a new order each epoch.")
     dataloader_num_workers: int = setting(
         8, "Threads per rank that preprocess the next batch in advance. 0 turns prefetching off.", at_least=0

@@ -14,28 +14,28 @@ from tests.support import scores
 from tests.support.formulas import Settings
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT
 from tests.support.samples import RECORDS, write_checkpoint
-from trainer.data.sources import Source
+from trainer.data.shards import Shard, Source
 
 DENSE, MOE = "tiny_qwen3vl", "tiny_qwen3vl_moe"
 # The limit on the mean difference from the oracle's log-probs. The half-precision tests use the same one.
 LOG_PROB_BOUND = 0.1
 
 
-class RowsInMemory(Source):
-    """A data source that holds its rows in memory. Reading a file would need PyArrow, which the machine may lack."""
+class RowsInMemory(Shard):
+    """A shard that holds its rows in memory. Reading a file would need PyArrow, which the machine may lack."""
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.batches)
 
     def record(self, index: int) -> dict[str, Any]:
-        return copy.deepcopy(self.table[index])  # The reader modifies the record.
+        return copy.deepcopy(self.batches[index])  # The reader modifies the record.
 
 
 @contextlib.contextmanager
 def tiny_job(machine: Machine, folder: Path, family: str) -> Iterator[dict[str, Any]]:
     """Writes a tiny model to `folder / "model"`, and yields the settings of a job on it that match the oracle's."""
     write_checkpoint(folder / "model", family)
-    rows, oracle = RowsInMemory("rows", str(folder), "rows", RECORDS), Settings()
+    rows, oracle = Source("rows", "rows", [RowsInMemory(RECORDS, (str(folder),))]), Settings()
     with mock.patch("trainer.data.selection.open_source", return_value=rows):
         yield {
             "device": machine.pick("gpu", "cpu"),

@@ -4,8 +4,11 @@ import json
 
 import numpy as np
 
+from conf.data_schema import DataConfig
 from tests.support.configs import compose_quickly
 from tests.support.runs import as_arguments
+from trainer.data.rows import RowReader
+from trainer.data.selection import open_selections
 from trainer.plan.check import check_job
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import run_settings
@@ -62,3 +65,11 @@ class Pool:
     def failures(self):
         counts = self.aggregator.take_counts()
         return {name.split("/")[-1]: count for name, count in counts.items() if count and "rewards/failures" in name}
+
+
+def read_rows(entry, **settings):
+    """The rows of one entry of `data.train_files`, read without a model."""
+    config = DataConfig(train_files=[str(entry)], val_files=[], **settings)
+    (selection,), _ = open_selections(config, with_training=True)
+    reader = RowReader(config, lambda size, options: size)
+    return [reader.read(selection.source, index, index, None, selection.source_name) for index in selection.indices]

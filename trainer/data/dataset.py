@@ -1,6 +1,7 @@
 """The training or validation dataset: the rows of a list of files, each checked before training starts."""
 
 import bisect
+import functools
 import itertools
 import logging
 from dataclasses import replace
@@ -32,17 +33,21 @@ class Dataset:
 
     def __init__(self, selections: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
         self.config = config
-        self.reader = RowReader(config, encoder.box_extent)
+        self.reader = RowReader(config, encoder.resizer.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
         self.columns: set[str] = set()
         self.prompt_lengths = np.zeros(0, dtype=int)  # [rows], in tokens.
-        self.has_videos = self.has_images = False
+        self.has_videos = self.has_images = self.has_sized_images = False
+        self.rows_with_images = self.rows_with_videos = 0
+        self._warnings: dict[str, tuple[int, str]] = {}  # For each, the number of rows and the first one.
         self._problems: list[str] = []
         self.selections = [
             self._drop_unusable(selection, LengthCache(selection.source, encoder)) for selection in selections
         ]
         if self._problems:
             raise self._config_error()
+        for warning, (count, first) in itertools.islice(self._warnings.items(), MAX_PROBLEMS_SHOWN):
+            log.warning("%s Rows like this: %d. The first is %s.", warning, count, first)
         self._starts = [0, *itertools.accumulate(len(selection.indices) for selection in self.selections)]
 
     def __len__(self) -> int:
@@ -54,6 +59,11 @@ class Dataset:
     @property
     def longest_prompt(self) -> int:
         return int(self.prompt_lengths.max(initial=0))
+
+    @functools.cached_property
+    def distinct_rows(self) -> int:
+        """The number of rows, without the repeats that `#N` or naming a file twice makes."""
+        return sum({part.source.label: len(np.unique(part.indices)) for part in self.selections}.values())
 
     def where(self, position: int) -> str:
         """Returns the file and index of the row at `position`, for messages."""
@@ -73,32 +83,43 @@ class Dataset:
     def _drop_unusable(self, selection: FileSelection, lengths: LengthCache) -> FileSelection:
         """Returns the selection without its bad and overlong rows, and records the other rows' prompt lengths."""
         usable_lengths, distinct = np.zeros(len(selection.source), dtype=int), np.unique(selection.indices)
+        media = np.zeros((len(selection.source), 2), dtype=bool)  # [rows, 2]: whether each has images, and videos.
         starts = range(0, len(distinct), CHUNK_SIZE)
         progress_bar = tqdm(starts, "Checking rows", unit_scale=CHUNK_SIZE, leave=False, disable=None)
         try:
             for start in progress_bar:
                 chunk = distinct[start : start + CHUNK_SIZE].tolist()
-                readable = [index for index in chunk if self._request_length(selection, index, lengths)]
+                readable = []
+                for index in chunk:
+                    if row := self._request_length(selection, index, lengths):
+                        readable.append(index)
+                        media[index] = bool(row.images), bool(row.videos)
                 for index, length in zip(readable, lengths.lengths(readable), strict=True):
                     usable_lengths[index] = length if self._fits(length, selection, index) else 0
         finally:
             lengths.save()
         kept = selection.indices[usable_lengths[selection.indices] > 0]
         self.prompt_lengths = np.concatenate([self.prompt_lengths, usable_lengths[kept]])
+        self.rows_with_images += int(media[kept, 0].sum())
+        self.rows_with_videos += int(media[kept, 1].sum())
         return replace(selection, indices=kept)
 
-    def _request_length(self, selection: FileSelection, index: int, lengths: LengthCache) -> bool:
-        """Reads a row, notes its columns and media, and queues it for measuring. Returns False for a bad row."""
+    def _request_length(self, selection: FileSelection, index: int, lengths: LengthCache) -> Row | None:
+        """Reads a row, notes its columns and media, and queues it for measuring. Returns None for a bad row."""
         try:
             row = self._read(selection, index)
             lengths.request(index, row)
         except BadRow as error:
             self._note_bad(f"{where(selection.source, index)}: {error}")
-            return False
+            return None
         self.columns.update(row.columns, row.extra_info, row.media_columns)
         self.has_videos |= bool(row.videos)
         self.has_images |= bool(row.images or row.videos)
-        return True
+        self.has_sized_images |= any(options.sets_size for options in row.image_options)
+        for warning in dict.fromkeys(row.warnings):
+            count, first = self._warnings.get(warning, (0, row.where))
+            self._warnings[warning] = count + 1, first
+        return row
 
     def _fits(self, length: int, selection: FileSelection, index: int) -> bool:
         """Returns whether a prompt is within `data.max_prompt_length`, and records it as overlong if not."""
@@ -132,6 +153,14 @@ class Dataset:
         can_skip = self.dropped["bad"] and not self.config.skip_bad_rows
         fix = "Fix or remove them" + (", or set data.skip_bad_rows=true" if can_skip else "")
         return ConfigError("\n  ".join([f"Some rows cannot be used. {fix}. Rows count from 0.", *self._problems]))
+
+
+def media_summary(*datasets: Dataset) -> str:
+    """Says how many rows of each dataset have images, and how many have videos if any do."""
+    datasets = tuple(filter(len, datasets))
+    images = " and ".join(str(dataset.rows_with_images) for dataset in datasets)
+    videos = " and ".join(str(dataset.rows_with_videos) for dataset in datasets)
+    return f"{images} with images" + f"; {videos} with videos" * any(dataset.rows_with_videos for dataset in datasets)
 
 
 class PromptStats(NamedTuple):

@@ -1,72 +1,61 @@
-"""Recognises the row formats of verl, EasyR1, slime and ms-swift by their columns."""
+"""Recognises the row formats of verl, EasyR1, slime, ms-swift, LLaVA and Alpaca by their columns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer.data.errors import BadRow
+from trainer.data.cells import is_blank, parse_nested
 
-Message = tuple[str, str]  # Role and text.
-
-SWIFT_COLUMNS = ("messages", "conversations")
-# Each tuple starts with the default of its config key, such as `data.prompt_key`.
-PROMPT_COLUMNS = ("prompt", *SWIFT_COLUMNS, "problem", "question", "input")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+SWIFT_COLUMNS = (*CHAT_COLUMNS, "query", "instruction")
+# Each of these three starts with the default of its config key, such as `data.prompt_key`.
+PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS, "problem", "question", "query", "instruction", "input")
 IMAGE_COLUMNS = ("images", "image")
 VIDEO_COLUMNS = ("videos", "video")
-_ROLES = {"human": "user", "gpt": "assistant"}
+SYSTEM_COLUMNS = ("system", "system_prompt")
+_OTHER_ANSWER_COLUMNS = ("label", "ground_truth", "answers", "answer_key", "target", "targets", "response", "output")
 
 
-def find_column(record: dict[str, Any], key: str, usual_columns: tuple[str, ...]) -> str | None:
-    """Returns the name of the column to read, or None if the record has no value in it.
+class Columns:
+    """Looks up a record's columns by name. An exact match comes first; then case and surrounding spaces are ignored."""
 
-    If `key` is the default, `usual_columns[0]`, all of `usual_columns` are tried in order. Otherwise only `key` is
-    tried.
-    """
-    for name in usual_columns if key == usual_columns[0] else (key,):
-        if record.get(name) is not None:
-            return name
-    return None
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record = record
+        self._folded = {folded: name for name in record if (folded := name.strip().lower()) != name}
+
+    def find(self, *names: str) -> str | None:
+        """Returns the record's own spelling of the first of these columns that has a value."""
+        spellings = [*names, *(self._folded.get(name.lower(), name.lower()) for name in names)]
+        return next((name for name in spellings if not is_blank(self.record.get(name))), None)
+
+    def value(self, *names: str) -> Any:
+        column = self.find(*names)
+        return None if column is None else self.record[column]
+
+    def named_by(self, key: str, usual_columns: tuple[str, ...]) -> str | None:
+        """Returns the column that a config key names. At the key's default, all of `usual_columns` are tried."""
+        return self.find(*usual_columns) if key == usual_columns[0] else self.find(key)
 
 
-def find_answer(record: dict[str, Any], answer_key: str | None) -> tuple[dict[str, Any], str] | None:
-    """Returns the dictionary that holds the record's answer and its key there, or None if there is no answer."""
+class AnswerCell(NamedTuple):
+    """Where a record's answer is."""
+
+    holder: dict[str, Any]  # The record, or the struct in it that has the answer.
+    name: str
+    path: str  # The dotted name from the record.
+
+
+def find_answer(record: dict[str, Any], answer_key: str | None) -> AnswerCell | None:
+    """Returns the place of the record's answer, which may be blank. A struct on the way is parsed if it is text."""
     # Where a row has both, ms-swift's rewards read `solution`; elsewhere that is the working and not the answer.
-    plain = ("solution", "answer") if any(name in record for name in SWIFT_COLUMNS) else ("answer", "solution")
-    for dotted in [answer_key] if answer_key else ("reward_model.ground_truth", *plain, "label"):
-        *parents, name = [dotted] if dotted in record else dotted.split(".")
+    plain = ("solution", "answer") if any(name in record for name in CHAT_COLUMNS) else ("answer", "solution")
+    folded = {name.strip().lower(): name for name in record}
+    for dotted in [answer_key] if answer_key else ("reward_model.ground_truth", *plain, *_OTHER_ANSWER_COLUMNS):
+        path = [dotted] if dotted in record or dotted.lower() in folded else dotted.split(".")
+        path[0] = path[0] if path[0] in record else folded.get(path[0].lower(), path[0])
         holder: Any = record
-        for parent in parents:
+        for parent in path[:-1]:
+            if isinstance(holder, dict) and parent in holder:
+                holder[parent] = parse_nested(holder[parent])
             holder = holder.get(parent) if isinstance(holder, dict) else None
-        if isinstance(holder, dict) and holder.get(name) is not None:
-            return holder, name
+        if isinstance(holder, dict) and holder.get(path[-1]) is not None:
+            return AnswerCell(holder, path[-1], ".".join(path))
     return None
-
-
-def read_messages(cell: Any) -> tuple[list[Message], dict[str, list[Any]]]:
-    """Returns a chat's messages, and the images and videos that their content parts refer to, by kind.
-
-    In the messages' text, each image or video part becomes an `<image>` or `<video>` placeholder.
-    """
-    if not isinstance(cell, list) or not cell or not all(isinstance(message, dict) for message in cell):
-        raise BadRow("the prompt is neither text nor a list of messages")
-    messages = []
-    inline: dict[str, list[Any]] = {"image": [], "video": []}
-    for message in cell:
-        role = message.get("role") or message.get("from")
-        content = message["content"] if message.get("content") is not None else message.get("value")
-        if isinstance(content, list):
-            content = "".join(_part_text(part, inline) for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise BadRow("a message lacks its role or its text")
-        messages.append((_ROLES.get(role, role), content))
-    return messages, inline
-
-
-def _part_text(part: Any, inline: dict[str, list[Any]]) -> str:
-    """Returns a content part's text or placeholder, and adds any media that it names to `inline`."""
-    kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    if kind not in inline:
-        raise BadRow("a part of a message is not text, an image or a video")
-    if reference := part.get(part["type"]) or part.get("url") or part.get("path"):
-        inline[kind].append({"video": reference, "fps": part["fps"]} if part.get("fps") else reference)
-    return f"<{kind}>"

@@ -4,26 +4,31 @@ Arrow's JSON reader would give each column one type, turning 3 into 3.0 and "202
 and failing on answers that are numbers in some rows and text in others.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
+from typing import TextIO
+
+from trainer.data.cells import MAX_DEPTH
 
 _SEPARATOR = re.compile(r"\s*([,\]]?)\s*")
 
 
-def json_rows(path: str) -> Iterator[tuple[int | None, str]]:
+def json_rows(file: TextIO) -> Iterator[tuple[int | None, str]]:
     """Yields each row's line number (None in a JSON array) and its text.
 
     JSON Lines are not parsed here, so that a malformed line fails only its own row.
     """
-    with open(path, encoding="utf-8-sig") as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-        file.seek(0)
-        if is_array:
-            yield from ((None, text) for text in _array_items(file.read()))
+    # Files that were joined with `cat` have a byte-order mark on later lines too.
+    lines = ((number, text) for number, line in enumerate(file, 1) if (text := line.strip("\ufeff \t\n")))
+    for number, text in lines:
+        if "\0" in text[:2]:
+            raise UnicodeError("it is not UTF-8 text")
+        if text.startswith("["):
+            yield from ((None, item) for item in _array_items("\n" * (number - 1) + text + "\n" + file.read()))
         else:
-            # Files that were joined with `cat` have a byte-order mark on later lines too.
-            yield from ((number, text) for number, line in enumerate(file, 1) if (text := line.strip("\ufeff \t\n")))
+            yield from itertools.chain([(number, text)], lines)
 
 
 def _array_items(text: str) -> Iterator[str]:
@@ -40,7 +45,11 @@ def _array_items(text: str) -> Iterator[str]:
     decoder = json.JSONDecoder()
     separator, position = after_separator(text.index("[") + 1)
     while separator != "]":
-        _, end = decoder.raw_decode(text, position)
+        try:
+            _, end = decoder.raw_decode(text, position)
+        except RecursionError:
+            problem = f"A row is nested over the limit of {MAX_DEPTH} levels"
+            raise json.JSONDecodeError(problem, text, position) from None
         yield text[position:end]
         separator, position = after_separator(end)
         if not separator:

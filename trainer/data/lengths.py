@@ -10,7 +10,7 @@ import numpy as np
 from conf.paths import cache_dir
 from trainer.data.prompts import LengthInputs, PromptEncoder
 from trainer.data.rows import Row
-from trainer.data.sources import Source
+from trainer.data.shards import Source
 
 
 class LengthCache:
@@ -21,7 +21,7 @@ class LengthCache:
 
     def __init__(self, source: Source, encoder: PromptEncoder) -> None:
         self.encoder = encoder
-        key = hashlib.sha256(f"{source.version} {encoder.fingerprint}".encode()).hexdigest()
+        key = hashlib.sha256(f"{source.label} {source.version} {encoder.fingerprint}".encode()).hexdigest()
         self.file = cache_dir() / "lengths-v1" / f"{key}.npy"
         self.entries = np.full((len(source), 2), -1)  # [rows, 2]: each row's length and checksum.
         with contextlib.suppress(OSError, ValueError, EOFError):
@@ -55,13 +55,14 @@ class LengthCache:
 
 
 def _checksum(row: Row) -> int:
-    """Returns a checksum of the row's text and of its media's sizes and modification times."""
+    """Returns a checksum of the row's text and of its media's options, sizes and times of change."""
 
     def version(media: bytes | str) -> object:
         if isinstance(media, bytes):
             return len(media)
         status = os.stat(media)
-        return media, status.st_size, status.st_mtime_ns
+        return media, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    videos = [(video.fps, *map(version, video.media)) for video in row.videos]
-    return zlib.crc32(repr((row.messages, *map(version, row.images), videos)).encode())
+    videos = [(video.fps, video.options, *map(version, video.media)) for video in row.videos]
+    sizes = {index: options for index, options in enumerate(row.image_options) if options.sets_size}
+    return zlib.crc32(repr((row.messages, *map(version, row.images), sizes, videos)).encode())

@@ -8,6 +8,7 @@ import io
 import os
 import re
 import time
+import unicodedata
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from conf.paths import cache_dir, create_once
+from trainer.data.archives import find_in_archives
+from trainer.data.cells import is_blank
 from trainer.data.errors import BadRow
 
 # Encoded bytes, or the path of the file that holds them.
@@ -22,22 +25,31 @@ Media = bytes | str
 
 MAX_DOWNLOAD_BYTES = 256 * 2**20
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}\s*")
+_REFERENCE_KEYS = ("bytes", "path", "image", "url", "image_url", "video", "video_url", "frames")
+
+
+def media_entries(cell: Any) -> list[Any]:
+    """Returns the entries of an image or video column, without the missing values that tables pad a row with."""
+    entries = cell if isinstance(cell, list) else [cell]
+    return [
+        entry for entry in entries if not all(map(is_blank, entry.values() if isinstance(entry, dict) else [entry]))
+    ]
 
 
 @dataclass(frozen=True)
 class Locator:
     """Resolves a row's image or video cell, which may be bytes, a path, a URL or base64 text."""
 
-    data_folder: str
+    data_folders: tuple[str, ...]
     timeout_s: float
 
     def locate(self, cell: Any) -> Media:
         """Returns the cell's bytes, or the path of a local file that holds them.
 
-        A relative path is tried beside the data file, then in the working folder.
+        A relative path is tried beside the data file, then in the working folder, and then in their zip files.
         """
-        if isinstance(cell, dict):
-            cell = next(filter(None, map(cell.get, ("bytes", "path", "image", "url"))), None)
+        while isinstance(cell, dict):
+            cell = next(filter(None, map(cell.get, _REFERENCE_KEYS)), None)
         if isinstance(cell, bytes):
             return cell
         if not isinstance(cell, str) or not cell:
@@ -46,15 +58,27 @@ class Locator:
             return self._download(cell)
         if cell.startswith("data:"):
             return _from_base64(cell.partition(",")[2])
-        path = os.path.expanduser(cell.removeprefix("file://"))
-        # The second spelling is for paths that were written on Windows.
-        for spelling in (path, path.replace("\\", "/")):
-            for candidate in (os.path.join(self.data_folder, spelling), spelling):
-                if os.path.isfile(candidate):
-                    return candidate
+        if file := self._find_file(cell):
+            return file
         if _BASE64.fullmatch(cell):
             return _from_base64(cell)
-        raise BadRow(f"there is no file {cell[:200]}, beside the data or in the working folder")
+        hint = '; write several as ["a.png", "b.png"]' * bool(re.search(r"\.\w{3,4}\s*[,;|\s]", cell[:200]))
+        raise BadRow(f"there is no file {cell[:200]}, beside the data or in the working folder{hint}")
+
+    def _find_file(self, cell: str) -> str | None:
+        if zipped := re.fullmatch("zip://(.+?)::(.+)", cell):  # This is how `datasets` names a file in an archive.
+            cell = f"{zipped[2]}/{zipped[1]}"
+        path = os.path.expanduser(cell.removeprefix("file://"))
+        # Windows writes backslashes, and macOS may store an accent as a character of its own.
+        slashed = path.strip().replace("\\", "/")
+        spellings = dict.fromkeys([path, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)])
+        candidates = [os.path.join(folder, name) for name in spellings for folder in (*self.data_folders, "")]
+        if file := next(filter(os.path.isfile, candidates), None):
+            return os.path.abspath(file)
+        try:
+            return None if _BASE64.fullmatch(cell) else next(filter(None, map(find_in_archives, candidates)), None)
+        except OSError as error:
+            raise BadRow(f"cannot read {cell[:200]} ({error})") from None
 
     def _download(self, url: str) -> str:
         """Downloads a URL into the cache and returns the file's path. Later epochs and runs reuse that file."""

@@ -7,13 +7,16 @@ from typing import Any
 from trainer.data.errors import BadRow
 from trainer.data.images import image_size
 from trainer.data.media import Media
+from trainer.data.media_options import MediaOptions
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")
-# Maps an image's height and width to the model's coordinates of its bottom and right edges.
-BoxExtent = Callable[[int, int], tuple[int, int]]
+# Maps an image's height and width, and its options, to the model's coordinates of its bottom and right edges.
+BoxExtent = Callable[[tuple[int, int], MediaOptions], tuple[int, int]]
 
 
-def fill_objects(texts: list[str], objects: Any, images: list[Media], box_extent: BoxExtent) -> list[str]:
+def fill_objects(
+    texts: list[str], objects: Any, images: list[tuple[Media, MediaOptions]], box_extent: BoxExtent
+) -> list[str]:
     """Returns the texts with each placeholder replaced by the next name or box in `objects`.
 
     Boxes are converted to the model's coordinate system.
@@ -28,8 +31,9 @@ def fill_objects(texts: list[str], objects: Any, images: list[Media], box_extent
             number, box = next(boxes)
             if len(box) not in (2, 4):
                 raise BadRow(f"the box {box} is neither [x1, y1, x2, y2] nor [x, y]")
-            height, width = image_size(images[image_ids[number] if number < len(image_ids) else 0])
-            bottom, right = box_extent(height, width)
+            image, options = images[image_ids[number] if number < len(image_ids) else 0]
+            height, width = image_size(image)
+            bottom, right = box_extent((height, width), options)
             scales = (right, bottom) if kind == "norm1" else (right / width, bottom / height)
             return str([round(value * scales[axis % 2]) for axis, value in enumerate(box)])
 

@@ -1,7 +1,6 @@
 """Turns a row into a prompt with the pretrained model's processor. This happens once per group."""
 
 import copy
-import functools
 import hashlib
 import itertools
 import re
@@ -14,12 +13,12 @@ import torch
 import transformers
 from PIL.Image import Image
 from tokenizers import AddedToken, normalizers
-from transformers.video_utils import VideoMetadata
 
 from conf.data_schema import DataConfig
 from trainer.data.chat_template import Chat, ChatTemplate
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
+from trainer.data.resizing import Resizer
 from trainer.data.rows import Row
 from trainer.data.videos import Clip, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
@@ -30,8 +29,6 @@ from workers.pixels import Normalization
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
 _BRACKETED = re.compile(r"<.+>|\[.+\]")  # Some tokenizers do not mark the headers of their turns as special.
-_PLACEHOLDER = re.compile("<(image|video)>")
-_KEEP_UINT8 = {"do_rescale": False, "do_normalize": False}
 
 # A prompt's text, and the number of tokens that its images add beyond one placeholder each.
 LengthInputs = tuple[str, int]
@@ -70,10 +67,9 @@ class PromptEncoder:
                 backend.add_tokens([token])
         self._control_text = re.compile("|".join(re.escape(token.content) for token in control_tokens.values()))
         self._image_token_ids = torch.tensor(family.placeholder_ids)
-        self._image_tokens = functools.lru_cache(2**16)(lambda size: family.image_tokens(self.processor, [size])[0])
         self._normalization = Normalization.of(processor.image_processor)
         self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None
-        self.box_extent = functools.partial(family.box_extent, self.processor)
+        self.resizer = Resizer(self.processor, family, config)
 
     def lengths(self, inputs: list[LengthInputs]) -> list[int]:
         """Returns the prompt lengths that `encode` would give. The tokenizer spreads a batch over all cores."""
@@ -88,9 +84,10 @@ class PromptEncoder:
         text = self._render(row)
         try:
             if row.videos:
-                expansions = [self._video_text(plan_clip(video, self.config)) for video in row.videos]
+                expansions = [self.resizer.video_text(plan_clip(video, self.config)) for video in row.videos]
                 (text,), _ = self.processor.get_text_with_replacements([text], videos_replacements=expansions)
-            image_tokens = sum(self._image_tokens(image_size(image)) - 1 for image in row.images)
+            counts = map(self.resizer.image_tokens, map(image_size, row.images), row.options_of_images)
+            image_tokens = sum(counts) - len(row.images)
         except ValueError as error:
             raise BadRow(f"the model's processor rejects an image or video ({error})") from None
         return text, image_tokens
@@ -108,12 +105,11 @@ class PromptEncoder:
             images, videos = self._substitute_media(row, clips, images_from)
         else:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
-        media: dict[str, Any] = {"images": [images], "images_kwargs": dict(_KEEP_UINT8)} if images else {}
-        if videos:
-            media |= {"videos": list(map(self._stack_frames, videos)), "videos_kwargs": self._video_options(clips)}
+        media = self.resizer.image_arguments(images, row.options_of_images)
+        media |= self.resizer.video_arguments(videos, clips)
         processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
 
-        modalities = [modality for _, text in row.messages for modality in _PLACEHOLDER.findall(text)]
+        modalities = [modality for _, text in row.messages for modality in row.split_at_placeholders(text)[1::2]]
         pieces = self.family.vision_inputs(processed, modalities) if modalities else []
         inputs = []
         for piece in pieces:
@@ -148,7 +144,7 @@ class PromptEncoder:
         def escape(text: str) -> str:
             return self._control_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
-        return [(escape(role), list(map(escape, _PLACEHOLDER.split(text)))) for role, text in row.messages]
+        return [(escape(role), list(map(escape, row.split_at_placeholders(text)))) for role, text in row.messages]
 
     def _control_tokens(self) -> dict[int, AddedToken]:
         """Returns the added tokens that delimit turns, end or pad a sequence, or mark images and videos, by id."""
@@ -162,17 +158,6 @@ class PromptEncoder:
             or re.fullmatch(self.family.control_tokens, token.content)
             or (token.content in delimiters and (token.special or _BRACKETED.fullmatch(token.content)))
         }
-
-    @property
-    def _limits_frames(self) -> bool:
-        """Whether the user set pixel limits, which then apply to each video frame.
-
-        Without them, the model's video processor does the resizing.
-        """
-        return bool(self.config.max_pixels or self.config.min_pixels)
-
-    def _frame_size(self, height: int, width: int) -> tuple[int, int]:
-        return self.family.resized(self.processor, height, width) if self._limits_frames else (height, width)
 
     def _substitute_media(self, row: Row, clips: list[Clip], donor: Row) -> tuple[list[Image], list[list[Image]]]:
         """Decodes the images and videos of `donor`, at the sizes and frame counts of those of `row`.
@@ -189,22 +174,3 @@ class PromptEncoder:
             picks = np.linspace(0, len(frames) - 1, len(clip.indices)).round().astype(int)
             videos.append([frames[pick].resize(size) for pick in picks])
         return images, videos
-
-    def _stack_frames(self, frames: list[Image]) -> np.ndarray:
-        """Resizes a video's frames to the pixel limits, and stacks them as [frames, height, width, 3]."""
-        height, width = self._frame_size(frames[0].height, frames[0].width)
-        return np.stack([np.asarray(frame.resize((width, height))) for frame in frames])
-
-    def _video_options(self, clips: list[Clip]) -> dict[str, Any]:
-        metadata = [VideoMetadata(clip.total_frames, clip.fps, frames_indices=list(clip.indices)) for clip in clips]
-        resizes = not self._limits_frames
-        return {"video_metadata": metadata, "do_sample_frames": False, "do_resize": resizes, **_KEEP_UINT8}
-
-    def _video_text(self, clip: Clip) -> str:
-        """Returns the text that the processor puts in place of a video's placeholder.
-
-        The processor runs on meta tensors, so no frame is decoded.
-        """
-        frames = torch.empty(len(clip.indices), 3, *self._frame_size(*clip.size), device="meta")
-        processed = self.processor.video_processor([frames], return_metadata=True, **self._video_options([clip]))
-        return self.processor.replace_video_token(processed, 0)

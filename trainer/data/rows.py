@@ -1,22 +1,22 @@
 """Reads a record in any supported format into a `Row`."""
 
-import contextlib
-import json
-import math
+import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from conf.data_schema import DataConfig
-from conf.errors import ConfigError, ResourceUnavailable
+from conf.text_setting import text_or_file
 from trainer.data import formats, objects
+from trainer.data.cells import is_blank, parse_nested
+from trainer.data.chats import Message, apply_template, read_chat
 from trainer.data.errors import BadRow
-from trainer.data.formats import Message
-from trainer.data.media import Locator, Media
+from trainer.data.formats import AnswerCell, Columns
+from trainer.data.media import Locator, Media, media_entries
+from trainer.data.media_options import NO_OPTIONS, MediaOptions, read_options
+from trainer.data.placeholders import match_placeholders, take_img_tags
+from trainer.data.shards import Shard, Source
+from trainer.data.unread_columns import unread_media_column, unsupported_columns
 from trainer.data.videos import Video, locate_video
-
-if TYPE_CHECKING:  # Rows and prompts must be importable without `datasets`.
-    from trainer.data.sources import Source
 
 MAX_TEXT_CHARACTERS = 1_000_000
 
@@ -27,7 +27,7 @@ class Row:
 
     number: int  # The row's index among all loaded files, from 0, before filtering.
     where: str  # The row's file and its index there, for messages.
-    messages: list[Message]  # Each `<image>` or `<video>` in them stands for the next image or video.
+    messages: list[Message]  # `split_at_placeholders` finds the places of the images and videos in their text.
     images: list[Media]
     videos: list[Video]
     answer: Any
@@ -35,7 +35,21 @@ class Row:
     set_name: str  # The validation set's name in metric names.
     extra_info: dict[str, Any]  # The columns that have no other use, updated with verl's `extra_info` column.
     columns: dict[str, Any]  # The record as the file has it, without the media columns.
-    media_columns: dict[str, Any]  # The image and video columns as the file has them.
+    media_columns: dict[str, Any]  # The image and video columns as the file has them; a list stored as text is parsed.
+    image_options: tuple[MediaOptions, ...] = ()  # One for each image, or empty if none has options.
+    warnings: tuple[str, ...] = ()  # What the row holds that has no effect.
+
+    @property
+    def options_of_images(self) -> list[MediaOptions]:
+        return list(self.image_options) or [NO_OPTIONS] * len(self.images)
+
+    def split_at_placeholders(self, text: str) -> list[str]:
+        """Splits a message into text, at even indices, and "image" or "video", at odd ones.
+
+        Each placeholder stands for the row's next image or video. In a row without any, the tag is ordinary text.
+        """
+        kinds = "|".join(kind for kind, media in (("image", self.images), ("video", self.videos)) if media)
+        return re.split(f"<({kinds})>", text) if kinds else [text]
 
 
 class RowReader:
@@ -44,170 +58,165 @@ class RowReader:
     def __init__(self, config: DataConfig, box_extent: objects.BoxExtent) -> None:
         self.config = config
         self.box_extent = box_extent
-        self.system_prompt = _read_system_prompt(config.system_prompt)
+        self.system_prompt = config.system_prompt and text_or_file(config.system_prompt, "data.system_prompt")
+        if self.system_prompt and self.system_prompt != config.system_prompt:
+            self.system_prompt = self.system_prompt.strip()
 
-    def read(self, source: "Source", index: int, number: int, set_name: str | None, source_name: str) -> Row:
+    def read(self, source: Source, index: int, number: int, set_name: str | None, source_name: str) -> Row:
         """Reads the record at `index` of the source, and raises BadRow if it cannot be used.
 
         A record without a `data_source` column gets `source_name` as its data source. `set_name` is the validation
         set that the row is reported under; if it is None, the data source is used.
         """
-        config, record = self.config, source.record(index)
-        prompt_column = formats.find_column(record, config.prompt_key, formats.PROMPT_COLUMNS)
+        config, (shard, index_in_shard) = self.config, source.locate(index)
+        record = shard.record(index_in_shard)
+        columns = Columns(record)
+        prompt_column = columns.named_by(config.prompt_key, formats.PROMPT_COLUMNS)
         if prompt_column is None:
-            raise BadRow(f"there is no prompt; set data.prompt_key to one of the columns {', '.join(record)}")
-        messages, cells = self._read_chat(record[prompt_column], prompt_column, record.get("system"))
-        media_columns = {}
-        for kind, key, usual_columns in (
-            ("image", config.image_key, formats.IMAGE_COLUMNS),
-            ("video", config.video_key, formats.VIDEO_COLUMNS),
-        ):
-            if column := formats.find_column(record, key, usual_columns):
-                cell = media_columns[column] = record.pop(column)
-                if isinstance(cell, list):
-                    cells[kind] += cell
-                elif cell:
-                    cells[kind].append(cell)
-            messages = _match_placeholders(messages, kind, len(cells[kind]), prompt_column in formats.SWIFT_COLUMNS)
-
-        locator = Locator(source.folder, config.download_timeout_s)
-        images = [locator.locate(cell) for cell in cells["image"]]
-        videos = [locate_video(cell, locator, record.get("fps") or config.video_fps) for cell in cells["video"]]
-        answer_at = self._find_answer(record, source)
-        if record.get("objects"):
-            messages = self._fill_objects(messages, answer_at, record["objects"], images)
-
+            raise BadRow(_no_prompt(record, config.prompt_key))
+        chat = read_chat(columns, prompt_column)
+        media_columns, entries = self._take_media(columns, chat.media)
+        messages = self._complete_messages(chat.messages, columns, prompt_column, entries)
+        answer_at = self._find_answer(record, shard, chat.reply)
         used = (prompt_column, "extra_info", "reward_model", "data_source")
-        data_source = str(record.get("data_source") or source_name)
+        unused = {name: value for name, value in record.items() if name not in used}
+        warnings = _unread_media_warnings(unused, answer_at, messages, entries)
+
+        locator = Locator(shard.folders, config.download_timeout_s)
+        image_options = tuple(read_options(entry, "image", warnings) for entry in entries["image"])
+        images = [locator.locate(entry) for entry in entries["image"]]
+        fps = columns.value("fps") or config.video_fps
+        videos = [locate_video(item, read_options(item, "video", warnings), locator, fps) for item in entries["video"]]
+        if boxes := parse_nested(columns.value("objects")):
+            messages = self._fill_objects(messages, answer_at, boxes, list(zip(images, image_options, strict=True)))
+
+        data_source = str(columns.value("data_source") or source_name)
+        extra_info = {name: record[name] for name in unused} | _extra_info(record.get("extra_info"))
         return Row(
             number=number,
             where=where(source, index),
             messages=messages,
             images=images,
             videos=videos,
-            answer=answer_at[0][answer_at[1]] if answer_at else None,
+            answer=answer_at.holder[answer_at.name] if answer_at else None,
             data_source=data_source,
             set_name=set_name or data_source,
-            extra_info={name: value for name, value in record.items() if name not in used} | _extra_info(record),
+            extra_info=extra_info,
             columns=record,
             media_columns=media_columns,
+            image_options=image_options,
+            warnings=(*warnings, *unsupported_columns(extra_info)),
         )
 
-    def _read_chat(self, cell: Any, column: str, system: Any) -> tuple[list[Message], dict[str, list[Any]]]:
-        """Returns the prompt's messages, and the image and video cells that they hold inline, by kind.
+    def _take_media(
+        self, columns: Columns, inline: dict[str, list[Any]]
+    ) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+        """Removes the media columns from the record. Returns them, and the entries by kind, those of `inline` first."""
+        taken, entries = {}, dict(inline)
+        for kind, key, usual_columns in (
+            ("image", self.config.image_key, formats.IMAGE_COLUMNS),
+            ("video", self.config.video_key, formats.VIDEO_COLUMNS),
+        ):
+            if column := columns.named_by(key, usual_columns):
+                taken[column] = parse_nested(columns.record.pop(column))
+                entries[kind] = inline[kind] + media_entries(taken[column])
+            elif columns.record.get(key) is not None:  # It is blank.
+                taken[key] = media_entries(columns.record.pop(key))
+        return taken, entries
 
-        A final assistant message is dropped, and the system prompt is added if the chat has none.
-        """
-        if isinstance(cell, str) and column in formats.SWIFT_COLUMNS:
-            cell = _from_json_text(cell)
-        if isinstance(cell, str):
-            cell = [{"role": "user", "content": cell and _apply_template(cell, self.config.prompt_template)}]
-        messages, inline = formats.read_messages(cell)
-        if messages[-1][0] == "assistant":
-            messages.pop()
+    def _complete_messages(
+        self, messages: list[Message], columns: Columns, prompt_column: str, entries: dict[str, list[Any]]
+    ) -> list[Message]:
+        """Adds the template, the system prompt and missing placeholders. `<img>` tags are moved into `entries`."""
         if not any(text.strip() for role, text in messages if role != "system"):
             raise BadRow("the prompt is empty")
-        text = "".join(text for _, text in messages)
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise BadRow(f"the prompt is over the limit of {MAX_TEXT_CHARACTERS:,} characters")
-        try:
-            text.encode()
-        except UnicodeError:
-            raise BadRow("the prompt has half of a surrogate pair, as when an emoji is cut in two") from None
-        system = system if system and isinstance(system, str) else self.system_prompt
-        if system and messages[0][0] != "system":
-            messages.insert(0, ("system", system))
-        return messages, inline
+        _check_text("".join(text for _, text in messages))
+        if not entries["image"]:
+            messages, entries["image"] = take_img_tags(messages)
+        messages = apply_template(messages, self.config.prompt_template)
+        own = columns.value(*formats.SYSTEM_COLUMNS)
+        if (system := own if isinstance(own, str) else self.system_prompt) and messages[0][0] != "system":
+            _check_text(system)
+            messages = [("system", system), *messages]
+        for kind, media in entries.items():
+            messages = match_placeholders(messages, kind, len(media), prompt_column.lower() in formats.SWIFT_COLUMNS)
+        return messages
 
-    def _find_answer(self, record: dict[str, Any], source: "Source") -> tuple[dict[str, Any], str] | None:
-        """Returns the dictionary that holds the answer and its key there, or None if there is no answer.
-
-        A numeric answer is turned into text, in place, if other rows of the source have text answers.
-        """
+    def _find_answer(self, record: dict[str, Any], shard: Shard, reply: str | None) -> AnswerCell | None:
+        """Returns the place of the answer, which is the chat's final `reply` if no column has one."""
         answer_at = formats.find_answer(record, self.config.answer_key)
-        answer = answer_at[0][answer_at[1]] if answer_at else ""
-        is_blank = (isinstance(answer, str) and not answer.strip()) or (
-            isinstance(answer, float) and math.isnan(answer)
-        )
-        if is_blank and self.config.require_answer:
+        if answer_at:
+            answer_at.holder[answer_at.name] = shard.read_answer(answer_at.holder[answer_at.name], answer_at.path)
+        elif reply and not self.config.answer_key:
+            answer_at = AnswerCell({"reply": reply}, "reply", "reply")
+        answer = answer_at.holder[answer_at.name] if answer_at else None
+        # verl lists several accepted answers under `target`.
+        if self.config.require_answer and (is_blank(answer) or answer == {"target": []}):
             raise BadRow("there is no answer; name its column in data.answer_key, or set data.require_answer=false")
-        if answer_at and source.has_text_answers and isinstance(answer, int | float):
-            answer_at[0][answer_at[1]] = str(answer)
         return answer_at
 
     def _fill_objects(
-        self, messages: list[Message], answer_at: tuple[dict[str, Any], str] | None, cell: Any, images: list[Media]
+        self, messages: list[Message], answer_at: AnswerCell | None, cell: Any, images: list[tuple[Media, MediaOptions]]
     ) -> list[Message]:
         """Fills ms-swift's `<ref-object>` and `<bbox>` placeholders from the row's `objects` column.
 
         The column's names and boxes are used in order, first by the messages and then by the answer. It returns the
         filled messages, and changes the answer in place.
         """
-        answer = [answer_at[0][answer_at[1]]] if answer_at and isinstance(answer_at[0][answer_at[1]], str) else []
-        texts = [text for _, text in messages] + answer
+        answer = answer_at.holder[answer_at.name] if answer_at else None
+        texts = [text for _, text in messages] + ([answer] if isinstance(answer, str) else [])
         if not any(map(objects.PLACEHOLDER.search, texts)):
             return messages
         texts = objects.fill_objects(texts, cell, images, self.box_extent)
-        if answer_at and answer:
-            answer_at[0][answer_at[1]] = texts.pop()
+        if answer_at and isinstance(answer, str):
+            answer_at.holder[answer_at.name] = texts.pop()
         return [(role, text) for (role, _), text in zip(messages, texts, strict=True)]
 
 
-def where(source: "Source", index: int) -> str:
+def where(source: Source, index: int) -> str:
     """Returns a row's file and index, as messages and validation results show them."""
     return f"{source.label}, row {index}"
 
 
-def _read_system_prompt(text: str | None) -> str | None:
-    """Returns the content of the file if `text` names a .txt file, and otherwise `text` itself."""
-    if not text or not text.endswith(".txt") or "\n" in text:
-        return text
+def _no_prompt(record: dict[str, Any], key: str) -> str:
+    names = formats.PROMPT_COLUMNS if key == formats.PROMPT_COLUMNS[0] else (key.lower(),)
+    if any(name.lower() in names and cell is not None for name, cell in record.items()):
+        return "the prompt is empty"
+    return f"there is no prompt; set data.prompt_key to one of the columns {', '.join(record)}"
+
+
+def _check_text(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise BadRow(f"the prompt is over the limit of {MAX_TEXT_CHARACTERS:,} characters")
     try:
-        return Path(text).expanduser().read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        kind = ResourceUnavailable if isinstance(error, FileNotFoundError) else ConfigError
-        raise kind(f"Cannot read data.system_prompt={text}: {error}. Name a UTF-8 file, or give the text.") from None
+        text.encode()
+    except UnicodeError:
+        raise BadRow("the prompt has half of a surrogate pair, as when an emoji is cut in two") from None
 
 
-def _apply_template(prompt: str, template: str | None) -> str:
-    """Applies `data.prompt_template`, unless the prompt already has the template's wording, as slime's rows do."""
-    if not template:
-        return prompt
-    before, _, after = template.partition("{prompt}")
-    if prompt.strip().startswith(before.strip()) and prompt.strip().endswith(after.strip()):
-        return prompt
-    return template.replace("{prompt}", prompt)
+def _unread_media_warnings(
+    unused: dict[str, Any], answer_at: AnswerCell | None, messages: list[Message], entries: dict[str, list[Any]]
+) -> list[str]:
+    """Returns warnings of media that the model will not see. Raises BadRow if the prompt also has its placeholder."""
+    warnings = []
+    candidates = {name: cell for name, cell in unused.items() if not answer_at or name != answer_at.path}
+    for kind, media in entries.items():
+        is_mentioned = not media and any(f"<{kind}>" in text for _, text in messages)
+        if column := unread_media_column(candidates, kind, any(entries.values())):
+            if is_mentioned:
+                raise BadRow(f"the prompt has <{kind}>, but the row has no {kind}; set data.{kind}_key={column}")
+            warnings.append(
+                f"The column {column} seems to hold {kind}s, which the model does not see. "
+                f"Set data.{kind}_key={column}, or list all of a row's {kind}s in the column {kind}s."
+            )
+        elif is_mentioned:
+            warnings.append(f"<{kind}> is plain text in a row without {kind}s.")
+    return warnings
 
 
-def _match_placeholders(messages: list[Message], kind: str, count: int, may_add: bool) -> list[Message]:
-    """Returns the messages with exactly `count` `<image>` or `<video>` placeholders, or raises BadRow.
-
-    If `may_add` is set, missing placeholders go at the start of the first message that is not the system prompt.
-    """
-    found = sum(text.count(f"<{kind}>") for _, text in messages)
-    if found == count:
-        return messages
-    if found > count or not may_add:
-        raise BadRow(f"the prompt has {found} <{kind}> placeholders, but the row has {count} {kind}s (data.{kind}_key)")
-    first = next(index for index, (role, _) in enumerate(messages) if role != "system")
-    role, text = messages[first]
-    return [*messages[:first], (role, f"<{kind}>" * (count - found) + text), *messages[first + 1 :]]
-
-
-def _extra_info(record: dict[str, Any]) -> dict[str, Any]:
+def _extra_info(cell: Any) -> dict[str, Any]:
     """Returns verl's `extra_info` column as a dictionary."""
-    cell = _from_json_text(record.get("extra_info"))
-    if cell is None:
+    cell = parse_nested(cell)
+    if is_blank(cell):
         return {}
     return cell if isinstance(cell, dict) else {"extra_info": cell}
-
-
-def _from_json_text(cell: Any) -> Any:
-    """Parses a cell that holds JSON text, and returns any other cell unchanged.
-
-    Nested columns whose fields differ between rows are often stored as JSON text.
-    """
-    if isinstance(cell, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(cell)
-    return cell

@@ -9,7 +9,8 @@ import numpy as np
 from conf.data_schema import DataConfig
 from conf.errors import ConfigError
 from conf.file_spec import FileSpec
-from trainer.data.sources import Source, open_source
+from trainer.data.shards import Source
+from trainer.data.sources import open_source
 
 MAX_COUNT = 100_000_000
 # This seed is fixed, because runs with different seeds must see the same rows to be comparable.
@@ -69,7 +70,7 @@ def _select_all(spec: FileSpec, key: str, config: DataConfig, preceding: list[Fi
     if spec.count is not None and not 0 < spec.count <= MAX_COUNT:
         raise ConfigError(f"{spec} in {key} asks for {spec.count} rows. Ask for 1 to {MAX_COUNT:,}.")
     source = open_source(spec, key, config.answer_key)
-    return FileSelection(source, np.arange(len(source)), _next_number(preceding), spec.name, Path(spec.location).stem)
+    return FileSelection(source, np.arange(len(source)), _next_number(preceding), spec.name, spec.stem)
 
 
 def _next_number(selections: list[FileSelection]) -> int:

@@ -6,6 +6,7 @@ from typing import Self
 
 from tqdm import tqdm
 
+from trainer.data.dataset import media_summary
 from trainer.job import Job
 from trainer.layout.placement import pool_shapes
 
@@ -38,7 +39,8 @@ class Console:
             f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device} ({ranks}): "
             f"{self.total_steps} steps of "
             f"{config.data.train_batch_size} prompts x {config.actor_rollout_ref.rollout.n} responses, "
-            f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows\n"
+            f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows "
+            f"({media_summary(job.train_rows, job.val_rows)})\n"
             f"Run folder: {folder}"
         )
 

@@ -15,7 +15,7 @@ from conf.paths import fingerprint
 from conf.saved import flat
 
 if TYPE_CHECKING:  # The report reads the format's version, and imports no PyTorch.
-    from trainer.data.sources import Source
+    from trainer.data.shards import Source
     from trainer.job import Job
 
 FORMAT_VERSION = 1

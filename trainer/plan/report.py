@@ -9,6 +9,7 @@ import numpy as np
 
 from conf.schema import Config
 from conf.setting import walk
+from trainer.data.dataset import media_summary
 from trainer.job import total_steps
 from trainer.layout.placement import pool_shapes
 from trainer.layout.specs import model_specs
@@ -140,6 +141,7 @@ def _data(preflight: Preflight) -> Iterator[str]:
         if len(rows):
             percentiles = np.percentile(rows.prompt_lengths, [50, 90, 99, 100], method="higher")
             yield "{}: {} rows; dropped {overlong} overlong and {bad} bad.".format(name, len(rows), **rows.dropped)
+            yield f"  {media_summary(rows)}."
             yield "  Prompt tokens: median {}, 90% {}, 99% {}, longest {}.".format(*percentiles)
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
     if roles.model.share_prefix:

@@ -23,11 +23,33 @@ from workers.models.families import Family
 log = logging.getLogger(__name__)
 
 ROLE = "loader"
+# The share of skipped rows is taken over a batch, or over this many rows if a batch is smaller.
+MIN_SKIP_WINDOW = 20
 PromptBatch = tuple[list[Row], list[Prompt]]
 
 
 class RowFailure(RunFailure):
     """A row passed the checks before the run, and turned out bad when it was loaded."""
+
+
+class SkipLimit:
+    """Ends a run in which too many of a dataset's latest rows are skipped, as when their images' disk has gone."""
+
+    def __init__(self, limit: float, dataset_rows: int) -> None:
+        self.limit = limit
+        self.min_window = min(MIN_SKIP_WINDOW, dataset_rows)
+        self._latest: dict[str, str | None] = {}  # By row, oldest first: the problem for which it was skipped, if any.
+
+    def add_batch(self, problems: dict[str, str | None]) -> None:
+        window = max(len(problems), self.min_window)
+        earlier = [item for item in self._latest.items() if item[0] not in problems]
+        self._latest = dict([*earlier, *problems.items()][-window:])
+        skipped = list(filter(None, self._latest.values()))
+        if len(skipped) > self.limit * window:
+            raise RowFailure(
+                f"{len(skipped)} of the last {len(self._latest)} rows were skipped, which is over "
+                f"data.max_skipped_ratio={self.limit:g}. The latest is {skipped[-1]}. Restore the data, and resume."
+            )
 
 
 class DataLoader:
@@ -38,6 +60,7 @@ class DataLoader:
         self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, processor, family, config)
         self.preprocessors.wait_until_started()
         self.batch_ids = itertools.count()
+        self._skip_limits: dict[Dataset, SkipLimit] = {}
 
     def submit(
         self, rows: Dataset, positions: Sequence[int], images_from: Mapping[int, int] | None = None
@@ -55,17 +78,23 @@ class DataLoader:
         threads = ThreadPoolExecutor(self.config.dataloader_num_workers or 1)
         reads = threads.map(read, positions)
         threads.shutdown(wait=False)
-        return BatchFuture(self, list(map(rows.where, positions)), reads)
+        limit = self._skip_limits.setdefault(rows, SkipLimit(self.config.max_skipped_ratio, rows.distinct_rows))
+        return BatchFuture(self, list(map(rows.where, positions)), reads, limit)
 
 
 class BatchFuture:
     """A batch that is being loaded: first the driver's threads read it, and then the ranks' threads preprocess it."""
 
     def __init__(
-        self, loader: DataLoader, locations: list[str], reads: Iterator[tuple[Row, PreprocessRequest] | BadRow]
+        self,
+        loader: DataLoader,
+        locations: list[str],
+        reads: Iterator[tuple[Row, PreprocessRequest] | BadRow],
+        skip_limit: SkipLimit,
     ) -> None:
         self.preprocessors, self.batch_id = loader.preprocessors, next(loader.batch_ids)
         self.skips_bad_rows = loader.config.skip_bad_rows
+        self.skip_limit = skip_limit
         self.locations = locations
         self._reads = reads
         self._rows: list[Row | BadRow] | None = None
@@ -86,19 +115,24 @@ class BatchFuture:
         if self._batch is None:
             rows, seen = self.start_preprocessing(), Counter[int]()
             prompts = itertools.chain(*self.preprocessors.broadcast(Preprocessor.collect, self.batch_id))
-            self._batch = ([], [])
+            batch: PromptBatch = ([], [])
+            problems: list[str | None] = []
             for location, row in zip(self.locations, rows, strict=True):
                 if isinstance(row, BadRow):
-                    self._skip_or_fail(f"{location}: {row}")
+                    problems.append(self._skip_or_fail(f"{location}: {row}"))
                 elif isinstance(prompt := next(prompts), BadRow):
-                    self._skip_or_fail(f"{location}: {prompt}")
+                    problems.append(self._skip_or_fail(f"{location}: {prompt}"))
                 else:
-                    self._batch[0].append(row)
-                    self._batch[1].append(replace(prompt, repeat=seen[row.number]))
+                    problems.append(None)
+                    batch[0].append(row)
+                    batch[1].append(replace(prompt, repeat=seen[row.number]))
                     seen[row.number] += 1
+            self._batch = batch
+            self.skip_limit.add_batch(dict(zip(self.locations, problems, strict=True)))
         return self._batch
 
-    def _skip_or_fail(self, problem: str) -> None:
+    def _skip_or_fail(self, problem: str) -> str:
         if not self.skips_bad_rows:
             raise RowFailure(f"{problem}. Fix or remove the row, or set data.skip_bad_rows=true.")
         log.warning("Skipping %s", problem)
+        return problem

@@ -65,6 +65,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         stop_tokens=stop_tokens,
         pixel_limits=(data.min_pixels, data.max_pixels),
         has_videos=job.train_rows.has_videos or job.val_rows.has_videos,
+        has_sized_images=job.train_rows.has_sized_images or job.val_rows.has_sized_images,
         reports_experts=config.replay_mode == "R3",
         longest_prompt=job.longest_prompt,
         max_model_len=engine_length(config, job.longest_prompt),

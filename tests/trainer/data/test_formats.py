@@ -127,7 +127,7 @@ def test_json_as_people_save_it(check, tmp_path, name):
             b'{"problem": "%s", "answer": 1}' % (b"a" * 1_000_001),
             "over the limit of 1,000,000 characters",
         ),
-        ("rows.csv", b"problem,answer", "ends in .parquet, .json, .jsonl"),
+        ("rows.xlsx", b"PK", "ends in .parquet, .json, .jsonl"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -184,7 +184,7 @@ def test_system_prompt_template_and_other_columns(check, tmp_path):
     )
     plain, chat = rows_of(job.train_rows)
     assert plain.messages == [("system", "Be brief."), ("user", "Q: Plain {x} {y}")]
-    assert chat.messages == [("system", "Own."), ("user", "Chat {x}")]
+    assert chat.messages == [("system", "Own."), ("user", "Q: Chat {x} {y}")]
     assert (plain.answer, plain.extra_info["level"], plain.data_source) == ("1", 3, "rows")
 
 

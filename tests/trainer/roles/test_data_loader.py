@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from PIL import Image, PngImagePlugin
 from tests.support.runs import read_lines
 from tests.support.samples import noise, record, write_records
 from trainer.data.preprocessor import Preprocessor
+from trainer.roles.data_loader import RowFailure, SkipLimit
 
 
 def damaged():
@@ -87,3 +89,19 @@ def test_the_decoding_threads_compute_alone_and_the_model_keeps_its_own(train, m
         assert (counts, torch.get_num_threads()) == ({1}, 2)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_run_ends_when_most_rows_are_skipped(train, in_order, capsys):
+    settings = {**in_order([*good(2), *[damaged()] * 4]), "data.skip_bad_rows": True, "trainer.total_training_steps": 3}
+    assert len(train(settings, status=1).metrics) == 2
+    assert "4 of the last 6 rows were skipped, which is over data.max_skipped_ratio=0.5" in capsys.readouterr().err
+    assert len(train({**settings, "data.max_skipped_ratio": 0.7}).metrics) == 3
+
+
+@pytest.mark.parametrize(("batch_size", "batches_allowed"), [(1, 10), (4, 2), (64, 0)])
+def test_a_long_good_start_does_not_delay_the_end(batch_size, batches_allowed):
+    limit, rows = SkipLimit(0.5, dataset_rows=10**6), map(str, itertools.count())
+    for problem in [None] * 200 + ["gone"] * batches_allowed:
+        limit.add_batch({next(rows): problem for _ in range(batch_size)})
+    with pytest.raises(RowFailure, match="rows were skipped"):
+        limit.add_batch({next(rows): "gone" for _ in range(batch_size)})

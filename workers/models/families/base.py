@@ -44,6 +44,7 @@ class Family(ABC):
     control_tokens: str  # A regular expression for the tokens that delimit turns and images under its own template.
     delimits_images = False  # True if the processor, and not the chat template, writes the tokens around an image.
     reads_video = False
+    has_dynamic_resolution = False  # True if the tower takes an image of any size, which `resized` then gives.
     has_megatron_form = False  # True if workers/training/megatron builds the same decoder layers.
     has_qk_norm = False
     # The two fusions replace modules by code that assumes their formulas, so a family must opt in.
@@ -173,13 +174,18 @@ class Family(ABC):
         """Returns how many tokens replace the placeholder of an image, for each (height, width)."""
         return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
 
-    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        """Returns an image's size after resizing, or its original size if the family does not keep its aspect ratio."""
+    def resized(
+        self, processor: Any, height: int, width: int, min_pixels: float | None = None, max_pixels: float | None = None
+    ) -> tuple[int, int]:
+        """Returns an image's size after resizing, or its original size if the family does not keep its aspect ratio.
+
+        The limits default to the processor's.
+        """
         return height, width
 
-    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        """Returns the coordinates that the model's bounding boxes give to an image's bottom and right edges."""
-        return self.resized(processor, height, width)
+    def box_extent(self, height: int, width: int) -> tuple[int, int]:
+        """Returns the coordinates that the model's bounding boxes give to a resized image's bottom and right edges."""
+        return height, width
 
     # The model's modules.
 

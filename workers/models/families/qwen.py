@@ -58,6 +58,13 @@ def _with_children(module: Any, **replacements: nn.Module) -> Any:
     return module
 
 
+def _area_limits(size: Any, min_pixels: float | None, max_pixels: float | None) -> tuple[Any, Any]:
+    """Returns the limits on an image's area. One that is not given is the processor's, moved so as not to cross."""
+    # Despite their names, both of the processor's bounds are areas.
+    most = max_pixels or max(size["longest_edge"], min_pixels or 0)
+    return min_pixels or min(size["shortest_edge"], most), most
+
+
 def max_seqlen(bounds: Tensor) -> int:
     """Returns the length of the longest sequence, given the sequences' cumulative lengths."""
     return int(bounds.diff().max())
@@ -69,6 +76,7 @@ class QwenFamily(Family):
     tower_path = "model.visual"
     control_tokens = r"<\|(im_start|im_end|endoftext|vision_(start|end|pad)|image_pad|video_pad)\|>"
     reads_video = True
+    has_dynamic_resolution = True
     has_megatron_form = True
     fuses_norms = True
     fuses_layers = True
@@ -96,14 +104,14 @@ class QwenFamily(Family):
             raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}."
             )
-        # Despite their names, both bounds are areas. If the user sets only one, the other moves so as not to cross it.
         size = processor.image_processor.size
-        size["longest_edge"] = max_pixels or max(size["longest_edge"], min_pixels or 0)
-        size["shortest_edge"] = min_pixels or min(size["shortest_edge"], size["longest_edge"])
+        size["shortest_edge"], size["longest_edge"] = _area_limits(size, min_pixels, max_pixels)
 
-    def resized(self, processor: Any, height: int, width: int) -> tuple[int, int]:
-        size, token_side = processor.image_processor.size, self.vision.patch_size * self.merge_size
-        return smart_resize(height, width, token_side, size["shortest_edge"], size["longest_edge"])
+    def resized(
+        self, processor: Any, height: int, width: int, min_pixels: float | None = None, max_pixels: float | None = None
+    ) -> tuple[int, int]:
+        limits = _area_limits(processor.image_processor.size, min_pixels, max_pixels)
+        return smart_resize(height, width, self.vision.patch_size * self.merge_size, *limits)
 
     @abstractmethod
     def video_pieces(self, video: Piece, processed: Any, index: int) -> list[Piece]:

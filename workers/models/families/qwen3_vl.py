@@ -30,7 +30,7 @@ class Qwen3VL(QwenFamily):
         frames, height, width = video.grid
         return [Piece(pixels, (1, height, width), is_video=True) for pixels in video.pixels.chunk(frames)]
 
-    def box_extent(self, processor: Any, height: int, width: int) -> tuple[int, int]:
+    def box_extent(self, height: int, width: int) -> tuple[int, int]:
         return 1000, 1000
 
     def is_transposed(self, name: str, stored_shapes: Mapping[str, Sequence[int]]) -> bool:

@@ -38,6 +38,7 @@ class EngineJob:
     stop_tokens: list[int]
     pixel_limits: tuple[int | None, int | None]
     has_videos: bool
+    has_sized_images: bool
     reports_experts: bool
     longest_prompt: int
     max_model_len: int
@@ -203,6 +204,7 @@ class EngineClient(Engine):
             sleep_level=self.job.sleep_level,
             adapter=self.job.adapter,
             has_videos=self.job.has_videos,
+            has_sized_images=self.job.has_sized_images,
             reports_experts=self.job.reports_experts,
             longest_prompt=self.job.longest_prompt,
             max_model_len=self.job.max_model_len,

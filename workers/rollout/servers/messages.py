@@ -53,6 +53,7 @@ class ServerConfig:
     sleep_level: int  # At 0, the engine never sleeps.
     adapter: Adapter | None
     has_videos: bool
+    has_sized_images: bool  # Whether any image has a size of its own, which may be over the processor's limit.
     reports_experts: bool
     longest_prompt: int
     max_model_len: int

@@ -199,8 +199,9 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
     """Returns the arguments of vLLM's `EngineArgs`."""
     # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
     whole = 0 if config.enable_chunked_prefill else config.max_model_len
-    # It also sizes its cache of image features by this number, and a video must fit in there whole.
-    batched = max(config.max_num_batched_tokens, config.max_num_seqs, whole, config.longest_prompt * config.has_videos)
+    # It also sizes its cache of image features by this number, and an image or video must fit in there whole.
+    largest_item = config.longest_prompt * (config.has_videos or config.has_sized_images)
+    batched = max(config.max_num_batched_tokens, config.max_num_seqs, whole, largest_item)
     fixed = {
         "model": config.folder,
         "load_format": "dummy",

@@ -1,0 +1,50 @@
+"""Interprets the cells of a record: missing values, and lists or dictionaries that are stored as text."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import Any
+
+from trainer.data.errors import BadRow
+
+MAX_DEPTH = 100
+TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels; flatten it, or store the deep part in a file"
+# NumPy prints an array's items without commas, and pandas writes that into a CSV cell.
+_NUMPY_STRINGS = re.compile(r"\[(?:'[^'\\]*'\s+)+'[^'\\]*'\]")
+
+
+def is_blank(cell: Any) -> bool:
+    """Returns whether a cell is null, blank text, an empty list or NaN, which pandas writes for a missing value."""
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or cell == [] or (isinstance(cell, float) and cell != cell)
+
+
+def parse_nested(cell: Any) -> Any:
+    """Parses text that spells a list or a dictionary, as JSON or as a Python literal. Any other cell is unchanged."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{")):
+        return cell
+    if _NUMPY_STRINGS.fullmatch(text):
+        return re.findall("'([^']*)'", text)
+    parsed = None
+    try:
+        parsed = json.loads(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except ValueError:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            parsed = ast.literal_eval(text.replace("}\n {", "}, {"))
+    check_depth(parsed)
+    return parsed if isinstance(parsed, list | dict) else cell
+
+
+def check_depth(value: Any) -> None:
+    """Raises BadRow if lists and dictionaries are nested so deep that copying or pickling them could fail."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, (dict, list, tuple))]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise BadRow(TOO_DEEP)

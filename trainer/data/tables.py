@@ -1,0 +1,118 @@
+"""Converts a parquet, JSON or CSV file into a cached Arrow file, and maps that into memory."""
+
+import bz2
+import contextlib
+import gzip
+import json
+import lzma
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from conf.file_spec import data_suffix
+from trainer.data.csv_rows import csv_rows
+from trainer.data.errors import BadRow
+from trainer.data.file_cache import cached_copy, content_hash, digest
+from trainer.data.formats import find_answer
+from trainer.data.json_rows import json_rows
+from trainer.data.shards import MAX_ROW_BYTES, Shard
+
+# A JSON or CSV row is kept as JSON text, or as the problem that makes it a bad row.
+TEXT_COLUMNS = pa.schema(
+    {
+        "line": pa.int64(),
+        "json": pa.large_string(),
+        "size": pa.int64(),
+        "problem": pa.string(),
+        "has_text_answer": pa.bool_(),
+    }
+)
+_FORMAT_VERSION = 1  # Raise it when a cached table would hold something else.
+_BATCH_ROWS, _BATCH_BYTES = 256, 16 * 2**20
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def open_table(path: str, answer_key: str | None) -> tuple[Shard, str]:
+    """Returns a data file's rows, and the hash of its content."""
+    suffix, content = data_suffix(path), content_hash(path)
+    kind: Any = {".parquet": "arrow", ".csv": "csv", ".tsv": "csv"}.get(suffix or "", "json")
+
+    def fill(folder: Path) -> None:
+        if kind == "arrow":
+            with pq.ParquetFile(path) as file:
+                _write(folder, file.schema_arrow, file.iter_batches(_BATCH_ROWS))
+        else:
+            rows = _csv_rows(path) if kind == "csv" else _json_rows(path, answer_key)
+            _write(folder, TEXT_COLUMNS, _batched(rows))
+
+    folder = cached_copy(path, digest(_FORMAT_VERSION, content, kind == "json" and answer_key), fill)
+    reader = pa.ipc.open_stream(pa.memory_map(os.fsencode(folder / "rows.arrow")))
+    batches = list(reader)
+    has_text_answers = kind == "json" and any(pc.any(batch["has_text_answer"]).as_py() for batch in batches)
+    described = json.loads((reader.schema.metadata or {}).get(b"huggingface", "{}"))
+    names = label_names(described.get("info", {}).get("features"))
+    is_metadata = os.path.basename(path).lower().startswith("metadata.")
+    return Shard(batches, (os.path.dirname(path),), kind, names, has_text_answers, is_metadata), content
+
+
+def label_names(feature: Any, column: str = "") -> dict[str, list[str]]:
+    """Returns the names of each `ClassLabel` by dotted column, given features as `datasets` writes them in JSON."""
+    if isinstance(feature, list) and feature:
+        return label_names(feature[0], column)
+    if not isinstance(feature, dict):
+        return {}
+    if feature.get("_type") == "ClassLabel":
+        return {column: feature.get("names") or []}
+    if "_type" in feature:
+        return label_names(feature.get("feature"), column)
+    found = (label_names(inner, f"{column}.{name}" if column else name) for name, inner in feature.items())
+    return {name: names for columns in found for name, names in columns.items()}
+
+
+def _write(folder: Path, schema: Any, batches: Iterable[Any]) -> None:
+    # The stream format, unlike the file format, lets each batch have its own dictionaries.
+    with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def _batched(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += row["size"]
+        if len(batch) == 16 * _BATCH_ROWS or size > _BATCH_BYTES:
+            yield pa.RecordBatch.from_pylist(batch, TEXT_COLUMNS)
+            batch, size = [], 0
+    if batch:
+        yield pa.RecordBatch.from_pylist(batch, TEXT_COLUMNS)
+
+
+def _open_text(path: str) -> TextIO:
+    return _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
+
+
+def _json_rows(path: str, answer_key: str | None) -> Iterator[dict[str, Any]]:
+    with _open_text(path) as file:
+        for line, text in json_rows(file):
+            answer = None
+            with contextlib.suppress(ValueError, RecursionError, BadRow):  # `Shard.record` reports a bad row later.
+                record = json.loads(text) if len(text) <= MAX_ROW_BYTES else None
+                if isinstance(record, dict) and (answer_at := find_answer(record, answer_key)):
+                    answer = answer_at.holder[answer_at.name]
+            yield {"line": line, "json": text, "size": len(text), "has_text_answer": isinstance(answer, str)}
+
+
+def _csv_rows(path: str) -> Iterator[dict[str, Any]]:
+    with _open_text(path) as file:
+        for line, record in csv_rows(file, "\t" if data_suffix(path) == ".tsv" else ","):
+            if isinstance(record, str):
+                yield {"line": line, "size": 0, "problem": record}
+            else:
+                text = json.dumps(record, ensure_ascii=False)
+                yield {"line": line, "json": text, "size": len(text)}

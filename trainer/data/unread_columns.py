@@ -1,0 +1,52 @@
+"""Finds the columns of a row that look meant for the model, but that the job does not read."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.data.cells import is_blank
+
+_NAMES = {"image": "image|img|picture|photo|pic|screenshot", "video": "video"}
+_SUFFIXES = {"image": "png|jpe?g|webp|gif|bmp|tiff?|avif", "video": "mp4|mkv|webm|mov|avi"}
+_NAME_ENDING = r"s?([ _-]?(\d+|(path|url|file|name|filename|file_name|base64|b64|byte|data|list)s?))?$"
+_MEDIA_NAME = {kind: re.compile(rf"(^|[ _-])({names}){_NAME_ENDING}", re.IGNORECASE) for kind, names in _NAMES.items()}
+_MEDIA_FILE = {kind: re.compile(rf"\.({ends})(['\"]\]|\?\S*)?$", re.IGNORECASE) for kind, ends in _SUFFIXES.items()}
+_MAX_PATH = 2000
+_AGENT_COLUMNS = ("agent_name", "tools", "tools_kwargs", "interaction_kwargs")
+
+
+def unread_media_column(record: dict[str, Any], kind: str, has_media: bool) -> str | None:
+    """Returns a column that seems to hold an "image" or a "video", among those that were not read.
+
+    Beside media that was read, another column is usually its name or a copy. So only one like `image_2` counts there.
+    """
+    for name, cell in record.items():
+        is_named = _MEDIA_NAME[kind].search(name)
+        if has_media and not (is_named and name[-1].isdigit()):
+            continue
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if is_named and isinstance(first, str | bytes | dict) and not is_blank(first) and first != "[]":
+            return name
+        if _holds_media(first, kind):
+            return name
+    return None
+
+
+def _holds_media(cell: Any, kind: str) -> bool:
+    if isinstance(cell, dict):
+        return any(_holds_media(cell.get(key), kind) for key in ("bytes", "path", "url"))
+    if isinstance(cell, bytes):
+        return kind == "image" and cell.startswith((b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8"))
+    if not isinstance(cell, str):
+        return False
+    return cell.startswith(f"data:{kind}/") or (len(cell) < _MAX_PATH and bool(_MEDIA_FILE[kind].search(cell)))
+
+
+def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:
+    """Yields a warning for each column that asks for tools, an agent or audio."""
+    for name in _AGENT_COLUMNS:
+        if not is_blank(cell := columns.get(name)) and cell not in ({}, "[]", "{}", "single_turn_agent"):
+            yield f"The column {name} has no effect: the model gives one reply, and is offered no tools."
+    for name in ("audios", "audio"):
+        if not is_blank(columns.get(name)):
+            yield f"The column {name} has no effect: the model gets no audio."

@@ -44,6 +44,7 @@ def convert(job: Migration) -> None:
     job.set_model("hf-checkpoint")
     is_megatron = job.choice("train-backend", {"megatron": True, "fsdp": False}, "megatron")
     _data(job)
+    _chat_template(job)
     updates = _batches(job)
     _sampling(job)
     _reward(job)
@@ -85,6 +86,17 @@ def _data(job: Migration) -> None:
         if len(sets) > 1 and len(sets) % 2:
             raise ConfigError(f"{job.script.flags['eval-prompt-data']} takes pairs. Give each file a name before it.")
         job.overrides["data.val_files"] = list(map("=".join, zip(sets[::2], sets[1::2], strict=False))) or sets
+
+
+def _chat_template(job: Migration) -> None:
+    try:
+        keywords = json.loads(job.text("apply-chat-template-kwargs") or "{}").items()
+    except (ValueError, AttributeError):
+        keywords = None
+    if keywords is None or any(not name.isidentifier() or isinstance(value, dict | list) for name, value in keywords):
+        flag = job.script.flags["apply-chat-template-kwargs"]
+        raise ConfigError(f"""{flag} must be JSON with plain values, as in '{{"enable_thinking": false}}'.""")
+    job.overrides |= {f"data.apply_chat_template_kwargs.{name}": value for name, value in keywords}
 
 
 def _batches(job: Migration) -> int:

@@ -46,6 +46,7 @@ def convert(job: Migration) -> None:
     job.set_model("model")
     is_lora = _tuning(job)
     _data(job)
+    _chat_template(job)
     updates = _batches(job)
     _sampling(job)
     _loss(job, is_lora)
@@ -118,6 +119,22 @@ def _data(job: Migration) -> None:
         "data.skip_bad_rows": not job.switch("strict"),
         "data.require_answer": False,  # ms-swift's rewards read whichever columns they like.
     }
+
+
+def _chat_template(job: Migration) -> None:
+    if job.has("enable-thinking"):
+        job.overrides["data.apply_chat_template_kwargs.enable_thinking"] = job.switch("enable-thinking")
+    if flag := job.script.flags.get("response-prefix"):
+        # An override has one line, and both tools read `\n` in the prefix as a line break.
+        flag.values[:] = [value.replace("\n", r"\n") for value in flag.values]
+    if prefix := job.text("response-prefix"):
+        job.overrides["data.response_prefix"] = prefix
+    elif prefix is not None:
+        job.note(
+            "response-prefix",
+            "is empty, and is dropped: a `<think>` that the chat template writes stays in the prompt, unless "
+            f"{MODEL}.custom_chat_template leaves it out",
+        )
 
 
 def _batches(job: Migration) -> int:

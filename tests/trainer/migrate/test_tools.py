@@ -69,6 +69,27 @@ def test_slimes_fsdp_variant(migrate):
     assert "unknown" not in output.notes
 
 
+@pytest.mark.parametrize(
+    ("tool", "flags", "keywords", "prefix"),
+    [
+        (
+            "slime",
+            """--apply-chat-template-kwargs '{"enable_thinking": false, "tone": "a, b"}'""",
+            {"enable_thinking": False, "tone": "a, b"},
+            None,
+        ),
+        ("swift", r"--enable_thinking false --response_prefix '<answer>\n'", {"enable_thinking": False}, r"<answer>\n"),
+        ("swift", "--response_prefix '<think>\n'", {}, r"<think>\n"),
+        ("swift", "--enable_thinking true --response_prefix ''", {"enable_thinking": True}, None),
+    ],
+)
+def test_the_chat_templates_settings(migrate, tool, flags, keywords, prefix):
+    output = migrate(tool, f"NPROC_PER_NODE=8\n{flags}")
+    settings = settings_of(*output.lines)
+    assert (settings["data.apply_chat_template_kwargs"], settings["data.response_prefix"]) == (keywords, prefix)
+    assert ("is empty, and is dropped" in output.notes) == ("''" in flags) and "unknown" not in output.notes
+
+
 def test_slimes_units_and_defaults(migrate):
     output = migrate(
         "slime",
@@ -159,6 +180,8 @@ def test_swifts_limit_on_image_tokens_names_our_key(migrate):
         ("slime", "--rollout-temperature 0", "rollout.temperature is not allowed. Make it above 0"),
         ("slime", "--multimodal-keys images", "must be JSON"),
         ("slime", """--multimodal-keys '{"audio": "a"}'""", "image and video columns"),
+        ("slime", "--apply-chat-template-kwargs enable_thinking=false", "must be JSON"),
+        ("slime", """--apply-chat-template-kwargs '{"tools": [{}]}'""", "with plain values"),
         ("slime", "--eval-prompt-data a b c", "takes pairs"),
         ("slime", "--rm-type gpqa", "only as one of: math"),
         ("slime", "--rlhf_type grpo --model a/b", "None of the file's flags is this tool's"),

@@ -1,9 +1,7 @@
 """Tests with tiny models in the file formats of the published Qwen models, which older Transformers versions wrote."""
 
-import importlib.util
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,14 +11,13 @@ from tests.support.engines import case
 from tests.support.oracle import Oracle
 from tests.support.runs import MODEL
 from tests.support.samples import RECORDS
+from tests.support.templates import published
 
 
 def write_published(folder, plain, family):
     """Returns the stop tokens. `plain` gets the same template and stop tokens, in today's formats."""
     is_older = family == "tiny_qwen25vl"
-    # TRL ships the published chat templates.
-    templates = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-    template = (templates / ("qwen2_5_vl.jinja" if is_older else "qwen3_vl.jinja")).read_text()
+    template = published("qwen2_5_vl" if is_older else "qwen3_vl")
     (plain / "chat_template.jinja").write_text(template)
     config, processor = (json.loads((plain / name).read_text()) for name in ("config.json", "processor_config.json"))
     text = config["text_config"]

@@ -18,6 +18,7 @@ from workers.models.families import Family
 
 _KEY, _KEYWORDS_KEY = "actor_rollout_ref.model.custom_chat_template", "data.apply_chat_template_kwargs"
 _THINK_TAG = re.compile("</?think>")
+_MARKED_TEXT = re.compile(r"\((\d+)\\\).*?\(\1\\\)")
 _THINKING_AT_END = re.compile(r"<think>\s*(</think>\s*)?\Z")
 
 # Each message's role, and its pieces: text at even indices, and "image" or "video" at odd ones.
@@ -138,20 +139,20 @@ class ChatTemplate:
             _, marked = self._find_string_roles([(role, ["text"]) for role in roles])
         except TemplateFault:
             return []
-        around = re.split(r"\((\d+)\\\).*?\(\1\\\)", marked)[::2]
+        around = _MARKED_TEXT.split(marked)[::2]
         return around if len(around) == len(roles) + 1 else []
 
     def _find_string_roles(self, chat: Chat) -> tuple[tuple[str, ...], str]:
         """Returns the fewest roles that must get a string and not a list of parts, and the text of that trial.
 
-        The trials put marks around each text. A mark has a backslash, which a printed Python list or JSON doubles.
+        The trials put marks around each text, to see whether it reaches the prompt.
         """
         marked, marks = [], dict[str, str]()
         for role, pieces in chat:
             marked.append((role, pieces := list(pieces)))
             for index in range(0, len(pieces), 2):
                 if pieces[index]:
-                    marks[mark := f"({len(marks)}\\)"] = role
+                    marks[mark := _mark(len(marks))] = role
                     pieces[index] = mark + pieces[index] + mark
         media = [kind for _, pieces in chat for kind in pieces[1::2]]
         roles = sorted({role for role, pieces in chat if len(pieces) == 1})
@@ -164,14 +165,14 @@ class ChatTemplate:
                     return string_roles, text
                 except TemplateFault as fault:
                     faults.append(fault)
-        # A template that expects strings fails on parts, and one that expects parts loses a string in silence.
-        raise faults[-1] if self._expects_strings() else faults[0]
+        # The trial in the form that the template expects has the fault that its author must mend.
+        raise faults[-1] if self._shows_text(("user",)) and not self._shows_text(()) else faults[0]
 
-    def _expects_strings(self) -> bool:
+    def _shows_text(self, string_roles: tuple[str, ...]) -> bool:
         try:
-            return "(\\)" not in self._apply([("user", ["(\\)"])], ())
+            return _mark(0) in self._apply([("user", [_mark(0)])], string_roles)
         except TemplateFault:
-            return True
+            return False
 
     def _check_nothing_is_lost(self, text: str, marks: dict[str, str], media: list[str]) -> None:
         """Raises TemplateFault unless the text has each mark, and a placeholder token for each image or video."""
@@ -209,6 +210,11 @@ class ChatTemplate:
             has_media = any(len(pieces) > 1 for _, pieces in chat)
             what = "a prompt with images or videos, whose content is a list of parts" if has_media else "the prompt"
             raise TemplateFault(f"fails on {what} ({type(error).__name__}: {error})") from None
+
+
+def _mark(number: int) -> str:
+    """Returns a mark for a trial. It has a backslash, which a printed Python list or JSON would double."""
+    return f"({number}\\)"
 
 
 def _parts(pieces: list[str]) -> list[dict[str, str]]:

@@ -63,8 +63,7 @@ class PromptEncoder:
         backend.no_padding()
         for token in control_tokens.values():
             if token.normalized:  # It would be matched after the break is gone.
-                token.normalized = False
-                backend.add_tokens([token])
+                backend.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
         self._control_text = re.compile("|".join(re.escape(token.content) for token in control_tokens.values()))
         self._image_token_ids = torch.tensor(family.placeholder_ids)
         self._normalization = Normalization.of(processor.image_processor)

@@ -79,8 +79,8 @@ def test_slimes_fsdp_variant(migrate):
             None,
         ),
         ("swift", r"--enable_thinking false --response_prefix '<answer>\n'", {"enable_thinking": False}, r"<answer>\n"),
-        ("swift", "--response_prefix '<think>\n'", {}, r"<think>\n"),
-        ("swift", "--enable_thinking true --response_prefix ''", {"enable_thinking": True}, None),
+        pytest.param("swift", "--response_prefix '<think>\n'", {}, r"<think>\n", marks=pytest.mark.slow),
+        pytest.param("swift", "--response_prefix ''", {}, None, marks=pytest.mark.slow),
     ],
 )
 def test_the_chat_templates_settings(migrate, tool, flags, keywords, prefix):

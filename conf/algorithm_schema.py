@@ -41,8 +41,8 @@ class FilterGroupsConfig(Section):
     )
     metric: str | None = setting(
         "reward",
-        "The value that must vary within a group for it to be kept: `reward`, or the name of a number that the reward "
-        "function returns.",
+        "The value that must vary within a group for it to be kept: `score` (before the overlong penalty); `reward`, "
+        "`seq_reward` or `seq_final_reward` (after it); or the name of a reward, or of a number that one returns.",
     )
     max_num_gen_batches: int = setting(
         10,

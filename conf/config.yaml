@@ -17,6 +17,12 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+# As in verl, a validation temperature is enough to make validation sample.
+actor_rollout_ref:
+  rollout:
+    val_kwargs:
+      do_sample: ${is_typed:actor_rollout_ref.rollout.val_kwargs.temperature}
+
 # The run folder is trainer.default_local_dir; Hydra leaves no files of its own.
 hydra:
   output_subdir: null

@@ -14,7 +14,11 @@ class ValidationSamplingConfig(Section):
     max_response_length: int | None = setting(
         None, "Response length limit. Default: `data.max_response_length`.", at_least=1
     )
-    do_sample: bool = setting(False, "Sample with the three settings below. If off, validation is greedy.")
+    do_sample: bool = setting(
+        False,
+        "Sample with the three settings below. If off, validation is greedy. Typing `temperature` on the command line "
+        "turns it on, unless it is set too.",
+    )
     temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
     top_k: int = setting(-1, "Validation top-k; off when not positive.")
     top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)

@@ -96,7 +96,11 @@ class TrainerConfig(Section):
     val_shuffled_images: bool = setting(
         False, "Validate a second time with the images shuffled among the rows, to show whether the model uses them."
     )
-    test_freq: int = setting(-1, "Steps between validations. The last step is validated too. 0 or less turns this off.")
+    test_freq: int = setting(
+        -1,
+        "Steps between validations. The last step is validated too. With 0 or less it is the only one, and only "
+        "under `val_before_train`.",
+    )
     logger: list[str] = setting(
         ["console"],
         "Where metrics are logged, besides `metrics.jsonl`.",

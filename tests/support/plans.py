@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tests.support.runs import as_arguments
 from trainer.plan.__main__ import main
 
-NO_DATA = {"data.train_files": "/elsewhere/train.parquet"}
+NO_DATA = {"data.train_files": "/elsewhere/geo3k.parquet"}  # The default reward suits a file of this name.
+_WITHOUT_NOTICES = {"trainer.save_freq": 10, "trainer.test_freq": 10}
 
 
 @dataclass
@@ -40,5 +41,5 @@ class Plan:
 
 def run_plan(capsys, settings, *flags):
     capsys.readouterr()
-    status = main([*as_arguments(settings), *flags])
+    status = main([*as_arguments(_WITHOUT_NOTICES | settings), *flags])
     return Plan(status, *capsys.readouterr())

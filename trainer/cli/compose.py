@@ -142,6 +142,7 @@ def _register(typed: set[str]) -> None:
     for resolver in (with_train_files, with_train_files_or_typed):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
     OmegaConf.register_new_resolver("if_typed", lambda key, value: value if key in typed else None, replace=True)
+    OmegaConf.register_new_resolver("is_typed", lambda key: key in typed, replace=True)
     OmegaConf.register_new_resolver("cache_dir", lambda: str(cache_dir()), replace=True)
     OmegaConf.register_new_resolver("default_engine", lambda kind: "native" if kind == "cpu" else "vllm", replace=True)
     OmegaConf.register_new_resolver("detected_device", _detected_device, replace=True)

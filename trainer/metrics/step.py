@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from workers.batch import Group
 from workers.models.packing import packed_length
@@ -12,7 +12,9 @@ from workers.models.packing import packed_length
 class StepMetrics:
     """The metrics of one step, by name. Values given to `add` are averaged, and values given to `count` are summed."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, on_phase: Callable[[str], None] = lambda _: None) -> None:
+        """`on_phase` is told the name of the innermost running timer whenever it changes, and "" if none runs."""
+        self._on_phase, self._phase = on_phase, ""
         self._sums: dict[str, float] = {"training/global_step": step}
         self._averaged: dict[str, list[float]] = defaultdict(list)
 
@@ -39,8 +41,11 @@ class StepMetrics:
     @contextlib.contextmanager
     def timer(self, phase: str) -> Iterator[None]:
         """Adds the seconds that the block takes to `timing_s/<phase>`."""
-        start = time.perf_counter()
+        start, outer, self._phase = time.perf_counter(), self._phase, phase
+        self._on_phase(phase)
         yield
+        self._phase = outer
+        self._on_phase(outer)
         self.count(f"timing_s/{phase}", time.perf_counter() - start)
 
     def as_record(self) -> dict[str, float]:

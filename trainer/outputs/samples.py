@@ -40,18 +40,18 @@ def groups_for_report(rollouts: list[Rollout], step: int, total_steps: int, data
         return []
     groups = []
     for rollout in sorted(rollouts, key=lambda rollout: len(set(rollout.scores)) <= 1)[:REPORTED_GROUPS]:
-        samples = [_tracked(rollout.row, sample, []) for sample in rollout.samples]
+        shown = _tracked(rollout.row, rollout.samples[0], [])
         images = [base64.b64encode(image).decode() for image in _thumbnails(rollout.row, data, "JPEG")]
         responses = [
             {
-                "text": sample.response,
-                "score": reward.reported_score,
-                "components": reward.components,
-                "reasoning": reward.reasoning,
+                "text": sample.text,
+                "score": sample.reward.reported_score,
+                "components": sample.reward.components,
+                "reasoning": sample.reward.reasoning,
             }
-            for sample, reward in zip(samples, (sample.reward for sample in rollout.samples), strict=True)
+            for sample in rollout.samples
         ]
-        group = {"row": rollout.row.number, "prompt": samples[0].prompt, "answer": samples[0].answer}
+        group = {"row": rollout.row.number, "prompt": shown.prompt, "answer": shown.answer}
         groups.append(group | {"pictures": images, "responses": responses})
     return groups
 

@@ -22,6 +22,7 @@ from trainer.layout.specs import check_megatron_installed, strategy_problems
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
+from trainer.plan.notices import notices
 from trainer.plan.results import CheckLog
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.registry import resolve_rewards
@@ -68,6 +69,8 @@ class Preflight:
         if missing := " ".join(missing_trackers(config)):
             checks.note("The trackers", ResourceUnavailable(missing))
         self._warn_of_ineffective_settings()
+        for notice in notices(config, self.rewards or [], self.rows):
+            log.warning("%s", notice)
 
     def _fit_to_hardware(self, config: Config) -> Config:
         """Returns the config with its ranks per node filled in. A run that joins a cluster fills them in later."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
@@ -21,7 +21,10 @@ T = TypeVar("T")
 Curve = dict[int, float]  # A metric's values by step, in order. A value that was not finite is NaN.
 
 _MANIFEST = "manifest.json"
-_SHOWN_PREFIXES = ("val-", "timing_s/", "actor/", "critic/score/mean", "response_length/mean", "training/rollout_probs")
+_SHOWN_PREFIXES = (
+    *("val-", "timing_s/", "actor/", "rewards/"),
+    *("critic/score/mean", "response_length/mean", "training/rollout_probs"),
+)
 _CORE_METRIC = re.compile(r"val-core/(?P<set>.*)/(?P<variable>acc|reward)/mean@\d+", re.DOTALL)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -50,6 +53,16 @@ class ValidatedRow:
     failed: bool
 
 
+class SampledResponse(NamedTuple):
+    """A response of a sampled group."""
+
+    text: str
+    score: float  # NaN if it is left out.
+    is_left_out: bool
+    components: tuple[tuple[str, float], ...]  # The name and value of each reward and extra number.
+    reasoning: tuple[tuple[str, str], ...]  # The name and text of each judge.
+
+
 @dataclass(frozen=True)
 class SampledGroup:
     """A prompt and its scored responses, read from `samples/`."""
@@ -58,7 +71,7 @@ class SampledGroup:
     prompt: str
     answer: str
     images: list[str]  # JPEG in base64.
-    responses: list[tuple[str, float]]
+    responses: list[SampledResponse]
 
 
 @dataclass(eq=False)
@@ -93,6 +106,7 @@ class SavedRun:
             ) from None
         run = cls(folder, config, dict(flat(manifest)), data, model)
         run._read_metrics()
+        run._clip_intervals()
         return run
 
     @property
@@ -111,6 +125,10 @@ class SavedRun:
         A step's metrics are written after its rows, so a results file without metrics may be half written.
         """
         return self.steps_in("val_results") & {step for core in self.core_metrics for step in self.curves[core.metric]}
+
+    def metrics_matching(self, pattern: str) -> dict[str, str]:
+        """Returns the names of the metrics that match the pattern, by the text of its first group."""
+        return {match[1]: name for name in self.curves if (match := re.fullmatch(pattern, name, re.DOTALL))}
 
     def steps_in(self, subfolder: str) -> set[int]:
         """Returns the steps that have both a file in `subfolder` and a record in metrics.jsonl."""
@@ -131,6 +149,21 @@ class SavedRun:
             for name, value in records.pop(step).items():
                 curves[name][step] = value
         self.curves = dict(curves)
+
+    def _clip_intervals(self) -> None:
+        """Keeps the intervals of scores from 0 to 1 within their range, which the first release's metrics can leave."""
+        for core in self.core_metrics:
+            for prefix, lowest in (("", 0.0), ("image_gain/", -1.0)):
+                for curve in (self.curves.get(core.aux(prefix + end), {}) for end in ("ci_low", "ci_high")):
+                    for step, end in curve.items():
+                        if (end < lowest or end > 1) and self._has_only_fractions(core, step):
+                            curve[step] = min(max(end, lowest), 1.0)
+
+    def _has_only_fractions(self, core: CoreMetric, step: int) -> bool:
+        """Returns whether a validation's mean and all its rows' scores lie from 0 to 1."""
+        return 0 <= self.curves[core.metric].get(step, math.nan) <= 1 and all(
+            0 <= row.scores.get(core.variable, 0) <= 1 for row in self.validation(step) if row.set == core.set
+        )
 
     def _validated_row(self, line: dict[str, Any]) -> ValidatedRow:
         label, _, index = line["where"].rpartition(", row ")
@@ -200,8 +233,15 @@ def _record(line: dict[str, Any]) -> tuple[int, dict[str, float]]:
     return int(line[STEP]), {name: _number(value) for name, value in line.items() if name.startswith(_SHOWN_PREFIXES)}
 
 
+def _sampled_response(response: dict[str, Any]) -> SampledResponse:
+    components = tuple((name, _number(value)) for name, value in response.get("components", {}).items())
+    reasoning = tuple((name, str(text)) for name, text in response.get("reasoning", {}).items())
+    score = response["score"]
+    return SampledResponse(str(response["text"]), _number(score), score is None, components, reasoning)
+
+
 def _sampled_group(line: dict[str, Any]) -> SampledGroup:
     answer = line["answer"] if isinstance(line["answer"], str) else json.dumps(line["answer"], ensure_ascii=False)
     images = [image for image in line["pictures"] if _BASE64.fullmatch(image)]
-    responses = [(str(response["text"]), _number(response["score"])) for response in line["responses"]]
+    responses = list(map(_sampled_response, line["responses"]))
     return SampledGroup(int(line["row"]), str(line["prompt"]), answer, images, responses)

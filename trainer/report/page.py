@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from trainer.report import charts, panels, summary, text, variants
+from trainer.report import charts, findings, panels, summary, text, variants
 from trainer.report.comparison import Comparison
 from trainer.report.folder import SavedRun
 
@@ -28,6 +28,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
         progress=variants.progress(run),
         provenance=variants.provenance(run),
         figures=summary.figures(run, scores),
+        findings=findings.findings(run),
         scores=scores,
         samples=summary.samples(run),
         charts=panels.charts(only_variant),

@@ -5,15 +5,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from trainer.outputs.phases import BETWEEN_STEPS, IN_STEP
 from trainer.report.charts import MAX_POINTS, Chart, Point, Series, draw
 from trainer.report.folder import CoreMetric, Curve, SavedRun
 from trainer.report.text import counted
 from trainer.report.variants import RunVariant
 
-MAX_SET_CHARTS = 12
+MAX_SET_CHARTS = MAX_COMPONENT_CHARTS = 12
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
 _TRAINING = {
-    REWARD: "Reward",
+    "rewards/tied_group_ratio": "Tied groups",
     "response_length/mean": "Response length",
     "actor/entropy": "Entropy",
     "actor/kl_loss": "KL to the reference",
@@ -23,19 +24,6 @@ _TRAINING = {
     "actor/grad_norm": "Gradient norm",
     STEP_TIME: "Seconds a step",
 }
-_IN_STEP = {
-    "update_weights": "Weight sync",
-    "gen": "Generation",
-    "gen_max": "Greedy baselines",
-    "reward": "Waiting for rewards",
-    "old_log_prob": "Old log-probs",
-    "ref": "Reference",
-    "values": "Values",
-    "adv": "Advantages",
-    "update_critic": "Critic update",
-    "update_actor": "Actor update",
-}
-_BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Checkpoints"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +41,33 @@ def finite(curve: Curve) -> Curve:
     return {step: value for step, value in curve.items() if math.isfinite(value)}
 
 
+def first_and_last(values: list[float]) -> tuple[float, float, int]:
+    """Returns the means of the first and the last tenth of the values, and how many values that is.
+
+    One step's batch is too noisy for a headline.
+    """
+    window = math.ceil(len(values) / 10)
+    return fmean(values[:window]), fmean(values[-window:]), window
+
+
 def score_name(core_metric: CoreMetric) -> str:
     return "Accuracy" if core_metric.variable == "acc" else "Validation reward"
 
 
+def reward_components(run: SavedRun) -> dict[str, str]:
+    """Returns the training metric of each reward and extra number, by name. It is empty if all repeat the total."""
+    metrics = run.metrics_matching(r"rewards/(.+)/mean")
+    total = finite(run.curves.get(REWARD, {}))
+    repeats = (
+        math.isclose(value, total.get(step, math.nan))
+        for metric in metrics.values()
+        for step, value in finite(run.curves[metric]).items()
+    )
+    return {} if all(repeats) else metrics
+
+
 def charts(variants: list[RunVariant]) -> list[Chart]:
-    """Returns a chart for each validation set, then one for each training metric that any run recorded."""
+    """Returns a chart for each validation set, then for the reward, its components and the other training metrics."""
     runs = [run for variant in variants for run in variant.runs]
     core_metrics = {
         (core_metric.set, core_metric.variable): core_metric for run in runs for core_metric in run.core_metrics
@@ -67,7 +76,9 @@ def charts(variants: list[RunVariant]) -> list[Chart]:
     recorded = {metric for run in runs for metric in run.curves}
     if recorded & {"actor/kl_loss", "actor/reward_kl_penalty"}:
         recorded.discard("actor/ppo_kl")  # It is charted only when no run has a KL to the reference.
-    for metric, title in _TRAINING.items():
+    components = {metric: f"Reward: {name}" for run in runs for name, metric in reward_components(run).items()}
+    titles = {REWARD: "Reward", **dict(list(components.items())[:MAX_COMPONENT_CHARTS]), **_TRAINING}
+    for metric, title in titles.items():
         if metric in recorded:
             series = [Series(variant.letter, variant.colour, _over_seeds(variant, [metric])) for variant in variants]
             drawn.append(draw(title, _caption(metric, runs), series))
@@ -80,9 +91,9 @@ def phase_seconds(run: SavedRun) -> dict[str, float]:
     def total(phase: str) -> float:
         return sum(finite(run.curves.get(f"timing_s/{phase}", {})).values())
 
-    seconds = {name: total(phase) for phase, name in _IN_STEP.items()}
+    seconds = {name: total(phase) for phase, name in IN_STEP.items()}
     seconds["Rest of the step"] = max(total("step") - sum(seconds.values()), 0)
-    return seconds | {name: total(phase) for phase, name in _BETWEEN_STEPS.items()}
+    return seconds | {name: total(phase) for phase, name in BETWEEN_STEPS.items()}
 
 
 def phase_bars(variants: list[RunVariant], per_step: bool) -> dict[str, list[PhaseBar]]:

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
-from trainer.report.folder import CoreMetric, SampledGroup, SavedRun
-from trainer.report.panels import REWARD, STEP_TIME, finite, phase_seconds, score_name
+from trainer.report.folder import CoreMetric, SampledGroup, SampledResponse, SavedRun
+from trainer.report.panels import REWARD, STEP_TIME, finite, first_and_last, phase_seconds, score_name
 from trainer.report.text import counted, duration, number
 
 MAX_SET_FIGURES = 3
@@ -48,13 +48,13 @@ class ShownGroup:
 
     group: SampledGroup
     images: list[str]
-    responses: list[tuple[str, float, int, str]]  # Text, score, copies, and "above", "below" or "level" with the mean.
-    left_out: int  # The number of responses that are not shown.
+    responses: list[tuple[SampledResponse, int, str]]  # Each with its copies, and "above", "below" or "level".
+    not_shown: int  # The number of other responses.
 
     @property
     def is_wide(self) -> bool:
         """Whether the group's text is too long for a narrow card."""
-        texts = [self.group.prompt, *(text for text, *_ in self.responses)]
+        texts = [self.group.prompt, *(response.text for response, *_ in self.responses)]
         return any(len(text) > _NARROW_TEXT for text in texts)
 
 
@@ -76,10 +76,10 @@ def figures(run: SavedRun, scores: list[SetScore]) -> list[KeyFigure]:
                 KeyFigure("Is it looking?", result.uses_images, f"{number(result.shuffled)} with the images shuffled")
             )
     if rewards := list(finite(run.curves.get(REWARD, {})).values()):
-        window = math.ceil(len(rewards) / 10)  # One step's batch is too noisy for a headline.
-        detail = f"from {number(fmean(rewards[:window]))}" if len(rewards) > 1 else "of the only step"
+        first, last, window = first_and_last(rewards)
+        detail = f"from {number(first)}" if len(rewards) > 1 else "of the only step"
         detail += f"; means of {window:,} steps" if window > 1 else ""
-        shown.append(KeyFigure("Reward", number(fmean(rewards[-window:])), detail))
+        shown.append(KeyFigure("Reward", number(last), detail))
     if seconds := sum(phase_seconds(run).values()):
         steps = finite(run.curves.get(STEP_TIME, {})).values()
         detail = f"{counted(len(steps), 'step')} of {duration(fmean(steps))}" if steps else "validating"
@@ -129,16 +129,17 @@ def _set_score(run: SavedRun, core_metric: CoreMetric) -> SetScore:
 def _shown_group(group: SampledGroup) -> ShownGroup:
     """Merges a group's identical responses and sorts them by score, best first.
 
-    If there are too many, those with middling scores are left out.
+    If there are too many, those with middling scores are not shown.
     """
-    scores = [score for _, score in group.responses if math.isfinite(score)]
+    scores = [response.score for response in group.responses if math.isfinite(response.score)]
     mean = fmean(scores) if len(set(scores)) > 1 else math.nan
-    distinct = sorted(Counter(group.responses).items(), key=lambda item: (-item[0][1], -item[1]))
+    distinct = Counter(group.responses).most_common()
+    distinct.sort(key=lambda item: -item[0].score if math.isfinite(item[0].score) else math.inf)
     if len(distinct) > MAX_RESPONSES:
         del distinct[MAX_RESPONSES // 2 : -MAX_RESPONSES // 2]
     responses = [
-        (text, score, copies, "above" if score > mean else "below" if score < mean else "level")
-        for (text, score), copies in distinct
+        (response, copies, "above" if response.score > mean else "below" if response.score < mean else "level")
+        for response, copies in distinct
     ]
-    left_out = len(group.responses) - sum(copies for _, copies in distinct)
-    return ShownGroup(group, group.images[:MAX_IMAGES], responses, left_out)
+    not_shown = len(group.responses) - sum(copies for _, copies in distinct)
+    return ShownGroup(group, group.images[:MAX_IMAGES], responses, not_shown)

@@ -16,6 +16,7 @@ from trainer.run.saving import CheckpointSaver
 from trainer.run.step_logger import StepLogger
 from trainer.step.protocol import Step
 from trainer.watchdog.monitor import Watchdog
+from trainer.watchdog.phases import DATA_LOADING
 from trainer.watchdog.signals import Stopped, StopRequests
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,13 @@ class TrainingLoop:
 
     def _step(self, step: int) -> Checkpoint | None:
         """Runs one step with whatever is due after it, and returns its checkpoint if one was saved."""
-        metrics = StepMetrics(step)
+
+        def on_phase(phase: str) -> None:
+            self.logger.console.show_phase(phase)
+            # The driver reads the rows itself, so no call to a worker tells the watchdog of that phase.
+            self.watchdog.enter(DATA_LOADING if phase == "data" else None, step)
+
+        metrics = StepMetrics(step, on_phase)
 
         def is_due(frequency: int) -> bool:
             return frequency > 0 and (step % frequency == 0 or step == self.total_steps)
@@ -88,7 +95,8 @@ class TrainingLoop:
             trained = self.algorithm.run(step, metrics)
         if groups := groups_for_report(trained, step, self.total_steps, self.data):
             self.folder.write_rows(SAMPLES, step, groups)
-        validated = self._validate(step, metrics) if is_due(self.config.test_freq) and self.has_val_rows else None
+        validates = is_due(self.config.test_freq) or (self.config.val_before_train and step == self.total_steps)
+        validated = self._validate(step, metrics) if validates and self.has_val_rows else None
         staging = None
         if is_due(self.config.save_freq):
             with metrics.timer("save_checkpoint"):

@@ -10,6 +10,7 @@ from trainer.algorithms.objective import PolicyObjective
 from trainer.algorithms.schedule import learning_rate
 from trainer.experience import Rollout, groups_of, mini_batches, samples_of
 from trainer.metrics.step import StepMetrics
+from trainer.outputs.progress import progress_bar
 from trainer.step.inference import compute_old_log_probs, set_old_log_probs
 from trainer.step.optimizer_step import OptimizerStep, loss_normalizer
 from trainer.step.step_plan import StepPlan
@@ -64,8 +65,10 @@ class ActorUpdate:
         recording = 0 if plan.recomputes_old_log_probs else self._prepare_old_log_probs(batches, metrics)
         lr = learning_rate(config.optim, step, self.total_steps)
         default_metrics = _METRICS_WITHOUT_ADVANTAGE | ({"kl_coef": config.kl_loss_coef} if config.use_kl_loss else {})
-        with metrics.timer("update_actor"):
-            for number, batch in enumerate(batches * config.ppo_epochs):
+        updates = batches * config.ppo_epochs
+        bar = progress_bar("Updating", len(updates), "update", hidden=len(updates) == 1)
+        with metrics.timer("update_actor"), bar as progress:
+            for number, batch in enumerate(updates):
                 if number == recording and correction.rollout_is and not correction.bypass_mode:
                     self._compute_is_weights(rollouts)  # From here on, all old log-probs are known.
                 objective = self._objective(batch, on_policy=number < recording, metrics=metrics)
@@ -73,6 +76,7 @@ class ActorUpdate:
                 if number < recording:
                     set_old_log_probs(batch.trained, result.outputs)
                 metrics.count_saved_tokens("zero_advantage", groups_of(batch.skipped))
+                progress.update()
 
     def _prepare_old_log_probs(self, batches: list[MiniBatch], metrics: StepMetrics) -> int:
         """Computes the old log-probs that no update will supply, and returns how many leading updates supply theirs.

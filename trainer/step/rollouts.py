@@ -118,7 +118,7 @@ class RolloutCollector:
         """Starts generating the next step's first round with the current weights, so it is one step off-policy."""
         if next_step <= self.total_steps:
             self._pending = self._submit(next_step, 1, metrics)
-            with metrics.timer("gen"):
+            with metrics.timer("data"):
                 self.prompts.start_preprocessing()
         elif self.saves_checkpoints:  # A run that is later extended must equal one that was longer from the start.
             with contextlib.suppress(RowFailure):  # This run never trains on those rows.
@@ -160,15 +160,17 @@ class RolloutCollector:
         metrics.count("data/skipped_rows", self.prompts.sampler.batch_size - len(pending.rows))
         with metrics.timer("gen"):
             groups = pending.groups()
+        with metrics.timer("data"):
             self.prompts.start_preprocessing()
         return list(map(Rollout.from_group, pending.rows, groups))
 
     def _submit(self, step: int, round_number: int, metrics: StepMetrics) -> PendingRollout:
         with metrics.timer("update_weights"):
             self.engine.sync_weights()
-        with metrics.timer("gen"):
+        with metrics.timer("data"):
             position = self.prompts.sampler.position()
             rows, prompts = self.prompts.draw(prefetch=step < self.total_steps)
+        with metrics.timer("gen"):
             return PendingRollout(position, rows, self.engine.submit(prompts, self._sampling(step, round_number)))
 
     def _score_round(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:

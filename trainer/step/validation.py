@@ -13,6 +13,7 @@ from trainer.job import Job
 from trainer.metrics.step import StepMetrics
 from trainer.metrics.validation import RowResult, shuffled_image_metrics, validation_metrics
 from trainer.outputs.dumps import RolloutDump
+from trainer.outputs.progress import progress_bar
 from trainer.roles.worker_groups import Roles
 from trainer.step.sampling_params import validation_sampling
 from workers.rollout.engine import SamplingParams
@@ -100,10 +101,12 @@ class Validator:
         starts = range(0, len(positions), size)
         futures = (roles.loader.submit(self.rows, positions[start : start + size], images_from) for start in starts)
         future = next(futures, None)
-        while future:
-            rows, prompts = future.result()
-            if future := next(futures, None):
-                future.start_preprocessing()
-            rollouts = list(map(Rollout.from_group, rows, roles.rollout.generate(prompts, sampling)))
-            roles.reward.submit(rollouts, step)()
-            yield rollouts
+        with progress_bar("Validating", len(positions), "row") as bar:
+            while future:
+                rows, prompts = future.result()
+                if future := next(futures, None):
+                    future.start_preprocessing()
+                rollouts = list(map(Rollout.from_group, rows, roles.rollout.generate(prompts, sampling)))
+                roles.reward.submit(rollouts, step)()
+                bar.update(len(rows))
+                yield rollouts

@@ -2,7 +2,7 @@
 
 MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward")
 START_UP, SHUT_DOWN, EXPORT = "start-up", "shut-down", "export"
-BOOKKEEPING = "bookkeeping"
+BOOKKEEPING, DATA_LOADING = "bookkeeping", "data loading"
 
 _BY_METHOD = {
     "attach": START_UP,
@@ -17,7 +17,7 @@ _BY_METHOD = {
     "save": "save",
     "close": SHUT_DOWN,
 }
-_BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward": "reward", "loader": "data loading"}
+_BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward": "reward", "loader": DATA_LOADING}
 
 _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
 _MICRO_BATCH = ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")
@@ -42,7 +42,7 @@ KEYS_TO_LOWER = {
     "values": _CRITIC_KEYS,
     "critic update": _CRITIC_KEYS,
     "reward": ("reward.num_workers", "data.train_batch_size"),
-    "data loading": ("data.max_pixels", "data.dataloader_num_workers", "data.train_batch_size", "data.val_batch_size"),
+    DATA_LOADING: ("data.max_pixels", "data.dataloader_num_workers", "data.train_batch_size", "data.val_batch_size"),
 }
 
 

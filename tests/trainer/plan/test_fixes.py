@@ -160,7 +160,7 @@ def test_main_ppo_refuses_with_all_problems_at_once(plan, capsys):
         "data.train_batch_size": 300,
     }
     problems = ("ppo_mini_batch_size=150", "actor's ranks, 6", "engine's ranks, 6")
-    unreachable = ("There is no file /elsewhere/train.parquet", "the Hugging Face hub did not supply it")
+    unreachable = ("There is no file /elsewhere/geo3k.parquet", "the Hugging Face hub did not supply it")
     planned = plan(settings)
     assert planned.status == main(as_arguments(settings)) == 2
     strict = capsys.readouterr().err

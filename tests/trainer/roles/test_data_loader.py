@@ -62,7 +62,8 @@ def test_a_pictures_comment_stays_out_of_the_samples(train, in_order):
 
 def test_a_skipped_validation_row_lends_no_picture(train, tmp_path, caplog):
     file = write_records(tmp_path / "val.parquet", [*good(2), damaged()])
-    run = train({"data.val_files": file, "data.skip_bad_rows": True, "trainer.val_shuffled_images": True})
+    validating = {"data.val_files": file, "trainer.val_only": True, "trainer.val_shuffled_images": True}
+    run = train({**validating, "data.skip_bad_rows": True})
     assert caplog.text.count("Skipping") == caplog.text.count("row 2") == 1
     assert "val-aux/tests/acc/mean@1/image_gain" in run.metrics[0]
 

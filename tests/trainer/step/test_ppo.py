@@ -92,6 +92,14 @@ def test_the_overlong_penalty(train, limit, free):
     assert 0 < run.metrics[0]["rewards/overlong/mean"] < 1
 
 
+def test_groups_that_differ_only_in_the_overlong_penalty_tie_in_score(train, dapo):
+    penalty = {f"{OVERLONG}.enable": True, f"{OVERLONG}.len": 48, "data.max_response_length": 48}
+    settings = {**dapo("tied", "tied", "tied", "varied"), **penalty, "data.train_batch_size": 4}
+    run = train({**settings, f"{FILTER}.metric": "score", f"{FILTER}.max_num_gen_batches": 1})
+    assert rows_of(run) == [3]
+    assert run.metrics[0]["rewards/tied_group_ratio"] < 0.75  # So the penalty did tell some of the others apart.
+
+
 def test_the_adaptive_coefficient_carries_over_steps(train):
     control = {
         "algorithm.kl_ctrl.type": "adaptive",

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import ROLLOUT, read_lines
 from tests.support.samples import record, write_records
-from trainer.metrics.validation import RowResult, validation_metrics
+from trainer.metrics.validation import RowResult, confidence_interval, validation_metrics
 
 
 @pytest.fixture
@@ -24,6 +24,7 @@ def validated_steps(run):
 def test_when_it_runs(train, validation):
     three_steps = {**validation, "trainer.total_training_steps": None, "trainer.total_epochs": 3}
     assert validated_steps(train({**three_steps, "trainer.test_freq": 2})) == [0, 2, 3]
+    assert validated_steps(train(three_steps)) == [0, 3]
     run = train({**three_steps, "trainer.val_before_train": False})
     assert validated_steps(run) == []
     assert [(record["training/global_step"], record["training/epoch"]) for record in run.metrics] == [
@@ -81,3 +82,18 @@ def test_mean_and_pass_at_k_with_intervals():
     for statistic, interval in (("mean", (0.03333, 0.76667)), ("pass", (0.23072, 0.88238))):
         bounds = [metrics[f"val-aux/set/acc/{statistic}@2/ci_{side}"] for side in ("low", "high")]
         assert bounds == pytest.approx(interval, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("means", "interval"),
+    [
+        ([0.5, 0.5] + [0] * 14, (0, 0.14618)),
+        ([0.875] + [1] * 7, (0.95375, 1)),
+        ([0.1, 0.9], (0, 1)),
+        ([0.25], (0, 1)),
+        ([0] * 20, (0, 0.16113)),
+        ([-1, 1, 1], (-0.97331, 1.63998)),  # These scores are not fractions, so nothing bounds their interval.
+    ],
+)
+def test_the_interval_of_fractions_lies_from_0_to_1(means, interval):
+    assert confidence_interval(means) == pytest.approx(interval, abs=1e-5)

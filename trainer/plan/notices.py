@@ -1,0 +1,51 @@
+"""Finds settings that are valid, but with which a job may not do what its user expects."""
+
+import re
+from collections.abc import Iterator
+
+from conf.rollout_schema import ValidationSamplingConfig
+from conf.schema import Config
+from trainer.data.dataset import Dataset
+from workers.reward.registry import RewardSpec
+
+_VALIDATION = "actor_rollout_ref.rollout.val_kwargs"
+_GEOMETRY3K = re.compile("geo(metry)?3k", re.IGNORECASE)
+
+
+def notices(config: Config, rewards: list[RewardSpec], rows: tuple[Dataset, Dataset] | None) -> Iterator[str]:
+    """Yields one line for each such setting. `rows` are the training and validation rows, if they could be read."""
+    trainer, filter_groups = config.trainer, config.algorithm.filter_groups
+    if [reward.label for reward in rewards] == ["geo3k"] and not _is_geometry3k(config, rows):
+        yield (
+            "The reward is geo3k, the default: it pays for an answer in \\boxed{}, after <think> </think>. "
+            "If your prompts ask for another form, set reward.functions."
+        )
+    if trainer.save_freq <= 0 and not trainer.val_only:
+        yield "trainer.save_freq is not set, so a run that crashes has no checkpoint to resume from."
+    if len(rows[1]) if rows else config.data.val_files or config.data.val_ratio:
+        yield from _validation_sampling(config.actor_rollout_ref.rollout.val_kwargs)
+        if trainer.test_freq <= 0 and not trainer.val_only:
+            when = "only before the first step and after the last" if trainer.val_before_train else "at no step"
+            yield f"trainer.test_freq is not set, so validation runs {when}."
+    if filter_groups.enable and filter_groups.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
+        yield "The filter compares seq_final_reward before the KL penalty, where verl compares it after."
+
+
+def _is_geometry3k(config: Config, rows: tuple[Dataset, Dataset] | None) -> bool:
+    """Returns whether the files' names or the first row's `data_source` name the data set that `geo3k` is for."""
+    files = config.data.val_files if config.trainer.val_only and config.data.val_files else config.data.train_files
+    sources = [dataset[0].data_source for dataset in rows or () if len(dataset)]
+    return bool(_GEOMETRY3K.search(f"{files} {sources[:1]}"))
+
+
+def _validation_sampling(settings: ValidationSamplingConfig) -> Iterator[str]:
+    if settings.n > 1 and not (settings.do_sample and settings.temperature and settings.top_k != 1):
+        yield (
+            f"Validation is greedy, so a row's {settings.n} responses are identical, and pass@{settings.n} says no "
+            f"more than one response would. Set {_VALIDATION}.do_sample=true with a temperature above 0, or n=1."
+        )
+    if not settings.do_sample and (settings.temperature not in (0, 1) or settings.top_k > 1 or settings.top_p < 1):
+        yield (
+            f"{_VALIDATION}.do_sample is false, so validation is greedy and ignores its temperature, top_k and top_p. "
+            "verl samples whenever that temperature is above 0; set do_sample=true for the same."
+        )

@@ -27,6 +27,7 @@ setup(
         "omegaconf>=2.3,<3",
         "peft>=0.21,<0.23",
         "pillow>=11",
+        "pint>=0.24,<0.27",
         "psutil>=6",
         "pyarrow>=24",
         "pyyaml>=6",

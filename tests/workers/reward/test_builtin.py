@@ -45,7 +45,12 @@ def test_equivalence(given, answer, right):
         ("<think>a</think> \\boxed{7}", 1),
         (" <think>a</think> \\boxed{7}", 0.9),
         ("<think>\\boxed{7}</think> \\boxed{8}", 0.1),
-        ("<think>\\boxed{7}</think>", 0.9),
+        ("<think>\\boxed{7}</think>", 0),
+        ("<think>\n<think>a</think> \\boxed{7}", 0.9),
+        ("<think>a<think>b</think> \\boxed{8}", 0),
+        ("<think>a</think> \\boxed{7} <think>", 0),
+        ("<think>a</think> <answer>7</answer>", 0),
+        ("<think>a</think> \\boxed{7} <answer>6</answer>", 0.1),
         ("\\boxed{7} \\boxed{7", 0),
         ("7", 0),
     ],
@@ -74,7 +79,9 @@ def test_formats():
     assert [formats.boxed(text) for text in ("a \\boxed{\\frac{1}{2}}", "\\boxed{ }", "\\boxed{1", "1")] == [1, 0, 0, 0]
     good = "<think>a\nb</think>\n<answer>c</answer>"
     bad = [f" {good}", f"{good} more", good.replace("\n<a", " so <a"), good * 2, "<answer>c</answer>"]
-    assert [formats.think_answer(text) for text in (good, *bad)] == [1, 0, 0, 0, 0, 0]
+    bad += [f"<think>\n{good}", good.replace("b<", "<think><")]
+    assert [formats.think_answer(text) for text in (good, *bad)] == [1] + [0] * len(bad)
+    assert formats.boxed("<think>\\boxed{1}</think>") == 0
 
 
 @pytest.mark.parametrize(
@@ -133,7 +140,7 @@ def test_ui_action(response, answer, columns, right):
 
 @pytest.mark.parametrize(
     ("answer", "columns"),
-    [("click(15, 25)", {}), ("click", {"bbox": "10 10 20 20"}), ({"action": "click", "bbox": {"x1": 1}}, {})],
+    [("click(box='left')", {}), ("click", {"bbox": "10 10 20 20"}), ({"action": "click", "bbox": {"x1": 1}}, {})],
 )
 def test_a_target_that_cannot_be_read_rewards_no_click(answer, columns):
     with pytest.raises(ValueError, match="Cannot read the target box"):

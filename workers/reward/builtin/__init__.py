@@ -10,7 +10,11 @@ BUILT_IN = {
     "box_iou": "grounding.box_iou",
     "ui_action": "grounding.ui_action",
     "bertscore": "bertscore.BertScore",
+    "data_source": "verl_scores.by_data_source",
     # These are ms-swift's names.
     "accuracy": "maths.correct",
     "format": "formats.think_answer",
+    "cosine": "lengths.Cosine",
+    "repetition": "lengths.Repetition",
+    "soft_overlong": "lengths.SoftOverlong",
 }

@@ -1,13 +1,13 @@
 """Rewards that check only a response's format."""
 
-from workers.reward.builtin.extraction import BOX, last_box
+from workers.reward.builtin.extraction import BOX, last_box, without_thinking
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 def boxed(solution_str: str, **_: object) -> float:
-    """Scores 1 if the last box is closed and not blank."""
-    return float(bool((last_box(solution_str) or "").strip()))
+    """Scores 1 if the last box outside the thinking is closed and not blank."""
+    return float(bool((last_box(without_thinking(solution_str)) or "").strip()))
 
 
 def think_answer(solution_str: str, **_: object) -> float:
@@ -19,5 +19,5 @@ def think_answer(solution_str: str, **_: object) -> float:
 
 
 def thinks_then_boxes(text: str) -> bool:
-    """Returns whether the text starts with `<think>`, and has a box after `</think>`."""
-    return text.startswith("<think>") and "}" in text.partition("</think>")[2].partition(BOX)[2]
+    """Returns whether the text starts with its only `<think>`, and has a box after `</think>`."""
+    return text.rfind("<think>") == 0 and "}" in text.partition("</think>")[2].partition(BOX)[2]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.reward.builtin import formats, maths
-from workers.reward.builtin.extraction import BOX, last_answer_block, last_box
+from workers.reward.builtin.extraction import BOX, last_answer_block, last_box, without_thinking
 
 _TAIL = 300  # verl reads only so many characters at the end of a GSM8K or DAPO response.
 _BOX_TAIL = 100
@@ -281,3 +281,12 @@ def default_compute_score(
     """Returns the score of verl's scorer for the data source, or raises NotImplementedError if it has none."""
     result = MODULES[_module_for(str(data_source))]["compute_score"](solution_str, ground_truth)
     return result if isinstance(result, dict) else float(result[0] if isinstance(result, tuple) else result)
+
+
+def by_data_source(data_source: str, solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
+    """Scores the text outside the thinking with verl's scorer for the row's data source."""
+    if _module_for(data_source) == "geo3k":
+        return maths.geo3k(solution_str, ground_truth)
+    result = default_compute_score(data_source, without_thinking(solution_str), ground_truth)
+    score = result["score"] if isinstance(result, dict) else result
+    return {"score": score, "acc": float(score > 0)}

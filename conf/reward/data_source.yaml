@@ -1,0 +1,4 @@
+# @package _global_
+reward:
+  functions: [data_source]
+  weights: []

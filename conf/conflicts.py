@@ -109,6 +109,9 @@ def _data(config: Config) -> Iterator[str]:
 
 def _rewards(config: Config) -> Iterator[str]:
     reward = config.reward
+    # This is checked before the config is saved, and without showing the value, in case it is the key itself.
+    if (variable := reward.judge_key_variable) and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+        yield "reward.kwargs.judge.api_key_env must be an environment variable's name, in capitals, and not the key."
     if reward.custom_reward_function.path and (reward.functions not in ([], ["geo3k"]) or reward.weights):
         yield (
             "reward.custom_reward_function replaces the default reward, and cannot be added to others. "

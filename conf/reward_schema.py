@@ -43,8 +43,9 @@ class RewardShapingConfig(Section):
 class RewardManagerConfig(Section):
     name: str = setting(
         "naive",
-        "No effect: `overlong_buffer_cfg.enable` alone turns the overlong penalty on.",
-        choices=("naive", "dapo"),
+        "No effect: a function's signature says whether it takes batches, `reward.max_concurrent` overlaps its calls, "
+        "and `overlong_buffer_cfg.enable` turns the overlong penalty on.",
+        choices=("naive", "dapo", "batch", "prime", "remote", "rate_limited"),
     )
 
 
@@ -63,12 +64,24 @@ class RewardConfig(Section):
     plugins: list[str] = setting([], "ms-swift plugin files, which register reward names in `orms`.", is_path=True)
     timeout_s: float | None = setting(
         60.0,
-        "Seconds allowed for one call of a reward function. With null there is no limit, and rewards do not run in a "
-        "separate process.",
+        "Seconds that a reward may take for each response, and a judge for each request. With null there is no limit, "
+        "and rewards do not run in a separate process.",
         above=0,
     )
-    fallback_score: float = setting(
-        0.0, "The score used when a reward function hangs, crashes, raises or returns no number."
+    fallback_score: float | None = setting(
+        0.0,
+        "The score used when a reward function hangs, crashes, raises or returns no number. With null, and always for "
+        "`judge` and `remote`, the response is left out of training instead.",
+    )
+    max_concurrent: int | None = setting(
+        None,
+        "Calls of one reward that each worker runs at once; plain functions then run in threads. By default 64 for a "
+        "judge and for async functions that take one response, and otherwise 1.",
+        at_least=1,
+    )
+    trl_inputs: bool = setting(
+        False,
+        "Give functions that take `completions` exactly what TRL does for chat data: lists of messages, and PIL images.",
     )
     num_gpus: float = setting(0.0, "GPUs reserved for each reward worker. May be a fraction.", at_least=0)
     shared_gpu_memory_gb: float = setting(
@@ -97,6 +110,12 @@ class RewardConfig(Section):
     def serves_model(self) -> bool:
         """Whether the job serves the reward model over HTTP, for the reward functions to call."""
         return self.reward_model.enable and not self.scores_with_model
+
+    @property
+    def judge_key_variable(self) -> str | None:
+        """The value of `reward.kwargs.judge.api_key_env`, if it is set."""
+        judge = self.kwargs.get("judge")
+        return str(judge["api_key_env"]) if isinstance(judge, dict) and judge.get("api_key_env") else None
 
     @property
     def shares_devices(self) -> bool:

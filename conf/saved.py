@@ -61,7 +61,10 @@ def hide_secrets(environment: dict[str, str], text: str) -> str:
 def _as_dict(config: Config) -> dict[str, Any]:
     values, ray_init = asdict(config), config.ray_kwargs.ray_init
     if ray_init.env_vars:  # Only strings are hidden, so a secret made of digits has to become one.
-        values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = ray_init.env_vars
+        values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = {
+            name: HIDDEN if name == config.reward.judge_key_variable else value
+            for name, value in ray_init.env_vars.items()
+        }
     return values
 
 

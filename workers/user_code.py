@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import reprlib
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from typing import Any
 from conf.errors import ConfigError, ResourceUnavailable, suggest
 from conf.setting import MODULE_PREFIX, split_import_path
 
+MAX_MESSAGE_CHARACTERS = 400
+
 
 def load_import_path(text: str, key: str) -> Callable[..., Any]:
     """Returns the function that `text` names, as in `file.py:function`. Errors name the config key `key`."""
@@ -24,17 +27,33 @@ def load_import_path(text: str, key: str) -> Callable[..., Any]:
     return load_function(*located, key)
 
 
+def check_file_exists(path: str, key: str) -> None:
+    if not Path(path).is_file():
+        raise ResourceUnavailable(f"There is no file {path}. Point {key} at a Python file.")
+
+
 def load_module(path: str, key: str) -> ModuleType:
     """Imports `path`, which is a file or `pkg://module`, once. Errors name the config key `key`."""
-    if not path.startswith(MODULE_PREFIX) and not Path(path).is_file():
-        raise ResourceUnavailable(f"There is no file {path}. Point {key} at a Python file.")
+    if not path.startswith(MODULE_PREFIX):
+        check_file_exists(path, key)
     try:
         return _import(path)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"{path}, line {lines[-1]}" if lines else path
         kind = ResourceUnavailable if isinstance(error, ModuleNotFoundError | OSError) else ConfigError
-        raise kind(f"Cannot import {where}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        advice = f"Install {missing.partition('.')[0]}" if missing else "Fix it"
+        raise kind(f"Cannot import {where}: {describe_error(error)}. {advice}, or change {key}.") from None
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns an error's type and message as one short line."""
+    if isinstance(error, SystemExit):
+        return f"SystemExit: it called sys.exit({reprlib.repr(error.code)})"
+    message = str(traceback.TracebackException(type(error), error, None))  # This survives a broken `__str__`.
+    shown = " ".join(message[:MAX_MESSAGE_CHARACTERS].split())
+    return f"{type(error).__name__}: {shown}{' [...]' if len(message) > MAX_MESSAGE_CHARACTERS else ''}"
 
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:

@@ -44,7 +44,7 @@ def group(responses, answer="7", source="tests", **columns):
     problem = RowContext(
         "here", source, answer, columns, columns, {}, [("user", "Question")], "Question", [1, 2], step=3
     )
-    return [RewardRequest(problem, text, f"{text}<eos>", np.full(len(text), 5), truncated=False) for text in responses]
+    return [RewardRequest(problem, text, text, f"{text}<eos>", np.full(len(text), 5), False) for text in responses]
 
 
 class Pool:

@@ -16,7 +16,7 @@ from workers.batch import Group, Response
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
 from workers.reward.messages import RewardResult, TokenizedGroup
-from workers.reward.sandbox import gpu_advice
+from workers.reward.scorer import gpu_advice
 from workers.reward.worker import RewardWorker
 
 ROWS_PER_FILE, ROWS_SHOWN = 3, 3

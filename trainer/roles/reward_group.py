@@ -1,5 +1,6 @@
 """The driver's handle on the reward workers."""
 
+import time
 from collections.abc import Sequence
 
 from trainer.data.prompts import PromptEncoder
@@ -23,12 +24,16 @@ class RewardWorkerGroup:
     def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
         """Starts scoring. The returned function waits for it, and sets each sample's `text` and `reward`."""
         groups = [tokenized_group(self.encoder, rollout.row, rollout.group, step) for rollout in rollouts]
+        start = time.perf_counter()
         pending = self.workers.scatter(RewardWorker.decode_and_score, groups)
+        submit_s = time.perf_counter() - start  # The inline executor does all its work here.
 
         def wait() -> None:
+            start = time.perf_counter()
             scored = pending()
+            waited_s = submit_s + time.perf_counter() - start
             locations = [rollout.row.where for rollout in rollouts]
-            rewards = self.aggregator.combine(locations, [group.results for group in scored])
+            rewards = self.aggregator.combine(locations, [group.results for group in scored], waited_s)
             for rollout, group, group_rewards in zip(rollouts, scored, rewards, strict=True):
                 for sample, text, reward in zip(rollout.samples, group.texts, group_rewards, strict=True):
                     sample.text, sample.reward = text, reward

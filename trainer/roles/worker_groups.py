@@ -71,8 +71,9 @@ class Roles:
             on_start(workers.wait_until_started())
             return workers
 
-        if "reward" in self.names and config.reward.shares_devices:
-            self.reward.workers.wait_until_started()  # Otherwise the engine would take the memory that they need.
+        if "reward" in self.names:
+            # A reward that cannot load is refused before any model is, and one on a device takes its memory first.
+            on_start(self.reward.workers.wait_until_started())
         engine = None
         if "rollout" in self.names:  # The engine starts first, since it sizes its cache by the free memory.
             engine = engine_setup(job, min(self._ranks_of("rollout").broadcast(RankContext.device_bytes)))
@@ -93,8 +94,6 @@ class Roles:
         if "critic" in self.names:
             workers = launch("critic", CriticWorker, specs["critic"], config.critic.optim)
             self.critic = ModelWorkerGroup(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
-        if "reward" in self.names:
-            on_start(self.reward.workers.wait_until_started())
         self.loader = DataLoader(self.pools["actor"], config.data, job.processor, job.encoder.family)
 
     @property

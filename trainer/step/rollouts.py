@@ -194,6 +194,7 @@ class RolloutCollector:
                 pending()
                 self.shape_rewards(samples_of(rollouts))
             metrics.count_all(self.rewards.aggregator.take_counts())
+            metrics.add_all(self.rewards.aggregator.take_shares())
 
         return wait
 

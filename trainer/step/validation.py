@@ -74,6 +74,7 @@ class Validator:
             shuffled = [RowResult.from_rollout(rollout) for rollouts in batches for rollout in rollouts]
             metrics.add_all(shuffled_image_metrics(results, shuffled))
         metrics.count_all(self.roles.reward.aggregator.take_counts())
+        metrics.add_all(self.roles.reward.aggregator.take_shares())
         return ValidationResult(results, logged)
 
     def _shuffle_images(self, validated: set[str]) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""Lets reward files import `swift.*` and `slime.*` without either installed.
+"""Lets reward files import `swift.*`, `slime.*` and `verl.*` without those installed.
 
 The few names that rewards use are real. Any other can be imported, subclassed and registered
 into, as plugin files do for classes that a run never uses; only calling one is an error.
@@ -8,13 +8,15 @@ import enum
 import functools
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import logging
 import sys
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, Self
 
 orms: dict[str, Any] = {}
+_VERL_SCORES = "verl.utils.reward_score"
 
 
 class ORM:
@@ -49,6 +51,37 @@ class Sample:
     status: Status
 
 
+class MessageText(str):
+    """A message's text, as ms-swift passes it, that can also be read as TRL's `[{"role": ..., "content": ...}]`."""
+
+    role = "assistant"
+
+    @classmethod
+    def of(cls, role: str, text: str) -> Self:
+        message = cls(text)
+        message.role = role
+        return message
+
+    def __getitem__(self, index: Any) -> str:
+        if index not in (0, -1):
+            return str(self)[index]
+        character = _CharacterOrMessage(str(self)[index] if self else "")
+        character.message = {"role": self.role, "content": str(self)}
+        return character
+
+
+class _CharacterOrMessage(str):
+    """The first or last character of a `MessageText`, which also has the message's keys."""
+
+    message: dict[str, str]
+
+    def __getitem__(self, key: Any) -> str:
+        return self.message[key] if isinstance(key, str) else str(self)[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.message.get(key, default)
+
+
 _IMPLEMENTED: dict[str, dict[str, Any]] = {
     "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: _Logger()},
     "slime": {"Sample": Sample},
@@ -79,22 +112,38 @@ def _make_stub(parent: str, name: str) -> type:
     return _Stub(name, (), {"origin": f"{parent}.{name}"})
 
 
+def _verl_names(module: str) -> dict[str, Any]:
+    """Returns the functions of one of verl's modules under `verl.utils.reward_score`."""
+    if not module.startswith(_VERL_SCORES):
+        return {}
+    from workers.reward.builtin import verl_scores  # Its libraries load only for a file that imports from it.
+
+    if module != _VERL_SCORES:
+        return verl_scores.MODULES.get(module.removeprefix(f"{_VERL_SCORES}."), {})
+    default = verl_scores.default_compute_score
+    submodules = {name: SimpleNamespace(**functions) for name, functions in verl_scores.MODULES.items()}
+    return {**submodules, "default_compute_score": default, "_default_compute_score": default}
+
+
 class _ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, packages: set[str]) -> None:
+        self.packages = packages
+
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        return (
-            importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _IMPLEMENTED else None
-        )
+        is_shimmed = name.split(".")[0] in self.packages
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_shimmed else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(
-            _IMPLEMENTED[module.__name__.split(".")[0]], __getattr__=lambda name: _make_stub(module.__name__, name)
-        )
+        name = module.__name__
+        implemented = _IMPLEMENTED.get(name.split(".")[0]) or _verl_names(name)
+        vars(module).update(implemented, __getattr__=lambda attribute: _make_stub(name, attribute))
 
 
 def install() -> None:
-    """Makes `swift.*` and `slime.*` import as these shims.
+    """Makes `swift.*` and `slime.*` import as these shims, and `verl.*` too unless verl is installed.
 
-    The shims take precedence over an installed copy, whose `orms` would be a second registry.
+    The shims take precedence over an installed ms-swift, whose `orms` would be a second registry.
     """
     if not any(isinstance(finder, _ShimImporter) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _ShimImporter())
+        has_verl = any(importlib.metadata.distributions(name="verl"))
+        sys.meta_path.insert(0, _ShimImporter({*_IMPLEMENTED} if has_verl else {*_IMPLEMENTED, "verl"}))

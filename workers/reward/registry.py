@@ -1,58 +1,85 @@
-"""Resolves the `reward` config keys to the functions and classes that they name. Nothing is constructed or called."""
+"""Lists the rewards that the `reward` config keys name. No reward's code is imported here, so the driver may call it."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import ast
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from conf.errors import ConfigError, suggest
 from conf.reward_schema import RewardConfig
-from conf.setting import split_import_path
-from workers.reward import compat
+from conf.setting import MODULE_PREFIX, split_import_path
 from workers.reward.builtin import BUILT_IN
 from workers.reward.messages import RowContext
-from workers.user_code import load_function, load_import_path, load_module
+from workers.user_code import check_file_exists
 
-VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+REWARD_MODEL = "reward_model"  # The name of the score that a scalar-head model gives. Reward workers skip it.
 
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """One configured reward: its function or class, its weight, the rows it applies to and its keyword arguments."""
+    """One configured reward: where its code is, its weight, the rows it applies to and its keyword arguments."""
 
     label: str  # The reward's name in metrics, in `reward.routes` and in `reward.kwargs`.
-    code: Callable[..., Any]
-    weight: float
-    route: dict[str, list[str]]  # The accepted values of each column. An empty route accepts every row.
-    kwargs: dict[str, Any]
-
-    @property
-    def convention(self) -> str:
-        """The calling convention that the reward's signature implies: verl, slime, slime_group or swift."""
-        if inspect.isclass(self.code):
-            return "swift"
-        first, second, *_ = [*inspect.signature(self.code).parameters, None, None]
-        if first == "args" and second and second.startswith("sample"):
-            return "slime_group" if second == "samples" else "slime"
-        return "swift" if first == "completions" else "verl"
+    name: str  # The function or class in `path`. Without a path, a built-in name or one that a plugin registers.
+    path: str | None = None  # A file or `pkg://module`.
+    key: str = "reward.functions"  # The config key that names the reward, for error messages.
+    weight: float = 1.0
+    route: dict[str, list[str]] = field(default_factory=dict)  # The accepted values of each column.
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    unless: "RewardSpec | None" = None  # A cheap reward. Where it finds a response right, this one gives 1 unasked.
 
     def applies_to(self, problem: RowContext) -> bool:
         """Returns whether the row has an accepted value in every column of this reward's route."""
-        columns = {**problem.extra_info, **problem.columns, "data_source": problem.data_source}
-        return all(str(columns.get(column)) in values for column, values in self.route.items())
+        return all(str(problem.all_columns.get(column)) in values for column, values in self.route.items())
 
 
 def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
-    """Imports the plugins and the rewards that the config names, checks them, and returns one spec for each reward."""
-    compat.install()
+    """Returns one spec for each reward, after the checks that need none of its code to run."""
     for plugin in config.plugins:
-        load_module(plugin, "reward.plugins")
+        _check_file(plugin, "reward.plugins")
     custom = config.custom_reward_function
     if custom.path:
-        found = [(custom.name, load_function(custom.path, custom.name, "reward.custom_reward_function.path or .name"))]
+        key, located = "reward.custom_reward_function.path or .name", [(custom.path, custom.name)]
     else:
-        found = list(map(_find, config.functions))
-    labels = [label for label, _ in found]
+        key, located = "reward.functions", [_locate(entry, config) for entry in config.functions]
+    _check_labels([name for _, name in located], config)
+    specs = []
+    for (path, name), weight in zip(located, config.weights or [1.0] * len(located), strict=True):
+        if path:
+            _check_file(path, key)
+        route = {column: _as_texts(values) for column, values in config.routes.get(name, {}).items()}
+        kwargs = {**(custom.reward_kwargs if custom.path else {}), **config.kwargs.get(name, {})}
+        unless = _unless(kwargs.pop("unless", None), config) if (path, name) == (None, "judge") else None
+        specs.append(RewardSpec(name, name, path, key, weight, route, kwargs, unless))
+    return specs
+
+
+def unknown_reward(name: str, known: list[str]) -> ConfigError:
+    """Returns the error for a reward's name that is none of `known`."""
+    return ConfigError(
+        f"There is no reward {name}.{suggest(name, known)} In reward.functions, write file.py:function, "
+        f"a name from a file in reward.plugins, or one of {', '.join(known)}."
+    )
+
+
+def _locate(entry: str, config: RewardConfig) -> tuple[str | None, str]:
+    """Returns the path, if any, and the name in one entry of `reward.functions`."""
+    if located := split_import_path(entry):
+        return located
+    # The names that plugins register are known only once they are imported.
+    if entry not in (*BUILT_IN, REWARD_MODEL) and not config.plugins:
+        raise unknown_reward(entry, list(BUILT_IN))
+    return None, entry
+
+
+def _unless(entry: Any, config: RewardConfig) -> RewardSpec | None:
+    if not entry:
+        return None
+    path, name = _locate(str(entry), config)
+    return RewardSpec(f"{name} (the judge's unless)", name, path, key="reward.kwargs.judge.unless")
+
+
+def _check_labels(labels: list[str], config: RewardConfig) -> None:
     if len(set(labels)) < len(labels):
         raise ConfigError(f"Two of the rewards {', '.join(labels)} share a name, and so their metrics. Rename one.")
     for key, named in (("reward.routes", config.routes), ("reward.kwargs", config.kwargs)):
@@ -62,48 +89,19 @@ def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
                     f"{key}.{label} names no reward.{suggest(label, labels)} There are: {', '.join(labels)}."
                 )
             if not isinstance(value, dict):
-                raise ConfigError(f"{key}.{label}={value} is not a mapping. Write {key}.{label}.NAME=VALUE.")
-    specs = [
-        RewardSpec(
-            label,
-            code,
-            weight,
-            route={column: _as_texts(values) for column, values in config.routes.get(label, {}).items()},
-            kwargs={**(custom.reward_kwargs if custom.path else {}), **config.kwargs.get(label, {})},
-        )
-        for (label, code), weight in zip(found, config.weights or [1.0] * len(found), strict=True)
-    ]
-    for spec in specs:
-        _check_signature(spec)
-    return specs
+                raise ConfigError(f"{key}.{label} is not a mapping. Write {key}.{label}.NAME=VALUE.")
 
 
-def _find(name: str) -> tuple[str, Callable[..., Any]]:
-    """Returns the label and the code of one entry of `reward.functions`."""
-    if name in compat.orms:
-        return name, compat.orms[name]
-    if name in BUILT_IN:
-        return name, load_import_path(f"workers.reward.builtin.{BUILT_IN[name]}", "reward.functions")
-    if located := split_import_path(name):
-        return located[1], load_import_path(name, "reward.functions")
-    known = [*compat.orms, *BUILT_IN]
-    raise ConfigError(
-        f"There is no reward {name}.{suggest(name, known)} In reward.functions, write file.py:function, "
-        f"a name from a file in reward.plugins, or one of {', '.join(known)}."
-    )
+def _check_file(path: str, key: str) -> None:
+    """Refuses a reward file that is missing or is not valid Python."""
+    if path.startswith(MODULE_PREFIX):
+        return
+    check_file_exists(path, key)
+    try:
+        ast.parse(Path(path).read_bytes(), path)
+    except (SyntaxError, ValueError, OSError) as error:
+        raise ConfigError(f"Cannot import {path}: {type(error).__name__}: {error}. Fix it, or change {key}.") from None
 
 
 def _as_texts(values: Any) -> list[str]:
     return list(map(str, values if isinstance(values, list) else [values]))
-
-
-def _check_signature(spec: RewardSpec) -> None:
-    if spec.convention != "verl":
-        return
-    try:
-        inspect.signature(spec.code).bind(**dict.fromkeys(VERL_KEYWORDS), **spec.kwargs)
-    except TypeError as error:
-        raise ConfigError(
-            f"{spec.label} cannot be called as a reward: {error}. It must take the keywords "
-            f"{', '.join([*VERL_KEYWORDS, *spec.kwargs])}; or (args, sample); or (completions, **columns)."
-        ) from None

@@ -3,89 +3,94 @@
 It guards against accidents, and is no security boundary.
 """
 
-import asyncio
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
 import sys
-import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
-from conf.errors import ConfigError, ResourceUnavailable
+from conf.errors import ConfigError
 from conf.reward_schema import RewardConfig
+from workers.liveness import progress
 from workers.liveness.heartbeat import environment_for_child, forget_child, start_child_heartbeat
 from workers.output import ignore_broken_pipes
-from workers.reward.adapters import Scorer
-from workers.reward.messages import RewardRequest, RewardResult, RunSettings
-from workers.reward.registry import resolve_rewards
+from workers.reward.messages import CallLimits, Calls, Deliver, RewardResult, RunSettings
+from workers.reward.scorer import Scorers
 from workers.visible_devices import NO_DEVICES
 
 _PR_SET_PDEATHSIG = 1
-
-
-def gpu_advice(error: str) -> str:
-    """Returns advice on giving rewards a device if the error mentions one, and an empty string otherwise."""
-    is_about_devices = any(word in error for word in ("CUDA", "GPU", "NPU"))
-    advice = " Rewards see a device only with reward.num_gpus or reward.shared_gpu_memory_gb."
-    return advice if is_about_devices else ""
-
-
-class Scorers:
-    """Constructs the configured rewards and runs them in this process."""
-
-    def __init__(self, config: RewardConfig, settings: RunSettings) -> None:
-        # One event loop serves the whole run: an async reward may keep a client that is bound to it.
-        self.loop = asyncio.new_event_loop()
-        self.scorers = []
-        for spec in resolve_rewards(config):
-            try:
-                self.scorers.append(Scorer(spec, settings, self.loop))
-            except ConfigError:
-                raise
-            except Exception as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                kind = ResourceUnavailable if isinstance(error, ImportError | OSError) else ConfigError
-                raise kind(
-                    f"Cannot construct the reward {spec.label}: {type(error).__name__}: {error} "
-                    f"({frame.filename}, line {frame.lineno}). "
-                    f"Fix it, or give it arguments as reward.kwargs.{spec.label}.NAME=VALUE.{gpu_advice(str(error))}"
-                ) from None
-
-    def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
-        """Scores the requests with the reward at index `reward`."""
-        return self.scorers[reward].score(requests)
-
-    def close(self) -> None:
-        self.loop.close()
+_EXIT_WAIT_S = 5
 
 
 class Sandbox:
     """Runs the rewards in a child process, and replaces the child when it hangs or dies."""
 
-    def __init__(self, config: RewardConfig, settings: RunSettings) -> None:
+    limits: dict[str, CallLimits]
+
+    def __init__(self, config: RewardConfig, settings: RunSettings | None) -> None:
         self.config, self.settings = config, settings
         self._start()
 
-    def score(self, reward: int, requests: list[RewardRequest]) -> list[RewardResult]:
-        """Scores the requests with the reward at index `reward`. A timeout or a crash fails all of the requests."""
+    def score(self, label: str, calls: Calls, deliver: Deliver) -> None:
+        """Makes the calls of one reward. A timeout or a crash fails all requests of the call that caused it."""
+
+        def deliver_again(number: int, results: list[RewardResult]) -> None:
+            deliver(number, [replace(result, was_called_again=True) for result in results])
+
+        waiting = dict(calls)
+        while waiting and (failure := self._stream(label, waiting, deliver)):
+            running = {number: waiting.pop(number) for number in list(waiting)[: self.limits[label].max_concurrent]}
+            for number, requests in running.items():
+                if len(running) == 1:
+                    deliver(number, [failure] * len(requests))
+                else:  # One call can hold up or end the whole process, so each runs again alone.
+                    self.score(label, {number: requests}, deliver_again)
+
+    def _stream(self, label: str, waiting: Calls, deliver: Deliver) -> RewardResult | None:
+        """Sends the calls, and removes each from `waiting` as it ends. Returns a failure if the child hangs or dies."""
         if self.connection.closed:
             self._start()
         try:
-            self.connection.send((reward, requests))
-            if self.connection.poll(self.config.timeout_s):
-                return self.connection.recv()
-            kind, message = "timeout", f"It took over reward.timeout_s={self.config.timeout_s:g} seconds."
-            self.close()
+            self.connection.send((label, waiting))
+            while waiting:
+                if not self._wait_for_result(self.limits[label], waiting):
+                    message = f"It took over reward.timeout_s={self.config.timeout_s:g} seconds a response."
+                    return RewardResult(failure="timeout", message=message)
+                number, results = self.connection.recv()
+                del waiting[number]
+                deliver(number, results)
         except (EOFError, OSError):
-            kind, message = "crash", f"Its process ended with status {self.close()}."
-        return [RewardResult(failure=kind, message=message)] * len(requests)
+            return RewardResult(failure="crash", message=f"Its process {self._cause_of_death()}.")
+        finally:
+            if waiting:
+                self.close()
+        return None
+
+    def _wait_for_result(self, limits: CallLimits, waiting: Calls) -> bool:
+        """Returns whether any call ends in time. The largest running call has `timeout_s` for each of its responses."""
+        if limits.asks_server:
+            return self.connection.poll(None)
+        for _ in range(max(map(len, itertools.islice(waiting.values(), limits.max_concurrent)))):
+            if self.connection.poll(self.config.timeout_s):
+                return True
+            progress.tick()  # A large batch may rightly take longer than the watchdog would wait.
+        return False
+
+    def _cause_of_death(self) -> str:
+        """Ends the child after its connection has closed, and says how it ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It closes its files a moment before it has a status.
+            self.child.wait(_EXIT_WAIT_S)
+        status = self.close()
+        return f"ended with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
 
     def close(self) -> int:
         """Kills the child, and returns its exit status."""
-        self.connection.close()
-        if self.child.returncode is None:
+        if not self.connection.closed:
+            self.connection.close()
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.child.pid, signal.SIGKILL)  # This also kills what the rewards have started.
         status = self.child.wait()
@@ -111,12 +116,13 @@ class Sandbox:
             )
         try:
             self.connection.send((self.config, self.settings))
-            error = self.connection.recv()
+            loaded = self.connection.recv()
         except (EOFError, OSError):
-            error = ConfigError(f"Loading the rewards ended their process with status {self.close()}. See its output.")
-        if error:
+            loaded = ConfigError(f"While loading the rewards, their process {self._cause_of_death()}. See its output.")
+        if isinstance(loaded, ConfigError):
             self.close()
-            raise error
+            raise loaded
+        self.limits = loaded
 
 
 def _serve(connection: Connection) -> None:
@@ -126,18 +132,19 @@ def _serve(connection: Connection) -> None:
     if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(connection.fileno(), False)
+    del sys.argv[1:]  # A reward file may parse its command line.
     try:
         scorers = Scorers(*connection.recv())
     except ConfigError as error:
         connection.send(error)
         return
-    connection.send(None)
+    connection.send(scorers.limits)
     while True:
         try:
-            call = connection.recv()
+            label, calls = connection.recv()
         except EOFError:
             return
-        connection.send(scorers.score(*call))
+        scorers.score(label, calls, lambda *answer: connection.send(answer))
 
 
 if __name__ == "__main__":

@@ -10,15 +10,6 @@ from tests.support.samples import record, write_records
 KEY = "reward.custom_reward_function"
 
 
-@pytest.fixture
-def reward_file(tmp_path):
-    def write(source, name="my reward.py"):
-        (tmp_path / name).write_text(source)
-        return {f"{KEY}.path": tmp_path / name}
-
-    return write
-
-
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_verls_convention(train, reward_file, tmp_path, kind):
     reward_file("BONUS = 100", name="neighbour.py")
@@ -49,6 +40,13 @@ from neighbour import BONUS
         ("def compute_score(response): return 1", "must take the keywords data_source, solution_str"),
         ("\nimport not_installed", "line 2: ModuleNotFoundError"),
         ("def compute_score(:", "SyntaxError"),
+        ("from mathruler.grader import grade_answer", "Install mathruler"),
+        ("import sys\nsys.exit()", "line 2: SystemExit: it called sys.exit(None)"),
+        ("raise SystemExit('no data')", "sys.exit('no data')"),
+        (
+            "class compute_score:\n    def __init__(self): exit(0)",
+            "Cannot construct the reward compute_score: SystemExit",
+        ),
     ],
 )
 def test_a_bad_file_is_refused(refused, reward_file, source, expected):
@@ -149,9 +147,9 @@ def test_each_accident_costs_only_its_own_response(pool, reward_file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["concurrent", "batched"])
-def test_an_accident_in_a_batch_is_traced_to_its_response(pool, reward_file, name):
+def test_an_accident_in_a_batch_is_traced_to_its_response(pool, reward_file, name, caplog):
     light = ACCIDENTS.replace("from workers.reward.builtin.maths import correct", "")
-    started = pool({**reward_file(light), f"{KEY}.name": name, "reward.timeout_s": 2})
+    started = pool({**reward_file(light), f"{KEY}.name": name, "reward.timeout_s": 1})
     assert started.scores(group(["7", "hang", "7", "8"]), group(["crash", "7", "raise", "7"])) == [
         1,
         0,
@@ -162,7 +160,10 @@ def test_an_accident_in_a_batch_is_traced_to_its_response(pool, reward_file, nam
         0,
         1,
     ]
-    assert started.failures() == {"timeout": 1, "crash": 1, "exception": 1}
+    counts = started.aggregator.take_counts()
+    assert [counts[f"rewards/failures/{kind}"] for kind in ("timeout", "crash", "exception")] == [1, 1, 1]
+    assert counts["rewards/retries"] == counts[f"rewards/{name}/retries"] >= 7
+    assert f"The reward {name} was called again" in caplog.text
 
 
 def test_failing_on_most_responses_ends_the_run_with_the_traceback(pool, reward_file):

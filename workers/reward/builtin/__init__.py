@@ -11,6 +11,8 @@ BUILT_IN = {
     "ui_action": "grounding.ui_action",
     "bertscore": "bertscore.BertScore",
     "data_source": "verl_scores.by_data_source",
+    "judge": "judge.Judge",
+    "remote": "remote.RemoteReward",
     # These are ms-swift's names.
     "accuracy": "maths.correct",
     "format": "formats.think_answer",

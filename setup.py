@@ -25,7 +25,7 @@ setup(
         "math-verify>=0.9,<0.10",
         "numpy>=2",
         "omegaconf>=2.3,<3",
-        "openai>=2,<4",
+        "openai>=2.8,<4",
         "peft>=0.21,<0.23",
         "pillow>=11",
         "pint>=0.24,<0.27",

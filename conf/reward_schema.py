@@ -81,7 +81,7 @@ class RewardConfig(Section):
     )
     trl_inputs: bool = setting(
         False,
-        "Give functions that take `completions` exactly what TRL does for chat data: lists of messages, and PIL images.",
+        "Give functions that take `completions` what TRL gives for chat data: lists of messages, and PIL images.",
     )
     num_gpus: float = setting(0.0, "GPUs reserved for each reward worker. May be a fraction.", at_least=0)
     shared_gpu_memory_gb: float = setting(

@@ -144,7 +144,7 @@ class Roles:
     def _create_reward_group(self) -> RewardWorkerGroup:
         job, config = self.job, self.job.config.reward
         pool = self.executor.reward_pool(config.num_workers, config.num_gpus, config.shares_devices)
-        settings = run_settings(job.config, job.total_steps, job.columns)
+        settings = run_settings(job.config, job.total_steps, job.columns, job.encoder.control_token_ids)
         workers = WorkerGroup("reward", pool, RewardWorker, config, settings, job.encoder.tokenizer.backend_tokenizer)
         return RewardWorkerGroup(workers, job.encoder, RewardAggregator(job.rewards, config.fallback_score))
 

@@ -1,4 +1,4 @@
-"""Lists the rewards that the `reward` config keys name. No reward's code is imported here, so the driver may call it."""
+"""Lists the rewards that the `reward` config keys name. It imports none of them, so the driver may call it."""
 
 import ast
 from dataclasses import dataclass, field

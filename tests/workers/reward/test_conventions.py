@@ -32,7 +32,7 @@ FROM_DICT = ONE.replace("TEXT", "item['response']").replace("ANSWER", "item['gro
         f"def compute_score(reward_input):\n    item = reward_input\n    return {FROM_DICT}",
         f"REWARD_TYPE = 'batch'\ndef compute_score(rows): return [{FROM_DICT} for item in rows]",
         f"REWARD_TYPE = 'sequential'\nasync def compute_score(item, **kwargs): return {FROM_DICT}",
-        f"def compute_score(predict_str, ground_truth):\n    TEXT, ANSWER = predict_str, ground_truth\n    return {ONE}",
+        f"def compute_score(predict_str, ground_truth):\n  TEXT, ANSWER = predict_str, ground_truth\n  return {ONE}",
         f"def compute_score(predict, ground_truth, w=0):\n    TEXT, ANSWER = predict, ground_truth\n    return {ONE}",
         f"def compute_score(predicts, ground_truths): return [{ONE} for TEXT, ANSWER in zip(predicts, ground_truths)]",
     ],

@@ -167,7 +167,7 @@ def test_a_server_that_stays_down_ends_the_run_early(serve, judged):
     server = serve(seven_is_right)
     started = judged(server, retries=0, max_concurrent=4)
     server.close()
-    with pytest.raises(RunFailure, match="judge failed in 16 of 16 calls. APIConnectionError"):
+    with pytest.raises(RunFailure, match=r"judge failed in 16 of 16 calls\. APIConnectionError"):
         started.scores(group(list(map(str, range(1000)))))
     with pytest.raises(ConfigError, match="Cannot list the judge's models"):
         judged(server, retries=0)

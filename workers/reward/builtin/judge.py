@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import hashlib
+import inspect
 import io
 import json
 import os
@@ -22,7 +23,6 @@ from workers.reward.server_reward import ServerReward
 CACHED_VERDICTS = 10_000
 _CACHED_IMAGES = 32
 _MAX_PNG_PIXELS = 2**20  # A larger picture is sent as JPEG, since a photograph's PNG can pass a server's size limit.
-_KEYWORDS = ["base_url", "model", "api_key_env", "template", "images", "pattern", "scale", "unless", "temperature", "max_tokens", "extra_body", "max_concurrent", "retries", "timeout_s"]
 
 
 class Judge(ServerReward):
@@ -47,7 +47,8 @@ class Judge(ServerReward):
         **unknown: Any,
     ) -> None:
         for name in unknown:
-            raise ConfigError(f"{KEY}.{name} is not a keyword of the judge.{suggest(name, _KEYWORDS)}")
+            known = [*inspect.signature(Judge).parameters, "unless"]
+            raise ConfigError(f"{KEY}.{name} is not a keyword of the judge.{suggest(name, known)}")
         check_count(retries, f"{KEY}.retries", at_least=0)
         check_count(1 if max_concurrent is None else max_concurrent, f"{KEY}.max_concurrent", at_least=1)
         self.max_concurrent = max_concurrent

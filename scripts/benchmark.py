@@ -21,6 +21,7 @@ STUDIES = {
     "stock": "run beside stock Transformers: at n=1, or with --gpu on published architectures",
     "scale": "measure the driver's share of a step, and ten times the prompts",
     "driver": "measure the driver's time and memory per token, with stub ranks",
+    "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",
     "sharding": "measure memory per rank on 1 and 4 ranks",
     "plan": "compare the plan's memory estimate with four runs",
 }

@@ -53,7 +53,9 @@ def describe_error(error: BaseException) -> str:
         return f"SystemExit: it called sys.exit({reprlib.repr(error.code)})"
     message = str(traceback.TracebackException(type(error), error, None))  # This survives a broken `__str__`.
     shown = " ".join(message[:MAX_MESSAGE_CHARACTERS].split())
-    return f"{type(error).__name__}: {shown}{' [...]' if len(message) > MAX_MESSAGE_CHARACTERS else ''}"
+    return f"{type(error).__name__}: {shown}{' [...]' if len(message) > MAX_MESSAGE_CHARACTERS else ''}".removesuffix(
+        ": "
+    )
 
 
 def load_function(path: str, name: str, key: str) -> Callable[..., Any]:

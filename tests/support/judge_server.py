@@ -42,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
-        self.server.headers.append({**self.headers, "path": self.path})
+        self.server.headers.append({"path": self.path} | {name.title(): value for name, value in self.headers.items()})
         reply = self.server.reply(body)
         if reply is not None:
             self._send(*((200, completion(reply), {}) if isinstance(reply, str) else reply))

@@ -161,7 +161,9 @@ def _reward(job: Migration) -> None:
         job.copy({"reward-key": (f"reward.kwargs.{path.rpartition('.')[2]}.reward_key", None)})
     elif job.has("rm-url") and job.text("rm-type") == "remote_rm":
         job.overrides["reward.functions"] = ["remote"]
-        job.copy({"rm-url": ("reward.kwargs.remote.url", None), "reward-key": ("reward.kwargs.remote.reward_key", None)})
+        job.copy(
+            {"rm-url": ("reward.kwargs.remote.url", None), "reward-key": ("reward.kwargs.remote.reward_key", None)}
+        )
     elif job.has("rm-type"):
         if not job.choice("rm-type", {"math": True, "deepscaler": False, "dapo": False}, ""):
             job.note("rm-type", "becomes `math`, which gives 1 for a right boxed answer and else 0")

@@ -12,11 +12,13 @@ import importlib.metadata
 import logging
 import sys
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, Self
 
+from workers.reward.builtin import load_built_in
+
 orms: dict[str, Any] = {}
-_VERL_SCORES = "verl.utils.reward_score"
+_GRADER_PACKAGES = ("verl.utils.reward_score", "slime.rollout.rm_hub")
 
 
 class ORM:
@@ -24,6 +26,24 @@ class ORM:
 
     def __init__(self, args: Any = None, **_: Any) -> None:
         self.args = args
+
+
+class MathAccuracy(ORM):
+    """ms-swift's `accuracy`, which plugins subclass or call."""
+
+    def __call__(self, completions: list[str], solution: list[Any], **_: Any) -> list[float]:
+        grade = load_built_in("accuracy")
+        scores = (
+            grade(solution_str=text, ground_truth=answer) for text, answer in zip(completions, solution, strict=True)
+        )
+        return [score["score"] if isinstance(score, dict) else score for score in scores]
+
+
+class Format(ORM):
+    """ms-swift's `format`, which plugins subclass or call."""
+
+    def __call__(self, completions: list[str], **_: Any) -> list[float]:
+        return [load_built_in("format")(solution_str=text) for text in completions]
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
@@ -83,7 +103,14 @@ class _CharacterOrMessage(str):
 
 
 _IMPLEMENTED: dict[str, dict[str, Any]] = {
-    "swift": {"ORM": ORM, "AsyncORM": ORM, "orms": orms, "get_logger": lambda *_, **__: _Logger()},
+    "swift": {
+        "ORM": ORM,
+        "AsyncORM": ORM,
+        "MathAccuracy": MathAccuracy,
+        "Format": Format,
+        "orms": orms,
+        "get_logger": lambda *_, **__: _Logger(),
+    },
     "slime": {"Sample": Sample},
 }
 
@@ -112,19 +139,6 @@ def _make_stub(parent: str, name: str) -> type:
     return _Stub(name, (), {"origin": f"{parent}.{name}"})
 
 
-def _verl_names(module: str) -> dict[str, Any]:
-    """Returns the functions of one of verl's modules under `verl.utils.reward_score`."""
-    if not module.startswith(_VERL_SCORES):
-        return {}
-    from workers.reward.builtin import verl_scores  # Its libraries load only for a file that imports from it.
-
-    if module != _VERL_SCORES:
-        return verl_scores.MODULES.get(module.removeprefix(f"{_VERL_SCORES}."), {})
-    default = verl_scores.default_compute_score
-    submodules = {name: SimpleNamespace(**functions) for name, functions in verl_scores.MODULES.items()}
-    return {**submodules, "default_compute_score": default, "_default_compute_score": default}
-
-
 class _ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, packages: set[str]) -> None:
         self.packages = packages
@@ -135,8 +149,11 @@ class _ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        implemented = _IMPLEMENTED.get(name.split(".")[0]) or _verl_names(name)
-        vars(module).update(implemented, __getattr__=lambda attribute: _make_stub(name, attribute))
+        vars(module).update(_IMPLEMENTED.get(name.split(".")[0], {}), __getattr__=functools.partial(_make_stub, name))
+        if name.startswith(_GRADER_PACKAGES):
+            from workers.reward import peer_graders  # Their libraries load only for a file that imports them.
+
+            vars(module).update(peer_graders.names_in(name))
 
 
 def install() -> None:

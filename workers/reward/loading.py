@@ -8,10 +8,10 @@ from typing import Any
 from conf.errors import ConfigError
 from conf.reward_schema import RewardConfig
 from workers.reward import compat
-from workers.reward.builtin import BUILT_IN
+from workers.reward.builtin import BUILT_IN, load_built_in
 from workers.reward.conventions import Convention, find_convention
 from workers.reward.registry import REWARD_MODEL, RewardSpec, resolve_rewards, unknown_reward
-from workers.user_code import load_function, load_import_path, load_module
+from workers.user_code import load_function, load_module
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _load(spec: RewardSpec, config: RewardConfig) -> LoadedReward:
     elif config.plugins and spec.name in compat.orms:
         code = compat.orms[spec.name]
     elif spec.name in BUILT_IN:
-        code, is_built_in = load_import_path(f"workers.reward.builtin.{BUILT_IN[spec.name]}", spec.key), True
+        code, is_built_in = load_built_in(spec.name), True
     else:
         raise unknown_reward(spec.name, list(dict.fromkeys([*compat.orms, *BUILT_IN])))
     convention = find_convention(code)

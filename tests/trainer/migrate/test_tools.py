@@ -90,6 +90,12 @@ def test_the_chat_templates_settings(migrate, tool, flags, keywords, prefix):
     assert ("is empty, and is dropped" in output.notes) == ("''" in flags) and "unknown" not in output.notes
 
 
+def test_slimes_remote_reward(migrate):
+    settings = settings_of(*migrate("slime", "--rm-type remote_rm --rm-url http://127.0.0.1:1/rm --reward-key r").lines)
+    assert settings["reward.functions"] == ["remote"]
+    assert settings["reward.kwargs"] == {"remote": {"url": "http://127.0.0.1:1/rm", "reward_key": "r"}}
+
+
 def test_slimes_units_and_defaults(migrate):
     output = migrate(
         "slime",

@@ -6,7 +6,11 @@ import pytest
 from PIL import Image
 
 from conf.errors import RunFailure
-from tests.support.reading import group
+from tests.support.reading import group, write_json_lines
+from trainer.rewards.requests import run_settings, tokenized_group
+from workers.batch import Group, Response
+from workers.object_ref import LocalRef
+from workers.reward.worker import RewardWorker
 
 KEY = "reward.custom_reward_function"
 
@@ -83,6 +87,46 @@ def test_signatures(start, source, expected):
 def test_a_file_that_imports_verls_scorers(start, imports):
     source = f"{imports}\ndef compute_score(solution_str, ground_truth, **_): return score(solution_str, ground_truth)"
     assert start(source).scores(group(["#### 7", "#### 8"])) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from slime.rollout.rm_hub.math_utils import grade_answer_verl\n"
+        "async def compute_score(args, sample): return grade_answer_verl(sample.response, sample.label)",
+        "from slime.rollout.rm_hub import math_utils as m\n"
+        "def compute_score(args, sample): return m.grade_answer_sympy(m.extract_answer(sample.response), sample.label)",
+        "from swift.plugin.orm import MathAccuracy\nclass compute_score(MathAccuracy): pass",
+        "from swift.rewards.orm import Format as compute_score",
+    ],
+)
+def test_a_file_that_imports_slimes_or_ms_swifts_graders(start, source):
+    assert start(source).scores(group(["<think>.</think><answer>\\boxed{7}</answer>", "\\boxed{8}"])) == [1, 0]
+
+
+def test_what_an_ms_swift_plugin_reads_in_a_run(check, reward_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (30, 20)).save("a.png")
+    source = f"""
+def compute_score(completions, images, finish_reason, prompt_id, request_id, **_):
+    assert completions == ["<|box_start|>7<|box_end|>", "<|box_start|>7"]
+    assert images == [[{{"path": {str(tmp_path / "a.png")!r}, "bytes": None}}]] * 2
+    assert finish_reason == ["stop", "length"] and prompt_id == ["prompt_0"] * 2 and len(set(request_id)) == 2
+    return [1, 1]
+"""
+    file = write_json_lines(tmp_path / "rows.jsonl", [{"problem": "<image>Where?", "images": ["a.png"], "answer": "7"}])
+    job = check(file, {**reward_file(source), "reward.timeout_s": None})
+    encoder, row = job.encoder, job.train_rows[0]
+    encoder.tokenizer.add_tokens(["<|box_start|>", "<|box_end|>"], special_tokens=True)
+    whole = encoder.tokenizer.encode("<|box_start|>7<|box_end|><|im_end|>", add_special_tokens=False)
+    responses = tuple(Response.sampled(ids, [0.0] * len(ids), stop_tokens=whole[-1:]) for ids in (whole, whole[:2]))
+    settings = run_settings(job.config, 1, job.columns, encoder.control_token_ids)
+    worker = RewardWorker(None, job.config.reward, settings, encoder.tokenizer.backend_tokenizer)
+    (scored,) = worker.decode_and_score(
+        [tokenized_group(encoder, row, Group(encoder.encode(row, LocalRef), responses), 1)]
+    )
+    assert [(result.value, result.message) for (result,) in scored.results] == [(1, "")] * 2
+    assert scored.texts == ["7", "7"]
 
 
 def test_an_empty_completion_reads_as_an_empty_message(start):

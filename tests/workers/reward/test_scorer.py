@@ -70,6 +70,7 @@ def test_a_reward_that_makes_the_step_wait_is_named_once(pool, reward_file, capl
     assert caplog.text.count("set reward.max_concurrent") == warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -105,7 +106,8 @@ def test_a_failure_has_a_true_and_short_message(pool, reward_file, caplog, state
     source = (
         f"import os, sys\ndef compute_score(solution_str, **_):\n    if solution_str == 'b': {statement}\n    return 1"
     )
-    assert pool({**reward_file(source), "reward.max_concurrent": limit}).scores(group("ab")) == [1, 0]
+    settings = {"reward.max_concurrent": limit, "reward.timeout_s": 60 if "os." in statement else None}
+    assert pool({**reward_file(source), **settings}).scores(group("ab")) == [1, 0]
     message = caplog.messages[0]
     assert expected in message and len(message) < 600 and "\n" not in message
 
@@ -116,6 +118,7 @@ def test_scalars_of_numpy_are_scores(pool, reward_file):
     assert (reward.score, reward.details) == (0.5, {})
 
 
+@pytest.mark.slow
 def test_a_batch_that_always_crashes_is_not_waited_out(pool, reward_file):
     started = pool(reward_file("import os\ndef compute_score(completions): os._exit(1)"))
     with pytest.raises(RunFailure, match="hung or crashed in 16 of 16 calls"):

@@ -1,5 +1,10 @@
 """The built-in reward functions."""
 
+from collections.abc import Callable
+from typing import Any
+
+from workers.user_code import load_import_path
+
 # Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
 BUILT_IN = {
     "geo3k": "maths.geo3k",
@@ -20,3 +25,7 @@ BUILT_IN = {
     "repetition": "lengths.Repetition",
     "soft_overlong": "lengths.SoftOverlong",
 }
+
+
+def load_built_in(name: str) -> Callable[..., Any]:
+    return load_import_path(f"{__name__}.{BUILT_IN[name]}", "reward.functions")

@@ -15,8 +15,14 @@ SECRET_NAME = re.compile(
 # This wider pattern is for keyword arguments and environment variables. It does not suit a training script, in which
 # a name such as `LABEL_KEY` stands for a column.
 _LIKELY_SECRET_NAME = re.compile(rf"{SECRET_NAME.pattern}|(^|[_-])(^key|(?-i:KEY)|auth\w*)$", re.IGNORECASE)
-# Matches `user:password@` in a URL. A password may hold a slash, unlike a port, and the URL may lack its scheme.
-URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)|^[^/\s:]+:[^/\s]*@")
+# Matches `user:password@` in a URL. A password may hold a slash, unlike a port.
+_URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)")
+# Without a scheme, a login looks like the name `lr:1e-6@a100`. So it counts only where an address is expected.
+_BARE_LOGIN = re.compile(r"^[^/\s:]+:[^/\s]*@")
+_ADDRESS_NAME = re.compile(
+    r"(host|ur[li]|addr|address|endpoint|proxy|server|api_base)(e?s)?$|env_vars\.", re.IGNORECASE
+)
+_ADDRESS = re.compile(r"([^/\s]*@)?(localhost|[\w.-]+\.[a-z]{2,}|(\d+\.){3}\d+|[\w.-]+(?=:\d))(:\d+)?([/?#]\S*)?")
 _URL_TOKEN = re.compile(r"([?&#][\w-]*(?:key|token|secret|password|sig|signature|credential)=)[^&#\s]+", re.IGNORECASE)
 _FREE_FORM = ("reward_kwargs", "kwargs", "engine_kwargs", "runtime_env")
 
@@ -55,7 +61,12 @@ def hide_secrets(environment: dict[str, str], text: str) -> str:
     for name, value in environment.items():
         if _LIKELY_SECRET_NAME.search(name) and len(value.strip()) >= 6:  # A shorter value is a flag.
             text = text.replace(value.strip(), HIDDEN)
-    return _without_url_credentials(text)
+    return _without_url_credentials(text, is_address=True)
+
+
+def replace_login(text: str, name: str, replacement: str) -> str:
+    """Replaces the `user:password@` of each URL in `text`, which is the value of the key or flag `name`."""
+    return _replace_login(text, replacement, _is_address(text, name, is_free_form=True))
 
 
 def _as_dict(config: Config) -> dict[str, Any]:
@@ -68,22 +79,36 @@ def _as_dict(config: Config) -> dict[str, Any]:
     return values
 
 
-def _without_secrets(value: Any, escape: Callable[[str], str], is_free_form: bool = False) -> Any:
-    """Returns `value` with its secrets hidden and `escape` applied to each string.
+def _without_secrets(value: Any, escape: Callable[[str], str], name: str = "") -> Any:
+    """Returns `value` with its secrets hidden and `escape` applied to each string. `name` is its dotted key.
 
     Key names mark a secret only inside free-form sections, since the schema's `*_key` settings name columns.
     """
+    is_free_form = any(part in _FREE_FORM for part in name.split("."))
     if isinstance(value, dict):
         return {
             key: HIDDEN
             if is_free_form and isinstance(item, str) and _LIKELY_SECRET_NAME.search(str(key))
-            else _without_secrets(item, escape, is_free_form or key in _FREE_FORM)
+            else _without_secrets(item, escape, f"{name}.{key}")
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_without_secrets(item, escape, is_free_form) for item in value]
-    return escape(_without_url_credentials(value)) if isinstance(value, str) else value
+        return [_without_secrets(item, escape, name) for item in value]
+    if not isinstance(value, str):
+        return value
+    return escape(_without_url_credentials(value, _is_address(value, name, is_free_form)))
 
 
-def _without_url_credentials(text: str) -> str:
-    return _URL_TOKEN.sub(rf"\1{HIDDEN}", URL_LOGIN.sub(f"{HIDDEN}@", text))
+def _is_address(text: str, name: str, is_free_form: bool) -> bool:
+    """Returns whether a value is an address, by its key's name or, if the schema does not know the key, by its form."""
+    return bool(_ADDRESS_NAME.search(name) or (is_free_form and _ADDRESS.fullmatch(text)))
+
+
+def _without_url_credentials(text: str, is_address: bool) -> str:
+    text = _replace_login(text, f"{HIDDEN}@", is_address)
+    return _URL_TOKEN.sub(rf"\1{HIDDEN}", text) if is_address or "/" in text else text
+
+
+def _replace_login(text: str, replacement: str, is_address: bool) -> str:
+    text = _URL_LOGIN.sub(replacement, text)
+    return _BARE_LOGIN.sub(replacement, text) if is_address else text

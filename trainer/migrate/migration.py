@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 import conf
 from conf.errors import ConfigError, suggest
-from conf.saved import URL_LOGIN
+from conf.saved import replace_login
 from conf.schema import Config
 from conf.setting import walk
 from trainer.migrate.script import Flag, Script
@@ -51,7 +51,7 @@ class Migration:
             raise ConfigError(f"{flag} has a value that only a running shell could give. Write the value out.")
         if any("\n" in value for value in flag.values):
             raise ConfigError(f"{flag} has a line break, which an override cannot hold. Put a prompt in a .txt file.")
-        values = [_URL_QUERY.sub(r"\1", URL_LOGIN.sub("", value)) for value in flag.values]
+        values = [_URL_QUERY.sub(r"\1", replace_login(value, name, "")) for value in flag.values]
         if values != flag.values:
             self.notes.append(f"{flag} loses the login or query of its URL, which may be a credential.")
         return values

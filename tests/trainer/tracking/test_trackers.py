@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import queue
+import shlex
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ import psutil
 import pytest
 import yaml
 from PIL import Image
+from swanlab.cli.sync import sync as swanlab_sync
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from conf.saved import shown_config
@@ -175,8 +177,9 @@ def log_one_step(config, folder):
 
 @pytest.mark.slow
 def test_without_a_login_a_failed_run_is_recorded_offline(tmp_path, caplog):
+    said, tmp_path = [], tmp_path / "my run's folder"
     with pytest.raises(KeyError), Trackers(config_of("wandb", "swanlab")) as running:
-        running.start(tmp_path, "abc", 0, print)
+        running.start(tmp_path, "abc", 0, said.append)
         running.log(Entry(1, {STEP: 1, "loss": 0.5}))
         raise KeyError
     assert "wandb goes on offline: UsageError: No API key" in caplog.text
@@ -184,6 +187,10 @@ def test_without_a_login_a_failed_run_is_recorded_offline(tmp_path, caplog):
     assert_both_went_offline(tmp_path)
     assert wandb_sessions(tmp_path)[0].all("exit")[0].exit_code == 1
     assert swanlab_sessions(tmp_path)[0].all("finish")[0].error
+    swanlab, wandb = (shlex.split(line.split("`")[1]) for line in sorted(said))
+    options = swanlab_sync.make_context("sync", swanlab[2:]).params  # The library's own parser.
+    assert (options["id"], options["path"]) == ("abc", (str(swanlab_sessions(tmp_path)[0].folder),))
+    assert wandb[:2] == ["wandb", "sync"] and os.path.isdir(*wandb[2:])
 
 
 @pytest.mark.slow

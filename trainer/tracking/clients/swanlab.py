@@ -4,6 +4,7 @@ SwanLab keeps the first value that it gets for a step, so a resumed run adds onl
 """
 
 import io
+import shlex
 from typing import Any
 
 import swanlab
@@ -33,7 +34,10 @@ class Client:
         )
         self.location = self.run.url if self.run.mode == "online" else self.run.mode
         if self.run.mode == "offline":
-            self.location += f"; `swanlab sync {self.run.dir}` uploads it"
+            # Without the id, each upload would make a new run.
+            self.location += (
+                f"; `{shlex.join(['swanlab', 'sync', str(self.run.dir), '--id', setup.run_id])}` uploads it"
+            )
 
     def log(self, entry: Entry) -> None:
         values: dict[str, Any] = dict(entry.metrics)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 
 import wandb
 from PIL import Image
@@ -40,7 +41,7 @@ class Client:
             mode="offline" if setup.offline else None,
             settings=settings,
         )
-        self.location = f"offline; `wandb sync {self.run.settings.sync_dir}` uploads it"
+        self.location = f"offline; `wandb sync {shlex.quote(self.run.settings.sync_dir)}` uploads it"
         if not self.run.offline:
             self.location = self.run.url or "disabled"
         # W&B drops a row whose own step is not above the last, as after a resume from an older checkpoint.

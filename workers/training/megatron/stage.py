@@ -55,6 +55,7 @@ class Stage(nn.Module):
             self.images = ImageEmbedder(hf_model, builder, features, spec.device)
             self.visual = self.family.tower(hf_model)
             self.embedding = self._vocabulary(decoder.vocab_size)
+            self.padding_id = hf_model.get_input_embeddings().padding_idx
             if spec.config.enable_gradient_checkpointing:
                 hf_model.gradient_checkpointing_enable({"use_reentrant": False})
         routers = self.family.routers(hf_model)
@@ -131,6 +132,8 @@ class Stage(nn.Module):
         """
         local, hidden = self.local_inputs(inputs), self.embedding(inputs.token_ids[None])
         hidden = hidden if self.config.sequence_parallel else hidden.transpose(0, 1)
+        if self.padding_id is not None:  # As in PyTorch's embedding, this token's lookup gives no gradient.
+            hidden = torch.where((local.token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
         deepstack_features = []
         if local.images:
             embeddings, *deepstack = (features[:, None] for features in self.images(local))

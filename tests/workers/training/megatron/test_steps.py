@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import shutil
 
 import pytest
 import torch
+import transformers
 
 from tests.support.comparison import (
     assert_near_by_part,
@@ -102,6 +104,20 @@ def test_frozen_parts(train, checkpoint, freeze):
     changes = {**layout(4, tp=2, pp=2), f"{MODEL}.freeze": f"[{freeze}]", MICRO: 1, "trainer.save_freq": 1}
     oracle = Oracle(checkpoint(), RECORDS, Settings(freeze=tuple(freeze.split(","))))
     assert_run_equals_oracle(with_gradients(train(changes)), oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), cases(["tp2"], slow) + cases(["one_rank", "cp2", "pp2", "ep2"], exhaustive)
+)
+def test_the_padding_token_gets_no_gradient_from_its_lookup(train, checkpoint, tmp_path, family, changes):
+    model, settings = shutil.copytree(checkpoint(family), tmp_path / "model"), {**changes, "trainer.save_freq": 1}
+    padding = transformers.AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("x")
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["pad_token_id"] = padding
+    (model / "config.json").write_text(json.dumps(config))
+    run = train({f"{MODEL}.path": model, **settings})
+    assert any(padding in line["prompt_ids"] + line["response_ids"][:-1] for line in run.rollouts())
+    assert_run_equals_oracle(with_gradients(run), Oracle(model, RECORDS))
 
 
 @slow

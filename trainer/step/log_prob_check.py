@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -46,7 +46,9 @@ class LogProbCheck:
     tolerance: float
     needs_probe: bool
     groups_compared: int | None  # How many leading groups get their old log-probs before any update. None: all.
+    engine: dict[str, Any]  # The settings under which a passed check holds. With others, a resumed run checks anew.
     warning_threshold: float | None = None  # It is set once the first check has passed.
+    has_probed: bool = False
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -57,11 +59,20 @@ class LogProbCheck:
             tolerance=rollout.agreement_tolerance or TOLERANCES[dtype] / min(rollout.temperature, 1),
             needs_probe=config.is_async or not sampling.is_plain,
             groups_compared=actor.ppo_mini_batch_size if config.algorithm.rollout_correction.bypass_mode else None,
+            engine={"name": rollout.name, "dtype": str(dtype), "tolerance": rollout.agreement_tolerance},
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"engine": self.engine, "warning_threshold": self.warning_threshold}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the level above which a gap warns. A run that has passed its first check is not ended by another."""
+        if state.get("engine") == self.engine and state["warning_threshold"] is not None:
+            self.warning_threshold = state["warning_threshold"]
 
     def before_first_update(self, roles: Roles, rollouts: Sequence[Rollout], step: int) -> None:
         """Runs the probe, if it is needed and has not run yet, on the prompts that have the most images."""
-        if not self.needs_probe or self.warning_threshold is not None:
+        if not self.needs_probe or self.has_probed:
             return
         chosen = sorted(rollouts, key=lambda rollout: -len(rollout.prompt.images))[:PROBE_PROMPTS]
         sampling = replace(self.sampling, step=step, n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
@@ -69,13 +80,16 @@ class LogProbCheck:
         groups = roles.rollout.generate([rollout.prompt for rollout in chosen], sampling)
         probes = list(map(Rollout.from_group, [rollout.row for rollout in chosen], groups))
         set_old_log_probs(probes, roles.actor.infer(groups_of(probes)).outputs)
-        self._first_check(probes, step)
+        self._check(probes, step)
+        self.has_probed = True
 
     def after_update(self, rollouts: Sequence[Rollout], step: int) -> None:
         """Compares the step's own rollouts, if they allow it. It runs before the step's weights can be saved."""
         rollouts = [rollout for rollout in rollouts[: self.groups_compared] if rollout.samples]
-        if self.needs_probe or not rollouts:
-            return
+        if rollouts and not self.needs_probe:
+            self._check(rollouts, step)
+
+    def _check(self, rollouts: Sequence[Rollout], step: int) -> None:
         if self.warning_threshold is None:
             self._first_check(rollouts, step)
         elif (mean := sum(map(_difference, rollouts)) / sum(map(_tokens, rollouts))) > self.warning_threshold:

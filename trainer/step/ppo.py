@@ -124,6 +124,7 @@ class PPOStep:
             **self.collector.state_dict(),
             "kl_coefficient": self.kl_controller.coefficient,
             "nonfinite_steps": self.guard.bad_steps,
+            "log_prob_check": self.log_prob_check.state_dict(),
             "rewards": self.roles.reward.aggregator.state_dict(),
         }
 
@@ -135,6 +136,7 @@ class PPOStep:
         if self.algorithm_config.kl_ctrl.type == "adaptive":
             self.kl_controller.coefficient = state["kl_coefficient"]
         self.guard.bad_steps = state["nonfinite_steps"]
+        self.log_prob_check.load_state_dict(state.get("log_prob_check", {}))  # Format 1 has none.
         self.roles.reward.aggregator.load_state_dict(state["rewards"])
         self.collector.load_state_dict(state)
         if self.plan.is_async:

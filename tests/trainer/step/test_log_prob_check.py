@@ -126,3 +126,19 @@ def test_an_expected_gap_is_no_alarm(train, caplog, changes):
     run = train({**changes, "trainer.total_training_steps": 2})
     assert min(record["training/rollout_probs_diff_max"] for record in run.metrics) > 1e-3
     assert "log-probs" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, pytest.param(TRUNCATED, marks=pytest.mark.slow)], ids=["own responses", "probe"]
+)
+def test_a_gap_that_would_only_warn_does_not_end_a_resumed_run(train, caplog, capsys, request, changes):
+    settings = {**changes, "trainer.save_freq": 1, f"{ROLLOUT}.n": 2}
+    run = train(settings)
+    request.getfixturevalue("offset_in_the_native_engine")
+    train({**settings, "trainer.total_training_steps": 2}, into=run)
+    assert "At step 2 the engine's log-probs are" in caplog.text
+    if changes:  # The level has risen, as in an unbroken run. Another tolerance is checked anew.
+        train({**settings, "trainer.total_training_steps": 3}, into=run)
+        assert "At step 3 the engine's" not in caplog.text
+        train({**settings, "trainer.total_training_steps": 4, f"{ROLLOUT}.agreement_tolerance": 1e-3}, 1, run)
+        assert "At step 4 the engine and the trainer disagree" in capsys.readouterr().err

@@ -39,6 +39,7 @@ setup(
         "torchvision>=0.26,<0.30",
         "tqdm>=4.66",
         "transformers>=5.17,<5.20",
+        "xxhash>=3",
     ],
     extras_require={
         # The two engines pin different versions of PyTorch, so their extras exclude each other.

@@ -1,10 +1,12 @@
 """Helpers for the cache folder, in which generated files are kept between runs, and for detecting changed files."""
 
 import hashlib
+import io
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
@@ -37,10 +39,18 @@ def fingerprint(file: Path) -> str:
 
     That covers the whole of a file of up to 4 MiB, and is quick at any size.
     """
-    size = file.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:
-        for sample in range(_SAMPLES):
-            stream.seek(max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1))
-            digest.update(stream.read(_SAMPLE_BYTES))
+        return _sampled_hash(stream, file.stat().st_size)
+
+
+def bytes_fingerprint(data: bytes) -> str:
+    """Returns the `fingerprint` of a file that holds `data`."""
+    return _sampled_hash(io.BytesIO(data), len(data))
+
+
+def _sampled_hash(stream: BinaryIO, size: int) -> str:
+    digest = hashlib.sha256(str(size).encode())
+    for sample in range(_SAMPLES):
+        stream.seek(max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1))
+        digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()

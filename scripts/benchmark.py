@@ -23,6 +23,7 @@ STUDIES = {
     "driver": "measure the driver's time and memory per token, with stub ranks",
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",
     "sharding": "measure memory per rank on 1 and 4 ranks",
+    "checksums": "time a save with and without checksums",
     "plan": "compare the plan's memory estimate with four runs",
 }
 

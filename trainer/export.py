@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> int:
                 f"{out} is a mount point, which a finished export cannot replace. Name a folder inside it."
             )
         saved = Checkpoint.open(options.checkpoint.expanduser().resolve())
+        saved.check_tensors()
         export(saved, out, options.dtype, options.base)
     except (ConfigError, OSError) as error:
         print(f"{'Refused' if isinstance(error, ConfigError) else 'Failed'}: {error}", file=sys.stderr)

@@ -33,8 +33,8 @@ class ModelWorker(Generic[Output]):
         """Takes one optimizer step on the micro-batches' objectives."""
         return self.backend.update(batches.get(), lr)
 
-    def save(self, folder: Path, with_optimizer: bool) -> None:
-        self.backend.save(folder, with_optimizer)
+    def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
+        return self.backend.save(folder, with_optimizer)
 
     def load(self, folder: Path) -> None:
         self.backend.load(folder)

@@ -13,6 +13,7 @@ from torch.profiler import profile, record_function
 
 from conf.errors import ConfigError
 from workers.batch import Group
+from workers.checksums import checksums
 from workers.cluster.group import T
 from workers.cluster.rendezvous import COLLECTIVE_TIMEOUT, Rendezvous, StoreAddress, choose_interface
 from workers.cluster.weight_update_group import WeightUpdateGroup
@@ -74,7 +75,7 @@ class RankContext:
             )
         device.select(worker_process.accelerator)
         choose_interface(worker_process.address)
-        self.rendezvous = Rendezvous(worker_process.address)
+        self.rendezvous = Rendezvous(worker_process.address, worker_process.session_id)
         self.on_close = contextlib.ExitStack()
         self.features = MissRecordingCache(int(feature_cache_gb * 2**30))
         self._device_holder: ColocatedRole | None = None
@@ -159,6 +160,9 @@ class RankContext:
 
     def path_exists(self, path: Path) -> bool:
         return path.exists()
+
+    def checksums(self, files: list[Path]) -> list[str | OSError]:
+        return checksums(files)
 
     def close(self) -> None:
         self._stop_trace()  # Inline, the process outlives a step that failed.

@@ -13,15 +13,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from conf.errors import ConfigError
-from trainer.checkpoints.store import Checkpoint, rename_durably, staging_path
+from conf.text_files import read_json
+from trainer.checkpoints.integrity import CHECKSUMS, check_files, read_checksums, write_checksums
+from trainer.checkpoints.store import HF_CONFIG_FOLDER, Checkpoint, rename_durably, staging_path
 from workers.buckets import buckets
+from workers.checksums import checksum
 from workers.device import dtype_named
-from workers.liveness import progress
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
+from workers.models.loading.settings_files import read_settings, write_settings
 from workers.training import dcp
 
-HF_CONFIG_FOLDER = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
 FILE_BYTES = 2**30
 
 Reader = Callable[[Sequence[str]], dict[str, Tensor]]
@@ -44,21 +46,34 @@ def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = Non
     staging = staging_path(out.parent)
     try:
         shutil.copytree(saved.folder / HF_CONFIG_FOLDER, staging)
+        write_settings(read_settings(saved.folder / HF_CONFIG_FOLDER), staging)
         _set_config_dtype(staging / "config.json", dtype)
+        _suit_transformers_4(staging / "tokenizer_config.json")
         if actor["lora_scales"]:
             pretrained, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
             _save(
                 {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, staging / "adapter" / ADAPTER_FILE
             )
             merged = _merged_reader(pretrained, adapter, actor["lora_scales"], dtype)
-            _write_weights(merged, pretrained.weights.shapes, saved.description["export"], dtype, staging)
+            written = _write_weights(merged, pretrained.weights.shapes, saved.description["export"], dtype, staging)
         else:
-            _write_weights(read_saved, shapes, saved.description["export"], dtype, staging)
+            written = _write_weights(read_saved, shapes, saved.description["export"], dtype, staging)
         for file in staging.rglob("*.safetensors"):  # The library makes them readable by their owner only.
             shutil.copymode(staging / "config.json", file)
+        write_checksums(staging, written)
         rename_durably(staging, out)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_export(folder: Path) -> None:
+    """Raises ConfigError if an exported model is damaged. Without checksums, it finds missing and cut files only."""
+    if (folder / CHECKSUMS).exists():
+        check_files(read_checksums(folder))
+    else:
+        model = PretrainedCheckpoint(str(folder))
+        model.load_processor(None, None)
+        model.weights  # noqa: B018 (opening the files checks their sizes)
 
 
 def _open_base(actor: dict[str, Any], path: str | None) -> PretrainedCheckpoint:
@@ -86,26 +101,29 @@ def _merged_reader(
 
 def _write_weights(
     read: Reader, shapes: dict[str, tuple[int, ...]], export_info: dict[str, Any], dtype: torch.dtype, folder: Path
-) -> None:
+) -> dict[Path, str]:
     """Writes the weights as safetensors files of about `FILE_BYTES`, with an index if there are several.
 
-    `export_info` gives each weight's name in the files, and says which weights are stored transposed.
+    `export_info` gives each weight's name in the files, and says which weights are stored transposed. It returns
+    the checksums of the weights' files.
     """
     stored_as, transposed = export_info["stored_as"], export_info["transposed"]
     sizes = {name: math.prod(shapes[name]) * dtype.itemsize for name in stored_as}
     files = list(buckets(sizes, FILE_BYTES))
     weight_map: dict[str, str] = {}
+    written = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         _save(
             {stored_as[name]: tensor.mT if name in transposed else tensor for name, tensor in read(names).items()},
             folder / file,
         )
-        progress.tick()
+        written[folder / file] = checksum(folder / file)  # It is still in the page cache.
         weight_map |= {stored_as[name]: file for name in names}
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    return written
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
@@ -117,8 +135,18 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
 
 def _set_config_dtype(file: Path, dtype: torch.dtype) -> None:
     """Sets the dtype in `config.json`, since Transformers loads in that dtype whatever the files hold."""
-    config = json.loads(file.read_bytes())
+    config = read_json(file)
     config.setdefault("dtype", None)
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.update({key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section})
     file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _suit_transformers_4(file: Path) -> None:
+    """Rewrites `tokenizer_config.json` with the names that both Transformers 4.57 and 5 read."""
+    config = read_json(file)
+    if isinstance(config.get("extra_special_tokens"), list):  # Transformers 4 takes only a mapping under this name.
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    file.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -7,6 +7,7 @@ from typing import Any
 
 from conf.errors import ConfigError
 from conf.saved import flat, saved_config
+from conf.setting import walk
 from trainer.checkpoints.store import Checkpoint, list_checkpoints
 from trainer.job import Job
 from workers.models.loading.meta_model import MetaModel
@@ -16,11 +17,14 @@ log = logging.getLogger(__name__)
 _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
 # The keys in these sections do not change what is learnt, except for those that follow.
 _RUNTIME_SECTIONS = ("trainer.", "ray_kwargs.", "global_profiler.")
-_TRAINING_KEYS = ("trainer.seed", "trainer.v1.trainer_mode")
+_TRAINING_KEYS = ("trainer.seed", "trainer.critic_warmup", "trainer.v1.trainer_mode")
 
 
-def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
-    """Returns the checkpoint to resume from under `trainer.resume_mode`, or None to start from the beginning."""
+def find_start(job: Job, inputs: dict[str, str], in_sweep: bool) -> Checkpoint | None:
+    """Returns the checkpoint to resume from under `trainer.resume_mode`, or None to start from the beginning.
+
+    `inputs` are the job's `input_fingerprints`.
+    """
     trainer = job.config.trainer
     if trainer.resume_mode == "auto" and list_checkpoints(Path(trainer.default_local_dir)):
         saved = Checkpoint.open(Path(trainer.default_local_dir))
@@ -30,7 +34,7 @@ def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
         return None
     for problem in _mismatches(job, saved):
         raise ConfigError(f"Cannot resume from {saved.folder}: {problem} {_OR_START_ANEW}")
-    if changed := _changed_settings(job, saved):
+    if changed := _changed_settings(job, inputs, saved):
         # A sweep's folders are only numbered, and a finished run would pass off its model as this job's.
         is_finished = saved.step == job.total_steps and not trainer.val_only
         training_keys = list(filter(_affects_training, changed))
@@ -43,9 +47,9 @@ def find_start(job: Job, in_sweep: bool) -> Checkpoint | None:
     return saved
 
 
-def earlier_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
+def earlier_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> dict[str, Any]:
     """Returns the training settings that earlier steps used and this job has changed, for the manifest."""
-    changed = _changed_settings(job, saved).items()
+    changed = _changed_settings(job, inputs, saved).items()
     settings = {f"{key} up to step {saved.step}": value for key, value in changed if _affects_training(key)}
     return saved.description.get("earlier_settings", {}) | settings
 
@@ -68,10 +72,16 @@ def _mismatches(job: Job, saved: Checkpoint) -> Iterator[str]:
             yield f"its {role} trained other weights. Set `freeze` and the LoRA keys as they were."
 
 
-def _changed_settings(job: Job, saved: Checkpoint) -> dict[str, Any]:
-    """Returns the old value of each key that has changed. A key that only one of the configs has is left out."""
-    before, now = dict(flat(saved.description["config"])), dict(flat(saved_config(job.config)))
-    return {key: before[key] for key in now if key in before and before[key] != now[key]}
+def _changed_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> dict[str, Any]:
+    """Returns the old value of each key that has changed, and the old fingerprint of each input that has.
+
+    What only one side has is left out, since releases differ in it, unless it is an entry of a free-form mapping.
+    """
+    before = dict(flat(saved.description["config"])) | saved.description.get("inputs", {})
+    now = dict(flat(saved_config(job.config))) | inputs
+    in_mappings = tuple(f"{key}." for key, _, _ in walk(job.config))
+    compared = [key for key in now | before if (key in now and key in before) or key.startswith(in_mappings)]
+    return {key: before.get(key) for key in compared if before.get(key) != now.get(key)}
 
 
 def _affects_training(key: str) -> bool:

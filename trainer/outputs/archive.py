@@ -3,9 +3,11 @@
 import itertools
 import json
 import logging
+import math
 import shutil
 from pathlib import Path
 
+from conf.text_files import decode
 from trainer.checkpoints.store import LATEST, list_checkpoints
 
 log = logging.getLogger(__name__)
@@ -15,8 +17,7 @@ METRICS, TRACES, VALIDATION, SAMPLES = "metrics.jsonl", "profile", "val_results"
 
 def has_training_output(run_folder: Path) -> bool:
     """Returns whether the folder has any result of training: a step's metrics, a checkpoint or a final model."""
-    metrics = run_folder / METRICS
-    has_steps = metrics.exists() and b'"timing_s/step"' in metrics.read_bytes()
+    has_steps = any('"timing_s/step"' in line for line in _metrics_lines(run_folder))
     return has_steps or bool(list_checkpoints(run_folder)) or any(run_folder.glob("final*"))
 
 
@@ -36,7 +37,7 @@ def files_after_step(run_folder: Path, dump_folders: dict[str, Path], step: int 
     traced = (folder for folder in (run_folder / TRACES).glob("*") if folder.name.isdecimal())
     moves |= {folder: Path(TRACES, folder.name) for folder in traced if int(folder.name) > last_kept}
     metrics = run_folder / METRICS
-    if metrics.exists() and (step is None or _bytes_up_to(metrics, step) < metrics.stat().st_size):
+    if metrics.exists() and (step is None or any(_step_of(line) > step for line in _metrics_lines(run_folder))):
         moves[metrics] = Path(METRICS)
     return moves
 
@@ -44,7 +45,7 @@ def files_after_step(run_folder: Path, dump_folders: dict[str, Path], step: int 
 def move_to_archive(run_folder: Path, moves: dict[Path, Path], step: int | None) -> None:
     """Moves the files in `moves` to a new archive folder.
 
-    If `step` is given, the metrics file is copied instead, and keeps its lines up to that step.
+    If `step` is given, the metrics file is copied instead, for `keep_metrics_up_to` to shorten.
     """
     if not moves:
         return
@@ -54,24 +55,33 @@ def move_to_archive(run_folder: Path, moves: dict[Path, Path], step: int | None)
         (archive / target).parent.mkdir(parents=True, exist_ok=True)
         if target.name == METRICS and step is not None:
             shutil.copyfile(source, archive / target)
-            with source.open("r+b") as file:
-                file.truncate(_bytes_up_to(source, step))
         else:
             shutil.move(source, archive / target)
     log.warning("Moved %s to %s.", "an earlier run's files" if step is None else "what this run replaces", archive)
 
 
-def _bytes_up_to(metrics: Path, step: int) -> int:
-    """Returns the size of the metrics file's lines up to and including `step`.
+def keep_metrics_up_to(run_folder: Path, step: int | None) -> None:
+    """Leaves only the lines up to `step` in the metrics file, in the form to which a run can append."""
+    metrics = run_folder / METRICS
+    if step is not None and metrics.exists():
+        kept = "".join(f"{line}\n" for line in _metrics_lines(run_folder) if _step_of(line) <= step).encode()
+        if kept != metrics.read_bytes():
+            partial = run_folder / f"{METRICS}.partial"
+            partial.write_bytes(kept)
+            partial.replace(metrics)
 
-    A line that a kill cut short counts as later, since a checkpoint is committed only after its step's line is written.
+
+def _metrics_lines(run_folder: Path) -> list[str]:
+    metrics = run_folder / METRICS
+    return list(filter(str.strip, decode(metrics.read_bytes(), "replace").split("\n"))) if metrics.exists() else []
+
+
+def _step_of(line: str) -> float:
+    """Returns the step of a line of metrics.
+
+    A line that a kill cut short counts as later than all, since a checkpoint is committed only after its step's line.
     """
-    size = 0
-    for line in metrics.read_bytes().splitlines(keepends=True):
-        try:
-            if json.loads(line)["training/global_step"] > step:
-                break
-        except ValueError:
-            break
-        size += len(line)
-    return size
+    try:
+        return float(json.loads(line)["training/global_step"])
+    except (ValueError, LookupError, TypeError):
+        return math.inf

@@ -18,10 +18,18 @@ from conf.errors import ConfigError
 from conf.frozen import with_values
 from conf.saved import saved_config
 from conf.schema import Config
+from conf.text_files import read_json
 from trainer.checkpoints.resuming import earlier_settings
-from trainer.checkpoints.store import Checkpoint, list_checkpoints, remove_staging_dirs
+from trainer.checkpoints.store import Checkpoint, list_checkpoints, mark_latest, remove_staging_dirs
 from trainer.job import Job
-from trainer.outputs.archive import METRICS, existing_files, files_after_step, has_training_output, move_to_archive
+from trainer.outputs.archive import (
+    METRICS,
+    existing_files,
+    files_after_step,
+    has_training_output,
+    keep_metrics_up_to,
+    move_to_archive,
+)
 from trainer.outputs.manifest import describe_job
 from workers.cluster.worker_process import WorkerInfo
 
@@ -33,8 +41,9 @@ _REWRITTEN = ("config.yaml", "manifest.json", "final", "final.unexported", "repo
 class RunFolder:
     """A context manager that keeps other runs out of the folder. Nothing in the folder changes before `open`."""
 
-    def __init__(self, job: Job, start: Checkpoint | None) -> None:
+    def __init__(self, job: Job, inputs: dict[str, str], start: Checkpoint | None) -> None:
         self.start = start
+        self.inputs = inputs  # The job's `input_fingerprints` as it started.
         trainer = job.config.trainer
         self.path = Path(trainer.default_local_dir)
         is_from_here = start is not None and start.folder.parent.resolve() == self.path.resolve()
@@ -51,7 +60,8 @@ class RunFolder:
         self.final, self.unexported = self.path / "final", self.path / "final.unexported"
         self.manifest = describe_job(job)
         self.manifest["resumed_from"] = str(start.folder) if start else None
-        self.earlier_settings = self.manifest["earlier_settings"] = earlier_settings(job, start) if start else {}
+        self.earlier_settings = earlier_settings(job, inputs, start) if start else {}
+        self.manifest["earlier_settings"] = self.earlier_settings
         if trainer.val_only and start:  # Then config.yaml repeats this validation in any other folder too.
             changes["trainer.resume_from_path"] = str(start.folder)
         self.job = replace(job, config=with_values(job.config, changes))
@@ -85,12 +95,21 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
             self._lock_folder()
             move_to_archive(self.path, self._replaced(), self.resumed_step)
-            remove_staging_dirs(self.path)
+            keep_metrics_up_to(self.path, self.resumed_step)
+            self.mend()
             OmegaConf.save(OmegaConf.create(saved_config(config)), self.path / "config.yaml")
             self._write_manifest()
         except OSError as error:
             raise ConfigError(f"Cannot write the run's files: {error}. Choose another folder for them.") from None
         self.is_open = True
+
+    def mend(self) -> None:
+        """Removes the files that a killed run left half written, and brings the step marker up to date."""
+        remove_staging_dirs(self.path)
+        for partial in self.path.glob(".report.html.*.partial"):
+            if partial.is_file():
+                partial.unlink()
+        mark_latest(self.path)
 
     def rewind(self, cause: str) -> Checkpoint | None:
         """Archives what came after the last checkpoint, and returns the checkpoint to restart from, if there is one."""
@@ -100,7 +119,8 @@ class RunFolder:
         self.manifest["restarts"].append({"from_step": start.step if start else 0, "cause": cause})
         if self.is_open:
             move_to_archive(self.path, files_after_step(self.path, self._dump_folders(), step), step)
-            remove_staging_dirs(self.path)
+            keep_metrics_up_to(self.path, step)
+            self.mend()
             self._write_manifest()
         return start
 
@@ -127,8 +147,8 @@ class RunFolder:
     def _resumed_id(self) -> str | None:
         """Returns the id by which trackers know a resumed run. A start from another folder's checkpoint has none."""
         if self.resumed_step is not None:
-            with contextlib.suppress(OSError, ValueError):
-                return json.loads((self.path / "manifest.json").read_text(encoding="utf-8")).get("run_id")
+            with contextlib.suppress(ConfigError):
+                return read_json(self.path / "manifest.json").get("run_id")
         return None
 
     def _write_manifest(self) -> None:

@@ -96,8 +96,10 @@ class ModelWorkerGroup:
         misses = [grid for update in updates for grid in update.cache_misses]
         return UpdateResult(inferred.outputs, inferred.tokens, dict(metrics), updates[0].applied, computed, misses)
 
-    def save(self, folder: Path, with_optimizer: bool) -> None:
-        self.workers.broadcast(ModelWorker.save, folder, with_optimizer)
+    def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
+        """Saves the model, and returns the checksums that the ranks computed as they wrote their files."""
+        by_rank = self.workers.broadcast(ModelWorker.save, folder, with_optimizer)
+        return {file: checksum for checksums in by_rank for file, checksum in checksums.items()}
 
     def load(self, folder: Path) -> None:
         self.workers.broadcast(ModelWorker.load, folder)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
-from trainer.checkpoints.huggingface import export
+from trainer.checkpoints.huggingface import check_export, export
+from trainer.checkpoints.inputs import input_fingerprints
 from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import Checkpoint
 from trainer.outputs.archive import METRICS
@@ -25,6 +26,7 @@ from trainer.watchdog.phases import EXPORT
 from trainer.watchdog.signals import StopRequests
 from workers.cluster.executors import open_executor
 from workers.cluster.loopback import prepare_environment
+from workers.liveness.leftovers import recording_run
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +36,21 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
     if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(recording_run(Path(config.trainer.default_local_dir)))
         with Watchdog(config.trainer):
             job = check_job(config)
-        start = find_start(job, in_sweep)
+        inputs = input_fingerprints(job)
+        start = find_start(job, inputs, in_sweep)
         stop = stack.enter_context(StopRequests())
-        folder = stack.enter_context(RunFolder(job, start))
+        folder = stack.enter_context(RunFolder(job, inputs, start))
         job = folder.job  # A validation of a trained run has its own output folders.
-        if folder.is_finished():
+        if start and folder.is_finished():
+            _check_finished(start, folder)
             on_folder(folder.path)
             print(f"This run already ended at step {job.total_steps}. The trained model is in {folder.final}")
             return
         trackers_context = stack.enter_context(contextlib.ExitStack())  # The report does not wait for their uploads.
-        stack.callback(_write_report, folder)
+        stack.callback(lambda: _write_report(folder) if folder.is_open else None)
         with Watchdog(config.trainer, folder.path) as watchdog:
             with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
                 job = fit_job_to_cluster(job, executor)
@@ -58,9 +63,25 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
                 _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
 
 
+def _check_finished(last: Checkpoint, folder: RunFolder) -> None:
+    """Refuses a finished run whose results are damaged, and does what is left if it was killed at its very end."""
+    last.check_tensors()
+    try:
+        check_export(folder.final)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{folder.final} is not whole: {error} The newest whole checkpoint is {last.folder}. "
+            f"Move {folder.final.name}/ away and run the same command, which exports it again."
+        ) from None
+    with contextlib.suppress(OSError):  # A finished run's folder may be read-only.
+        folder.mend()
+    if not (folder.path / "report.html").exists():
+        _write_report(folder)
+
+
 def _write_report(folder: RunFolder) -> None:
     """Writes the report, also for a run that failed or was stopped. It only warns, so the run's own error is kept."""
-    if folder.is_open and (folder.path / METRICS).is_file():
+    if (folder.path / METRICS).is_file():
         try:
             print(f"The report is in {write_report(folder.path)}")
         except (OSError, ConfigError) as error:

@@ -1,12 +1,14 @@
 """Starts the workers and trains. If a worker fails, it starts new ones and resumes from the last checkpoint."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from conf.errors import ConfigError, RunFailure
+from trainer.checkpoints.integrity import check_exported_weights
 from trainer.checkpoints.store import Checkpoint
 from trainer.job import Job
 from trainer.outputs.console import Console
@@ -21,6 +23,7 @@ from trainer.watchdog.phases import SHUT_DOWN
 from trainer.watchdog.signals import StopRequests
 from workers.cluster.group import Executor
 from workers.cluster.worker_process import WorkerError
+from workers.rank import RankContext
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Supervisor:
         try:
             with self.watchdog.monitor(self.executor) as monitored:
                 roles = Roles(job, monitored)
+                _check_start(job, roles, start)
                 folder.open(config)
                 self.on_folder(folder.path)
                 roles.check_shared_file_system(folder.path / "manifest.json")
@@ -83,3 +87,19 @@ class Supervisor:
                 raise
             print(f"{error}\nThe work was done by then, and is not lost.", file=sys.stderr)
         return last
+
+
+def _check_start(job: Job, roles: Roles, start: Checkpoint | None) -> None:
+    """Refuses a damaged checkpoint or starting model. Each of the actor's ranks reads a share of the files."""
+
+    def on_ranks(files: list[Path]) -> list[str | OSError]:
+        return roles.ranks["actor"].scatter(RankContext.checksums, files)() if files else []
+
+    if start:
+        roles.check_shared_file_system(start.folder)
+        start.check_tensors(on_ranks)
+    builders = [model.builder for model in job.models.values()]
+    # A model from the hub has been checked by its client, and may not be on the other nodes yet.
+    stored = [builder.pretrained.weights for builder in builders if os.path.isdir(builder.config.path)]
+    stored += [builder.adapters.stored for builder in builders if builder.adapters and builder.adapters.stored]
+    check_exported_weights((file for weights in stored for file in weights.files), on_ranks)

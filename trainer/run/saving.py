@@ -1,14 +1,13 @@
 """Saves checkpoints: the models' tensors, and all that resuming or exporting needs beside them."""
 
-import shutil
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from conf.saved import saved_config
-from trainer.checkpoints.huggingface import HF_CONFIG_FOLDER
 from trainer.checkpoints.resuming import model_identity
-from trainer.checkpoints.store import Checkpoint, commit, staging_path, write_description
+from trainer.checkpoints.store import HF_CONFIG_FOLDER, Checkpoint, commit, staging_path, write_description
 from trainer.job import Job
 from trainer.outputs.run_folder import RunFolder
 from trainer.roles.worker_groups import Roles
@@ -25,6 +24,9 @@ class CheckpointSaver:
         self.folder = folder
         keep, keep_critic = job.config.trainer.max_actor_ckpt_to_keep, job.config.trainer.max_critic_ckpt_to_keep
         self.keep = keep and max(keep, keep_critic or 0)
+        # These read the starting models' files, which may be gone by the time of a save.
+        self.identities = {role: model_identity(model) for role, model in job.models.items()}
+        self._checksums: dict[Path, str] = {}  # Those of the files that the ranks wrote in the latest save.
 
     def write_staging(self, step: int) -> Path:
         """Writes the tensors of a resumable checkpoint into a new staging folder, and returns that folder."""
@@ -46,13 +48,13 @@ class CheckpointSaver:
         job, staging = self.job, staging_path(self.folder.path)
         hf_config = staging / HF_CONFIG_FOLDER
         hf_config.mkdir(parents=True)
+        self._checksums = {}
         for role, workers in self.roles.trained.items():
             if resumable or role == "actor":
-                workers.save(staging / role, with_optimizer=resumable)
+                self._checksums |= workers.save(staging / role, with_optimizer=resumable)
         job.processor.save_pretrained(hf_config)
-        for name in ("config.json", "generation_config.json"):
-            if (job.pretrained.folder / name).exists():
-                shutil.copyfile(job.pretrained.folder / name, hf_config / name)
+        for name, config in job.pretrained.configs.items():
+            (hf_config / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         if adapters := job.models["actor"].builder.adapters:
             adapters.save_settings(job.models["actor"].model, hf_config / "adapter")
         return staging
@@ -63,13 +65,14 @@ class CheckpointSaver:
             "step": step,
             "resumable": state is not None,
             "loop": state,
-            "models": {role: model_identity(model) for role, model in job.models.items() if (staging / role).exists()},
+            "models": {role: identity for role, identity in self.identities.items() if (staging / role).exists()},
             "config": saved_config(job.config),
+            "inputs": self.folder.inputs,
             "training_rows": len(job.train_rows),
             "earlier_settings": self.folder.earlier_settings,
             "export": self._export_format(),
         }
-        return write_description(staging, description)
+        return write_description(staging, description, self._checksums)
 
     def _export_format(self) -> dict[str, Any]:
         """Records the pretrained model's tensor names and expert layout, so that an export keeps them."""

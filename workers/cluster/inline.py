@@ -1,14 +1,13 @@
 """Runs the workers in the driver's process, at world size 1, without Ray."""
 
 import os
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.cluster.worker_process import WorkerProcess
 from workers.device import count_devices, worker_environment
-from workers.liveness import node_probe
+from workers.liveness import leftovers, node_probe
 from workers.object_ref import LocalRef
 
 
@@ -34,7 +33,7 @@ class InlineExecutor:
 
     def __init__(self, env_vars: dict[str, str]) -> None:
         self.models, self.rewards = InlinePool(), InlinePool()
-        self.session_id = secrets.token_hex(8)
+        self.session_id = leftovers.new_session_id()
         self._original_environment: dict[str, str | None] = {}
         self._export(env_vars)
 
@@ -66,7 +65,7 @@ class InlineExecutor:
             process.workers.clear()
             if process.heartbeat:
                 process.heartbeat.close()
-        self.models, self.rewards, self.session_id = InlinePool(), InlinePool(), secrets.token_hex(8)
+        self.models, self.rewards, self.session_id = InlinePool(), InlinePool(), leftovers.new_session_id()
 
     def close(self) -> None:
         """Releases the workers, and restores the environment variables that the executor set."""

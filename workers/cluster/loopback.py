@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from workers.liveness.leftovers import new_session_id
+
 
 def starts_local_cluster(address: str | None) -> bool:
     """Returns whether this Ray address means starting a local cluster, as opposed to joining a running one."""
@@ -37,6 +39,6 @@ def bootstrap_home() -> Iterator[Path]:
     Even with usage statistics off, Ray asks cloud metadata addresses where it
     runs, unless it finds ~/ray_bootstrap_config.yaml.
     """
-    with tempfile.TemporaryDirectory(prefix="lookonce-ray-home-") as home:
+    with tempfile.TemporaryDirectory(prefix=f"lookonce-ray-home-{new_session_id()}") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield Path(home)

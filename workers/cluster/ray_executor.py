@@ -7,7 +7,6 @@ import math
 import os
 import queue
 import re
-import secrets
 import signal
 import site
 import time
@@ -24,18 +23,20 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from conf.errors import ConfigError, RunFailure, suggest
 from conf.schema import RayInitConfig
+from workers import own_packages
 from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.cluster.loopback import bootstrap_home, starts_local_cluster
 from workers.cluster.ray_actors import DeviceWorkerProcess, NodeWatcher, RayObjectRef, RayWorkerProcess
 from workers.cluster.ray_lifetime import children_in_own_groups, guard_raylet
 from workers.cluster.worker_process import CallFailure
 from workers.device import HARDWARE, worker_environment
-from workers.liveness import node_probe
+from workers.liveness import leftovers, node_probe
 from workers.visible_devices import NO_DEVICES
 
 PLACEMENT_TIMEOUT_S, DEATH_NOTICE_S, KILL_GRACE_S, END_TIMEOUT_S = 120, 3, 2, 10
 PLACEHOLDER_CORES = 0.01  # A pool of CPU ranks reserves this much of each node, only to be placed on it.
 WAKE_EVERY_S = 0.1  # A waiting driver returns from Ray this often, since Python handles signals only then.
+_SETUP_HOOK = "worker_process_setup_hook"
 
 # No actor reserves a core. With task events, Ray would keep a record of each call, in the driver and on the head node.
 _actor = functools.partial(ray.remote, num_cpus=0, enable_task_events=False)
@@ -107,7 +108,7 @@ class RayExecutor:
         self._start_session()
 
     def _start_session(self) -> None:
-        self.session_id = secrets.token_hex(8)
+        self.session_id = leftovers.new_session_id()
         self._gpus_taken = 0
         self._kind = "cpu"
         self._actor_ranks: list[Any] = []
@@ -277,7 +278,11 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
 
 
 def _runtime_env(config: RayInitConfig, **variables: str) -> dict[str, Any]:
-    return {**config.runtime_env, "env_vars": variables | config.env_vars}
+    settings = dict(config.runtime_env)
+    if own_packages.are_shadowed():
+        variables[own_packages.USER_HOOK_VARIABLE] = settings.get(_SETUP_HOOK) or ""
+        settings[_SETUP_HOOK] = "trainer.set_up_ray_worker"
+    return {**settings, "env_vars": variables | config.env_vars}
 
 
 def _start_cluster(config: RayInitConfig, ray_home: Path) -> None:

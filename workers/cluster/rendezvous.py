@@ -42,15 +42,16 @@ class StoreAddress:
 class Rendezvous:
     """Creates rendezvous stores in this process, and keeps them open until `close`."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, session_id: str) -> None:
         self.address = address
+        self.session_id = session_id
         self._files: list[Path] = []
         self._stores: list[dist.Store] = []
 
     def open(self, addresses: list[str]) -> StoreAddress:
         """Creates a store that processes at all of `addresses` can reach, and returns its location."""
         if len(set(addresses)) == 1 or all(map(_is_loopback, addresses)):
-            handle, file = tempfile.mkstemp(prefix="lookonce-ranks-")
+            handle, file = tempfile.mkstemp(prefix=f"lookonce-ranks-{self.session_id}")
             os.close(handle)
             self._files.append(Path(file))
             return StoreAddress(Path(file))

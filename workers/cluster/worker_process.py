@@ -56,6 +56,7 @@ class WorkerProcess:
 
     address = "127.0.0.1"  # Other ranks reach this one at this address.
     accelerator: str | None = None  # The id of the accelerator that this process was assigned.
+    session_id = ""  # Temporary files have it in their names; see `leftovers`.
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -67,6 +68,7 @@ class WorkerProcess:
     def attach(self, pool: str, session_id: str) -> None:
         """Starts this process's heartbeat, through which the watchdog sees it."""
         with self._handling_call():
+            self.session_id = session_id
             self.heartbeat = Heartbeat(heartbeat_folder(session_id), pool, self.rank)
 
     def share(self, value: T) -> ObjectRef[T]:

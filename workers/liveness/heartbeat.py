@@ -9,12 +9,12 @@ import mmap
 import os
 import signal
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
 from workers.liveness import progress
 from workers.liveness.flight_recorder import last_collective
+from workers.liveness.leftovers import memory_folder
 
 STACK_SIGNAL = signal.SIGUSR2
 COUNTERS_BYTES = 16  # There are two 64-bit counters: units of work, and finished calls.
@@ -28,7 +28,7 @@ def heartbeat_folder(session_id: str) -> Path:
 
     It is in memory where possible, because a write to a mapped file on a full disk kills the process.
     """
-    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), f"lookonce-watch-{session_id}")
+    return memory_folder() / f"lookonce-watch-{session_id}"
 
 
 class Heartbeat:

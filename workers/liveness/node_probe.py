@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import signal
 import struct
 import subprocess
@@ -16,6 +15,8 @@ from typing import Literal
 
 import psutil
 
+from workers import own_packages
+from workers.liveness import leftovers
 from workers.liveness.heartbeat import COUNTERS_BYTES, HEARTBEAT_VARIABLE, STACK_SIGNAL, WORKER, heartbeat_folder
 
 ANSWER_TIMEOUT_S, END_TIMEOUT_S = 3, 5
@@ -89,7 +90,7 @@ def end(session_id: str, grace_s: float = 0) -> None:
         with contextlib.suppress(psutil.Error):
             process.kill()
     _wait_until(lambda: not living_pids(), END_TIMEOUT_S)
-    shutil.rmtree(folder, ignore_errors=True)
+    leftovers.remove(session_id)
 
 
 def start_guard(session_id: str) -> subprocess.Popen[bytes]:
@@ -98,7 +99,7 @@ def start_guard(session_id: str) -> subprocess.Popen[bytes]:
     A frozen worker would not notice that by itself.
     """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__, session_id]
+    command = [*own_packages.module_command(__name__), session_id]
     guard = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0)
     guard.wait()
     return guard

@@ -18,6 +18,7 @@ from conf.reward_schema import RewardConfig
 from workers.liveness import progress
 from workers.liveness.heartbeat import environment_for_child, forget_child, start_child_heartbeat
 from workers.output import ignore_broken_pipes
+from workers.own_packages import module_command
 from workers.reward.messages import CallLimits, Calls, Deliver, RewardResult, RunSettings
 from workers.reward.scorer import Scorers
 from workers.visible_devices import NO_DEVICES
@@ -108,7 +109,7 @@ class Sandbox:
         variables |= {} if self.config.sees_devices else NO_DEVICES
         with child_end:
             self.child = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(child_end.fileno())],
+                [*module_command(__name__), str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[child_end.fileno()],
                 env={**os.environ, **variables},

@@ -96,8 +96,11 @@ class TrainingBackend(ABC, Generic[Output]):
         """Returns the named weights unsharded, on the device and in the compute dtype."""
 
     @abstractmethod
-    def save(self, folder: Path, with_optimizer: bool) -> None:
-        """Writes this rank's shards of the weights, and optionally of the optimizer's state."""
+    def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
+        """Writes this rank's shards of the weights, and optionally of the optimizer's state.
+
+        It returns the checksum of each file that this rank wrote.
+        """
 
     @abstractmethod
     def load(self, folder: Path) -> None:

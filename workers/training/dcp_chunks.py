@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from workers.training.dcp import LoadPlanner, SavePlanner, Writer, as_os_errors
+from workers.training.dcp import LoadPlanner, SavePlanner, as_os_errors
+from workers.training.dcp import save as save_state
 
 
 class Chunk(NamedTuple):
@@ -32,13 +33,12 @@ class Chunk(NamedTuple):
         return ChunkStorageMetadata(torch.Size(self.offsets), self.values.shape)
 
 
-def save(chunks: Iterable[Chunk], shapes: Mapping[str, tuple[int, ...]], folder: Path, ranks: int) -> None:
-    """Writes this rank's chunks of the tensors whose full shapes are `shapes`.
+def save(chunks: Iterable[Chunk], shapes: Mapping[str, tuple[int, ...]], folder: Path, ranks: int) -> dict[Path, str]:
+    """Writes this rank's chunks of the tensors whose full shapes are `shapes`, and returns its files' checksums.
 
     Together the ranks must cover each tensor. A chunk that several ranks hold is written by only one.
     """
-    with as_os_errors():
-        dcp.save({}, storage_writer=Writer(folder), planner=_ChunkSavePlanner(chunks, shapes), no_dist=ranks == 1)
+    return save_state({}, folder, ranks, _ChunkSavePlanner(chunks, shapes))
 
 
 def load(chunks: Iterable[Chunk], folder: Path, ranks: int) -> None:

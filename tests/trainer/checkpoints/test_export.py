@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -11,6 +13,7 @@ from tests.support.runs import ACTOR, MODEL, RANKS, load_weights
 from tests.support.samples import FAMILIES, RECORDS, write_adapter
 from trainer import export
 from trainer.checkpoints import huggingface
+from trainer.step.ppo import PPOStep
 
 SAVE = {"trainer.save_freq": 1}
 slow = pytest.mark.slow
@@ -115,3 +118,43 @@ def test_experts_stored_as_published(train, checkpoint, tmp_path, expert_width):
     if expert_width == 48:
         unchanged = train({f"{MODEL}.path": published, f"{ACTOR}.optim.lr": 0})
         torch.testing.assert_close(stored(unchanged.folder / "final"), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "case", ["removed", *(pytest.param(case, marks=slow) for case in ("replaced", "critic", "lora"))]
+)
+def test_checkpoints_stay_whole_when_the_starting_model_goes_away(train, checkpoint, tmp_path, monkeypatch, case):
+    base, step = shutil.copytree(checkpoint(), tmp_path / "base"), PPOStep.run
+
+    def step_without_the_model(*arguments):
+        shutil.rmtree(base)
+        if case == "replaced":
+            shutil.copytree(checkpoint("tiny_qwen25vl"), base)
+        return step(*arguments)
+
+    monkeypatch.setattr(PPOStep, "run", step_without_the_model)
+    changes = {"algorithm": "ppo", "critic.model.path": base} if case == "critic" else {f"{MODEL}.path": base}
+    changes |= {f"{MODEL}.lora_rank": 2} if case == "lora" else {}
+    run = train({**changes, **SAVE, "data.train_batch_size": 1}, status=int(case == "lora"))  # Merging needs it.
+    out = exported(run.folder, tmp_path / "out", "--base", checkpoint())
+    assert load_weights(out).keys() == load_weights(checkpoint()).keys()
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads((out / name).read_text()) == json.loads((checkpoint() / name).read_text())
+
+
+@pytest.mark.parametrize("source", ["released", "new", pytest.param("tiny_smolvlm", marks=slow)])
+def test_the_tokenizer_has_the_form_that_transformers_4_reads(unbroken, train, checkpoint, tmp_path, source):
+    """Transformers 4.57 takes `extra_special_tokens` for a mapping, and has no `TokenizersBackend`."""
+    if source == "released":
+        release = Path(__file__).parents[2] / "releases/8f5b900"
+        start, out = release / "model", exported(release / "full", tmp_path / "out")
+    elif source == "new":
+        start, out = checkpoint(), unbroken.folder / "final"
+    else:
+        start, out = checkpoint(source), train({f"{MODEL}.path": checkpoint(source)}).folder / "final"
+    config = json.loads((out / "tokenizer_config.json").read_text())
+    assert isinstance(config.get("extra_special_tokens", {}), dict)
+    assert config["tokenizer_class"] in ("Qwen2Tokenizer", "PreTrainedTokenizerFast")
+    before, after = (transformers.AutoProcessor.from_pretrained(folder).tokenizer for folder in (start, out))
+    assert config["additional_special_tokens"] == before.extra_special_tokens
+    assert (type(after), after.all_special_tokens) == (type(before), before.all_special_tokens)

@@ -118,13 +118,12 @@ class Family(ABC):
     def load_processor(self, folder: Path) -> Any:
         return transformers.AutoProcessor.from_pretrained(folder)
 
-    def stop_tokens(self, folder: Path) -> list[int]:
-        """Returns the end-of-sequence ids in the folder's generation config or, without one, in the model's config."""
-        try:
-            settings = transformers.GenerationConfig.from_pretrained(folder)
-        except OSError:
-            settings = transformers.GenerationConfig.from_model_config(self.config)
-        declared = settings.eos_token_id
+    def stop_tokens(self, generation_config: dict[str, Any] | None) -> list[int]:
+        """Returns the end-of-sequence ids in the generation config or, without one, in the model's config."""
+        if generation_config is None:
+            declared = transformers.GenerationConfig.from_model_config(self.config).eos_token_id
+        else:
+            declared = generation_config.get("eos_token_id")
         if declared is None:
             return []
         return declared if isinstance(declared, list) else [declared]

@@ -1,30 +1,29 @@
 """Reads a model's config, and returns its family."""
 
-import json
+import copy
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from conf.errors import ConfigError
 from workers.models.families import FAMILIES, Family
 
 
-def read_family(folder: Path, path: str, key: str) -> Family:
-    """Returns the family of the pretrained model in `folder`, or raises ConfigError if the model is not supported.
+def read_family(config_json: dict[str, Any], file: Path, path: str, key: str) -> Family:
+    """Returns the family of a pretrained model, or raises ConfigError if the model is not supported.
 
-    Error messages name `path`, which is what the user set the config key `key` to.
+    `config_json` is the content of `file`. Error messages name `path`, which is what the user set the key `key` to.
     """
-    file = folder / "config.json"
+    if (model_type := str(config_json.get("model_type"))) not in FAMILIES:
+        raise ConfigError(
+            f"{path} is a {model_type} model, which is not supported. Set {key} to a Qwen3-VL, "
+            f"Qwen3-VL-MoE, Qwen2.5-VL or SmolVLM checkpoint (model_type {', '.join(FAMILIES)})."
+        )
     try:
-        model_type = json.loads(file.read_bytes()).get("model_type")
-        if model_type not in FAMILIES:
-            raise ConfigError(
-                f"{path} is a {model_type} model, which is not supported. Set {key} to a Qwen3-VL, "
-                f"Qwen3-VL-MoE, Qwen2.5-VL or SmolVLM checkpoint (model_type {', '.join(FAMILIES)})."
-            )
-        config = transformers.AutoConfig.from_pretrained(folder)
-    except (OSError, ValueError) as error:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(config_json))
+    except (ValueError, TypeError, StrictDataclassError) as error:
         raise ConfigError(f"Cannot read {file}: {error}. Set {key} to a Hugging Face checkpoint's folder.") from None
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"{path} is quantised, which is not supported. Set {key} to the unquantised model.")

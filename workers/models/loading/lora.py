@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from conf.errors import ConfigError, ResourceUnavailable, suggest
 from conf.schema import ModelConfig
+from conf.text_files import read_json
 from workers.models.families import Family
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, StoredWeights
+from workers.models.loading.training_checkpoints import refuse_training_checkpoint
 
 _ADAPTER = "default"
 # PEFT's settings under which an adapter is more than two matrices a layer, or needs other base weights.
@@ -95,10 +97,10 @@ class Adapters:
     def _open(self, folder: Path) -> None:
         """Opens a stored adapter, and refuses one that is not plain LoRA."""
         key = f"{self.key}.lora_adapter_path"
+        refuse_training_checkpoint(folder, key, part="adapter")
         try:
             self.stored = StoredWeights([folder / ADAPTER_FILE], self.family, ADAPTER_PREFIX)
-            (folder / "adapter_config.json").stat()  # Without it, PEFT would ask the hub.
-            settings: Any = peft.PeftConfig.from_pretrained(str(folder))
+            settings: Any = peft.PeftConfig.from_peft_type(**read_json(folder / "adapter_config.json"))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
             error_type = ConfigError if folder.exists() else ResourceUnavailable
             raise error_type(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None

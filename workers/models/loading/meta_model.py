@@ -22,7 +22,7 @@ class MetaModel:
     def check_weights(self) -> None:
         """Raises ConfigError if the files lack a tensor, which Transformers would fill with random values.
 
-        It downloads the weights if need be, but reads little more than their headers.
+        It downloads the weights if need be, but reads only their headers, and a tied weight that is stored twice.
         """
         builder, path = self.builder, self.builder.config.path
         stored = builder.pretrained.weights.shapes
@@ -45,7 +45,7 @@ class MetaModel:
             if name in stored.shapes:
                 names_by_weight[id(weight)].append(name)
         for first, second in (names for names in names_by_weight.values() if len(names) == 2):
-            if not torch.equal(stored.read(first, slice(64)), stored.read(second, slice(64))):
+            if not torch.equal(stored.read(first), stored.read(second)):
                 raise ConfigError(
                     f"{self.builder.config.path} ties {first} to {second}, but stores different values for them. "
                     "Set tie_word_embeddings to false in its config.json."

@@ -14,11 +14,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 
 from conf.errors import ConfigError, ResourceUnavailable
-from conf.paths import fingerprint
+from conf.paths import bytes_fingerprint, fingerprint
+from conf.text_files import read_json
 from workers.liveness import progress
 from workers.models.families import Family
 from workers.models.families.loading import read_family
 from workers.models.loading.safetensors_reader import StoredWeights
+from workers.models.loading.settings_files import readable_folder
+from workers.models.loading.training_checkpoints import refuse_training_checkpoint
 from workers.models.tiny import create_if_tiny
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -45,12 +48,18 @@ class PretrainedCheckpoint:
         create_if_tiny(Path(path))
         with disable_progress_bars():
             self.folder = self._fetch(_SMALL_FILES)
-        self.family: Family = read_family(self.folder, path, key)
+        refuse_training_checkpoint(self.folder, key)
+        config_file, generation_file = self.folder / "config.json", self.folder / "generation_config.json"
+        if not config_file.exists():
+            raise ConfigError(f"There is no {config_file}. Set {key} to a Hugging Face checkpoint's folder.")
+        # They are kept for checkpoints, since the folder may go away during a run.
+        self.configs = {file.name: read_json(file) for file in (config_file, generation_file) if file.exists()}
+        self.family: Family = read_family(self.configs[config_file.name], config_file, path, key)
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         """Loads the processor, and sets the limits on an image's size in it."""
         try:
-            processor = self.family.load_processor(self.folder)
+            processor = self.family.load_processor(readable_folder(self.folder))
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(f"Cannot load the processor of {self.path}: {error}") from None
         if not hasattr(processor, "image_processor"):
@@ -80,7 +89,7 @@ class PretrainedCheckpoint:
             if (folder / "model.safetensors").exists():
                 names = ["model.safetensors"]
             elif index.exists():
-                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                names = sorted(set(read_json(index)["weight_map"].values()))
             else:
                 raise ConfigError(
                     f"{self.path} has no .safetensors file of a model, or lacks its index. "
@@ -95,15 +104,24 @@ class PretrainedCheckpoint:
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
         """The fingerprints of config.json and of the weight files, by file name."""
-        return {file.name: fingerprint(file) for file in (self.folder / "config.json", *self.weights.files)}
+        # The config counts in the form in which Transformers writes it, however an editor has saved it since.
+        config = json.dumps(self.configs["config.json"], indent=2, sort_keys=True) + "\n"
+        weights = {file.name: fingerprint(file) for file in self.weights.files}
+        return {"config.json": bytes_fingerprint(config.encode()), **weights}
 
     def has_files(self, fingerprints: dict[str, str]) -> bool:
         """Returns whether the model's files have these fingerprints, whatever the files are called."""
-        return sorted(self.fingerprints.values()) == sorted(fingerprints.values())
+        wanted = sorted(fingerprints.values())
+        if wanted == sorted(self.fingerprints.values()):
+            return True
+        # Checkpoints of format 1 have the fingerprint of the config's bytes.
+        return wanted == sorted(
+            (self.fingerprints | {"config.json": fingerprint(self.folder / "config.json")}).values()
+        )
 
     @property
     def stop_tokens(self) -> list[int]:
-        return self.family.stop_tokens(self.folder)
+        return self.family.stop_tokens(self.configs.get("generation_config.json"))
 
     def _fetch(self, patterns: list[str]) -> Path:
         """Returns the model's folder. For a hub id, it first downloads the files that match the patterns."""

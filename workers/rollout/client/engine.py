@@ -176,7 +176,7 @@ class EngineClient(Engine):
             (folder / "adapter_config.json").write_text(json.dumps(adapter.peft_config), encoding="utf-8")
 
         self._remove_adapter()
-        name = f"lookonce-adapter-{uuid.uuid4().hex}"
+        name = f"lookonce-adapter-{self.rank.worker_process.session_id}{uuid.uuid4().hex}"
         self._adapter_folder = self.replica.gather(Path(tempfile.gettempdir(), name))[0]
         if self.replica.is_first_on_node:
             create_once(self._adapter_folder, fill)

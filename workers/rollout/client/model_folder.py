@@ -17,7 +17,7 @@ def model_folder(
     The same contents always get the same path, so that the engines' compile caches hit.
     """
     processor = pretrained.load_processor(*pixel_limits)
-    config = pretrained.family.engine_config(json.loads((pretrained.folder / "config.json").read_bytes()), stop_token)
+    config = pretrained.family.engine_config(pretrained.configs["config.json"], stop_token)
     tokenizer = processor.tokenizer.backend_tokenizer.to_str()
     contents = (
         config,

@@ -16,10 +16,11 @@ from workers import allocator
 from workers.liveness.heartbeat import environment_for_child
 from workers.rollout.capabilities import EngineCapabilities
 
-# Our folder comes last on the path: it may be a site-packages, whose libraries must not replace the engine's.
+# Our folder is first on the path only for our own packages: it may be a site-packages, whose libraries must not
+# replace the engine's.
 _START = (
-    "import sys; sys.path.append(sys.argv[1]); from workers.rollout.servers.main import serve; "
-    "serve(sys.argv[2], *map(int, sys.argv[3:]))"
+    "import sys; sys.path.insert(0, sys.argv[1]); import conf, workers; sys.path.append(sys.path.pop(0)); "
+    "from workers.rollout.servers.main import serve; serve(sys.argv[2], *map(int, sys.argv[3:]))"
 )
 
 

@@ -70,8 +70,8 @@ class FSDPBackend(TrainingBackend[Output]):
             gathered[name] = weight
         return gathered
 
-    def save(self, folder: Path, with_optimizer: bool) -> None:
-        dcp.save(self._state(with_optimizer), folder, self.rank.size)
+    def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
+        return dcp.save(self._state(with_optimizer), folder, self.rank.size)
 
     def load(self, folder: Path) -> None:
         dcp.load(self._state(with_optimizer=True), folder, self.rank.size)

@@ -74,10 +74,10 @@ class MegatronBackend(TrainingBackend[Output]):
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
         return self.weights.gather(names)
 
-    def save(self, folder: Path, with_optimizer: bool) -> None:
+    def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
         self._acquire_device()
         self.moments.restore()
-        self.weights.save(folder, self.shards, self.loss_scale if with_optimizer else None)
+        return self.weights.save(folder, self.shards, self.loss_scale if with_optimizer else None)
 
     def load(self, folder: Path) -> None:
         self._acquire_device()

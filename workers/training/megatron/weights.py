@@ -92,8 +92,8 @@ class Weights:
         dist.all_reduce(buffer)
         return tensors
 
-    def save(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> None:
-        """Saves the weights, the trained ones as their fp32 masters.
+    def save(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> dict[Path, str]:
+        """Saves the weights, the trained ones as their fp32 masters, and returns the checksums of this rank's files.
 
         If `scale` is not None, it also saves the optimizer's state and the loss scale.
         """
@@ -102,7 +102,7 @@ class Weights:
         shapes = {WEIGHTS + name: shape for name, shape in self.stage.shapes.items()}
         for name, shape in self.stage.shapes.items():
             shapes |= {f"{OPTIMIZER}{name}.{moment}": shape for moment in MOMENTS} | {f"{OPTIMIZER}{name}.step": ()}
-        dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
+        return dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
 
     def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale) -> None:
         dcp_chunks.load(self._checkpoint_chunks(self.names, shards, scale), folder, dist.get_world_size())

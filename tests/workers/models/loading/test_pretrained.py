@@ -1,18 +1,28 @@
+import contextlib
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from conf.errors import ConfigError
+from conf.schema import ModelConfig
 from tests.support.comparison import assert_engine_agrees, assert_run_equals_oracle
 from tests.support.oracle import Oracle, plain_inputs
 from tests.support.runs import ACTOR, MODEL, load_weights
 from tests.support.samples import EACH_FAMILY, RECORDS
+from trainer import export
 from trainer.cli.compose import compose_runs
+from workers.models.loading.builder import ModelBuilder
+from workers.models.loading.meta_model import MetaModel
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
+
+RELEASE = Path(__file__).parents[3] / "releases/8f5b900"
 
 
 @pytest.fixture
@@ -78,6 +88,50 @@ def test_a_tied_weight_under_its_other_name_or_with_two_values(train, refused, c
     tensors |= {"model.language_model.embed_tokens.weight": embedding, "lm_head.weight": -embedding}
     safetensors.torch.save_file(tensors, copy / "model.safetensors")
     assert "Set tie_word_embeddings to false" in refused({f"{MODEL}.path": copy})
+
+
+@pytest.mark.parametrize("change", ["none", "last rows", "last element", "middle element", "more rows"])
+def test_a_tied_head_must_equal_the_embedding_everywhere(copy, change):
+    tensors = safetensors.torch.load_file(copy / "model.safetensors")
+    head = tensors["model.language_model.embed_tokens.weight"].clone()
+    head[{"last rows": slice(-3, None), "last element": (-1, -1), "middle element": (150, 7)}.get(change, [])] += 1e-3
+    head = torch.cat([head, head[:8]]) if change == "more rows" else head
+    safetensors.torch.save_file({**tensors, "lm_head.weight": head}, copy / "model.safetensors")
+    model = MetaModel(ModelBuilder(ModelConfig(path=str(copy)), seed=0))
+    refusal = pytest.raises(ConfigError, match="Set tie_word_embeddings to false")
+    with contextlib.nullcontext() if change == "none" else refusal:
+        model.check_weights()
+
+
+def test_a_checkpoint_as_the_model_names_the_command_that_works(refused, tmp_path):
+    message = refused({f"{MODEL}.path": RELEASE / "full/global_step_1"})
+    *_, source, out = words = shlex.split(message.split("`")[1])
+    assert words[:3] == ["python", "-m", "trainer.export"] and f"set {MODEL}.path={out}." in message
+    assert export.main([source, str(tmp_path / out)]) == 0
+    assert PretrainedCheckpoint(str(tmp_path / out)).weights.shapes
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "advice"),
+    [
+        ("path", "full/global_step_1/actor", "trainer.export {}/full/global_step_1 OUT`"),
+        ("path", "full/global_step_1/huggingface", "trainer.export {}/full/global_step_1 OUT`"),
+        ("path", "full", "model.path={}/full/final"),
+        ("lora_adapter_path", "lora/global_step_1", "lora_adapter_path=OUT/adapter"),
+        ("lora_adapter_path", "lora", "lora_adapter_path={}/lora/final/adapter"),
+    ],
+)
+def test_other_folders_of_a_run_as_the_model(key, path, advice):
+    with pytest.raises(ConfigError) as refusal:
+        ModelBuilder(ModelConfig(**{"path": str(RELEASE / "model"), key: str(RELEASE / path)}), seed=0)
+    assert advice.format(RELEASE) in str(refusal.value)
+
+
+def test_a_checkpoint_of_verl_as_the_model(tmp_path):
+    (tmp_path / "actor").mkdir()
+    (tmp_path / "actor/model_world_size_8_rank_0.pt").touch()
+    with pytest.raises(ConfigError, match=r"verl\.model_merger"):
+        PretrainedCheckpoint(str(tmp_path))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Combines the reward functions' results into one score for each response, and counts their failures."""
 
 import logging
-import re
 from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any
@@ -16,8 +15,6 @@ log = logging.getLogger(__name__)
 MIN_WINDOW = 16  # A reward ends the run if it fails on most of a window of at least this many responses,
 MIN_ALL_FAILED = 4  # or on every response of a batch of at least this many.
 MIN_WAIT_S = 1.0  # A step that waits less for its rewards gets no advice on overlapping them.
-
-_ACCURACY_NAME = re.compile(r"(^|_)acc(uracy)?(_|$)", re.IGNORECASE)
 
 
 class RewardAggregator:
@@ -108,7 +105,7 @@ class RewardAggregator:
     def _details(self, results: list[RewardResult], index: int) -> dict[str, float]:
         """Returns one reward's extra numbers, with `acc` added if the reward gives an accuracy by another name.
 
-        That is its `accuracy` entry, or its score if its own name says so. As in verl, a plain number from the only
+        That is its `accuracy` entry, or its score if `is_accuracy`. As in verl, a plain number from the only
         reward is also `acc`.
         """
         result = results[index]
@@ -116,7 +113,7 @@ class RewardAggregator:
             return result.details
         if "accuracy" in result.details:
             return {"acc": result.details["accuracy"], **result.details}
-        if (len(results) == 1 and result.is_plain_number) or _ACCURACY_NAME.search(self.specs[index].label):
+        if (len(results) == 1 and result.is_plain_number) or self.specs[index].is_accuracy:
             return {"acc": result.value, **result.details}
         return result.details
 

@@ -261,7 +261,7 @@ class Request(Convention):
         return self.function(*requests)
 
 
-def find_convention(code: Callable[..., Any]) -> type[Convention]:
+def find_convention(code: Callable[..., Any], kwargs: dict[str, Any]) -> type[Convention]:
     """Returns the convention that a reward's signature implies. A signature that fits none is taken for verl's."""
     if inspect.isclass(code):
         return Request if issubclass(code, ServerReward) else Completions
@@ -274,7 +274,7 @@ def find_convention(code: Callable[..., Any]) -> type[Convention]:
         return Completions
     if "solution_strs" in names:
         return VerlBatch
-    if "solution_str" in names or first in _VERL_KEYWORDS or first not in parameters.required:
+    if "solution_str" in names or first in _VERL_KEYWORDS or first in kwargs or first not in parameters.required:
         return Verl
     if second in ("ground_truth", "ground_truths"):
         return EasyR1PairBatch if second == "ground_truths" else EasyR1Pair

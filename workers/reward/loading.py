@@ -43,7 +43,7 @@ def _load(spec: RewardSpec, config: RewardConfig) -> LoadedReward:
         code, is_built_in = load_built_in(spec.name), True
     else:
         raise unknown_reward(spec.name, list(dict.fromkeys([*compat.orms, *BUILT_IN])))
-    convention = find_convention(code)
+    convention = find_convention(code, spec.kwargs)
     if not inspect.isclass(code):
         try:
             convention.check_signature(code, spec.kwargs)

@@ -1,6 +1,7 @@
 """Lists the rewards that the `reward` config keys name. It imports none of them, so the driver may call it."""
 
 import ast
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from workers.reward.messages import RowContext
 from workers.user_code import check_file_exists
 
 REWARD_MODEL = "reward_model"  # The name of the score that a scalar-head model gives. Reward workers skip it.
+_ACCURACY_NAME = re.compile(r"(^|_)acc(uracy)?(_|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class RewardSpec:
     kwargs: dict[str, Any] = field(default_factory=dict)
     unless: "RewardSpec | None" = None  # A cheap reward. Where it finds a response right, this one gives 1 unasked.
 
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether the score says if a response is right: the reward's name says so, or it is a yes-or-no judge."""
+        is_judge = (self.path, self.name) == (None, "judge")
+        return bool(_ACCURACY_NAME.search(self.name)) or (is_judge and "scale" not in self.kwargs)
+
     def applies_to(self, problem: RowContext) -> bool:
         """Returns whether the row has an accepted value in every column of this reward's route."""
         return all(str(problem.all_columns.get(column)) in values for column, values in self.route.items())
@@ -38,6 +46,7 @@ def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
     for plugin in config.plugins:
         _check_file(plugin, "reward.plugins")
     custom = config.custom_reward_function
+    located: list[tuple[str | None, str]]
     if custom.path:
         key, located = "reward.custom_reward_function.path or .name", [(custom.path, custom.name)]
     else:

@@ -40,7 +40,8 @@ class Scorer:
         self, reward: LoadedReward, config: RewardConfig, run: RunSettings, loop: asyncio.AbstractEventLoop
     ) -> None:
         self.loop = loop
-        function, kwargs = reward.code, reward.spec.kwargs
+        function: Any = reward.code
+        kwargs = reward.spec.kwargs
         settings = {
             **dict.fromkeys(("max_completion_length", "rollout_max_response_len"), run.max_response_length),
             **dict.fromkeys(("num_generations", "n_samples_per_prompt"), run.group_size),
@@ -48,7 +49,7 @@ class Scorer:
             **kwargs,
         }
         args = SimpleNamespace(**settings)
-        if inspect.isclass(function):
+        if inspect.isclass(reward.code):
             # ms-swift 3 fills parameters from training arguments of the same name; 4 passes `args`.
             offered = {**settings, "args": args}
             if issubclass(function, ServerReward):

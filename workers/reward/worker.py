@@ -65,7 +65,7 @@ class RewardWorker:
         """Scores the requests with one reward, except those that its `unless` reward finds right."""
         cheap = self._call_reward(spec.unless.label, requests) if spec.unless else {}
         right = [index for index, result in cheap.items() if result.details.get("acc", result.value) == 1]
-        results = dict.fromkeys(right, RewardResult(1.0, {"acc": 1.0}))
+        results = dict.fromkeys(right, RewardResult(1.0, is_plain_number=True))
         return results | self._call_reward(spec.label, {i: item for i, item in requests.items() if i not in results})
 
     def _call_reward(self, label: str, requests: Requests) -> Results:

@@ -129,6 +129,19 @@ def compute_score(completions, images, finish_reason, prompt_id, request_id, **_
     assert scored.texts == ["7", "7"]
 
 
+def test_a_users_keyword_may_come_first(start):
+    source = "def compute_score(bonus, ground_truth, **_): return bonus + int(ground_truth)"
+    assert start(source, **{f"{KEY}.reward_kwargs.bonus": 2}).scores(group("a")) == [9]
+
+
+def test_verls_graders_work_in_threads(start):
+    source = """
+from verl.utils.reward_score import geo3k
+def compute_score(solution_str, ground_truth, **_): return geo3k.acc_reward(solution_str, ground_truth)
+"""
+    assert start(source, **{"reward.max_concurrent": 2}).scores(group(["\\boxed{\\sqrt{49}}", "\\boxed{8}"])) == [1, 0]
+
+
 def test_an_empty_completion_reads_as_an_empty_message(start):
     assert start("def compute_score(completions): return [c[0]['content'] == '' for c in completions]").scores(
         group(["", "a"])

@@ -86,6 +86,13 @@ def test_unless_spares_the_call(serve, judged):
     assert not any(prompt.endswith("answer: 7") for prompt in server.prompts)
 
 
+@pytest.mark.parametrize(("keywords", "expected"), [({}, [1, 0]), ({"pattern": "0", "scale": "[0,9]"}, [None, None])])
+def test_beside_other_rewards_only_a_yes_or_no_is_an_accuracy(serve, pool, keywords, expected):
+    settings = settings_for(serve(lambda _: "0: no"), unless="math", **keywords)
+    started = pool({**settings, "reward.functions": "[format,judge]", "reward.timeout_s": None})
+    assert [reward.details.get("acc") for reward in started.rewards(group(["\\boxed{7}", "8"]))] == expected
+
+
 @pytest.mark.parametrize(("keywords", "width"), [({}, 64), ({"max_concurrent": 4}, 4)])
 def test_calls_overlap_up_to_the_limit(serve, judged, keywords, width):
     barrier, slots = threading.Barrier(width, timeout=30), threading.Semaphore(width)
@@ -211,14 +218,13 @@ def test_refusals(serve, judged, keywords, expected):
     ],
 )
 def test_the_default_verdict(reply, expected):
-    verdict = VerdictReader(None, (0, 1)).read(reply, is_cut_off=False)
-    assert (verdict and verdict[0]) == expected
+    assert VerdictReader(None, (0, 1)).read(reply, is_cut_off=False) == expected
 
 
 def test_a_verdict_off_the_scale_or_inside_a_cut_reply_is_none():
     reader = VerdictReader(r"-?\d+", (10, 0))
-    assert [reader.read(text, False) for text in ("2", "11", "-1")] == [(0.8, False), None, None]
-    assert [reader.read(text, True) for text in ("2, since", "First, 2")] == [(0.8, False), None]
+    assert [reader.read(text, False) for text in ("2", "11", "-1")] == [0.8, None, None]
+    assert [reader.read(text, True) for text in ("2, since", "First, 2")] == [0.8, None]
 
 
 def test_braces_that_name_no_value_stay_text():
@@ -227,6 +233,10 @@ def test_braces_that_name_no_value_stay_text():
         template.render(group(["{answer}"])[0])
         == r'{"a": {"b": 1}} \frac{1}{x} \boxed{yes} {answer} \boxed{7} {answer}'
     )
+
+
+def test_the_judge_sees_every_alternative_of_a_reply_that_hedges():
+    assert JudgeTemplate("{final_answer}", []).render(group(["\\boxed{8} or \\boxed{7}"])[0]) == "8 or 7"
 
 
 def test_slimes_remote_protocol(serve, pool):

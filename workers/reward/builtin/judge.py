@@ -120,8 +120,7 @@ class Judge(ServerReward):
             advice = f"It was cut off; raise {KEY}.max_tokens" if is_cut_off else f"Check {KEY}.pattern and scale"
             message = f"The judge gave no verdict in a reply that ends {str(text)[-200:]!r}. {advice}"
             return RewardResult(failure="invalid", message=message, reasoning=reasoning)
-        score, is_word = verdict
-        return RewardResult(score, {"acc": score} if is_word else {}, is_plain_number=True, reasoning=reasoning)
+        return RewardResult(verdict, is_plain_number=True, reasoning=reasoning)
 
     def _data_uri(self, media: bytes | str) -> str:
         image, encoded = self._decode_image(media), io.BytesIO()

@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import ConfigError, suggest
 from conf.text_setting import text_or_file
-from workers.reward.builtin.extraction import final_answer
+from workers.reward.builtin.extraction import final_answers
 from workers.reward.messages import RewardRequest
 
 KEY = "reward.kwargs.judge"
@@ -63,7 +63,8 @@ class JudgeTemplate:
         values = problem.all_columns | {
             "question": _MEDIA_PLACEHOLDER.sub("", question).strip(),
             "response": response,
-            "final_answer": final_answer(response),
+            # A reply that hedges shows the judge all its alternatives.
+            "final_answer": " or ".join(answer.strip() for answer in final_answers(response)),
             "answer": problem.answer,
         }
 
@@ -94,8 +95,8 @@ class VerdictReader:
             raise ConfigError(f"{KEY}.scale={scale} is not allowed. Give the worst and the best verdict, as in [1,5].")
         self.worst, self.best = scale
 
-    def read(self, reply: str, is_cut_off: bool) -> tuple[float, bool] | None:
-        """Returns the score from 0 to 1 and whether the verdict was a word, or None if the reply has no verdict."""
+    def read(self, reply: str, is_cut_off: bool) -> float | None:
+        """Returns the score from 0 to 1, or None if the reply has no verdict."""
         text = reply.rpartition("</think>")[2].strip()
         matches = [] if "<think>" in text else list(self.pattern.finditer(text))
         # In a reply that was cut off, only a match at the very start is a verdict rather than part of the reasoning.
@@ -103,9 +104,9 @@ class VerdictReader:
             return None
         verdict = next((group for group in matches[-1].groups() if group), matches[-1][0]).strip().lower()
         if verdict in _WORDS:
-            return _WORDS[verdict], True
+            return _WORDS[verdict]
         try:
             score = (float(verdict) - self.worst) / (self.best - self.worst)
         except ValueError:
             return None
-        return (score, False) if 0 <= score <= 1 else None
+        return score if 0 <= score <= 1 else None

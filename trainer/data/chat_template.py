@@ -28,9 +28,9 @@ Chat = list[tuple[str, list[str]]]
 def set_chat_template(processor: Any, model: ModelConfig) -> None:
     """Gives the processor and its tokenizer the one template that the job trains with, so that both save it."""
     own = processor.chat_template or processor.tokenizer.chat_template
-    if model.custom_chat_template:
-        template = text_or_file(model.custom_chat_template, _KEY)
-    elif not (template := own.get("default") if isinstance(own, dict) else own):
+    own = own.get("default") if isinstance(own, dict) else own
+    template = text_or_file(model.custom_chat_template, _KEY) if model.custom_chat_template else own
+    if not template:
         raise ConfigError(
             f"{model.path} has no chat template. Save the base model's processor into that folder, or set {_KEY}."
         )

@@ -63,7 +63,8 @@ class PromptEncoder:
         backend.no_padding()
         for token in control_tokens.values():
             if token.normalized:  # It would be matched after the break is gone.
-                backend.add_tokens([AddedToken(**token.__getstate__() | {"normalized": False})])
+                edges = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+                backend.add_tokens([AddedToken(token.content, **edges, normalized=False, special=token.special)])
         self._control_text = re.compile("|".join(re.escape(token.content) for token in control_tokens.values()))
         self._image_token_ids = torch.tensor(family.placeholder_ids)
         self._normalization = Normalization.of(processor.image_processor)

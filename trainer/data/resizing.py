@@ -74,20 +74,21 @@ class Resizer:
         resizes, stacked = self._resizes_frames(clips), []
         for frames, clip in zip(videos, clips, strict=True):
             size = (frames[0].height, frames[0].width)
-            height, width = self._frame_size(size, clip) if resizes else size
+            height, width = self.frame_size(size, clip) if resizes else size
             stacked.append(np.stack([np.asarray(frame.resize((width, height))) for frame in frames]))
         return {"videos": stacked, "videos_kwargs": _video_keywords(clips, not resizes)} if videos else {}
 
     def video_text(self, clip: Clip) -> str:
         """Returns the text that the processor puts in place of a video's placeholder."""
         resizes = self._resizes_frames([clip])
-        size = self._frame_size(clip.size, clip) if resizes else clip.size
+        size = self.frame_size(clip.size, clip) if resizes else clip.size
         return self.processor.replace_video_token(self._process_blank_video(size, clip, not resizes), 0)
 
     def _resizes_frames(self, clips: list[Clip]) -> bool:
         return self._limits_frames or any(clip.options.sets_size for clip in clips)
 
-    def _frame_size(self, size: tuple[int, int], clip: Clip) -> tuple[int, int]:
+    def frame_size(self, size: tuple[int, int], clip: Clip) -> tuple[int, int]:
+        """Returns the height and width at which the model sees the clip's frames."""
         if self._resizes_frames([clip]):
             return self.resized(size, clip.options, len(clip.indices))
         _, height, width = self._process_blank_video(size, clip, do_resize=True)["video_grid_thw"][0]

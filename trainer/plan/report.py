@@ -17,9 +17,12 @@ from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
 from trainer.plan.preflight import Preflight
+from trainer.plan.prompt_preview import preview, printable, quoted
 from trainer.plan.results import CheckLog, CheckStatus
-from trainer.plan.reward_check import NO_ANSWER, ROWS_SHOWN, RewardCheck
+from trainer.plan.reward_check import ROWS_PER_FILE
+from trainer.plan.reward_trials import RowKind
 from workers.device import HARDWARE
+from workers.reward.messages import RewardResult
 from workers.specs.model import ModelSpec
 
 _NO_EFFECT = "No effect: "
@@ -40,7 +43,7 @@ def _summary(checks: CheckLog, warnings: list[str]) -> str:
 
 def report(
     preflight: Preflight,
-    reward_checks: list[RewardCheck],
+    reward_checks: list[RowKind],
     warnings: list[str],
     notes: list[str],
     typed: Collection[str],
@@ -58,7 +61,8 @@ def report(
         and (f"{'ok' if rule.status == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
-        f"Rewards, for the row's own answer in a box and for '{NO_ANSWER}'": map(_reward_scores, reward_checks),
+        "Prompt, as the model sees it": _prompt(preflight),
+        "Rewards, for a right and a wrong reply": _reward_scores(preflight, reward_checks),
         "Keys that are accepted and have no effect": _keys_without_effect(preflight.config, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
@@ -154,13 +158,28 @@ def _data(preflight: Preflight) -> Iterator[str]:
         yield f"  with prompts of {mean:.0f} tokens: {', '.join(savings)}."
 
 
-def _reward_scores(check: RewardCheck) -> str:
-    """Formats a reward's scores on the first rows that were tried."""
-    rows = (
-        " and ".join(result.failure or ("none" if result.value is None else f"{result.value:.3g}") for result in row)
-        for row in check.results[:ROWS_SHOWN]
-    )
-    return f"{check.label}: {'; '.join(rows) or 'applies to none of the rows that were tried'}"
+def _prompt(preflight: Preflight) -> Iterator[str]:
+    if preflight.encoder and (rows := next(filter(len, preflight.rows or ()), None)):
+        yield from preview(rows, preflight.encoder)
+
+
+def _reward_scores(preflight: Preflight, kinds: list[RowKind]) -> Iterator[str]:
+    """Yields the replies to the first row of each kind, and each reward's scores on that kind's first rows."""
+
+    def score(result: RewardResult) -> str:
+        return result.failure or ("none" if result.value is None else f"{result.value:z.3g}")
+
+    for kind in kinds:
+        trials = kind.trials[:ROWS_PER_FILE]
+        further = "; the scores after a `;` are for further rows" * (len(trials) > 1)
+        yield f"Replies to {printable(kind.row.where)}{further}:"
+        yield "  Right: {}\n  Wrong: {}".format(*map(quoted, trials[0].replies))
+        for label in trials[0].results:
+            pairs = (" and ".join(map(score, trial.results[label])) for trial in trials if label in trial.results)
+            yield f"  {label}: {'; '.join(pairs)}"
+    for spec in (kinds and preflight.rewards) or ():
+        if not any(spec.label in trial.results for kind in kinds for trial in kind.trials):
+            yield f"{spec.label}: applies to none of the rows that were tried"
 
 
 def _keys_without_effect(config: Config, typed: Collection[str]) -> Iterator[str]:

@@ -1,38 +1,33 @@
-"""Tries each reward on a few rows, with two made-up responses: one with the row's answer, and one without."""
+"""Tries each reward on a few rows, with a right and a wrong reply, and records what fails."""
 
 import itertools
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator
 from typing import cast
 
 from conf.errors import ConfigError, ResourceUnavailable, RunFailure
 from trainer.data.dataset import Dataset
 from trainer.data.errors import BadRow
 from trainer.data.prompts import PromptEncoder
+from trainer.data.rows import Row
 from trainer.job import total_steps
 from trainer.layout.placement import runs_on_driver_packages
 from trainer.plan.preflight import Preflight
-from trainer.rewards.requests import run_settings, tokenized_group
-from workers.batch import Group, Response
+from trainer.plan.reward_trials import RewardTrials, RowKind
+from trainer.rewards.requests import run_settings
+from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
-from workers.reward.messages import RewardResult, TokenizedGroup
 from workers.reward.scorer import gpu_advice
 from workers.reward.worker import RewardWorker
 
-ROWS_PER_FILE, ROWS_SHOWN = 3, 3
-NO_ANSWER = "I cannot tell."
+log = logging.getLogger(__name__)
+
+ROWS_PER_FILE = 3
 
 
-@dataclass(frozen=True)
-class RewardCheck:
-    """One reward's results on the made-up responses."""
-
-    label: str
-    results: list[tuple[RewardResult, ...]]  # For each row that the reward applies to, one result per response.
-
-
-def check_rewards(preflight: Preflight) -> list[RewardCheck]:
-    """Runs each reward on the made-up responses, and returns the results.
+def check_rewards(preflight: Preflight) -> list[RowKind]:
+    """Runs each reward on made-up replies, and returns the trials by kind of row.
 
     A reward that fails on every response is recorded as a problem, unless it only lacks something that the workers'
     machines may have.
@@ -58,26 +53,22 @@ def _record_failure(preflight: Preflight, what: str, problem: str, is_machine_sp
         preflight.checks.problems.append(problem)
 
 
-def _run_rewards(preflight: Preflight) -> list[RewardCheck]:
+def _run_rewards(preflight: Preflight) -> list[RowKind]:
     assert preflight.rows and preflight.encoder and preflight.rewards
-    config, (training, validation) = preflight.config, preflight.rows
-    groups = _made_up_groups(training if len(training) else validation, preflight.encoder)
-    settings = run_settings(
-        config, total_steps(config, len(training)), frozenset(training.columns | validation.columns)
-    )
-    worker = RewardWorker(
-        cast(WorkerProcess, None), config.reward, settings, preflight.encoder.tokenizer.backend_tokenizer
-    )
+    config, encoder, (training, validation) = preflight.config, preflight.encoder, preflight.rows
+    columns = frozenset(training.columns | validation.columns)
+    settings = run_settings(config, total_steps(config, len(training)), columns, encoder.control_token_ids)
+    worker = RewardWorker(cast(WorkerProcess, None), config.reward, settings, encoder.tokenizer.backend_tokenizer)
+    trials = RewardTrials(worker, preflight.rewards, encoder)
     try:
-        scored = [group.results for group in worker.decode_and_score(groups)]
+        for row, prompt in _first_rows(training if len(training) else validation, encoder):
+            trials.add(row, prompt)
     finally:
         worker.close()
-    reward_checks = []
-    for number, spec in enumerate(preflight.rewards):
-        by_row = (tuple(by_reward[number] for by_reward in group) for group in scored)
-        applicable = [row for row in by_row if any(result != RewardResult() for result in row)]
-        reward_checks.append(RewardCheck(spec.label, applicable))
-        results = list(itertools.chain(*applicable))
+    kinds = list(trials.kinds.values())
+    all_trials = [trial for kind in kinds for trial in kind.all_trials]
+    for spec in preflight.rewards:
+        results = [result for trial in all_trials for result in trial.results.get(spec.label, ())]
         if results and all(result.failure for result in results):
             cause = results[0].message.strip().splitlines()[-1]
             problem = (
@@ -86,7 +77,9 @@ def _run_rewards(preflight: Preflight) -> list[RewardCheck]:
             )
             is_machine_specific = results[0].failure == "timeout" or _is_machine_specific(cause)
             _record_failure(preflight, f"The reward {spec.label}", problem, is_machine_specific)
-    return reward_checks
+    for warning in itertools.chain(*(kind.warnings() for kind in kinds)):
+        log.warning("%s", warning)
+    return kinds
 
 
 def _is_machine_specific(cause: str) -> bool:
@@ -98,23 +91,17 @@ def _is_machine_specific(cause: str) -> bool:
     return any(word in name for word in ("Import", "ModuleNotFound", "FileNotFound", "Connect", "URLError", "Timeout"))
 
 
-def _made_up_groups(rows: Dataset, encoder: PromptEncoder) -> list[TokenizedGroup]:
-    """Builds groups of made-up responses for the first rows of every file, since rewards may be routed by source."""
-    groups, start = [], 0
+def _first_rows(rows: Dataset, encoder: PromptEncoder) -> Iterator[tuple[Row, Prompt]]:
+    """Yields the first rows of every file with their prompts, since rewards may be routed by source."""
+    start = 0
     for selection in rows.selections:
         for position in range(start, start + min(ROWS_PER_FILE, len(selection.indices))):
             row = rows[position]
             try:
-                prompt = encoder.encode(row, LocalRef)
+                yield row, encoder.encode(row, LocalRef)
             except BadRow as problem:
-                if rows.config.skip_bad_rows:
-                    continue
-                raise ConfigError(
-                    f"{row.where}: {problem}. Fix or remove it, or set data.skip_bad_rows=true."
-                ) from None
-            texts = (f"<think>Let me see.</think> \\boxed{{{row.answer}}}", NO_ANSWER)
-            tokens = (encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts)
-            responses = tuple(Response.sampled(ids, [0.0] * len(ids), stop_tokens=ids[-1:]) for ids in tokens)
-            groups.append(tokenized_group(encoder, row, Group(prompt, responses), step=1))
+                if not rows.config.skip_bad_rows:
+                    raise ConfigError(
+                        f"{row.where}: {problem}. Fix or remove it, or set data.skip_bad_rows=true."
+                    ) from None
         start += len(selection.indices)
-    return groups

@@ -12,7 +12,7 @@ from conf.data_schema import DataConfig
 from conf.errors import ConfigError
 from tests.support.oracle import plain_inputs
 from tests.support.reading import lengths_of, prompts_of
-from tests.support.runs import MODEL
+from tests.support.runs import MODEL, ROLLOUT
 from tests.support.samples import RECORDS, noise, record, write_records
 from tests.support.templates import CUSTOM, PARTS, THINKING, chatml, published
 from trainer import export
@@ -20,6 +20,7 @@ from trainer.cli.compose import compose_runs
 from trainer.data.chat_template import ChatTemplate
 from trainer.data.errors import BadRow
 from workers.models.loading.pretrained import PretrainedCheckpoint
+from workers.models.tiny import Shape, write_random_checkpoint
 
 KEYWORDS = "data.apply_chat_template_kwargs"
 NO_THINKING = {"enable_thinking": False}
@@ -251,3 +252,27 @@ def test_the_template_that_trained_is_saved_and_exported(train, checkpoint, tmp_
         assert line["input"].endswith("assistant\n<think>\n5So") and len(line["response_ids"]) <= 8
     (again,) = compose_runs([f"recipe={run.folder / 'config.yaml'}"])
     assert again.actor_rollout_ref.model.custom_chat_template == source
+
+
+@slow
+@pytest.mark.parametrize(
+    "prefilled", [{CUSTOM: THINKING}, {"data.response_prefix": r"<think>\n"}], ids=["own", "prefix"]
+)
+def test_a_reply_is_graded_with_its_prefill(train, tmp_path, prefilled):
+    """Each reply is one token of the random model. The plug-in has the weight 10."""
+    scores = {
+        "{}\n</think>\n\n<answer>7</answer>": 1 + 10,
+        "<think>{}</think><answer>7</answer>": 0,
+        "{}<answer>7</answer>": 10,
+    }
+    score_of = {reply.format(f"Try {number}."): score for reply, score in scores.items() for number in range(19)}
+    write_random_checkpoint(tmp_path / "model", "tiny_qwen3vl", Shape(phrases=tuple(score_of), initial_scale=0.02))
+    (tmp_path / "mine.py").write_text(
+        "def opens_once(completions, **_): return [text.rfind('<think>') == 0 for text in completions]"
+    )
+    rewards = {"reward.functions": f"[format,{tmp_path}/mine.py:opens_once]", "reward.weights": "[1,10]"}
+    rewards["reward.custom_reward_function.path"] = None
+    sampling = {f"{MODEL}.path": tmp_path / "model", f"{ROLLOUT}.n": 32, "data.max_response_length": 1}
+    lines = [line for line in train({**prefilled, **rewards, **sampling}).rollouts() if line["output"] in score_of]
+    assert [line["score"] for line in lines] == [score_of[line["output"]] for line in lines]
+    assert {line["score"] for line in lines} == set(scores.values())

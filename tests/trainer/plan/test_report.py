@@ -43,7 +43,7 @@ def test_batches_rows_and_savings_are_those_of_the_run(plan, train, on_cpu):
     [
         ("return float(str(ground_truth) in solution_str)", 0, "compute_score: 1 and 0; 1 and 0; 1 and 0"),
         pytest.param(
-            "return extra_info['missing']", 2, "failed on all 6 responses that were tried: KeyError", marks=slow
+            "return extra_info['missing']", 2, "failed on all 18 responses that were tried: KeyError", marks=slow
         ),
         pytest.param("import judge_client", 0, "compute_score: not checked", marks=slow),
         pytest.param("return 1 +", 2, "SyntaxError", marks=slow),
@@ -58,7 +58,7 @@ def test_each_reward_is_tried(plan, on_cpu, tmp_path, body, status, expected):
 @slow
 def test_a_job_for_accelerators_tries_its_rewards_before_it_joins_the_cluster(one_step, tmp_path):
     (tmp_path / "mine.py").write_text("def compute_score(**row): return row['solution']")
-    with pytest.raises(ConfigError, match="failed on all 6 responses that were tried: KeyError"):
+    with pytest.raises(ConfigError, match="failed on all 18 responses that were tried: KeyError"):
         checked_job(
             {**one_step, "device": "gpu", "ray_kwargs.ray_init.address": "127.0.0.1:1", REWARD: tmp_path / "mine.py"}
         )

@@ -76,7 +76,8 @@ def example_answers(answer: object) -> tuple[str, str]:
         wrong[:0] = ["no" if first.is_yes else "yes"]
     elif isinstance(first, Number) and (value := plain_value(first.quantity.formula or "")) is not None:
         wrong[:0] = [str(2 * math.floor(abs(value)) + offset) for offset in (3, 5, 7)]
-    return first.text, next(text for text in (*wrong, "?") if text not in taken)
+    # A user's reward may only look for the answer inside the reply.
+    return first.text, next((text for text in wrong if not any(right in text for right in taken)), "?")
 
 
 class _Exactly(Text):

@@ -61,6 +61,7 @@ def test_validation_samples_or_says_that_it_does_not(keys, temperature, expected
     assert_notices(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "count"), [("charts", 3), ("hiyouga/geometry3k", 2)])
 def test_the_plan_and_the_runs_checks_show_them(plan, check, one_step, tmp_path, caplog, source, count):
     file = write_records(tmp_path / "rows.parquet", [record("Question", source=source)] * 4)

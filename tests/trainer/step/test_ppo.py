@@ -92,6 +92,7 @@ def test_the_overlong_penalty(train, limit, free):
     assert 0 < run.metrics[0]["rewards/overlong/mean"] < 1
 
 
+@pytest.mark.slow
 def test_groups_that_differ_only_in_the_overlong_penalty_tie_in_score(train, dapo):
     penalty = {f"{OVERLONG}.enable": True, f"{OVERLONG}.len": 48, "data.max_response_length": 48}
     settings = {**dapo("tied", "tied", "tied", "varied"), **penalty, "data.train_batch_size": 4}

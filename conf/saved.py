@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from conf import interpolation
 from conf.schema import Config
 from conf.setting import HIDDEN
 
@@ -30,7 +31,7 @@ _FREE_FORM = ("reward_kwargs", "kwargs", "engine_kwargs", "runtime_env")
 def saved_config(config: Config) -> dict[str, Any]:
     """Returns the config without secrets, as a dictionary that can be saved and loaded again."""
     # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
-    return _without_secrets(_as_dict(config), lambda text: text.replace("${", r"\${"))
+    return _without_secrets(_as_dict(config), interpolation.escape)
 
 
 def shown_config(config: Config) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from conf.paths import cache_dir
 from conf.schema import Config
 from conf.thresholds import refuse_misread_file
 from trainer.cli.overrides import prepare_override, unknown_key
+from trainer.cli.recipe_file import load_recipe
 from trainer.cli.rerun import as_recipe, redirect_dumps
 
 _CONF_DIR = Path(conf.__file__).parent
@@ -54,7 +55,11 @@ def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Co
         try:
             _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
             words = _to_hydra_arguments(arguments, scratch)
-            if (run_words := _without_print_flags(words)) != words:
+            printing, run_words = _split_print_flags(words)
+            if printing.cfg:
+                if printing.cfg == "job" and printing.resolve and not printing.package:
+                    _for_each_run(run_words, _print_resolved)
+                    return []
                 _for_each_run(run_words, _with_layout)  # This stores the layout, so that `--cfg` shows it too.
                 words = [f"_layout={_LAYOUT}", *words]
             return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
@@ -83,14 +88,18 @@ def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T
     return results
 
 
-def _without_print_flags(words: list[str]) -> list[str]:
-    """Returns the arguments without `--cfg` and its options, with which Hydra prints the config and runs nothing."""
+def _split_print_flags(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Returns `--cfg` and its options, with which the config is printed and nothing runs, and the other arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cfg", "-c")
     parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")
-    printing, rest = parser.parse_known_args(words)
-    return rest if printing.cfg else words
+    return parser.parse_known_args(words)
+
+
+def _print_resolved(composed: DictConfig) -> None:
+    """Does what Hydra's `--cfg job --resolve` does. That resolves in place, and so fails on a prompt's own `${`."""
+    print(OmegaConf.to_yaml(_with_layout(composed), resolve=True), end="")
 
 
 def _with_layout(composed: DictConfig) -> DictConfig:
@@ -149,12 +158,7 @@ def _register(typed: set[str]) -> None:
 
 
 def _store_recipe(name: str, file: Path) -> None:
-    try:
-        content = OmegaConf.load(file)
-        refuse_misread_file(file)
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
-    ConfigStore.instance().store(group="recipe", name=name, node=content, package="_global_")
+    ConfigStore.instance().store(group="recipe", name=name, node=load_recipe(file), package="_global_")
 
 
 def _detected_device() -> str:
@@ -207,7 +211,7 @@ def _check_choices(group: str, typed: str) -> None:
 
 def _recipe_name(typed: str) -> str:
     """Returns the name under which Hydra finds a recipe. A recipe given as a YAML path is registered first."""
-    if not typed.endswith((".yaml", ".yml")):
+    if not typed.lower().endswith((".yaml", ".yml")):
         return typed
     name = f"{_FROM_FILE}{len(ConfigStore.instance().list('recipe'))}"
     _store_recipe(name, Path(typed).expanduser())

@@ -9,6 +9,7 @@ from hydra.errors import HydraException
 
 from conf.algorithm_schema import Threshold
 from conf.errors import ConfigError, suggest
+from conf.interpolation import escape_in_prose
 from conf.schema import ALIASES, Config
 from conf.setting import walk
 from conf.thresholds import refuse_misread_argument
@@ -26,12 +27,16 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     `key` comes without Hydra's `+` prefix, because the schema decides whether a key is new.
     """
     key = canonical(key)
+    value = escape_in_prose(key, value)
     if key.split(".")[0].split("/")[0] == "hydra":
         return f"{key}={value}"
     if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
         return f"++{key}={_quoted(value)}"
     if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
-        return f"++{key}={value if _parses_unquoted(value, sweeping) else _quoted(value)}"
+        is_text = (r"\${" in value and not value.startswith(("'", '"', "[", "{"))) or not _parses_unquoted(
+            value, sweeping
+        )
+        return f"++{key}={_quoted(value) if is_text else value}"
     if key not in _TYPES and key not in _SECTIONS:
         raise unknown_key(key, groups)
     kind = _TYPES.get(key)
@@ -44,6 +49,14 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     # A comma outside brackets separates the values of a sweep.
     choices = re.split(r",(?![^\[]*\])", value) if sweeping else [value]
     return f"{key}=" + ",".join(_as_text(choice, kind) for choice in choices)
+
+
+def holds_keys(key: str) -> bool:
+    """Returns whether a recipe has more keys under this one: it is a section, a dictionary or Hydra's own."""
+    key = canonical(key)
+    is_hydras = key in ("defaults", "hydra", "hydra.run", "hydra.sweep", "hydra.job")
+    is_one_rewards = key.rpartition(".")[0] in ("reward.kwargs", "reward.routes")
+    return is_hydras or is_one_rewards or key in _SECTIONS or get_origin(_TYPES.get(key)) is dict
 
 
 def unknown_key(key: str, groups: list[str]) -> ConfigError:

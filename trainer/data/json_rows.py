@@ -45,6 +45,8 @@ def _array_items(text: str) -> Iterator[str]:
     decoder = json.JSONDecoder()
     separator, position = after_separator(text.index("[") + 1)
     while separator != "]":
+        if text.startswith("]", position):
+            raise json.JSONDecodeError("A comma follows the last row", text, position)
         try:
             _, end = decoder.raw_decode(text, position)
         except RecursionError:

@@ -16,22 +16,23 @@ from trainer.data.shards import Source
 class LengthCache:
     """The prompt lengths of one source's rows, stored in one file per source and processor.
 
-    A row's entry is valid as long as its text and its media files are unchanged.
+    A row's entry is valid as long as its source, its text and its media files are unchanged.
     """
 
     def __init__(self, source: Source, encoder: PromptEncoder) -> None:
-        self.encoder = encoder
-        key = hashlib.sha256(f"{source.label} {source.version} {encoder.fingerprint}".encode()).hexdigest()
+        self.encoder, self.version = encoder, source.version
+        key = hashlib.sha256(ascii((source.label, encoder.fingerprint)).encode()).hexdigest()
         self.file = cache_dir() / "lengths-v1" / f"{key}.npy"
         self.entries = np.full((len(source), 2), -1)  # [rows, 2]: each row's length and checksum.
         with contextlib.suppress(OSError, ValueError, EOFError):
-            self.entries = np.load(self.file)
+            if (stored := np.load(self.file)).shape == self.entries.shape:
+                self.entries = stored
         self.changed = False
         self._queued: dict[int, tuple[LengthInputs, int]] = {}
 
     def request(self, index: int, row: Row) -> None:
         """Queues a row for measuring, unless its cached length is valid. Raises BadRow if it cannot be measured."""
-        checksum = _checksum(row)
+        checksum = _checksum(row, self.version)
         if self.entries[index, 1] != checksum:
             self._queued[index] = self.encoder.length_inputs(row), checksum
 
@@ -54,7 +55,7 @@ class LengthCache:
             staging.replace(self.file)
 
 
-def _checksum(row: Row) -> int:
+def _checksum(row: Row, source_version: str) -> int:
     """Returns a checksum of the row's text and of its media's options, sizes and times of change."""
 
     def version(media: bytes | str) -> object:
@@ -65,4 +66,4 @@ def _checksum(row: Row) -> int:
 
     videos = [(video.fps, video.options, *map(version, video.media)) for video in row.videos]
     sizes = {index: options for index, options in enumerate(row.image_options) if options.sets_size}
-    return zlib.crc32(repr((row.messages, *map(version, row.images), sizes, videos)).encode())
+    return zlib.crc32(repr((source_version, row.messages, *map(version, row.images), sizes, videos)).encode())

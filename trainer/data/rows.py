@@ -73,7 +73,7 @@ class RowReader:
         columns = Columns(record)
         prompt_column = columns.named_by(config.prompt_key, formats.PROMPT_COLUMNS)
         if prompt_column is None:
-            raise BadRow(_no_prompt(record, config.prompt_key))
+            raise BadRow(_no_prompt(record, config.prompt_key, shard.kind == "csv"))
         chat = read_chat(columns, prompt_column)
         media_columns, entries = self._take_media(columns, chat.media)
         messages = self._complete_messages(chat.messages, columns, prompt_column, entries)
@@ -178,11 +178,12 @@ def where(source: Source, index: int) -> str:
     return f"{source.label}, row {index}"
 
 
-def _no_prompt(record: dict[str, Any], key: str) -> str:
+def _no_prompt(record: dict[str, Any], key: str, is_csv: bool) -> str:
     names = formats.PROMPT_COLUMNS if key == formats.PROMPT_COLUMNS[0] else (key.lower(),)
     if any(name.lower() in names and cell is not None for name, cell in record.items()):
         return "the prompt is empty"
-    return f"there is no prompt; set data.prompt_key to one of the columns {', '.join(record)}"
+    title_fix = ", or remove any lines above the column names" * is_csv
+    return f"there is no prompt; set data.prompt_key to one of the columns {', '.join(record)}{title_fix}"
 
 
 def _check_text(text: str) -> None:

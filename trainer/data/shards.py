@@ -57,7 +57,8 @@ class Shard:
         except RecursionError:
             raise BadRow(TOO_DEEP) from None
         except ValueError as error:
-            raise BadRow(f"{line} is not valid JSON ({error}); JSON Lines need one whole object a line") from None
+            fix = "JSON Lines need one whole object a line, and no comment, code fence or trailing comma"
+            raise BadRow(f"{line} is not valid JSON ({error}); {fix}") from None
         if not isinstance(record, dict):
             raise BadRow(f"{line} is not a JSON object")
         if text.count("[") + text.count("{") > MAX_DEPTH:

@@ -33,7 +33,8 @@ TEXT_COLUMNS = pa.schema(
     }
 )
 _FORMAT_VERSION = 1  # Raise it when a cached table would hold something else.
-_BATCH_ROWS, _BATCH_BYTES = 256, 16 * 2**20
+_PARQUET_BATCH_ROWS = 64  # A batch's images must stay under Arrow's limit of 2 GiB for a column.
+_TEXT_BATCH_ROWS, _TEXT_BATCH_BYTES = 4096, 16 * 2**20
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -44,8 +45,8 @@ def open_table(path: str, answer_key: str | None) -> tuple[Shard, str]:
 
     def fill(folder: Path) -> None:
         if kind == "arrow":
-            with pq.ParquetFile(path) as file:
-                _write(folder, file.schema_arrow, file.iter_batches(_BATCH_ROWS))
+            with open(path, "rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+                _write(folder, file.schema_arrow, file.iter_batches(_PARQUET_BATCH_ROWS))
         else:
             rows = _csv_rows(path) if kind == "csv" else _json_rows(path, answer_key)
             _write(folder, TEXT_COLUMNS, _batched(rows))
@@ -86,7 +87,7 @@ def _batched(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
     for row in rows:
         batch.append(row)
         size += row["size"]
-        if len(batch) == 16 * _BATCH_ROWS or size > _BATCH_BYTES:
+        if len(batch) == _TEXT_BATCH_ROWS or size > _TEXT_BATCH_BYTES:
             yield pa.RecordBatch.from_pylist(batch, TEXT_COLUMNS)
             batch, size = [], 0
     if batch:

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 import conf
 from conf.errors import ConfigError, suggest
+from conf.interpolation import escape
 from conf.saved import replace_login
 from conf.schema import Config
 from conf.setting import walk
@@ -203,8 +204,7 @@ def _escape_interpolations(text: str) -> str:
 
     Backslashes before a `${` are doubled, because OmegaConf halves them.
     """
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return re.sub(r"(\\*)" + LOOKUP.format("(.*?)"), r"\1\1${\2}", text)
+    return re.sub(r"(\\*)" + LOOKUP.format("(.*?)"), r"\1\1${\2}", escape(text))
 
 
 def _format_value(value: Any) -> str:

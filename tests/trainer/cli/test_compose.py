@@ -8,6 +8,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 
 from conf.errors import ConfigError
+from conf.saved import saved_config
 from tests.support.configs import apply_keys_to_cached_groups
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, as_arguments, read_lines
 from trainer.cli.compose import compose_runs
@@ -235,3 +236,41 @@ def test_recipe_files_leave_nothing_behind_for_later_jobs(tmp_path):
 def test_a_sweep_over_a_group_that_has_no_default():
     runs = compose_runs(["-m", "rollout=native,sglang", "recipe=smoke"])
     assert [config.actor_rollout_ref.rollout.name for config in runs] == ["native", "sglang"]
+
+
+PROSE = r"Date ${}^{14}C$, ${x}$, ${\rm a:b}$, ${a:b}$, \\${.5}$ and ${"
+
+
+def test_a_dollar_and_brace_in_a_prompt_stay_text_also_in_the_saved_config(tmp_path, capsys):
+    text = PROSE + " in ${data.max_response_length}"
+    keys = ["data.system_prompt", "data.prompt_template"]
+    typed = [f"{key}={{prompt}} {text}" for key in keys] + ["custom_reward_function.reward_kwargs.hint=${x}"]
+    written = {
+        "data": dict.fromkeys(("system_prompt", "prompt_template"), f"{{prompt}} {text}"),
+        "reward": {"custom_reward_function": {"reward_kwargs": {"hint": "${x}"}}},
+    }
+    configs = [compose(*typed, "data.max_response_length=9")]
+    for name, content in (("mine", written), ("saved", saved_config(configs[0]))):
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(content))
+        configs.append(compose(f"recipe={tmp_path}/{name}.yaml", "data.max_response_length=9"))
+    for config in configs:
+        assert config.data.system_prompt == config.data.prompt_template == f"{{prompt}} {PROSE} in 9"
+        assert config.reward.custom_reward_function.reward_kwargs == {"hint": "${x}"}
+    assert main([*typed, "device=cpu", "--cfg", "job", "--resolve"]) == 0
+    assert "^{14}C$" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("argument", ["data.system_prompt=${data.max_length}", "trainer.experiment_name=${run}"])
+def test_a_misspelt_interpolation_is_refused(argument):
+    with pytest.raises(ConfigError, match="not found"):
+        compose(argument)
+
+
+def test_a_section_whose_keys_are_all_commented_out(tmp_path):
+    (tmp_path / "mine.YAML").write_text(
+        "defaults:\n  # - override /model: tiny_qwen3vl\ndata:\n  # shuffle: false\n"
+        "reward:\n  timeout_s:\n  kwargs:\n    # a: 1\n"
+        "actor_rollout_ref:\n  rollout:\n    # n: 2\n  actor:\n    fsdp_config:\n    optim:\n      lr: 3e-5\n"
+    )
+    config = compose(f"recipe={tmp_path}/mine.YAML")
+    assert config == compose(f"{ACTOR}.optim.lr=3e-5", "reward.timeout_s=null")

@@ -79,6 +79,8 @@ def test_a_csv_file_that_pandas_wrote_from_nested_rows(tmp_path):
         ("a.csv", "problem,answer\né,1".encode("cp1252"), "Save it as UTF-8"),
         ("a.tsv", "problem\tanswer\nQ\t1".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.csv", b"problem,answer\n", "has no rows"),
+        ("a.csv", b"Exported,\nBy me,\nproblem,answer", "columns Exported, or remove any lines above"),
+        ("a.json", b'\n[{"problem": "Q"},\n]', "A comma follows the last row: line 3"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Cannot read .* ended before"),
         ("a.json", b"[" * 50_000, "nested over the limit of 100 levels: line 1"),
         ("a.jsonl", b'{"a":' * 50_000, "nested over the limit of 100 levels"),

@@ -1,5 +1,7 @@
 """Whole jobs through Ray, with the real vLLM and SGLang."""
 
+from collections import Counter
+
 import psutil
 import pytest
 
@@ -9,7 +11,7 @@ from tests.support.megatron_runs import layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
 from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
 from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command
-from tests.support.samples import RECORDS, write_adapter
+from tests.support.samples import RECORDS, noise, record, write_adapter, write_records
 
 TWO, TP = {RANKS: 2}, {f"{ROLLOUT}.tensor_model_parallel_size": 2}
 APART = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 2}
@@ -56,7 +58,7 @@ def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(
         result = command(*as_arguments(settings), prefix=strace, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
     run = Run(tmp_path / "run")
-    assert [record["rollout_corr/k3_kl"] < 1e-6 for record in run.metrics] == [True] * 3
+    assert [step["rollout_corr/k3_kl"] < 1e-6 for step in run.metrics] == [True] * 3
     assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(family), RECORDS, adapter=adapter))
 
     workers = workers_of(run.folder)
@@ -64,3 +66,13 @@ def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(
     assert engines - actors
     assert_all_ended(workers)
     assert [own for own in psutil.process_iter(["cwd"]) if own.info["cwd"] == str(tmp_path)] == []
+
+
+@pytest.mark.parametrize("engine", [case("vllm", id="vllm"), case("sglang", id="sglang")])
+def test_an_entrys_own_size_holds_past_the_engines_limits(train, tmp_path, engine):
+    large = {**noise(64, 64), "resized_height": 640, "resized_width": 320}
+    file = write_records(tmp_path / "rows.parquet", [record("<image><image>", [large, noise(90, 90)])])
+    settings = {"data.train_files": file, "data.max_pixels": 4096, "data.train_batch_size": 1}
+    run = train({**settings, "rollout": engine, f"{ROLLOUT}.max_num_batched_tokens": 64, f"{ROLLOUT}.max_num_seqs": 4})
+    assert max(Counter(run.rollouts()[0]["prompt_ids"]).values()) == 20 * 10 + 2 * 2
+    assert run.metrics[0]["rollout_corr/k3_kl"] < 1e-6

@@ -1,5 +1,6 @@
 """Recognises the row formats of verl, EasyR1, slime, ms-swift, LLaVA and Alpaca by their columns."""
 
+import functools
 from typing import Any, NamedTuple
 
 from trainer.data.cells import is_blank, parse_nested
@@ -14,17 +15,27 @@ SYSTEM_COLUMNS = ("system", "system_prompt")
 _OTHER_ANSWER_COLUMNS = ("label", "ground_truth", "answers", "answer_key", "target", "targets", "response", "output")
 
 
+@functools.lru_cache(4096)
+def _spellings(columns: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the columns that have one of the names: exact matches, then those that differ in case or spaces."""
+    exact = [name for name in names if name in columns]
+    loose = [column for name in names for column in columns if column.strip().lower() == name.lower()]
+    return tuple(dict.fromkeys(exact + loose))
+
+
 class Columns:
-    """Looks up a record's columns by name. An exact match comes first; then case and surrounding spaces are ignored."""
+    """Looks up a record's columns by name, ignoring case if there is no exact match."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self.record = record
-        self._folded = {folded: name for name in record if (folded := name.strip().lower()) != name}
+        self._names = tuple(record)
 
     def find(self, *names: str) -> str | None:
         """Returns the record's own spelling of the first of these columns that has a value."""
-        spellings = [*names, *(self._folded.get(name.lower(), name.lower()) for name in names)]
-        return next((name for name in spellings if not is_blank(self.record.get(name))), None)
+        for name in _spellings(self._names, names):
+            if not is_blank(self.record.get(name)):
+                return name
+        return None
 
     def value(self, *names: str) -> Any:
         column = self.find(*names)
@@ -45,12 +56,7 @@ class AnswerCell(NamedTuple):
 
 def find_answer(record: dict[str, Any], answer_key: str | None) -> AnswerCell | None:
     """Returns the place of the record's answer, which may be blank. A struct on the way is parsed if it is text."""
-    # Where a row has both, ms-swift's rewards read `solution`; elsewhere that is the working and not the answer.
-    plain = ("solution", "answer") if any(name in record for name in CHAT_COLUMNS) else ("answer", "solution")
-    folded = {name.strip().lower(): name for name in record}
-    for dotted in [answer_key] if answer_key else ("reward_model.ground_truth", *plain, *_OTHER_ANSWER_COLUMNS):
-        path = [dotted] if dotted in record or dotted.lower() in folded else dotted.split(".")
-        path[0] = path[0] if path[0] in record else folded.get(path[0].lower(), path[0])
+    for path in _answer_paths(tuple(record), answer_key):
         holder: Any = record
         for parent in path[:-1]:
             if isinstance(holder, dict) and parent in holder:
@@ -59,3 +65,15 @@ def find_answer(record: dict[str, Any], answer_key: str | None) -> AnswerCell | 
         if isinstance(holder, dict) and holder.get(path[-1]) is not None:
             return AnswerCell(holder, path[-1], ".".join(path))
     return None
+
+
+@functools.lru_cache(4096)
+def _answer_paths(columns: tuple[str, ...], answer_key: str | None) -> list[tuple[str, ...]]:
+    """Returns the places to look for the answer, in order. Each is a column, and then any fields of structs."""
+    # Where a row has both, ms-swift's rewards read `solution`; elsewhere that is the working and not the answer.
+    plain = ("solution", "answer") if _spellings(columns, CHAT_COLUMNS) else ("answer", "solution")
+    paths: list[tuple[str, ...]] = []
+    for dotted in [answer_key] if answer_key else ("reward_model.ground_truth", *plain, *_OTHER_ANSWER_COLUMNS):
+        first, *fields = [dotted] if _spellings(columns, (dotted,)) else dotted.split(".")
+        paths += [(column, *fields) for column in _spellings(columns, (first,))]
+    return paths

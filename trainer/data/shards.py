@@ -12,6 +12,7 @@ from trainer.data.cells import MAX_DEPTH, TOO_DEEP, check_depth, parse_nested
 from trainer.data.errors import BadRow
 
 MAX_ROW_BYTES = 64 * 2**20
+TOO_LARGE = f"is over the limit of {MAX_ROW_BYTES // 2**20} MiB; give its images as paths"
 
 
 @dataclass(frozen=True)
@@ -36,31 +37,26 @@ class Shard:
     def record(self, index: int) -> dict[str, Any]:
         """Returns the record at `index` as a dictionary, and raises BadRow if it is too large or malformed."""
         number = bisect.bisect_right(self._starts, index) - 1
-        row = self.batches[number].slice(index - self._starts[number], 1)
-        if (row.nbytes if self.kind == "arrow" else row["size"][0].as_py()) > MAX_ROW_BYTES:
-            raise BadRow(f"it is over the limit of {MAX_ROW_BYTES // 2**20} MiB; give its images as paths")
-        try:
-            record = row.to_pylist(maps_as_pydicts="lossy")[0]
-        except (ValueError, OverflowError, TypeError) as error:
-            raise BadRow(f"a cell cannot be read ({error})") from None
-        if self.kind != "arrow":
-            record = self._parse(record)
+        batch, index = self.batches[number], index - self._starts[number]
+        record = _arrow_record(batch.slice(index, 1)) if self.kind == "arrow" else self._text_record(batch, index)
         return {_media_column(name): cell for name, cell in record.items()} if self.is_metadata else record
 
-    def _parse(self, stored: dict[str, Any]) -> dict[str, Any]:
-        line, text = f"line {stored['line']}" if stored["line"] else "it", stored["json"]
-        line += f" of {self.name}" if self.name and stored["line"] else ""
-        if stored["problem"]:
-            raise BadRow(f"{line} {stored['problem']}")
+    def _text_record(self, batch: Any, index: int) -> dict[str, Any]:
+        def bad_row(problem: str) -> BadRow:
+            line = batch["line"][index].as_py()
+            return BadRow(f"line {line}{self.name and f' of {self.name}'} {problem}" if line else f"it {problem}")
+
+        if (text := batch["json"][index].as_py()) is None:
+            raise bad_row(batch["problem"][index].as_py())
         try:
             record = json.loads(text)
         except RecursionError:
             raise BadRow(TOO_DEEP) from None
         except ValueError as error:
             fix = "JSON Lines need one whole object a line, and no comment, code fence or trailing comma"
-            raise BadRow(f"{line} is not valid JSON ({error}); {fix}") from None
+            raise bad_row(f"is not valid JSON ({error}); {fix}") from None
         if not isinstance(record, dict):
-            raise BadRow(f"{line} is not a JSON object")
+            raise bad_row("is not a JSON object")
         if text.count("[") + text.count("{") > MAX_DEPTH:
             check_depth(record)
         return record
@@ -95,6 +91,15 @@ class Source:
         """Returns the shard that holds the row at `index`, and the row's index there."""
         number = bisect.bisect_right(self._starts, index) - 1
         return self.shards[number], index - self._starts[number]
+
+
+def _arrow_record(row: Any) -> dict[str, Any]:
+    if row.nbytes > MAX_ROW_BYTES:
+        raise BadRow(f"it {TOO_LARGE}")
+    try:
+        return row.to_pylist(maps_as_pydicts="lossy")[0]
+    except (ValueError, OverflowError, TypeError) as error:
+        raise BadRow(f"a cell cannot be read ({error})") from None
 
 
 def _label_name(label: Any, names: list[str]) -> Any:

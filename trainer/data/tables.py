@@ -20,19 +20,11 @@ from trainer.data.errors import BadRow
 from trainer.data.file_cache import cached_copy, content_hash, digest
 from trainer.data.formats import find_answer
 from trainer.data.json_rows import json_rows
-from trainer.data.shards import MAX_ROW_BYTES, Shard
+from trainer.data.shards import MAX_ROW_BYTES, TOO_LARGE, Shard
 
 # A JSON or CSV row is kept as JSON text, or as the problem that makes it a bad row.
-TEXT_COLUMNS = pa.schema(
-    {
-        "line": pa.int64(),
-        "json": pa.large_string(),
-        "size": pa.int64(),
-        "problem": pa.string(),
-        "has_text_answer": pa.bool_(),
-    }
-)
-_FORMAT_VERSION = 1  # Raise it when a cached table would hold something else.
+TEXT_COLUMNS = pa.schema({"line": pa.int64(), "json": pa.large_string(), "problem": pa.string(), "has_text_answer": pa.bool_()})
+_FORMAT_VERSION = 2  # Raise it when a cached table would hold something else.
 _PARQUET_BATCH_ROWS = 64  # A batch's images must stay under Arrow's limit of 2 GiB for a column.
 _TEXT_BATCH_ROWS, _TEXT_BATCH_BYTES = 4096, 16 * 2**20
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -85,8 +77,9 @@ def _write(folder: Path, schema: Any, batches: Iterable[Any]) -> None:
 def _batched(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
     batch, size = [], 0
     for row in rows:
-        batch.append(row)
-        size += row["size"]
+        length = len(row.get("json", ""))
+        batch.append(row if length <= MAX_ROW_BYTES else {"line": row["line"], "problem": TOO_LARGE})
+        size += length
         if len(batch) == _TEXT_BATCH_ROWS or size > _TEXT_BATCH_BYTES:
             yield pa.RecordBatch.from_pylist(batch, TEXT_COLUMNS)
             batch, size = [], 0
@@ -106,14 +99,13 @@ def _json_rows(path: str, answer_key: str | None) -> Iterator[dict[str, Any]]:
                 record = json.loads(text) if len(text) <= MAX_ROW_BYTES else None
                 if isinstance(record, dict) and (answer_at := find_answer(record, answer_key)):
                     answer = answer_at.holder[answer_at.name]
-            yield {"line": line, "json": text, "size": len(text), "has_text_answer": isinstance(answer, str)}
+            yield {"line": line, "json": text, "has_text_answer": isinstance(answer, str)}
 
 
 def _csv_rows(path: str) -> Iterator[dict[str, Any]]:
     with _open_text(path) as file:
         for line, record in csv_rows(file, "\t" if data_suffix(path) == ".tsv" else ","):
             if isinstance(record, str):
-                yield {"line": line, "size": 0, "problem": record}
+                yield {"line": line, "problem": record}
             else:
-                text = json.dumps(record, ensure_ascii=False)
-                yield {"line": line, "json": text, "size": len(text)}
+                yield {"line": line, "json": json.dumps(record, ensure_ascii=False)}

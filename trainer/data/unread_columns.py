@@ -21,9 +21,9 @@ def unread_media_column(record: dict[str, Any], kind: str, has_media: bool) -> s
     Beside media that was read, another column is usually its name or a copy. So only one like `image_2` counts there.
     """
     for name, cell in record.items():
-        is_named = _MEDIA_NAME[kind].search(name)
-        if has_media and not (is_named and name[-1].isdigit()):
+        if has_media and not (name[-1:].isdigit() and _MEDIA_NAME[kind].search(name)):
             continue
+        is_named = _MEDIA_NAME[kind].search(name)
         first = cell[0] if isinstance(cell, list) and cell else cell
         if is_named and isinstance(first, str | bytes | dict) and not is_blank(first) and first != "[]":
             return name
@@ -44,9 +44,9 @@ def _holds_media(cell: Any, kind: str) -> bool:
 
 def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:
     """Yields a warning for each column that asks for tools, an agent or audio."""
-    for name in _AGENT_COLUMNS:
-        if not is_blank(cell := columns.get(name)) and cell not in ({}, "[]", "{}", "single_turn_agent"):
+    for name in filter(columns.get, _AGENT_COLUMNS):
+        if not is_blank(cell := columns[name]) and cell not in ("[]", "{}", "single_turn_agent"):
             yield f"The column {name} has no effect: the model gives one reply, and is offered no tools."
-    for name in ("audios", "audio"):
-        if not is_blank(columns.get(name)):
+    for name in filter(columns.get, ("audios", "audio")):
+        if not is_blank(columns[name]):
             yield f"The column {name} has no effect: the model gets no audio."

@@ -24,7 +24,7 @@ def load_recipe(file: Path) -> Any:
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
     # The nodes are written out again, so that OmegaConf's own loader reads the values: `1e-6` is a number there.
-    return OmegaConf.create(yaml.serialize(root)) if is_changed else OmegaConf.load(file)
+    return OmegaConf.create(yaml.serialize(root)) if root and is_changed else OmegaConf.load(file)
 
 
 def _mend(node: yaml.Node, key: str) -> bool:

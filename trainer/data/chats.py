@@ -39,7 +39,7 @@ def read_chat(columns: Columns, column: str) -> ParsedChat:
         if column.strip().lower() == "instruction" and (extra := columns.value("input")) is not None:
             cell = f"{cell}\n{extra}"
         return ParsedChat([*_history(columns.value("history")), ("user", cell)])
-    entries = list(map(parse_nested, cell)) if isinstance(cell, list) else [None]
+    entries: list[Any] = list(map(parse_nested, cell)) if isinstance(cell, list) else [None]
     if not all(isinstance(entry, dict) for entry in entries):
         raise BadRow("the prompt is neither text nor a list of messages")
     turns, chat = [turn for entry in entries for turn in _turns(entry)], ParsedChat()

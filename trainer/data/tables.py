@@ -23,7 +23,9 @@ from trainer.data.json_rows import json_rows
 from trainer.data.shards import MAX_ROW_BYTES, TOO_LARGE, Shard
 
 # A JSON or CSV row is kept as JSON text, or as the problem that makes it a bad row.
-TEXT_COLUMNS = pa.schema({"line": pa.int64(), "json": pa.large_string(), "problem": pa.string(), "has_text_answer": pa.bool_()})
+TEXT_COLUMNS = pa.schema(
+    {"line": pa.int64(), "json": pa.large_string(), "problem": pa.string(), "has_text_answer": pa.bool_()}
+)
 _FORMAT_VERSION = 2  # Raise it when a cached table would hold something else.
 _PARQUET_BATCH_ROWS = 64  # A batch's images must stay under Arrow's limit of 2 GiB for a column.
 _TEXT_BATCH_ROWS, _TEXT_BATCH_BYTES = 4096, 16 * 2**20

@@ -12,7 +12,14 @@ _NAME_ENDING = r"s?([ _-]?(\d+|(path|url|file|name|filename|file_name|base64|b64
 _MEDIA_NAME = {kind: re.compile(rf"(^|[ _-])({names}){_NAME_ENDING}", re.IGNORECASE) for kind, names in _NAMES.items()}
 _MEDIA_FILE = {kind: re.compile(rf"\.({ends})(['\"]\]|\?\S*)?$", re.IGNORECASE) for kind, ends in _SUFFIXES.items()}
 _MAX_PATH = 2000
-_AGENT_COLUMNS = ("agent_name", "tools", "tools_kwargs", "interaction_kwargs")
+_UNSUPPORTED = {
+    **dict.fromkeys(
+        ("agent_name", "tools", "tools_kwargs", "interaction_kwargs"),
+        "the model gives one reply, and is offered no tools",
+    ),
+    **dict.fromkeys(("audios", "audio"), "the model gets no audio"),
+    "chat_template_kwargs": "set data.apply_chat_template_kwargs, and put an image's options in its entry",
+}
 
 
 def unread_media_column(record: dict[str, Any], kind: str, has_media: bool) -> str | None:
@@ -43,10 +50,7 @@ def _holds_media(cell: Any, kind: str) -> bool:
 
 
 def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:
-    """Yields a warning for each column that asks for tools, an agent or audio."""
-    for name in filter(columns.get, _AGENT_COLUMNS):
+    """Yields a warning for each column that asks for something that a job does not do, such as calling tools."""
+    for name in filter(columns.get, _UNSUPPORTED):
         if not is_blank(cell := columns[name]) and cell not in ("[]", "{}", "single_turn_agent"):
-            yield f"The column {name} has no effect: the model gives one reply, and is offered no tools."
-    for name in filter(columns.get, ("audios", "audio")):
-        if not is_blank(columns[name]):
-            yield f"The column {name} has no effect: the model gets no audio."
+            yield f"The column {name} has no effect: {_UNSUPPORTED[name]}."

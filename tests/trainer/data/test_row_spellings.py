@@ -111,6 +111,7 @@ def test_bad_rows(read, record, reason):
         read({"answer": "7", **record})
 
 
+@pytest.mark.slow
 def test_a_row_at_the_nesting_limit_trains(train, tmp_path):
     file = write_json_lines(tmp_path / "rows.jsonl", [{"problem": "Q", "answer": "7", "notes": nested(99)}])
     assert len(train({"data.train_files": file, "data.train_batch_size": 1}).rollouts()) == 3
@@ -172,6 +173,7 @@ def test_columns_that_the_model_does_not_get_are_named(read, columns, warning):
     assert [warning in text for text in warnings] == [True] * bool(warning)
 
 
+@pytest.mark.slow
 def test_the_run_and_the_plan_count_the_rows_with_images(train, checkpoint, read, tmp_path, capsys, caplog):
     rows = [{"problem": "Q", "answer": "7", name: "a.png"} for name in ("image", "image_path", "image_path")]
     file = write_json_lines(tmp_path / "rows.jsonl", rows)

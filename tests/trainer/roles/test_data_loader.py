@@ -92,6 +92,7 @@ def test_the_decoding_threads_compute_alone_and_the_model_keeps_its_own(train, m
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 def test_a_run_ends_when_most_rows_are_skipped(train, in_order, capsys):
     settings = {**in_order([*good(2), *[damaged()] * 4]), "data.skip_bad_rows": True, "trainer.total_training_steps": 3}
     assert len(train(settings, status=1).metrics) == 2

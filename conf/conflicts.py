@@ -136,8 +136,7 @@ def _reward_model(config: Config) -> Iterator[str]:
     if config.reward_engine not in ("vllm", "sglang"):
         yield f"{key}.rollout.name={config.reward_engine} cannot serve a reward model. Make it vllm or sglang."
     has_own_code = reward.custom_reward_function.path or reward.plugins or any(map(split_import_path, reward.functions))
-    judge = reward.kwargs.get("judge")
-    if not has_own_code and ("judge" not in reward.functions or (isinstance(judge, dict) and judge.get("base_url"))):
+    if not (has_own_code or reward.judges_with_served_model):
         yield (
             f"No reward would use {model.model_path}. In reward.functions, add {REWARD_MODEL} if it has a scalar head, "
             f"or judge without a base_url if it is a chat model; or set {key}.enable=false."

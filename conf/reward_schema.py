@@ -118,6 +118,13 @@ class RewardConfig(Section):
         return str(judge["api_key_env"]) if isinstance(judge, dict) and judge.get("api_key_env") else None
 
     @property
+    def judges_with_served_model(self) -> bool:
+        """Whether the built-in judge calls the served reward model, as it does when it has no URL of its own."""
+        options = self.kwargs.get("judge")
+        has_url = isinstance(options, dict) and bool(options.get("base_url"))
+        return self.serves_model and "judge" in self.functions and not has_url
+
+    @property
     def shares_devices(self) -> bool:
         """Whether the reward workers use the actor's devices."""
         return bool(self.shared_gpu_memory_gb) and not self.num_gpus

@@ -6,6 +6,7 @@ from typing import Any
 from conf.schema import Config
 from trainer.data.dataset import Dataset, PromptStats
 from trainer.data.prompts import PromptEncoder
+from trainer.layout.reward_model import RewardModel
 from workers.models.loading.meta_model import MetaModel
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.reward.registry import RewardSpec
@@ -22,6 +23,7 @@ class Job:
     rewards: list[RewardSpec]
     train_rows: Dataset
     val_rows: Dataset
+    reward_model: RewardModel | None = None
 
     @property
     def pretrained(self) -> PretrainedCheckpoint:

@@ -13,6 +13,7 @@ from scripts import extras
 from tests.support.gpu_stand_ins import write_nvidia_smi
 
 ROOT = Path(__file__).parents[2]
+REWARD_MODEL = "reward_model.enable=true reward_model.model.path=org/model"
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,8 @@ ROOT = Path(__file__).parents[2]
         ("device=gpu model=qwen3vl_235b", 0, "megatron vllm"),
         ("device=gpu recipe=geo3k_qwen3vl_2b", 0, "megatron sglang wandb"),
         ("device=gpu recipe=smoke", 0, ""),
+        (f"device=gpu rollout=native {REWARD_MODEL} reward.functions=[judge]", 0, "vllm"),
+        (f"device=gpu rollout=native {REWARD_MODEL}", 0, ""),
         ("device=gpu actor_rollout_ref.rollout.python=/opt/engine/python", 0, ""),
         ("device=cpu rollout=vllm", 0, ""),
         ("device=gpu --cfg job", 0, ""),

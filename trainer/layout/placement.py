@@ -18,6 +18,7 @@ POOL_KEYS = {
     "rollout": "actor_rollout_ref.rollout",
     "ref": "actor_rollout_ref.ref",
     "critic": "critic",
+    "reward_model": "reward.reward_model",
 }
 
 
@@ -31,6 +32,8 @@ def pool_shapes(config: Config) -> dict[str, PoolShape]:
         pools["ref"] = roles.ref
     if config.needs_critic and config.critic.nnodes:
         pools["critic"] = config.critic
+    if (reward_model := config.reward.reward_model).enable and reward_model.enable_resource_pool:
+        pools["reward_model"] = PoolConfig(reward_model.nnodes or 1, reward_model.n_gpus_per_node)
     return {
         role: PoolShape(pool.nnodes, pool.n_gpus_per_node or trainer.n_gpus_per_node or 1)
         for role, pool in pools.items()

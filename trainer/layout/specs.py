@@ -20,6 +20,7 @@ from workers.training.micro_batches import MicroBatchLimit
 log = logging.getLogger(__name__)
 
 ROLE_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
+ROLE_KEYS["reward_model"] = "reward.reward_model"
 FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in ROLE_KEYS.items()}
 SIZE_KEYS = {
     "tensor": "tensor_model_parallel_size",
@@ -32,7 +33,8 @@ SIZE_KEYS = {
 
 def sections(config: Config) -> dict[str, Any]:
     """Returns each role's section of the config."""
-    return {"actor": config.actor_rollout_ref.actor, "ref": config.actor_rollout_ref.ref, "critic": config.critic}
+    roles = config.actor_rollout_ref
+    return {"actor": roles.actor, "ref": roles.ref, "critic": config.critic, "reward_model": config.reward.reward_model}
 
 
 def _megatron_spec(role: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
@@ -72,6 +74,7 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
     A limit that is null in the config follows that of the actor's update.
     """
     roles, actor, critic = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.critic
+    scalar = config.reward.reward_model
 
     def limit(responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
         by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
@@ -87,6 +90,9 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
         "old": log_prob_limit(roles.rollout),
         "ref": log_prob_limit(roles.ref),
         "critic": limit(critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu, critic.use_dynamic_bsz),
+        "reward_model": limit(
+            scalar.micro_batch_size_per_gpu, scalar.forward_max_token_len_per_gpu, scalar.use_dynamic_bsz
+        ),
     }
 
 

@@ -46,6 +46,7 @@ def convert(job: Migration) -> None:
     job.set_model("model")
     is_lora = _tuning(job)
     _data(job)
+    _reward_model(job)
     _chat_template(job)
     updates = _batches(job)
     _sampling(job)
@@ -135,6 +136,30 @@ def _chat_template(job: Migration) -> None:
             "is empty, and is dropped: a `<think>` that the chat template writes stays in the prompt, unless "
             f"{MODEL}.custom_chat_template leaves it out",
         )
+
+
+def _reward_model(job: Migration) -> None:
+    """Translates a scalar-head reward model, which comes after the reward functions in `--reward_weights`."""
+    if not (models := job.texts("reward-model")):
+        return
+    if len(models) > 1:
+        raise ConfigError(
+            f"{job.script.flags['reward-model']} names {len(models)} models, and a job starts one. Keep one, and call "
+            "the others from a reward function."
+        )
+    if job.texts("reward-model-plugin") not in ([], ["default"]):
+        raise ConfigError(
+            f"{job.script.flags['reward-model-plugin']} cannot be carried over. Remove it if the model has a scalar "
+            "head. For a chat model, remove --reward_model too, and add the `judge` reward: see docs/reward-models.md."
+        )
+    if job.has("reward-adapters"):
+        raise ConfigError(f"{job.script.flags['reward-adapters']} cannot be carried over. Merge it into the model.")
+    job.overrides |= {
+        "reward.reward_model.enable": True,
+        "reward.reward_model.model_path": models[0],
+        "reward.functions": [*job.overrides.get("reward.functions", []), "reward_model"],
+    }
+    job.drop({"reward-model-type": "the checkpoint's own files say it"})
 
 
 def _batches(job: Migration) -> int:

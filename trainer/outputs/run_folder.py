@@ -175,6 +175,7 @@ class RunFolder:
         """Refuses a run that would archive or delete the model, adapter or checkpoint that it starts from."""
         builders = [model.builder for model in self.job.models.values()]
         origins = [builder.pretrained.folder for builder in builders]
+        origins += [self.job.reward_model.checkpoint.folder] if self.job.reward_model else []
         origins += [self.start.folder] if self.start and self.resumed_step is None else []
         origins += [Path(adapter) for builder in builders if (adapter := builder.config.lora_adapter_path)]
         # A checkpoint may be pruned, and a model that was exported into it would go too.

@@ -21,14 +21,15 @@ def check_job(config: Config) -> Job:
     assert preflight.models and preflight.encoder and preflight.rewards and preflight.rows
     for model in preflight.models.values():
         model.check_weights()
-    return Job(
-        preflight.config, preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows
-    )
+    if preflight.reward_model:
+        preflight.reward_model.check_weights()
+    loaded = (preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)
+    return Job(preflight.config, *loaded, preflight.reward_model)
 
 
 def fit_job_to_cluster(job: Job, executor: WorkerLauncher) -> Job:
     """Returns the job with its final number of ranks. If only the cluster gave that number, checks the layout too."""
     config = fit_to_cluster(job.config, executor)
     if not job.config.trainer.n_gpus_per_node:
-        check_layout(config, job.models, job.prompts)
+        check_layout(config, job.models, job.prompts, job.reward_model)
     return replace(job, config=config)

@@ -51,9 +51,9 @@ class Footprint:
 def model_footprint(
     config: Config, role: str, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths
 ) -> Footprint:
-    """Estimates the footprint of the actor, the reference or the critic in a pool of `ranks` ranks."""
+    """Estimates the footprint of a role whose model is sharded, in a pool of `ranks` ranks."""
     section, actor = sections(config)[role], config.actor_rollout_ref.actor
-    trains = role != "ref"
+    trains = role in ("actor", "critic")
     prompts = config.data.train_batch_size
     if trains:
         prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)

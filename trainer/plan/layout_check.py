@@ -3,18 +3,22 @@
 import copy
 import logging
 
+from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
 from trainer.data.dataset import PromptStats
 from trainer.layout.placement import pool_shapes
+from trainer.layout.reward_model import RewardModel, reward_model_spec
 from trainer.layout.specs import model_specs
 from trainer.plan.activations import Lengths
 from trainer.plan.hardware import Capacity
 from trainer.plan.memory import Memory
-from trainer.plan.models import model_sizes
+from trainer.plan.models import ModelSize, model_sizes
 from trainer.plan.results import CheckLog, CheckResult, CheckStatus
+from trainer.plan.reward_model import served_footprint, server_rules, text_footprint
 from trainer.plan.rules import rules
 from trainer.plan.search import nearest
 from workers.models.loading.meta_model import MetaModel
+from workers.specs.model import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +33,16 @@ class LayoutCheck:
         longest_prompt: int | None = None,
         image_tokens: float | None = None,
         device_bytes: int | None = None,
+        reward_model: RewardModel | None = None,
     ) -> None:
         """Takes a config whose number of ranks is already known.
 
         Without `longest_prompt`, prompts are assumed to reach their limit.
         """
         self.config = config
-        self.models = model_sizes(models)
+        self.models, self.reward_model = model_sizes(models), reward_model
+        if reward_model and reward_model.grouped:
+            self.models[REWARD_MODEL] = ModelSize(reward_model.grouped, is_reference=True)
         self.capacity = Capacity.from_config(config, device_bytes)
         prompt, cap = longest_prompt or config.data.max_prompt_length, config.actor_rollout_ref.rollout.max_model_len
         self.image_tokens = prompt if image_tokens is None else image_tokens
@@ -45,14 +52,27 @@ class LayoutCheck:
             prompt = min(prompt, max(cap - response, cap // 2))
         self.lengths = Lengths(prompt, response)
 
+    def specs(self) -> dict[str, ModelSpec]:
+        """Returns the spec of each role whose model is sharded."""
+        grouped = {REWARD_MODEL: reward_model_spec(self.config)} if REWARD_MODEL in self.models else {}
+        return model_specs(self.config) | grouped
+
     def rules(self) -> list[CheckResult]:
         """Returns the result of each rule that the parallel sizes must satisfy."""
-        return rules(self.config, model_specs(self.config), pool_shapes(self.config), self.models)
+        results = rules(self.config, self.specs(), pool_shapes(self.config), self.models)
+        if self.reward_model and self.config.reward.serves_model:
+            results += server_rules(self.config, self.reward_model, self.lengths, self.capacity.device)
+        return results
 
     def memory(self) -> Memory:
         """Returns the memory estimate for the layout."""
-        specs, pools = model_specs(self.config), pool_shapes(self.config)
-        return Memory(self.config, specs, pools, self.models, self.lengths, self.capacity, self.image_tokens)
+        config, lengths, model, footprint = self.config, self.lengths, self.reward_model, None
+        if model and config.reward.serves_model:
+            footprint = served_footprint(config, model, lengths, self.capacity.device)
+        elif model and not model.grouped:
+            footprint = text_footprint(config, model, lengths)
+        specs, pools = self.specs(), pool_shapes(config)
+        return Memory(config, specs, pools, self.models, lengths, self.capacity, self.image_tokens, footprint)
 
     def run_checks(self) -> list[CheckResult]:
         """Returns the results of all rule checks and memory checks."""
@@ -81,25 +101,31 @@ class LayoutCheck:
         return nearest(scratch.config, scratch.run_checks, wanted, count, at_worst)
 
 
-def check_layout(config: Config, models: dict[str, MetaModel], prompts: PromptStats) -> None:
+def check_layout(
+    config: Config, models: dict[str, MetaModel], prompts: PromptStats, reward_model: RewardModel | None
+) -> None:
     """Raises `ConfigError` if the layout does not work.
 
     It serves a job that learns its number of ranks only from the cluster that it joins.
     """
     checks = CheckLog(strict=True)
-    LayoutCheck(config, models, *prompts).report_to(checks)
+    LayoutCheck(config, models, *prompts, reward_model=reward_model).report_to(checks)
     checks.raise_if_failed()
 
 
 def engine_memory_fraction(
-    config: Config, models: dict[str, MetaModel], prompts: PromptStats, device_bytes: int | None
+    config: Config,
+    models: dict[str, MetaModel],
+    prompts: PromptStats,
+    device_bytes: int | None,
+    reward_model: RewardModel | None,
 ) -> float:
     """Returns the `gpu_memory_utilization` that the engine gets.
 
     It checks memory again with the measured `device_bytes`, since the preflight checks may have had to guess the device
     size.
     """
-    layout = LayoutCheck(config, models, *prompts, device_bytes)
+    layout = LayoutCheck(config, models, *prompts, device_bytes, reward_model)
     memory = layout.memory()
     if any(result.status == CheckStatus.REFUSES for result in memory.checks()):
         layout.report_to(checks := CheckLog(strict=True))

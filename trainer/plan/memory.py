@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
 from trainer.layout.engine import sleep_level
 from trainer.layout.specs import FSDP_KEYS, ROLE_KEYS
@@ -19,11 +20,18 @@ from trainer.plan.hardware import GIB, Capacity
 from trainer.plan.models import ModelSize
 from trainer.plan.pixels import pixels_on_a_node
 from trainer.plan.results import CheckResult, CheckStatus
+from trainer.plan.reward_model import SERVER_FRACTION, batch_keys, state_keys
 from trainer.plan.rules import ENGINE_SIZE, megatron_keys, rank_keys
 from workers.cluster.group import PoolShape
 from workers.specs.model import ModelSpec
 
-PHASES = {"rollout": "generation", "ref": "reference pass", "critic": "critic's update", "actor": "actor's update"}
+PHASES = {
+    "rollout": "generation",
+    REWARD_MODEL: "reward model",
+    "ref": "reference pass",
+    "critic": "critic's update",
+    "actor": "actor's update",
+}
 # A device that is fuller than this is a tight fit, since fragmentation and the libraries' buffers need the rest. An
 # engine counts its own buffers within its memory fraction.
 _TIGHT, _TIGHT_WITH_ENGINE = 0.9, 0.95
@@ -54,8 +62,13 @@ class Memory:
         lengths: Lengths,
         capacity: Capacity,
         image_tokens: float,
+        reward_model: Footprint | None = None,
     ) -> None:
-        """Estimates every pool's memory. `image_tokens` is the mean number of image tokens in a prompt."""
+        """Estimates every pool's memory.
+
+        `image_tokens` is the mean number of image tokens in a prompt. `reward_model` is the footprint of a reward model
+        that `specs` lacks, because it is served or is given text.
+        """
         self.config, self.specs, self.capacity = config, specs, capacity
         self.fraction_key, self.fraction_limit = memory_fraction_limit(config)
         spec, model = specs["actor"], models["actor"]
@@ -63,8 +76,10 @@ class Memory:
         self.useful_cache = one_sequence + _ENGINE_ACTIVATIONS * capacity.device
         by_pool: dict[str, dict[str, Footprint]] = {pool: {} for pool in pools}
         for role in PHASES:
-            if role in specs and not (role == "ref" and config.reference_is_actor):
-                pool = role if role in pools else "actor"
+            pool = role if role in pools else "actor"
+            if role == REWARD_MODEL and reward_model:
+                by_pool[pool][role] = reward_model
+            elif role in specs and not (role == "ref" and config.reference_is_actor):
                 by_pool[pool][role] = model_footprint(
                     config, role, specs[role], models[role], pools[pool].ranks, lengths
                 )
@@ -136,7 +151,8 @@ class Memory:
         on_cpu = self.config.trainer.device == "cpu"
         limit = f"a device has {size / GIB:.1f} GiB ({self.capacity.origin})"
         has_fraction = role == "rollout" and not on_cpu
-        tight = _TIGHT_WITH_ENGINE if has_fraction else _TIGHT
+        has_server = role == REWARD_MODEL and self.config.reward.serves_model and not on_cpu
+        tight = _TIGHT_WITH_ENGINE if has_fraction or has_server else _TIGHT
         if use.state > size:
             text = (
                 f"In the {PHASES[role]}, weights, gradients and optimizer alone take {use.state / GIB:.1f} GiB, "
@@ -157,6 +173,10 @@ class Memory:
             )
             keys_to_change = self._state_keys(pool, role) if self.lowered_fraction_message else keys
             yield CheckResult(CheckStatus.REFUSES, text, keys_to_change, (needed - given) / size)
+        elif has_server and use.total > size:  # The server takes its whole fraction, so this is no mere estimate.
+            text = f"The reward model's server and the idle roles take {use.total / GIB:.1f} GiB, and {limit}."
+            keys_to_change = (*self._state_keys(pool, role), SERVER_FRACTION)
+            yield CheckResult(CheckStatus.REFUSES, text, keys_to_change, use.total / size - 1)
         elif use.total > tight * size:
             fit = "may not fit" if use.total > size else "is a tight fit"
             text = f"The {PHASES[role]} {fit}: it may take {use.total / GIB:.1f} GiB, and {limit}."
@@ -174,6 +194,9 @@ class Memory:
             if role == "rollout":
                 keys += [f"{_ROLLOUT}.free_cache_engine"] + [ENGINE_SIZE, f"{_ROLLOUT}.name"] * (role == working)
                 continue
+            if role not in self.specs:
+                keys += state_keys(self.config, is_working=role == working)
+                continue
             if self.specs[role].megatron:
                 section, offloadable = f"{ROLE_KEYS[role]}.megatron", ["param", "grad", "optimizer"]
                 keys += megatron_keys(self.config, role).values()
@@ -182,13 +205,17 @@ class Memory:
                 section, offloadable = FSDP_KEYS[role], ["param", "optimizer"]
                 keys += [f"{section}.fsdp_size", f"{section}.offload_policy"]
             if role != working:
-                keys += [f"{section}.{what}_offload" for what in offloadable[: 1 if role == "ref" else None]]
+                keys += [
+                    f"{section}.{what}_offload" for what in offloadable[: 1 if role in ("ref", REWARD_MODEL) else None]
+                ]
         return tuple(dict.fromkeys(keys))
 
     def _batch_keys(self, role: str) -> tuple[str, ...]:
         """Returns the config keys that can reduce a role's activations or KV cache."""
         if role == "rollout":
             return (f"{_ROLLOUT}.max_num_seqs", self.fraction_key)
+        if role == REWARD_MODEL:
+            return batch_keys(self.config)
         prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role == 'ref' else 'ppo'}"
         keys = (f"{prefix}_micro_batch_size_per_gpu", f"{prefix}_max_token_len_per_gpu")
         splitting = () if self.specs[role].megatron else (f"{FSDP_KEYS[role]}.ulysses_sequence_parallel_size",)

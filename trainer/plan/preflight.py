@@ -18,6 +18,7 @@ from trainer.data.selection import FileSelection, open_selections
 from trainer.job import total_steps
 from trainer.layout.engine import check_engine_installed, engine_problems, length_problems
 from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
+from trainer.layout.reward_model import RewardModel, check_reward_engine_installed, open_reward_model
 from trainer.layout.specs import check_megatron_installed, strategy_problems
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
@@ -50,6 +51,7 @@ class Preflight:
         self.processor: Any = None
         self.encoder: PromptEncoder | None = None
         self.rows = checks.attempt("The rows", self._read_rows)
+        self.reward_model = checks.attempt("The reward model and its memory", self._open_reward_model)
         self.layout: LayoutCheck | None = None
         if self.rows:
             checks.problems += self._row_problems(*self.rows)
@@ -62,10 +64,12 @@ class Preflight:
             if strategy_errors:  # Fixing these may change the layout, so it is not checked yet.
                 checks.unchecked["The layout and memory"] = "They depend on the strategy's settings."
             elif config.trainer.n_gpus_per_node:
-                self.layout = LayoutCheck(config, self.models, *(prompts or ()))
+                longest, image_tokens = prompts or (None, None)
+                self.layout = LayoutCheck(config, self.models, longest, image_tokens, reward_model=self.reward_model)
                 self.layout.report_to(checks)
         checks.attempt("Megatron", check_megatron_installed, config)
         checks.attempt("The engine", check_engine_installed, config)
+        checks.attempt("The reward model's engine", check_reward_engine_installed, config)
         if missing := " ".join(missing_trackers(config)):
             checks.note("The trackers", ResourceUnavailable(missing))
         self._warn_of_ineffective_settings()
@@ -107,6 +111,17 @@ class Preflight:
             log.warning("%s", warning)
         training = [] if self.config.trainer.val_only else self.selections[0]
         return Dataset(training, data, self.encoder), Dataset(self.selections[1], data, self.encoder)
+
+    def _open_reward_model(self) -> RewardModel | None:
+        """Returns the reward model, if there is one, and checks that it can read the rows."""
+        if not (self.config.reward.reward_model.enable and self.models):
+            return None
+        model = open_reward_model(self.config, self.models["actor"].builder.pretrained.family, self.processor)
+        if model.why_text and any(rows.has_images or rows.has_videos for rows in self.rows or ()):
+            log.warning("The reward model is not shown the rows' images and videos, since %s.", model.why_text)
+        for rows in filter(len, self.rows or ()):
+            model.check_row(rows[0])
+        return model
 
     def _row_problems(self, training: Dataset, validation: Dataset) -> Iterator[str]:
         """Yields the problems with the rows that remain after filtering, and warns of dropped rows."""

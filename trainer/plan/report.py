@@ -12,7 +12,6 @@ from conf.setting import walk
 from trainer.data.dataset import media_summary
 from trainer.job import total_steps
 from trainer.layout.placement import pool_shapes
-from trainer.layout.specs import model_specs
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
@@ -20,6 +19,7 @@ from trainer.plan.preflight import Preflight
 from trainer.plan.prompt_preview import preview, printable, quoted
 from trainer.plan.results import CheckLog, CheckStatus
 from trainer.plan.reward_check import ROWS_PER_FILE
+from trainer.plan.reward_model import describe
 from trainer.plan.reward_trials import RowKind
 from workers.device import HARDWARE
 from workers.reward.messages import RewardResult
@@ -93,19 +93,22 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
     pools, label, rollout = pool_shapes(config), HARDWARE[config.trainer.device].label, config.actor_rollout_ref.rollout
     total, trained = _parameter_count(actor.whole.total), _parameter_count(actor.whole.trained)
     yield f"{actor.pretrained.path}: {total} parameters, {trained} train."
-    specs, first = model_specs(config), 0
+    specs, first = layout.specs(), 0
+    roles = [*specs, "rollout", *(["reward_model"] if layout.reward_model and "reward_model" not in specs else [])]
     for pool, shape in pools.items():
         yield f"{label} {first} to {first + shape.ranks - 1}, on {shape.nodes} x {shape.per_node} (nodes x ranks):"
         first += shape.ranks
-        for role in (role for role in (*specs, "rollout") if (role if role in pools else "actor") == pool):
+        for role in (role for role in roles if (role if role in pools else "actor") == pool):
             if role == "rollout":
                 size = 1 if rollout.name == "native" else rollout.tensor_model_parallel_size
                 how = f"{rollout.name}, {shape.ranks // size} x TP {size} (replicas x neighbouring ranks)"
             elif role == "ref" and config.reference_is_actor:
                 how = "the actor's model with its adapters off"
+            elif layout.reward_model and role not in specs:
+                how = describe(config, layout.reward_model, shape.ranks)
             else:
                 how = _parallelism(specs[role], shape.ranks, bool(layout.models[role].experts))
-            yield f"  {role:8}{how}"
+            yield f"  {role:7} {how}"
 
 
 def _parameter_count(count: float) -> str:

@@ -13,6 +13,7 @@ from trainer.data.rows import Row
 from trainer.job import total_steps
 from trainer.layout.placement import runs_on_driver_packages
 from trainer.plan.preflight import Preflight
+from trainer.plan.reward_model import without_model
 from trainer.plan.reward_trials import RewardTrials, RowKind
 from trainer.rewards.requests import run_settings
 from workers.batch import Prompt
@@ -56,10 +57,15 @@ def _record_failure(preflight: Preflight, what: str, problem: str, is_machine_sp
 def _run_rewards(preflight: Preflight) -> list[RowKind]:
     assert preflight.rows and preflight.encoder and preflight.rewards
     config, encoder, (training, validation) = preflight.config, preflight.encoder, preflight.rows
+    reward, specs = without_model(config.reward, preflight.rewards)
+    for label in (spec.label for spec in preflight.rewards if spec not in specs):
+        preflight.checks.unchecked[f"The reward {label}"] = "It may need the reward model, which only a run starts."
+    if not specs:
+        return []
     columns = frozenset(training.columns | validation.columns)
     settings = run_settings(config, total_steps(config, len(training)), columns, encoder.control_token_ids)
-    worker = RewardWorker(cast(WorkerProcess, None), config.reward, settings, encoder.tokenizer.backend_tokenizer)
-    trials = RewardTrials(worker, preflight.rewards, encoder)
+    worker = RewardWorker(cast(WorkerProcess, None), reward, settings, encoder.tokenizer.backend_tokenizer)
+    trials = RewardTrials(worker, specs, encoder)
     try:
         for row, prompt in _first_rows(training if len(training) else validation, encoder):
             trials.add(row, prompt)
@@ -67,7 +73,7 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
         worker.close()
     kinds = list(trials.kinds.values())
     all_trials = [trial for kind in kinds for trial in kind.all_trials]
-    for spec in preflight.rewards:
+    for spec in specs:
         results = [result for trial in all_trials for result in trial.results.get(spec.label, ())]
         if results and all(result.failure for result in results):
             cause = results[0].message.strip().splitlines()[-1]

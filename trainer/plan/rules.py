@@ -53,7 +53,7 @@ def megatron_keys(config: Config, role: str) -> dict[str, str]:
     }
 
 
-def _divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> CheckResult:
+def divides(sizes: dict[str, int], number: int, what: str, *others: str, or_multiple: bool = False) -> CheckResult:
     """Checks that the product of `sizes`, which are given by config key, divides `number`.
 
     `others` are the config keys that change `number`. With `or_multiple`, the product may also be a multiple of it.
@@ -94,11 +94,11 @@ def _fsdp_rules(
     """Checks FSDP2's and Ulysses' sizes. Each rank runs the tower on whole images, so its heads set no rule."""
     what, key = f"{pool}'s ranks", FSDP_KEYS[role]
     if role == "actor" or spec.fsdp.fsdp_size > 0:
-        yield _divides({f"{key}.fsdp_size": spec.shard_size(ranks)}, ranks, what, *rank_keys(pool))
+        yield divides({f"{key}.fsdp_size": spec.shard_size(ranks)}, ranks, what, *rank_keys(pool))
     deciding = key if spec.fsdp.ulysses_sequence_parallel_size else FSDP_KEYS["actor"]
     sequence = {f"{deciding}.ulysses_sequence_parallel_size": spec.sequence_size}
-    yield _divides(sequence, ranks, what, *rank_keys(pool))
-    yield _divides(sequence, model.decoder.heads, "attention heads")
+    yield divides(sequence, ranks, what, *rank_keys(pool))
+    yield divides(sequence, model.decoder.heads, "attention heads")
 
 
 def _megatron_rules(
@@ -113,16 +113,16 @@ def _megatron_rules(
     def sizes(*names: str) -> dict[str, int]:
         return {keys[name]: getattr(spec.sizes, name) for name in names}
 
-    yield _divides(sizes("tensor", "pipeline", "context"), ranks, f"{pool}'s ranks", *rank_keys(pool))
-    yield _divides(sizes("expert_tensor", "expert", "pipeline"), ranks, f"{pool}'s ranks", *rank_keys(pool))
-    yield _divides(sizes("tensor", "context"), decoder.heads, "attention heads")
-    yield _divides(sizes("tensor"), decoder.kv_heads, "key heads", or_multiple=True)
-    yield _divides(sizes("tensor"), decoder.vocab_size, "tokens of the vocabulary")
+    yield divides(sizes("tensor", "pipeline", "context"), ranks, f"{pool}'s ranks", *rank_keys(pool))
+    yield divides(sizes("expert_tensor", "expert", "pipeline"), ranks, f"{pool}'s ranks", *rank_keys(pool))
+    yield divides(sizes("tensor", "context"), decoder.heads, "attention heads")
+    yield divides(sizes("tensor"), decoder.kv_heads, "key heads", or_multiple=True)
+    yield divides(sizes("tensor"), decoder.vocab_size, "tokens of the vocabulary")
     if model.experts:
-        yield _divides(sizes("expert"), model.experts.count, "experts")
-        yield _divides(sizes("expert_tensor"), model.experts.intermediate_size, "expert width")
+        yield divides(sizes("expert"), model.experts.count, "experts")
+        yield divides(sizes("expert_tensor"), model.experts.intermediate_size, "expert width")
     else:
-        yield _divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
+        yield divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
         if spec.sizes.expert > 1:
             problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.pretrained.path} has no experts."
             yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
@@ -140,18 +140,18 @@ def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape)
     """Checks the tensor-parallel size of vLLM or SGLang."""
     rollout, decoder, vision = config.actor_rollout_ref.rollout, model.decoder, model.vision
     size, capabilities = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, EXTERNAL_ENGINES[rollout.name]
-    yield _divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
-    yield _divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
-    yield _divides(size, decoder.heads, "attention heads")
-    yield _divides(size, decoder.kv_heads, "key heads", or_multiple=True)
+    yield divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
+    yield divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
+    yield divides(size, decoder.heads, "attention heads")
+    yield divides(size, decoder.kv_heads, "key heads", or_multiple=True)
     if model.experts:
-        yield _divides(size, model.experts.intermediate_size, "expert width")
+        yield divides(size, model.experts.intermediate_size, "expert width")
     else:
-        yield _divides(size, decoder.intermediate_size, "MLP width")
+        yield divides(size, decoder.intermediate_size, "MLP width")
     option, unsplit = capabilities.whole_tower_option
     if getattr(rollout.engine_kwargs, capabilities.name).get(option) != unsplit:
         key = f"actor_rollout_ref.rollout.engine_kwargs.{capabilities.name}.{option}"
         quirks = model.family.engine_quirks(rollout.name)
         step = quirks.tower_width_multiple if quirks else 1
-        yield _divides(size, vision.heads, "vision heads", key)
-        yield _divides(size, math.ceil(vision.intermediate_size / step) * step, "vision MLP width", key)
+        yield divides(size, vision.heads, "vision heads", key)
+        yield divides(size, math.ceil(vision.intermediate_size / step) * step, "vision MLP width", key)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.roles.routing_replay import with_routes
 from workers.batch import Group, Objective, Response
-from workers.cluster.group import WorkerGroup, WorkerLauncher
+from workers.cluster.group import Pending, WorkerGroup, WorkerLauncher
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
 from workers.models.packing import packed_length
@@ -67,9 +67,13 @@ class ModelWorkerGroup:
 
     def infer(self, groups: list[Group]) -> InferResult:
         """Computes each response's log-probs and entropy, or a critic's values, without gradient."""
+        return self.submit_infer(groups)()
+
+    def submit_infer(self, groups: list[Group]) -> Pending[InferResult]:
+        """Starts `infer`, and returns a function that waits for its result."""
         dispatched = self._dispatch(groups, self.infer_limit)
-        outputs = self.workers.each(ModelWorker.infer, self._put(dispatched))()
-        return _collect(dispatched, outputs[self._output_ranks])
+        outputs = self.workers.each(ModelWorker.infer, self._put(dispatched))
+        return lambda: _collect(dispatched, outputs()[self._output_ranks])
 
     def infer_and_record_routes(self, groups: list[Group]) -> tuple[InferResult, list[Group]]:
         """Runs `infer`, and also returns the groups with the experts that the routers chose."""

@@ -1,5 +1,6 @@
 """The driver's handle on the reward workers."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from trainer.data.prompts import PromptEncoder
 from trainer.experience import Rollout
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import tokenized_group
+from trainer.roles.reward_model import RewardModelGroup
 from workers.cluster.group import Pending, WorkerGroup
 from workers.reward.worker import RewardWorker
 
@@ -20,12 +22,14 @@ class RewardWorkerGroup:
         self.workers = workers
         self.encoder = encoder
         self.aggregator = aggregator
+        self.model: RewardModelGroup | None = None  # It is set once a reward model has started.
 
     def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
         """Starts scoring. The returned function waits for it, and sets each sample's `text` and `reward`."""
         groups = [tokenized_group(self.encoder, rollout.row, rollout.group, step) for rollout in rollouts]
         start = time.perf_counter()
-        pending = self.workers.scatter(RewardWorker.decode_and_score, groups)
+        call = functools.partial(self.workers.scatter, RewardWorker.decode_and_score, groups)
+        pending = self.model.submit(rollouts, groups, call) if self.model else call()
         submit_s = time.perf_counter() - start  # The inline executor does all its work here.
 
         def wait() -> None:

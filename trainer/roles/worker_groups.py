@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from trainer.roles.data_loader import DataLoader
 from trainer.roles.engine_setup import engine_setup
 from trainer.roles.model_group import ModelWorkerGroup
 from trainer.roles.reward_group import RewardWorkerGroup
+from trainer.roles.reward_model import ScalarHeadGroup, ServedGroup
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.weight_sync import WeightSync, init_weight_update_group
 from workers.actor import ActorWorker
@@ -46,8 +48,12 @@ class Roles:
         # Megatron overlaps communication with computing only if kernels start in order.
         variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(spec.megatron for spec in self.specs.values()) else {}
         self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config), variables)
+        self.server: ServedGroup | None = None
         if "reward" in self.names:
-            self.reward = self._create_reward_group()
+            reward = job.config.reward
+            self._reward_pool = executor.reward_pool(reward.num_workers, reward.num_gpus, reward.shares_devices)
+            if not reward.serves_model:  # Otherwise they need the server's address.
+                self.reward = self._create_reward_group()
         actor = self.specs["actor"]
         self.ranks = {
             role: WorkerGroup(ROLE, pool, RankContext, len(pool), actor.device, actor.config.feature_cache_gb)
@@ -71,6 +77,10 @@ class Roles:
             on_start(workers.wait_until_started())
             return workers
 
+        if config.reward.serves_model:
+            self.server = ServedGroup(job, launch)
+            self.reward = self._create_reward_group()
+            self.reward.model = self.server
         if "reward" in self.names:
             # A reward that cannot load is refused before any model is, and one on a device takes its memory first.
             on_start(self.reward.workers.wait_until_started())
@@ -94,6 +104,8 @@ class Roles:
         if "critic" in self.names:
             workers = launch("critic", CriticWorker, specs["critic"], config.critic.optim)
             self.critic = ModelWorkerGroup(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
+        if config.reward.scores_with_model:
+            self.reward.model = ScalarHeadGroup.start(job, launch, self.executor)
         self.loader = DataLoader(self.pools["actor"], config.data, job.processor, job.encoder.family)
 
     @property
@@ -138,14 +150,19 @@ class Roles:
         """Shuts the engines and process groups down. Call it only after a good run: a stuck rank never answers."""
         if "rollout" in self.names:
             self.rollout.workers.broadcast(Engine.close)
+        if self.server:
+            self.server.close()
         for ranks in self.ranks.values():
             ranks.broadcast(RankContext.close)
 
     def _create_reward_group(self) -> RewardWorkerGroup:
         job, config = self.job, self.job.config.reward
-        pool = self.executor.reward_pool(config.num_workers, config.num_gpus, config.shares_devices)
         settings = run_settings(job.config, job.total_steps, job.columns, job.encoder.control_token_ids)
-        workers = WorkerGroup("reward", pool, RewardWorker, config, settings, job.encoder.tokenizer.backend_tokenizer)
+        if self.server:
+            settings = replace(settings, served_model=self.server.model)
+        workers = WorkerGroup(
+            "reward", self._reward_pool, RewardWorker, config, settings, job.encoder.tokenizer.backend_tokenizer
+        )
         return RewardWorkerGroup(workers, job.encoder, RewardAggregator(job.rewards, config.fallback_score))
 
     def _ranks_of(self, role: str) -> WorkerGroup[RankContext]:

@@ -1,6 +1,6 @@
 """Maps workers' calls to the phases that users see, and each phase to the config keys that set its memory use."""
 
-MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward")
+MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward", "reward_model")
 START_UP, SHUT_DOWN, EXPORT = "start-up", "shut-down", "export"
 BOOKKEEPING, DATA_LOADING = "bookkeeping", "data loading"
 
@@ -18,6 +18,7 @@ _BY_METHOD = {
     "close": SHUT_DOWN,
 }
 _BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward": "reward", "loader": DATA_LOADING}
+_REWARD_MODEL_KEYS = ("micro_batch_size_per_gpu", "forward_max_token_len_per_gpu", "rollout.gpu_memory_utilization")
 
 _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
 _MICRO_BATCH = ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")
@@ -42,12 +43,15 @@ KEYS_TO_LOWER = {
     "values": _CRITIC_KEYS,
     "critic update": _CRITIC_KEYS,
     "reward": ("reward.num_workers", "data.train_batch_size"),
+    "reward model": tuple(f"reward.reward_model.{key}" for key in _REWARD_MODEL_KEYS),
     DATA_LOADING: ("data.max_pixels", "data.dataloader_num_workers", "data.train_batch_size", "data.val_batch_size"),
 }
 
 
 def phase_of(role: str, method: str) -> str:
     """Returns the phase to which a call belongs. The method decides if it is listed, and the role otherwise."""
+    if role == "reward_model" and method not in ("create", "close"):
+        return "reward model"
     if method == "update":
         return "critic update" if role == "critic" else "update"
     return _BY_METHOD.get(method) or _BY_ROLE.get(role, BOOKKEEPING)

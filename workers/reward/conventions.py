@@ -108,9 +108,10 @@ class Verl(Convention):
             return {name: None for name in _SERVED_MODEL_KEYWORDS if name in self.parameters.required}
         tokenizer = None
         if self.parameters.takes_any or "reward_model_tokenizer" in self.parameters.names:
-            from transformers import AutoTokenizer  # The import takes seconds, which other rewards need not wait.
+            # The import takes seconds, which other rewards need not wait.
+            from workers.models.families.any_model import load_tokenizer
 
-            tokenizer = AutoTokenizer.from_pretrained(served.path)
+            tokenizer = load_tokenizer(served.path)
         return {"reward_router_address": served.address, "reward_model_tokenizer": tokenizer}
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from conf.errors import ConfigError
+from conf.reward_model_schema import REWARD_MODEL
 from conf.reward_schema import RewardConfig
 from workers.reward import compat
 from workers.reward.builtin import BUILT_IN, load_built_in
 from workers.reward.conventions import Convention, find_convention
-from workers.reward.registry import REWARD_MODEL, RewardSpec, resolve_rewards, unknown_reward
+from workers.reward.registry import RewardSpec, resolve_rewards, unknown_reward
 from workers.user_code import load_function, load_module
 
 

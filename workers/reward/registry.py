@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import ConfigError, suggest
+from conf.reward_model_schema import REWARD_MODEL
 from conf.reward_schema import RewardConfig
 from conf.setting import MODULE_PREFIX, split_import_path
 from workers.reward.builtin import BUILT_IN
 from workers.reward.messages import RowContext
 from workers.user_code import check_file_exists
 
-REWARD_MODEL = "reward_model"  # The name of the score that a scalar-head model gives. Reward workers skip it.
 _ACCURACY_NAME = re.compile(r"(^|_)acc(uracy)?(_|$)", re.IGNORECASE)
 
 

@@ -29,15 +29,22 @@ class EngineCapabilities:
     max_repetition_penalty: float = math.inf
     max_temperature: float = math.inf
 
-    def check_installed(self, python: str | None, device: str) -> None:
-        """Raises ResourceUnavailable unless that Python, or else this one, has the engine for the device."""
+    def check_installed(
+        self,
+        python: str | None,
+        device: str,
+        section: str = "actor_rollout_ref.rollout",
+        alternative: str = "use rollout=native",
+    ) -> None:
+        """Raises ResourceUnavailable unless that Python, or else this one, has the engine for the device.
+
+        The message names the config section that chose the engine, and the alternative to installing it.
+        """
         modules = [self.name, self.npu_module] if device == "npu" else [self.name]
         try:
             is_missing = subprocess.run([python or sys.executable, "-P", "-c", _FIND, *modules], check=False).returncode
         except OSError as error:
-            raise ResourceUnavailable(
-                f"Cannot run {python}: {error.strerror}. Correct actor_rollout_ref.rollout.python."
-            ) from None
+            raise ResourceUnavailable(f"Cannot run {python}: {error.strerror}. Correct {section}.python.") from None
         if not is_missing:
             return
         if device == "npu":
@@ -50,9 +57,7 @@ class EngineCapabilities:
                 "On a GPU machine, scripts/train.sh installs it. For an environment of your own, run "
                 f"`pip install -e '.[{self.name}]'` in LookOnce's folder, with that Python"
             )
-        raise ResourceUnavailable(
-            f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or use rollout=native."
-        )
+        raise ResourceUnavailable(f"{python or sys.executable} lacks {' or '.join(modules)}. {fix}; or {alternative}.")
 
 
 EXTERNAL_ENGINES = {

@@ -1,5 +1,7 @@
 """A vLLM platform plugin for the CPU, which uses the worker and the kernels of this package."""
 
+import os
+
 import witness
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -32,3 +34,5 @@ class Platform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.cache_config.kv_cache_memory_bytes = vllm_config.cache_config.kv_cache_memory_bytes or CACHE_BYTES
         super().check_and_update_config(vllm_config)
+        # It spawns for the sake of its own kernels' threads. A server's forked engine need not import everything again.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -22,8 +22,9 @@ unquantized_fused_moe_method.convert_to_unquantized_kernel_format = lambda *_, w
 class Worker(CPUWorker):
     def sleep(self, level=1):
         """Fills with NaN the weights that a GPU would drop, so that a test notices any later use of them."""
+        witness.note(sleeps=True)
         for weight in self.model_runner.get_model().parameters() if level == 2 else ():
             weight.data.fill_(torch.nan)
 
     def wake_up(self, tags=None):
-        pass
+        witness.note(sleeps=False)

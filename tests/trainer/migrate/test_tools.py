@@ -169,6 +169,16 @@ def test_swifts_constant_schedule_has_no_warmup(migrate, schedule, warms):
     assert ("--warmup_ratio (line 2) is dropped" in output.notes) != warms
 
 
+@pytest.mark.parametrize(
+    ("flags", "functions"),
+    [("--reward_funcs format --reward_weights 1 0.5", ["format", "reward_model"]), ("", ["reward_model"])],
+)
+def test_swifts_reward_model_comes_after_its_functions(migrate, flags, functions):
+    settings = settings_of(*migrate("swift", f"NPROC_PER_NODE=8\n--reward_model org/scorer {flags}").lines)
+    assert (settings["reward.reward_model.enable"], settings["reward.reward_model.model_path"]) == (True, "org/scorer")
+    assert settings["reward.functions"] == functions
+
+
 def test_swifts_limit_on_image_tokens_names_our_key(migrate):
     assert "set data.max_pixels" in migrate("swift", "IMAGE_MAX_TOKEN_NUM=1024 NPROC_PER_NODE=8\n--beta 0").notes
 
@@ -182,6 +192,9 @@ def test_swifts_limit_on_image_tokens_names_our_key(migrate):
         ("slime", "\n--lr fast", "--lr (line 2) must be a number"),
         ("slime", "--num-rollout 2.5", "a whole number"),
         ("slime", "--lr", "has no value"),
+        ("swift", "--reward_model org/a org/b", "names 2 models"),
+        ("swift", "--reward_model org/a --reward_model_plugin genrm", "add the `judge` reward"),
+        ("swift", "--reward_model org/a --reward_adapters lora", "Merge it"),
         ("slime", "--lr 1 2", "takes one value"),
         ("slime", "--rollout-temperature 0", "rollout.temperature is not allowed. Make it above 0"),
         ("slime", "--multimodal-keys images", "must be JSON"),

@@ -36,13 +36,10 @@ class _DownloadProgress(tqdm):
         return super().update(n)
 
 
-class PretrainedCheckpoint:
-    """A pretrained model's folder.
+class ModelFolder:
+    """The files of a Hugging Face model, given by a folder or a hub id. Opening it downloads only the small ones."""
 
-    Opening it reads only the config, so an unsupported model is refused before its weights are downloaded.
-    """
-
-    def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
+    def __init__(self, path: str, key: str) -> None:
         self.path = path
         self.key = key
         create_if_tiny(Path(path))
@@ -54,7 +51,61 @@ class PretrainedCheckpoint:
             raise ConfigError(f"There is no {config_file}. Set {key} to a Hugging Face checkpoint's folder.")
         # They are kept for checkpoints, since the folder may go away during a run.
         self.configs = {file.name: read_json(file) for file in (config_file, generation_file) if file.exists()}
-        self.family: Family = read_family(self.configs[config_file.name], config_file, path, key)
+
+    @functools.cached_property
+    def weight_files(self) -> list[Path]:
+        """The model's safetensors files, which are downloaded on first use."""
+        folder = self._fetch(["*.safetensors"])
+        index = folder / "model.safetensors.index.json"
+        try:
+            # As in Transformers, other files in the folder are not the model's.
+            if (folder / "model.safetensors").exists():
+                names = ["model.safetensors"]
+            elif index.exists():
+                names = sorted(set(read_json(index)["weight_map"].values()))
+            else:
+                raise ConfigError(
+                    f"{self.path} has no .safetensors file of a model, or lacks its index. "
+                    f"Point {self.key} at a checkpoint with its weights."
+                )
+        except (OSError, ValueError, KeyError) as error:
+            raise self.unreadable_weights(error) from None
+        return [folder / name for name in names]
+
+    def unreadable_weights(self, error: Exception) -> ConfigError:
+        return ConfigError(f"Cannot read the weights of {self.path}: {error}. Download or copy them again.")
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        """Returns the model's folder. For a hub id, it first downloads the files that match the patterns."""
+        if os.path.isdir(self.path):
+            return Path(self.path)
+        if os.path.isabs(self.path) or self.path.count("/") != 1:
+            raise ResourceUnavailable(
+                f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id."
+            )
+        try:
+            return Path(
+                snapshot_download(
+                    self.path, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_DownloadProgress
+                )
+            )
+        except Exception as error:  # The hub client raises its own errors and its HTTP library's.
+            raise ResourceUnavailable(
+                f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "
+                f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
+                f"Correct {self.key}, or download the model and name its folder."
+            ) from None
+
+
+class PretrainedCheckpoint(ModelFolder):
+    """A pretrained model's folder.
+
+    Opening it reads only the config, so an unsupported model is refused before its weights are downloaded.
+    """
+
+    def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
+        super().__init__(path, key)
+        self.family: Family = read_family(self.configs["config.json"], self.folder / "config.json", path, key)
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         """Loads the processor, and sets the limits on an image's size in it."""
@@ -81,25 +132,11 @@ class PretrainedCheckpoint:
 
     @functools.cached_property
     def weights(self) -> StoredWeights:
-        """The model's safetensors files, which are downloaded on first use."""
-        folder = self._fetch(["*.safetensors"])
-        index = folder / "model.safetensors.index.json"
+        """An index of the tensors in `weight_files`."""
         try:
-            # As in Transformers, other files in the folder are not the model's.
-            if (folder / "model.safetensors").exists():
-                names = ["model.safetensors"]
-            elif index.exists():
-                names = sorted(set(read_json(index)["weight_map"].values()))
-            else:
-                raise ConfigError(
-                    f"{self.path} has no .safetensors file of a model, or lacks its index. "
-                    f"Point {self.key} at a checkpoint with its weights."
-                )
-            return StoredWeights([folder / name for name in names], self.family)
+            return StoredWeights(self.weight_files, self.family)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise ConfigError(
-                f"Cannot read the weights of {self.path}: {error}. Download or copy them again."
-            ) from None
+            raise self.unreadable_weights(error) from None
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -122,24 +159,3 @@ class PretrainedCheckpoint:
     @property
     def stop_tokens(self) -> list[int]:
         return self.family.stop_tokens(self.configs.get("generation_config.json"))
-
-    def _fetch(self, patterns: list[str]) -> Path:
-        """Returns the model's folder. For a hub id, it first downloads the files that match the patterns."""
-        if os.path.isdir(self.path):
-            return Path(self.path)
-        if os.path.isabs(self.path) or self.path.count("/") != 1:
-            raise ResourceUnavailable(
-                f"There is no folder {self.path}. Set {self.key} to a checkpoint's folder or a hub id."
-            )
-        try:
-            return Path(
-                snapshot_download(
-                    self.path, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_DownloadProgress
-                )
-            )
-        except Exception as error:  # The hub client raises its own errors and its HTTP library's.
-            raise ResourceUnavailable(
-                f"{self.path} is not a folder here, and the Hugging Face hub did not supply it "
-                f"({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}). "
-                f"Correct {self.key}, or download the model and name its folder."
-            ) from None

@@ -20,7 +20,7 @@ from workers.rollout.capabilities import EngineCapabilities
 # replace the engine's.
 _START = (
     "import sys; sys.path.insert(0, sys.argv[1]); import conf, workers; sys.path.append(sys.path.pop(0)); "
-    "from workers.rollout.servers.main import serve; serve(sys.argv[2], *map(int, sys.argv[3:]))"
+    "from workers.rollout.servers.main import serve; serve(*sys.argv[2:4], *map(int, sys.argv[4:]))"
 )
 
 
@@ -50,7 +50,15 @@ def engine_environment(
 class EngineProcess:
     """A handle on an engine's process, which ends when this process does."""
 
-    def __init__(self, capabilities: EngineCapabilities, python: str | None, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        capabilities: EngineCapabilities,
+        python: str | None,
+        environment: dict[str, str],
+        package: str = "workers.rollout.servers",
+        kind: str = "engine",
+    ) -> None:
+        """Starts the process for the engine's `Server` in `package`. Failure reports call it the rank's `kind`."""
         self.label = capabilities.label
         self._connection, child_connection = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -59,7 +67,7 @@ class EngineProcess:
         path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
         with child_connection, lifeline:
             descriptors = (child_connection.fileno(), lifeline.fileno())
-            arguments = (Path(__file__).parents[3], f"workers.rollout.servers.{capabilities.name}_server", *descriptors)
+            arguments = (Path(__file__).parents[3], f"{package}.{capabilities.name}_server", kind, *descriptors)
             self._process = subprocess.Popen(
                 [python, "-P", "-c", _START, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -72,7 +80,7 @@ class EngineProcess:
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the server, and returns its result or raises its error."""
         try:
-            self._connection.send_bytes(pickle.dumps((method, arguments)))
+            self.send(method, *arguments)
             result = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             self.close()
@@ -83,6 +91,16 @@ class EngineProcess:
         if isinstance(result, Exception):
             raise result
         return result
+
+    def send(self, method: str, *arguments: Any) -> None:
+        """Starts a method of the server, and does not wait for its result."""
+        self._connection.send_bytes(pickle.dumps((method, arguments)))
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the process has ended. It is not reaped, so that `close` can still kill its children."""
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return self._process.returncode is not None or os.waitid(os.P_PID, self.pid, flags) is not None
 
     def close(self) -> None:
         """Kills the process and its children."""

@@ -13,15 +13,15 @@ from conf.errors import ConfigError
 from workers.liveness.heartbeat import start_child_heartbeat
 
 
-def serve(module: str, calls: int, lifeline: int) -> None:
+def serve(module: str, kind: str, calls: int, lifeline: int) -> None:
     """Runs calls forever. The first call constructs the `Server` of `module`.
 
-    `calls` and `lifeline` are the file descriptors of two pipes to the rank.
+    `kind` names the process in its heartbeat. `calls` and `lifeline` are the file descriptors of two pipes to the rank.
     """
     for descriptor in (calls, lifeline):
         os.set_inheritable(descriptor, False)  # Otherwise the engine's children would hide this process's death.
     threading.Thread(target=_exit_with_rank, args=(lifeline,), daemon=True).start()
-    start_child_heartbeat("engine")
+    start_child_heartbeat(kind)
     connection, server = Connection(calls), None
     while True:
         try:

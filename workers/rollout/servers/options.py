@@ -7,7 +7,12 @@ from conf.errors import ConfigError, suggest
 
 
 def with_user_options(
-    engine: str, fixed: dict[str, Any], defaults: dict[str, Any], user_options: dict[str, Any], known: Collection[str]
+    engine: str,
+    fixed: dict[str, Any],
+    defaults: dict[str, Any],
+    user_options: dict[str, Any],
+    known: Collection[str],
+    section: str = "actor_rollout_ref.rollout",
 ) -> dict[str, Any]:
     """Returns the engine's arguments, without those that its version does not know.
 
@@ -16,7 +21,7 @@ def with_user_options(
     """
     options = defaults | fixed
     for name, value in user_options.items():
-        key = f"actor_rollout_ref.rollout.engine_kwargs.{engine}.{name}"
+        key = f"{section}.engine_kwargs.{engine}.{name}"
         if name not in known:
             raise ConfigError(f"{key} is no argument of this {engine}.{suggest(name, known)} Correct or remove it.")
         if name in fixed and value != fixed[name]:

@@ -24,6 +24,7 @@ STUDIES = {
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",
     "sharding": "measure memory per rank on 1 and 4 ranks",
     "checksums": "time a save with and without checksums",
+    "graders": "compare the built-in graders with verl's and ms-swift's",
     "plan": "compare the plan's memory estimate with four runs",
 }
 

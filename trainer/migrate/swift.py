@@ -16,6 +16,17 @@ _AGGREGATIONS = {"grpo": "seq-mean-token-mean", "bnpo": "token-mean", "dr_grpo":
 _LOSSES = {"token": "vanilla", "sequence": "gspo", "sequence_token": "gspo"}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LOGGED_SAMPLES = 8
+_REWARD_FLAGS: dict[str, dict[str, type]] = {
+    "cosine": {
+        "cosine-min-len-value-wrong": float,
+        "cosine-max-len-value-wrong": float,
+        "cosine-min-len-value-correct": float,
+        "cosine-max-len-value-correct": float,
+        "cosine-max-len": int,
+    },
+    "repetition": {"repetition-n-grams": int, "repetition-max-penalty": float},
+    "soft_overlong": {"soft-max-length": int, "soft-cache-length": int},
+}
 _DROPPED = {
     "hub-token swanlab-token swanlab-lark-secret": "credentials stay in the environment",
     "dataloader-drop-last": "an epoch's last partial batch is always dropped",
@@ -48,6 +59,7 @@ def convert(job: Migration) -> None:
     _data(job)
     _reward_model(job)
     _chat_template(job)
+    _reward_settings(job)
     updates = _batches(job)
     _sampling(job)
     _loss(job, is_lora)
@@ -160,6 +172,19 @@ def _reward_model(job: Migration) -> None:
         "reward.functions": [*job.overrides.get("reward.functions", []), "reward_model"],
     }
     job.drop({"reward-model-type": "the checkpoint's own files say it"})
+
+
+def _reward_settings(job: Migration) -> None:
+    """Translates the flags of ms-swift's rewards on length and repetition into those rewards' keywords."""
+    functions = job.overrides.get("reward.functions", [])
+    for reward, flags in _REWARD_FLAGS.items():
+        for name, kind in flags.items():
+            if reward not in functions:
+                job.note(name, f"is dropped: --reward_funcs does not name {reward}")
+            elif (text := job.text(name)) is not None:
+                job.overrides[f"reward.kwargs.{reward}.{name.replace('-', '_')}"] = job.parse_number(name, text, kind)
+    if "soft_overlong" in functions and not job.has("soft-cache-length"):
+        raise ConfigError("The reward soft_overlong needs --soft_cache_length. Set it in the file.")
 
 
 def _batches(job: Migration) -> int:

@@ -130,6 +130,23 @@ def test_slimes_units_and_defaults(migrate):
     assert "Nothing in the file gives data.train_files" in output.notes
 
 
+def test_swifts_length_rewards_keep_their_flags(migrate):
+    output = migrate(
+        "swift",
+        """swift rlhf --per_device_train_batch_size 8 --reward_funcs cosine soft_overlong --cosine_max_len 300
+        --cosine_min_len_value_wrong -1.5 --soft_cache_length 64 --repetition_n_grams 2""",
+    )
+    expected = {
+        "reward.functions": ["cosine", "soft_overlong"],
+        "reward.kwargs": {
+            "cosine": {"cosine_max_len": 300, "cosine_min_len_value_wrong": -1.5},
+            "soft_overlong": {"soft_cache_length": 64},
+        },
+    }
+    assert subset(settings_of(*output.lines), expected) == expected
+    assert "is dropped: --reward_funcs does not name repetition" in output.notes
+
+
 def test_swifts_units_and_defaults(migrate):
     output = migrate(
         "swift",

@@ -22,6 +22,12 @@ several boxes:
       '<answer>7</answer> \boxed{6}', '<answer>6</answer> \boxed{7}', '\boxed{7}. Wait, it is \boxed{6}', '<answer>7',
       '\boxed{7}. Actually the answer is 8.', '\boxed{}']]
   - ['2, 3', ['$x = \boxed{2}$ and $x = \boxed{3}$'], ['\boxed{3}']]
+  - ['7',
+     ['We get $\frac{14}{2}$ or $\boxed{7}$.', 'x must be less than \boxed{7}', "Step 1: \\boxed{3}\nStep 2: \\boxed{7}",
+      'I put it in \boxed{}. \boxed{7}'],
+     ['\boxed{7} is wrong.', 'If the small one counts, \boxed{6}; if it does not count, \boxed{7}.']]
+  - ['\frac{1}{3}', ['\boxed{\frac13} or 0.33'], []]
+  - ['B', ['The statement that is not correct is \boxed{B}.'], []]
 sentences:
   - ['7',
      ['There are 7 cubes.', 'The answer is 7', '**7**', 'There are seven cubes in the picture.', '7 cubes', '图中有7个立方体。',
@@ -38,6 +44,10 @@ sentences:
      ['The cube is not red.', 'The cube is red and blue.', 'dark red', 'bored', 'The ball is blue and the cube is red.']]
   - ['left', ['It is on the left.'], ['It is on the right.']]
   - ['北京', ['首都是北京。', '答案：北京'], ['不是北京', '北京或上海']]
+  - ['3', ['There are 3 cars, one of which is red.', 'The 2nd bar has a value of 3', '3 a day', 'Answer - 3', 'f(2) = 3'],
+     ['I cannot tell whether it is 3', 'Is it 3? No.', 'anything but 3', "There aren't 3 cubes; there are 4"]]
+  - ['The color is red.', ['red', 'It is red.'], ['blue', 'The ball is red.']]
+  - ['metal', ['The object that is left of the cube is metal.', 'It is made of metal'], ['rubber']]
 hedges:
   - ['7', [],
      ['7 or 8', '6 or 7', 'Either 7 or 8', 'It is not 7.', "I don't think it is 7", '7 is wrong', 'between 6 and 7', '6-7',
@@ -64,6 +74,8 @@ numbers:
   - ['8.66', ['5\sqrt{3} \approx 8.66'], ['5\sqrt{3}', '7 \approx 8.66']]
   - ['12 \pi', ['12π', '12\pi \text{ cm}^2', '12 pi', 'The area is $12\pi$ square units.'], ['12', '12\pi r', '12 \pi h']]
   - ['18 + 6 \sqrt 3', ['6\sqrt{3}+18', '6(3+\sqrt{3})'], ['18']]
+  - ['5', ['\log_2 32', '|-5|', '\sqrt{25}'], ['5e3', '5i']]
+  - ['5!', ['120'], ['5']]
 small magnitudes:
   - ['1.6 \times 10^{-19}', ['1.6e-19', '16 \times 10^{-20}', '1.6×10⁻¹⁹', '1.60 x 10^-19 C', '1.6\cdot10^{-19}'],
      ['3.2 \times 10^{-19}', '1.6 \times 10^{-18}', '0', '1.6', '-1.6e-19']]
@@ -88,6 +100,9 @@ units:
   - ['3 mW', ['0.003 W'], ['3 MW']]
   - ['7 cubes', ['7', '7 red cubes'], ['7 spheres']]
   - ['5 kg', ['5 KG', '5 kilograms', '5000 g'], ['5 g', '5 lbs']]
+  - ['$5.2 million', ['$5.2M', '5.2 million dollars'], ['$5.2 billion']]
+  - ['3 小时', ['3 hours', '180分钟'], ['3分钟']]
+  - ['45%', ['45％'], ['45‰']]
 not arithmetic:
   - ['3:15', ['03:15', '3:15 PM', 'The clock shows 3:15.', '3:15:00', '3：15'], ['1:05', '0.2', '3:51', '\frac{1}{5}', '315']]
   - ['4:30', ['04:30'], ['2:15']]
@@ -107,6 +122,9 @@ not arithmetic:
   - ['1.2.3', ['1.2.3'], ['1.23', '1.2']]
   - ['3:4', ['3 : 4', '6:8', '3/4', '3 to 4'], ['4:3']]
   - ['1:2:3', ['2:4:6'], ['1:3:2']]
+  - ['1990s', ['the 1990s'], ['1990']]
+  - ['9:00-10:00', ['09:00 - 10:00'], ['8:00-9:00']]
+  - ['N/A', ['n/a'], ['A/N']]
 option letters:
   - ['B',
      ['B (a kettle)', 'B.40°', '答案：B', '（B）', 'b', '**B**', '\text{(B)}', 'Option B', 'B) 12', 'B. Paris', 'B: cat', 'Ｂ',
@@ -119,6 +137,12 @@ option letters:
      ['A', 'ABC', 'A or C', 'A, B', 'A, not C']]
   - ['(B) Paris', ['B', 'Paris', 'B. Paris'], ['C', 'London', 'C. Paris']]
   - ['The answer is C.', ['C'], ['A']]
+  - ['D',
+     ['I would go with (D).', 'The answer is (D) because (A) and (B) are too small.', 'D. Neither A nor B', 'D. Point A',
+      'The answer is A. Wait, no. The answer is D.', '答案：D。解析：A选项错误，B选项错误。', 'A, B and C are wrong, so D.'],
+     ['C. D is wrong', 'D, but C is also plausible', 'Anything except D', '排除D', '3D']]
+  - ['B', ['B (False)', 'b. kettle', '{"answer": "B"}', 'It is a kettle, which is option B.'], ['B - kettle, C - pot']]
+  - ['K', ['K. ten'], ['L. nine']]
 letters in prose:
   - ['A',
      ['A', 'A. A cat', 'The answer is A, as B is too small.'],
@@ -149,6 +173,9 @@ lists:
   - ['[2014, 2016]', ['[2014,2016]', '2014, 2016'], ['2014']]
   - ['red, blue', ['blue and red', 'They are red and blue.'], ['red', 'red or blue', 'red, blue, green']]
   - ['(100,200)', ['(100, 200)'], ['100200']]
+  - ['(3, -4)', ['(x, y) = (3, -4)', 'A(3, -4)', '（3，-4）'], ['(3,-4) or (4,-3)']]
+  - ['x < -1 \text{ or } x > 2', ['x>2 or x<-1', '(-\infty,-1)\cup(2,\infty)'], ['x > 2']]
+  - ['①②④', ['①、②、④'], ['124']]
 expressions:
   - ['2x + 1', ['1 + 2x', 'y = 2x+1', '2*x+1', 'The expression is $2x + 1$.'], ['2x - 1', '2y + 1', '3']]
   - ['x^2 - 1', ['(x-1)(x+1)', 'x² − 1', 'x**2 - 1'], ['x^2 + 1']]
@@ -160,6 +187,8 @@ expressions:
   - ['\frac{a}{b}', ['a/b'], ['b/a']]
   - ['(-\infty, 1) \cup (2, \infty)', ['(2,\infty) ∪ (-\infty,1)'], ['(1, 2)']]
   - ['\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}', ['\begin{bmatrix}1&2\\3&4\end{bmatrix}'], ['\begin{pmatrix}1&3\\2&4\end{pmatrix}']]
+  - ['\frac{mgh}{xyz}', ['\frac{hmg}{xyz}'], ['\frac{xyz}{mgh}']]
+  - ['1 \pm \sqrt{19}', ['1+\sqrt{19}, 1-\sqrt{19}'], ['1+\sqrt{19}']]
 text:
   - ['yes', ['Yes.', '**Yes**', 'Yes, it is.', 'True', '是的', 'Yes, there is no gap.', 'The answer is yes'],
      ['No', 'yes or no', 'Yes/No', 'eyes', 'Yes. Actually, no.', '不是']]

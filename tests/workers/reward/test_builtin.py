@@ -116,6 +116,10 @@ def test_multiple_choice(response, answer, right):
         ("[0.0, 0, 10, 2.5]", 0.25),
         ("[10, 10, 0, 0]", 0),
         ("no box", 0),
+        ("<think>[0, 0, 10, 10]", 0),
+        ("<think>\\boxed{[0, 0, 10, 10]}</think><answer>[0, 0, 10, 5]</answer>", 0.5),
+        ("[0, 0, 10, 10] or [5, 5, 20, 20]", 0),
+        ("[[0, 0, 10, 10], [5, 5, 20, 20]]", 1),
     ],
 )
 def test_box_iou(response, overlap):

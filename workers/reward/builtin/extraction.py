@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
-from workers.reward.builtin.sentences import follows_negation, offers_alternative
+from workers.reward.builtin.sentences import is_denied, offers_alternative
 
 BOX = "\\boxed{"
 _BOX_OPENING = re.compile(r"\\boxed\s?\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # An escaped brace is skipped.
 _THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
-_MATH_DELIMITER = re.compile(r"\$|\\[][()]|\\q?quad|\\text|[{}*]")
+_MATH_DELIMITER = re.compile(r"\$|\\[][()]|\\q?quad|\\text\{|[}*]")
 # A number or an option letter that is offered just after a box, or just before it.
 _VALUE = r"(?:-?\.?\d[\d./]{0,20}|\(?[A-H]\b)"
 _OFFERED_AFTER = re.compile(
@@ -108,9 +108,14 @@ def _last_with_alternatives(text: str, marks: list[Marked]) -> list[str]:
     def prose(start: int, end: int) -> str:
         return " ".join(_MATH_DELIMITER.sub(" ", text[max(start, 0) : end]).split())
 
+    def is_offered(mark: Marked) -> bool:
+        before = prose(mark.start - _CONTEXT, mark.start) + " "
+        return not is_denied(before + prose(mark.end, mark.end + _CONTEXT), len(before), len(before))
+
     if not marks:
         return []
-    marks = [mark for mark in marks if not follows_negation(prose(mark.start - _CONTEXT, mark.start) + " ")]
+    # An empty mark before the last one repeats the prompt's instruction.
+    marks = [mark for mark in marks if (mark.content.strip() or mark is marks[-1]) and is_offered(mark)]
     if not marks:
         return [""]
     first = len(marks) - 1
@@ -119,4 +124,6 @@ def _last_with_alternatives(text: str, marks: list[Marked]) -> list[str]:
     before = _OFFERED_BEFORE.search(prose(marks[first].start - _CONTEXT, marks[first].start))
     after = _OFFERED_AFTER.search(prose(marks[-1].end, marks[-1].end + _CONTEXT))
     offered = [match[match.lastindex or 0] for match in (before, after) if match]
+    if re.search(r"\\(?:d?frac|sqrt|pi)|/", marks[-1].content):  # A decimal beside a formula is its rounded value.
+        offered = [value for value in offered if not re.search(r"\.\d", value)]
     return offered + [mark.content for mark in marks[first:]]

@@ -42,14 +42,16 @@ _REWRITES = [
         (r"\\mu ?(?=[A-Za-z]\b)", "μ"),
         (r"(?<=[\dkM ])\\Omega\b", "Ω"),
         (r"\s*\n\s*", "\n"),
+        (r'^\s?(?:json\s)?\{\s?"answer": ?(.*)\s?\}\s?$', r"\1"),
     )
 ]
 
 
 def plain(text: str) -> str:
     """Returns the text without styling, with single spaces and line breaks, and without quotes or a last period."""
-    # NFKC would turn 10² into 102, 1½ into 11/2, and a degree's look-alikes into letters.
+    # NFKC would turn 10² into 102, 1½ into 11/2, ①② into 12, and a degree's look-alikes into letters.
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", r"^{\g<0>}", re.sub("[º˚]", "°", text))
+    text = re.sub("(?<=[①-⑳])(?=[①-⑳])", ", ", text)
     text = unicodedata.normalize("NFKC", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)).translate(_SYMBOLS)
     text = re.sub(r"[^\S\n]+", " ", text)
     for _ in range(2):  # A font may be inside another.

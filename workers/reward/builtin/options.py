@@ -20,13 +20,17 @@ _OPTION = r"(?i:\b(?:options?|choices?|letter|answer) |选项|选择?)"
 _JOINT = rf"(?:,? ?(?:(?i:and|or)\b|[&和与或]者?) ?|[,;/] ?|[ \n]|(?<=\)))(?:{_OPTION})?"
 _ANY_CASE = r"(?:[(\[][A-Za-z][)\]]|(?<![A-Za-z\d])[A-Za-z](?![A-Za-z\d'])\)?)"
 _ONLY_LETTERS = re.compile(rf"(?:{_OPTION}|(?i:both ))?({_ANY_CASE}(?:{_JOINT}{_ANY_CASE})*+)[!.]?")
-_LETTER = r"(?:(?<![A-Za-z\d])[(\[][A-Za-z][)\]]|(?<![A-Za-z\d\\_^.°])[A-J](?![A-Za-z\d'_^]|-[A-Za-z]))"
+# Outside brackets, and unless it labels the whole text, only a capital up to J is taken for an option.
+_LETTER = (
+    r"(?:(?<![A-Za-z\d])[(\[][A-Za-z][)\]]|^[A-Za-z](?=[.:)] )"
+    r"|(?<![A-Za-z\d\\_^.°])[A-J](?![A-Za-z\d'_^]|-[A-Za-z]))"
+)
 _LETTERS = re.compile(rf"(?!I (?!is|and|or)[a-z]){_LETTER}(?:{_JOINT}(?![AI] (?!is|are|and|or)[a-z]){_LETTER})*+")
 # Nothing in its spelling tells a species or a person's initials from an option with its text.
 _SPECIES = (
     "coli|elegans|difficile|diff|albicans|auris|pylori|subtilis|cereus|anthracis|botulinum|tetani|perfringens|jejuni|"
     "trachomatis|thaliana|melanogaster|rerio|sapiens|erectus|histolytica|faecium|fumigatus|niger|pertussis|aegypti|"
-    "neoformans|burgdorferi|lamblia|[a-z]+(?:ensis|iae|zae|[ai]lis|nii)"
+    "neoformans|burgdorferi|lamblia|aureus|[a-z]+(?:ensis|iae|zae|[ai]lis|nii)"
 )
 _ABBREVIATION = re.compile(rf"\. ?(?:(?:{_SPECIES})\b|[A-Z]\. ?[A-Z][a-z])|\.[A-Z](?![A-Za-z])(?:\.|$)")
 _LABEL_END = re.compile(r"[.:)](?= ?\S)|, ?(?![A-Z]\b)\S| - | ?\((?![a-z]\))")
@@ -41,7 +45,7 @@ _IS_CHOSEN = re.compile(
     r"\)? ?(?:(?:is|are|seems) (?:also |equally )?(?:the )?(?:correct|right|true|best|answer|possible|plausible)"
     r"|(?:could|might|may) (?:also )?(?:be|work)|(?:also )?(?:works|fits)|(?:选?项)?[是也]?(?:正确|对|可能))"
 )
-_CONTEXT = 30
+_CONTEXT, _MAX_CHARACTERS = 30, 20_000
 
 
 def only_letters(text: str) -> frozenset[str]:
@@ -74,6 +78,8 @@ def chosen_letters(text: str) -> frozenset[str]:
 
 
 def _chosen(text: str, is_stated: bool) -> frozenset[str]:
+    if len(text) > _MAX_CHARACTERS:
+        return frozenset()
     first = (split_sentences(text) or [""])[0]
     if letters := only_letters(text) or joined_letters(text):
         return letters

@@ -149,7 +149,7 @@ def stated_quantities(text: str) -> list[Quantity]:
 
 def whole_formula(text: str) -> Quantity | None:
     """Returns a text without words as one quantity, if only math-verify can read it, such as `\\log_2 32`."""
-    commands = r"\||\\(?:log|ln|exp|arc[a-z]+|[lr](?:floor|ceil|vert)|sum|prod|int|lim|max|min|gcd)(?![a-z])"
+    commands = r"\||\be\^|\\(?:log|ln|exp|arc[a-z]+|[lr](?:floor|ceil|vert)|sum|prod|int|lim|max|min|gcd)(?![a-z])"
     is_formula = has(commands, text) and not count_words(text) and not has(r"[;=]|\\approx", text)
     return Quantity(as_latex(text), "", 1, "", 0, len(text)) if is_formula else None
 

@@ -250,7 +250,7 @@ def _items(text: str, depth: int) -> Items | None:
 def _expression(text: str) -> Expression | None:
     formula = re.sub(r"\\(?:begin|end)\{\w+\}", r"\\begin", text)
     names_a_figure = re.fullmatch(r"\\(?:angle|triangle|overline|odot) ?\{?\w{1,4}\}?", formula)
-    words = re.findall(rf"(?<![\\\w])(?!(?:{FUNCTIONS})\b)[A-Za-z]{{3,}}|[^\x00-\x7f√°\u03b1-\u03c9]", formula)
+    words = re.findall(rf"(?<![\\\w{{])(?!(?:{FUNCTIONS})\b)[A-Za-z]{{3,}}|[^\x00-\x7f√°\u03b1-\u03c9]", formula)
     has_operator = re.search(rf"\\[A-Za-z]|[\^=<>√|]|\d!|[\w)] ?[+*] ?[\w(]|\b(?:{FUNCTIONS}) ?\(", formula)
     # Without an operator, only a term such as `2x` or `x/2 - 1` is one. A digit after a letter makes a code.
     is_term = re.fullmatch(r"[-a-z\u03b1-\u03c9\d./() ]+", formula) and not re.search(r"[a-z]\d|^[a-z. ]{2,}$", formula)

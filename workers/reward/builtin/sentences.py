@@ -14,19 +14,20 @@ HEDGE = rf"(?:{OR}|\b(?:maybe|perhaps|possibl[ey]|alternative(?:ly)?|could|might
 _CORRECTION = (
     r"\b(?:wait|actually|sorry|oops|mistake|correction|wrong|instead|final(?:ly)?|no|re-?check\w*)\b|不对|更正|最终"
 )
-_CONCLUSION = r"(?:^|(?<=[,.;\n])) ?(?:(?:and )?(?:so|therefore|thus|hence)\b|所以|因此|故|综上),? ?"
+_CONCLUSION = r"(?:^|(?<=[,.;\n])) ?(?:(?:and )?(?:so|therefore|thus|hence|in total(?=,))\b|所以|因此|故|综上),? ?"
 
 _NEGATION = (
-    r"(?:\b(?:not|never|cannot|neither|nor|except|than|instead of|rules? out|eliminate|exclude|whether|anything but)"
-    r"|n't|\\neq?|!=)(?![a-z])|不是|不等于|不为|不选|不可能是|没有|并非|排除"
+    r"(?:\b(?:not|never|cannot|neither|nor|except|(?:rather|better|other) than|instead of|rules? out|eliminate|exclude"
+    r"|whether|anything but)|n't|\\neq?|!=)(?![a-z])|不是|不等于|不为|不选|不可能是|没有|并非|排除"
 )
+# What may stand between a negation and what it denies. "The one that is not correct is B" denies no B.
 _FILLER = (
-    r"be|an?|the|options?|choices?|equals?|to|exactly|think|believe|sure|say|that|it|it's|is|are|there|answer|correct|"
-    r"have|contain|show|see|choose|pick|really|possibly|选项"
+    r"be|an?|the|options?|choices?|equals?|to|exactly|think|believe|sure|say|that|have|contain|show|see|choose|pick|"
+    r"really|possibly|it's|it is|there (?:is|are)|the (?:correct )?answer is|选项"
 )
 _NEGATED = re.compile(rf"(?:{_NEGATION})(?: ?(?:{_FILLER})){{0,6}}[ (]*$", re.IGNORECASE)
 _DENIED = re.compile(
-    r"\)? ?(?:(?:(?:is|are|would be) (?:clearly |also )?|[-:(] ?)(?:wrong|incorrect|false|impossible|ruled out)"
+    r"\)? ?(?:(?:(?:is|are|would be) (?:clearly |also )?|[-:(] ?)(?:wrong|incorrect|(?<=is )false|impossible|ruled out)"
     r"|(?:is|are)(?: not|n't) (?:correct|right|true|it|possible|the (?:\w+ )?(?:answer|option|choice))"
     r"|can(?:not|'t) be|[?;] no(?:$|[,.;])|(?:选?项)?是?(?:错|不对|不正确|不是答案))",
     re.IGNORECASE,
@@ -71,9 +72,9 @@ def is_denied(text: str, start: int, end: int) -> bool:
 
 def offers_alternative(between: str) -> bool:
     """Returns whether the words between two answers offer both, and do not lead from the first to the second."""
-    if has(_CORRECTION, between) or has(_CONCLUSION, between):
+    if has(rf"{_CORRECTION}|{_CONCLUSION}|\b(?:step|then|total)\b", between):
         return False
-    return count_words(between) <= 1 or has(HEDGE, between[-_CONTEXT:])
+    return count_words(between) <= 1 or has(rf"{HEDGE}|\bif\b", between[-_CONTEXT:])
 
 
 def after_lead_in(text: str) -> str | None:

@@ -19,9 +19,8 @@ _PLACE = r"^ ?(?:(?:located|made|called|named|probably|likely|clearly) )?(?:(?:i
 def normalize(text: str) -> str:
     """Returns the text without case, accents, spaces, punctuation and articles. Signs that tell values apart stay."""
     text = re.sub(r"(?i)^(?:\\(?:angle|triangle|overline|odot)|angle |triangle )(?= ?\{?[A-Z]{1,3}\}?$)", "", text)
-    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", with_digits(text).casefold())).replace(
-        "&", " and "
-    )
+    text = with_digits(text).casefold().replace("&", " and ").replace("\\times", "x")
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text))
     text = re.sub(r"^(?:an?|the) (?=\w\w)|(?<= )the ", "", text.strip())
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|\b0(?=\d:\d\d)", "", text)
     # A separator between digits stays, since 1-23 is not 12-3. So does a sign, as in `C++`, `B-` and `-5`.

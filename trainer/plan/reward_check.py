@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 from conf.errors import ConfigError, ResourceUnavailable, RunFailure
@@ -19,12 +20,15 @@ from trainer.rewards.requests import run_settings
 from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
+from workers.reward.builtin import BUILT_IN
+from workers.reward.sandbox import Sandbox
 from workers.reward.scorer import gpu_advice
 from workers.reward.worker import RewardWorker
 
 log = logging.getLogger(__name__)
 
 ROWS_PER_FILE = 3
+_A_DAY_S = 86_400.0
 
 
 def check_rewards(preflight: Preflight) -> list[RowKind]:
@@ -34,13 +38,18 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
     machines may have.
     """
     checks, what = preflight.checks, "The rewards' scores"
-    if not (preflight.rewards and preflight.rows and any(map(len, preflight.rows))):
-        checks.unchecked[what] = "They need the rewards and some rows."
+    needs_rows = "They need the rewards and some rows."
+    if not preflight.rewards:
+        checks.unchecked[what] = needs_rows
     elif preflight.config.reward.sees_devices:
         checks.unchecked[what] = "They are given accelerators."
     else:
         try:
-            return _run_rewards(preflight)
+            if preflight.rows and any(map(len, preflight.rows)):
+                return _run_rewards(preflight)
+            checks.unchecked[what] = needs_rows
+            if any(spec.path or spec.name not in BUILT_IN for spec in preflight.rewards):
+                Sandbox(preflight.config.reward, settings=None).close()  # This checks the imports and the signatures.
         except (ConfigError, RunFailure) as error:
             _record_failure(preflight, what, str(error), isinstance(error, ResourceUnavailable))
     return []
@@ -64,6 +73,8 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
         return []
     columns = frozenset(training.columns | validation.columns)
     settings = run_settings(config, total_steps(config, len(training)), columns, encoder.control_token_ids)
+    if reward.timeout_s is None and config.trainer.executor != "inline":
+        reward = replace(reward, timeout_s=_A_DAY_S)  # With a time limit, the driver does not import the rewards.
     worker = RewardWorker(cast(WorkerProcess, None), reward, settings, encoder.tokenizer.backend_tokenizer)
     trials = RewardTrials(worker, specs, encoder)
     try:

@@ -20,7 +20,7 @@ from trainer.rewards.requests import run_settings
 from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
-from workers.reward.builtin import BUILT_IN
+from workers.reward.builtin import BUILT_IN, UNKNOWN_SOURCE
 from workers.reward.sandbox import Sandbox
 from workers.reward.scorer import gpu_advice
 from workers.reward.worker import RewardWorker
@@ -86,7 +86,11 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
     all_trials = [trial for kind in kinds for trial in kind.all_trials]
     for spec in specs:
         results = [result for trial in all_trials for result in trial.results.get(spec.label, ())]
-        if results and all(result.failure for result in results):
+        # A source without a scorer would otherwise train on the fallback score beside the other sources.
+        unknown_sources = [result.message for result in results if UNKNOWN_SOURCE in result.message]
+        if unknown_sources:
+            preflight.checks.problems.append(unknown_sources[0][unknown_sources[0].rindex(UNKNOWN_SOURCE) :].strip())
+        elif results and all(result.failure for result in results):
             cause = results[0].message.strip().splitlines()[-1]
             problem = (
                 f"The reward {spec.label} failed on all {len(results)} responses that were tried: {cause}. "

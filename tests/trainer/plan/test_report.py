@@ -8,7 +8,7 @@ import pytest
 
 from conf.errors import ConfigError
 from tests.support.plans import NO_DATA
-from tests.support.reading import checked_job, lengths_of
+from tests.support.reading import checked_job, lengths_of, write_json_lines
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
 
 REWARD = "reward.custom_reward_function.path"
@@ -53,6 +53,13 @@ def test_each_reward_is_tried(plan, on_cpu, tmp_path, body, status, expected):
     (tmp_path / "mine.py").write_text(f"def compute_score(data_source, solution_str, ground_truth, extra_info): {body}")
     result = plan({**on_cpu, REWARD: tmp_path / "mine.py"})
     assert result.status == status and expected in result.out + result.err
+
+
+def test_one_data_source_without_a_scorer_is_refused(plan, on_cpu, tmp_path):
+    rows = [{"problem": "2 + 5?", "answer": "7", "data_source": source} for source in ("openai/gsm8k", "mine")]
+    file = write_json_lines(tmp_path / "mixed.jsonl", rows * 4)
+    result = plan({**on_cpu, "data.train_files": file, REWARD: None, "reward.functions": "data_source"})
+    assert result.status == 2 and "There is no reward for the data_source 'mine'. Name one" in result.out + result.err
 
 
 @slow

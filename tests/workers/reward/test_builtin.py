@@ -144,7 +144,13 @@ def test_ui_action(response, answer, columns, right):
 
 @pytest.mark.parametrize(
     ("answer", "columns"),
-    [("click(box='left')", {}), ("click", {"bbox": "10 10 20 20"}), ({"action": "click", "bbox": {"x1": 1}}, {})],
+    [
+        ("click(box='left')", {}),
+        ("click [10, 20, 30]", {}),
+        ({"action": "click", "x": 1, "y": 2, "width": 9}, {}),
+        ("click", {"bbox": "10 10 20 20"}),
+        ({"action": "click", "bbox": {"x1": 1}}, {}),
+    ],
 )
 def test_a_target_that_cannot_be_read_rewards_no_click(answer, columns):
     with pytest.raises(ValueError, match="Cannot read the target box"):

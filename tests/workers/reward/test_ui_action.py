@@ -105,6 +105,10 @@ def test_every_spelling_of_a_click_is_graded_by_its_point(spelling):
         ("open_app(app_name='Maps')", [tool_call(action="open", text="maps")], ["open_app(app_name='Mail')"]),
         (tool_call(action="terminate", status="success"), ["terminate(status='success')"], ["terminate('failure')"]),
         ("finished(content='It is done.')", ["finished()"], ["wait()"]),
+        ("click(5)", ["click [5]", "click(index=5)"], ["click(7)"]),
+        ("type [10, 20, 30, 40]", ["type(15, 25)", "type(15, 25, 'hi')"], ["type(50, 50)", "type('15, 25')"]),
+        ("type('1,000')", ["type 1,000"], ["type 2,000"]),
+        ({"action": "click", "rect": [10, 20, 30, 40]}, ["click(15, 25)"], ["click(50, 50)"]),
         ("zoom(in)", ["zoom(in)"], ["zoom(out)", "pinch(in)"]),
         (
             BOX,

@@ -25,6 +25,8 @@ BUILT_IN = {
     "repetition": "lengths.Repetition",
     "soft_overlong": "lengths.SoftOverlong",
 }
+# The start of the error that `data_source` raises, which the plan makes a refusal.
+UNKNOWN_SOURCE = "There is no reward for the data_source"
 
 
 def load_built_in(name: str) -> Callable[..., Any]:

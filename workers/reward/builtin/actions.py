@@ -27,6 +27,8 @@ _SYNONYMS = {
     "finish": "finished complete done terminate stop",
 }
 _KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in (kind, *names.split())}
+_POINTING = ("click", "doubleclick", "rightclick", "middleclick", "longpress", "move", "drag")
+_TYPING = ("type", "key", "open", "answer")
 _BUTTON = re.compile(r"(?:press|navigate|go|keyboard)?(back|home|enter|recent)")
 _DIRECTION = re.compile(r"(?<![a-z])(?:up|down|left|right)(?=wards?\b|\b)", re.IGNORECASE)
 _KEY_NAMES = {"control": "ctrl", "return": "enter", "escape": "esc", "command": "cmd", "del": "delete"}
@@ -41,7 +43,11 @@ _CALL = re.compile(rf"(?P<name>{_VERB})(?P<arguments> ?(?=\(){_BRACKETED})|{_STR
 _OBJECT = re.compile(rf"\{{(?:{_STRING}|[^{{}}]|\{{(?:{_STRING}|[^{{}}]|\{{[^{{}}]*+\}})*+\}})*+\}}")
 _NUMBER = re.compile(r"(?<![\w.])-?\d{1,9}(?:\.\d{1,20})?(?!\d|[a-oq-z])")
 _NAME_KEYS = ("action", "action_type", "name", "type", "function")
-_TEXT_KEYS = ("text", "content", "input_text", "value", "message", "keys", "key", "button", "app_name", "app", "status")
+_TEXT_KEYS = (
+    *("direction", "text", "content", "input_text", "value", "message"),
+    *("keys", "key", "button", "app_name", "app", "status"),
+)
+_COORDINATES = re.compile(r"[(\[]?-?[\d.]+(?:(?:, ?-?[\d.]+){3}|, -?[\d.]+|,(?!\d{3}$)-?[\d.]+)[)\]]?")
 _PLACE_KEY = re.compile(r"box|point|coord|pos|loc|element|target|^(?:start|end|from|to)|^[xy][12]?$")
 
 
@@ -89,7 +95,7 @@ def normalize_argument(kind: str, text: str) -> str:
         return "+".join(_KEY_NAMES.get(key, key) for key in re.findall(r"""[^\s+,'"\[\]]+""", text)) or text
     if kind == "finish":
         return text if text in ("success", "failure") else ""
-    return "" if "click" in kind or kind in ("longpress", "move", "drag", "wait") else text
+    return "" if kind in (*_POINTING, "wait") else text
 
 
 def _as_json(value: object) -> object:
@@ -165,29 +171,42 @@ def _action(name: str, keywords: dict[str, str], positional: str) -> Action:
     if kind == "click":
         variant = "double" if keywords.get("clicks") == "2" else keywords.get("button", "")
         kind = _KINDS.get(f"{variant}click", kind)
-
-    strings, unquoted = list(map(_unquote, re.findall(_STRING, positional))), re.sub(_STRING, "", positional)
-    takes_text = kind in ("type", "key", "open", "answer")
-    # The digits of `type(10, 20)` or `type 555 1234` are text, and those of `type(10, 20, "hi")` a point.
-    bare_text = re.sub(r"^\[(.*)\]$", r"\1", positional) if kind in _SYNONYMS or not has(r"\d", positional) else ""
-    keys = ("direction", *_TEXT_KEYS) if kind in ("scroll", "swipe") else _TEXT_KEYS
-    given = (
-        normalize_argument(kind, text) for text in (*map(keywords.get, keys), " ".join(strings) or bare_text) if text
-    )
-    argument = next(filter(None, given), "")
-
-    fields = [(key, value) for key, value in sorted(keywords.items(), key=_x_first) if _PLACE_KEY.search(key)]
-    sources = [value for _, value in fields if re.fullmatch(r"[-\d\s.,;()\[\]]+", value)]
-    if not sources and not (takes_text and not strings):
-        sources = [unquoted if takes_text or _NUMBER.search(unquoted) else positional]
-    action = _with_places(Action(kind, argument=argument), sources)
+    argument = _argument(kind, keywords, positional)
     if kind == "scroll" and not argument:
-        amounts = [keywords[key] for key in ("pixels", "clicks", "amount") if key in keywords] or [unquoted]
-        if (numbers := _NUMBER.findall(amounts[0])) and len(numbers) != 2:  # pyautogui scrolls up by a positive amount.
-            sides = ("right", "left") if word == "hscroll" else ("up", "down")
-            action = replace(action, argument=sides[float(numbers[0]) < 0])
-    is_unread = not action.places and any("box" in key and value not in ("None", "null", "[]") for key, value in fields)
-    return replace(action, has_unread_place=is_unread and not any("-" in source for source in sources))
+        argument = _scroll_direction(word, keywords, positional)
+    return _with_places(Action(kind, argument=argument), keywords, positional)
+
+
+def _argument(kind: str, keywords: dict[str, str], positional: str) -> str:
+    """Returns the action's text, keys or direction, or the number of the element that it points at."""
+    if kind in _POINTING:
+        return next(
+            filter(str.isdigit, (keywords.get("index", ""), keywords.get("id", ""), positional.strip("[]"))), ""
+        )
+    bare = "" if _COORDINATES.fullmatch(positional) else re.sub(r"^\[(.*)\]$", r"\1", positional)
+    texts = [*map(keywords.get, _TEXT_KEYS), " ".join(map(_unquote, re.findall(_STRING, positional))) or bare]
+    return next(filter(None, (normalize_argument(kind, text) for text in texts if text)), "")
+
+
+def _scroll_direction(word: str, keywords: dict[str, str], positional: str) -> str:
+    """Returns the direction of a scroll by an amount. As in pyautogui, a positive one is up, or right."""
+    numbers = _NUMBER.findall(next(filter(None, map(keywords.get, ("pixels", "clicks", "amount"))), positional))
+    sides = ("right", "left") if word == "hscroll" else ("up", "down")
+    return sides[float(numbers[0]) < 0] if len(numbers) in (1, 3) else ""
+
+
+def _place_numbers(kind: str, keywords: dict[str, str], positional: str) -> list[tuple[float, ...]]:
+    """Returns the numbers of each argument that holds coordinates."""
+    numeric = {key: value for key, value in keywords.items() if re.fullmatch(r"[-\d\s.,;()\[\]]+", value)}
+    fields = [(key, value) for key, value in numeric.items() if _PLACE_KEY.search(key)]
+    fields = fields or [(key, value) for key, value in numeric.items() if "," in value and key not in _TEXT_KEYS]
+    sources = [value for _, value in sorted(fields, key=_x_first)]
+    unquoted = re.sub(_STRING, "", positional).strip(", ")
+    if not sources and kind in _TYPING:  # The digits of `type("10, 20")` and `type 555 1234` are text.
+        sources = [unquoted] if _COORDINATES.fullmatch(unquoted) else []
+    elif not sources:
+        sources = [unquoted if _NUMBER.search(unquoted) else positional]
+    return [tuple(map(float, _NUMBER.findall(source))) for source in sources]
 
 
 def _x_first(keyword: tuple[str, str]) -> tuple[bool, bool]:
@@ -196,9 +215,9 @@ def _x_first(keyword: tuple[str, str]) -> tuple[bool, bool]:
     return bool(re.search(r"^(?:end|to)|2$|lift", key)), bool(re.search(r"(?:^|_)y\d?$", key))
 
 
-def _with_places(action: Action, sources: list[str]) -> Action:
-    """Adds the points or boxes whose numbers the texts hold. A swipe's two points give its direction."""
-    groups = [tuple(map(float, _NUMBER.findall(source))) for source in sources]
+def _with_places(action: Action, keywords: dict[str, str], positional: str) -> Action:
+    """Adds the points or boxes in an action's arguments. A swipe's two points give its direction."""
+    groups = _place_numbers(action.kind, keywords, positional)
     numbers = sum(groups, ())
     if len(groups) > 1 and all(len(group) in (2, 4) for group in groups):
         # A row may give both an element's box and a point in it.
@@ -207,6 +226,9 @@ def _with_places(action: Action, sources: list[str]) -> Action:
         places = [numbers[:2], numbers[2:]]
     else:
         places = [numbers] if len(numbers) in (2, 4) else []
+    names_a_box = any("box" in key and value not in ("None", "null", "[]") for key, value in keywords.items())
+    if "width" in keywords or (not places and (names_a_box or (action.kind in _POINTING and len(numbers) > 1))):
+        return replace(action, has_unread_place=True)
     places = [place for place in places if max(place) >= 0]  # GUI-R1 writes [-100, -100] for no point.
     if action.kind in ("swipe", "scroll") and len(places) == 2:
         across, down = (places[1][axis] - places[0][axis] for axis in (0, 1))

@@ -235,7 +235,7 @@ def _number(text: str) -> Reference | None:
     if re.fullmatch(r"[(\[][^()]*,[^()]*[)\]]", text):  # The comma of `(100,200)` marks no thousands.
         return None
     quantity = quantities.whole_quantity(text)
-    return quantity and Number(text, quantity)
+    return Number(text, quantity) if quantity else None
 
 
 def _items(text: str, depth: int) -> Items | None:

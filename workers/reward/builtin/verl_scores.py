@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
-from workers.reward.builtin import formats, maths
+from workers.reward.builtin import UNKNOWN_SOURCE, formats, maths
 from workers.reward.builtin.extraction import BOX, last_answer_block, last_box, without_thinking
 
 _TAIL = 300  # verl reads only so many characters at the end of a GSM8K or DAPO response.
@@ -270,7 +270,7 @@ def _module_for(data_source: str) -> str:
             return module
     known = ", ".join(name for names in _SOURCES.values() for name in names)
     raise NotImplementedError(
-        f"There is no reward for the data_source {data_source!r}. Name one in reward.functions, such as math, "
+        f"{UNKNOWN_SOURCE} {data_source!r}. Name one in reward.functions, such as math, "
         f"or give the rows one of these sources: {known}."
     )
 

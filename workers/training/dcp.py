@@ -67,7 +67,7 @@ class Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:
             # `torch.save` would compute a slower checksum of its own, which `torch.load` never checks.
-            with serialization.patch("save.compute_crc32", False):
+            with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
                 return super().write_data(plan, planner)
         except RuntimeError as error:  # On a full disk, `torch.save` goes on to complain of its position in the file.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None

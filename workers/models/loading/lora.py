@@ -96,16 +96,18 @@ class Adapters:
 
     def _open(self, folder: Path) -> None:
         """Opens a stored adapter, and refuses one that is not plain LoRA."""
-        key = f"{self.key}.lora_adapter_path"
+        key, file = f"{self.key}.lora_adapter_path", folder / "adapter_config.json"
         refuse_training_checkpoint(folder, key, part="adapter")
         try:
             self.stored = StoredWeights([folder / ADAPTER_FILE], self.family, ADAPTER_PREFIX)
-            settings: Any = peft.PeftConfig.from_peft_type(**read_json(folder / "adapter_config.json"))
+            settings: Any = peft.PeftConfig.from_peft_type(**read_json(file))
         except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
             error_type = ConfigError if folder.exists() else ResourceUnavailable
             raise error_type(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
         if not isinstance(settings, peft.LoraConfig):
             raise ConfigError(f"{folder} is not a LoRA adapter. Merge it into the model, and remove {key}.")
+        if not isinstance(settings.r, int) or not isinstance(settings.lora_alpha, int | float):
+            raise ConfigError(f"Cannot read {file}: r must be a whole number, and lora_alpha a number.")
         extras = [name for name in _UNSUPPORTED if getattr(settings, name, None)]
         extras += ["bias"] * (settings.bias != "none")
         extras += ["init_lora_weights"] * (settings.init_lora_weights not in (True, False, "gaussian"))

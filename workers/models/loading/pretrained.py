@@ -106,12 +106,15 @@ class PretrainedCheckpoint(ModelFolder):
     def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
         super().__init__(path, key)
         self.family: Family = read_family(self.configs["config.json"], self.folder / "config.json", path, key)
+        if not all(isinstance(token, int) for token in self.stop_tokens):
+            file = self.folder / "generation_config.json"
+            raise ConfigError(f"Cannot read {file}: eos_token_id is not token ids. Write whole numbers.")
 
     def load_processor(self, min_pixels: int | None, max_pixels: int | None) -> Any:
         """Loads the processor, and sets the limits on an image's size in it."""
         try:
             processor = self.family.load_processor(readable_folder(self.folder))
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, TypeError, ImportError) as error:
             raise ConfigError(f"Cannot load the processor of {self.path}: {error}") from None
         if not hasattr(processor, "image_processor"):
             raise ConfigError(f"{self.path} has no image processor. Save the base model's processor into that folder.")
@@ -125,8 +128,11 @@ class PretrainedCheckpoint(ModelFolder):
             return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
 
         # Initializing meta weights does nothing, and would take four fifths of the time.
-        with register_module_parameter_registration_hook(to_meta), no_init_weights():
-            model = self.family.build_model()
+        try:
+            with register_module_parameter_registration_hook(to_meta), no_init_weights():
+                model = self.family.build_model()
+        except (KeyError, ValueError, TypeError) as error:
+            raise ConfigError(f"Cannot build {self.path}: {error!r}. Correct its config.json.") from None
         model.tie_weights()
         return model
 

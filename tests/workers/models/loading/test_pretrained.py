@@ -47,6 +47,12 @@ def test_a_quantised_model(refused, copy):
     assert "quantised" in refused({f"{MODEL}.path": copy})
 
 
+def test_a_config_from_which_no_model_can_be_built(refused, copy):
+    file = copy / "config.json"
+    file.write_text(file.read_text().replace('"silu"', '"SiLU"'))
+    assert "KeyError('SiLU'). Correct its config.json" in refused({f"{MODEL}.path": copy})
+
+
 def test_a_missing_folder(refused, tmp_path):
     assert f"There is no folder {tmp_path}/nowhere" in refused({f"{MODEL}.path": tmp_path / "nowhere"})
 

@@ -13,6 +13,7 @@ from trainer.data.errors import BadRow
 
 MAX_ROW_BYTES = 64 * 2**20
 TOO_LARGE = f"is over the limit of {MAX_ROW_BYTES // 2**20} MiB; give its images as paths"
+_JSON_TYPE = "arrow.json"
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,26 @@ class Shard:
         """Returns the record at `index` as a dictionary, and raises BadRow if it is too large or malformed."""
         number = bisect.bisect_right(self._starts, index) - 1
         batch, index = self.batches[number], index - self._starts[number]
-        record = _arrow_record(batch.slice(index, 1)) if self.kind == "arrow" else self._text_record(batch, index)
+        record = self._arrow_record(batch.slice(index, 1)) if self.kind == "arrow" else self._text_record(batch, index)
         return {_media_column(name): cell for name, cell in record.items()} if self.is_metadata else record
+
+    @functools.cached_property
+    def _json_columns(self) -> list[Any]:
+        return [column for column in self.batches[0].schema if _JSON_TYPE in str(column.type)]
+
+    def _arrow_record(self, row: Any) -> dict[str, Any]:
+        if row.nbytes > MAX_ROW_BYTES:
+            raise BadRow(f"it {TOO_LARGE}")
+        try:
+            record = row.to_pylist(maps_as_pydicts="lossy")[0]
+            for column in self._json_columns:
+                record[column.name] = _decode_json(record[column.name], column.type)
+                check_depth([record[column.name]])
+        except RecursionError:
+            raise BadRow(TOO_DEEP) from None
+        except (ValueError, OverflowError, TypeError) as error:
+            raise BadRow(f"a cell cannot be read ({error})") from None
+        return record
 
     def _text_record(self, batch: Any, index: int) -> dict[str, Any]:
         def bad_row(problem: str) -> BadRow:
@@ -93,13 +112,15 @@ class Source:
         return self.shards[number], index - self._starts[number]
 
 
-def _arrow_record(row: Any) -> dict[str, Any]:
-    if row.nbytes > MAX_ROW_BYTES:
-        raise BadRow(f"it {TOO_LARGE}")
-    try:
-        return row.to_pylist(maps_as_pydicts="lossy")[0]
-    except (ValueError, OverflowError, TypeError) as error:
-        raise BadRow(f"a cell cannot be read ({error})") from None
+def _decode_json(cell: Any, arrow_type: Any) -> Any:
+    """Parses the parts of a cell that have Arrow's JSON type, which `datasets` uses for values of mixed types."""
+    if isinstance(cell, str) and getattr(arrow_type, "extension_name", None) == _JSON_TYPE:
+        return json.loads(cell)
+    if isinstance(cell, list) and hasattr(arrow_type, "value_type"):
+        return [_decode_json(item, arrow_type.value_type) for item in cell]
+    if isinstance(cell, dict) and hasattr(arrow_type, "fields"):
+        return {member.name: _decode_json(cell[member.name], member.type) for member in arrow_type.fields}
+    return cell
 
 
 def _label_name(label: Any, names: list[str]) -> Any:

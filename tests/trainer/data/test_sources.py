@@ -107,6 +107,21 @@ def test_parquet_with_unusual_columns_and_empty_row_groups(tmp_path):
     assert (columns["tags"], columns["id"]) == ({"a": 1}, uuid.UUID(int=5))
 
 
+def test_values_of_mixed_types_that_datasets_stored_as_json(tmp_path):
+    mixed = datasets.Json()
+    message = {"role": datasets.Value("string"), "content": mixed}
+    records = [
+        {"prompt": [{"role": "user", "content": content}], "answer": answer}
+        for content, answer in (("Q", "seven"), ([{"type": "text", "text": "Q"}], 7))
+    ]
+    rows = datasets.Dataset.from_list(records, datasets.Features(prompt=datasets.List(message), answer=mixed))
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows.save_to_disk(tmp_path / "saved")
+    for entry in ("rows.parquet", "saved"):
+        read = [(row.messages, row.answer) for row in read_rows(tmp_path / entry)]
+        assert read == [([("user", "Q")], "seven"), ([("user", "Q")], 7)]
+
+
 def test_folders_that_datasets_saved(tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
     rows.save_to_disk(tmp_path / "one", num_shards=2)

@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from jinja2 import TemplateError
-
 from conf.errors import ConfigError
 
 _PLACEHOLDER = re.compile("<(?:image|video)>")
@@ -22,7 +20,7 @@ class ChatEncoder:
         for self._takes_parts in (False, True):  # Some templates take a message as a string, and some only as parts.
             try:
                 text = self._render([("user", _QUESTION), ("assistant", _REPLY)])
-            except (TemplateError, TypeError):
+            except Exception:  # A template is a program, and may raise anything.
                 continue
             if _QUESTION in text and _REPLY in text:
                 self._closing = text.rpartition(_REPLY)[2]  # The template writes this after a reply.

@@ -59,6 +59,8 @@ def cut_short(folder):
         (lambda folder: write_llama(folder, num_labels=3), {}, "has 3 labels"),
         (lambda folder: change_json(folder / "config.json", auto_map={"AutoModel": "a.B"}), {}, "code of its own"),
         (lambda folder: change_json(folder / "config.json", model_type="unheard_of"), {}, "that Transformers has"),
+        (lambda folder: change_json(folder / "config.json", hidden_size="wide"), {}, "Cannot read the config"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), {}, "Cannot load the tokenizer"),
         (without_template, {}, "has no chat template"),
         (without_system_role, {"data.system_prompt": "Be brief."}, "System role not supported"),
         (cut_short, {}, "Cannot read the weights"),

@@ -8,6 +8,7 @@ import transformers
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tests.support import scores
+from tests.support.processes import workers_of
 from tests.support.reward_models import (
     RM,
     change_json,
@@ -18,7 +19,7 @@ from tests.support.reward_models import (
     write_llama,
     write_vlm,
 )
-from tests.support.runs import MODEL, RANKS, ROLLOUT, read_lines
+from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command, read_lines
 from tests.support.samples import RECORDS, record, write_records
 from workers.models.families.any_model import Classifier
 from workers.models.value_model import ValueModel
@@ -131,7 +132,8 @@ def test_it_is_weighed_and_routed_beside_a_rule_in_training_and_validation(train
     file = write_records(tmp_path / "rows.parquet", records)
     changes = {"reward.functions": f"[{scores.__file__}:compute_score,reward_model]", "reward.weights": "[1,0.5]"}
     changes |= {"reward.routes.reward_model.data_source": "open", "data.train_files": file, "data.val_files": file}
-    run = train(enabled(vlm) | changes | {"trainer.validation_data_dir": tmp_path / "val"})
+    # Two of the validation batches have nothing for the model.
+    run = train(enabled(vlm) | changes | {"trainer.validation_data_dir": tmp_path / "val", "data.val_batch_size": 1})
     for lines in (run.rollouts(), read_lines(tmp_path / "val/0.jsonl")):
         rule = [scores.compute_score(line["output"]) for line in lines]
         model = grouped_scores(vlm, records, lines)
@@ -159,6 +161,18 @@ def test_placements_and_algorithms(train, request, kind, changes):
     lines = run.rollouts(1) + run.rollouts(2)
     plain = grouped_scores(folder, RECORDS, lines) if kind == "vlm" else text_scores(folder, RECORDS, lines)
     assert_scores(lines, plain)
+
+
+@exhaustive
+def test_a_pool_of_its_own_under_ray(one_step, vlm, tmp_path):
+    settings = {"device": "cpu", **one_step, **enabled(vlm), **OWN_POOL, "reward.num_workers": 1}
+    settings |= {"trainer.default_local_dir": tmp_path, "trainer.rollout_data_dir": tmp_path / "rollouts"}
+    result = command(*as_arguments(settings))
+    assert result.returncode == 0, result.stderr
+    lines = Run(tmp_path).rollouts()
+    assert_scores(lines, grouped_scores(vlm, RECORDS, lines))
+    pids = [{own["pid"] for own in workers_of(tmp_path) if own["role"] == role} for role in ("actor", "reward_model")]
+    assert (len(pids[0]), len(pids[1] - pids[0])) == (1, 2)
 
 
 @slow

@@ -31,7 +31,7 @@ class AnyModel:
         self.folder, self.path = folder, path
         try:
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # Each config class validates its values with errors of its own.
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
                 f"Cannot read the config of {path}: {cause} Set {key} to a checkpoint of a model that Transformers has."
@@ -89,7 +89,7 @@ class AnyModel:
             tokenizer = load_tokenizer(str(self.folder))
             if self.has_vision and not tokenizer.chat_template:
                 tokenizer.chat_template = transformers.AutoProcessor.from_pretrained(self.folder).chat_template
-        except (OSError, ValueError, ImportError) as error:
+        except Exception as error:  # The `tokenizers` library raises plain exceptions.
             raise ConfigError(f"Cannot load the tokenizer of {self.path}: {error}") from None
         if not tokenizer.chat_template:
             raise ConfigError(

@@ -238,7 +238,7 @@ def test_the_template_that_trained_is_saved_and_exported(train, checkpoint, tmp_
     own = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": chatml()}
     for name in ("tokenizer_config.json", "chat_template.json"):
         (folder / name).write_text(json.dumps(own))
-    source = published("qwen3_vl") + "{# a, b = [c] #}{{ '<think>\\n' if enable_thinking else \"好 \\\\\" }}{{ 5 }}"
+    source = published("qwen3_vl") + "{# a, b = [c] #}{{ '<think>\\n' if enable_thinking else \"好 \\\\\" }}${{ 5 }}"
     settings = {f"{MODEL}.path": folder, CUSTOM: source, f"+{KEYWORDS}.enable_thinking": True}
     run = train({**settings, "data.response_prefix": "So", "trainer.save_freq": 1})
     assert export.main([str(run.folder / "global_step_1"), str(tmp_path / "out")]) == 0
@@ -249,7 +249,7 @@ def test_the_template_that_trained_is_saved_and_exported(train, checkpoint, tmp_
     processor.chat_template = "{% set enable_thinking = true %}" + source + "So"
     for line in run.rollouts():
         assert line["prompt_ids"] == plain_inputs(processor, RECORDS[line["row"]])["input_ids"][0].tolist()
-        assert line["input"].endswith("assistant\n<think>\n5So") and len(line["response_ids"]) <= 8
+        assert line["input"].endswith("assistant\n<think>\n$5So") and len(line["response_ids"]) <= 8
     (again,) = compose_runs([f"recipe={run.folder / 'config.yaml'}"])
     assert again.actor_rollout_ref.model.custom_chat_template == source
 

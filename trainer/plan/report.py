@@ -181,7 +181,8 @@ def _reward_scores(preflight: Preflight, kinds: list[RowKind]) -> Iterator[str]:
             pairs = (" and ".join(map(score, trial.results[label])) for trial in trials if label in trial.results)
             yield f"  {label}: {'; '.join(pairs)}"
     for spec in (kinds and preflight.rewards) or ():
-        if not any(spec.label in trial.results for kind in kinds for trial in kind.trials):
+        was_tried = f"The reward {spec.label}" not in preflight.checks.unchecked
+        if was_tried and not any(spec.label in trial.results for kind in kinds for trial in kind.trials):
             yield f"{spec.label}: applies to none of the rows that were tried"
 
 

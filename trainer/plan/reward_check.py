@@ -98,7 +98,7 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
             )
             is_machine_specific = results[0].failure == "timeout" or _is_machine_specific(cause)
             _record_failure(preflight, f"The reward {spec.label}", problem, is_machine_specific)
-    for warning in itertools.chain(*(kind.warnings() for kind in kinds)):
+    for warning in itertools.chain(*(kind.warnings(has_all_rewards=specs == preflight.rewards) for kind in kinds)):
         log.warning("%s", warning)
     return kinds
 

@@ -63,7 +63,7 @@ class RowKind:
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.other_forms]
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, has_all_rewards: bool) -> Iterator[str]:
         """Yields a message for each sign that the rewards would not teach the task."""
         if not self.was_searched or not self.trials[0].results or any(trial.failures for trial in self.trials):
             return
@@ -78,7 +78,7 @@ class RowKind:
             elif best <= 0 and (has_answer or "format" in name):
                 start = f" Every reply starts with {self.prefill!r}." * bool(self.prefill)
                 yield f"{where}, no right reply earned the reward {name}, in any form that was tried.{start}"
-        if has_answer and not any(trial.totals[0] > trial.totals[1] for trial in self.trials):
+        if has_answer and has_all_rewards and not any(trial.totals[0] > trial.totals[1] for trial in self.trials):
             yield f"{where}, a right reply scores no more than a wrong one. Check the rewards and data.answer_key."
 
 

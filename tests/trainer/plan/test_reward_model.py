@@ -180,9 +180,10 @@ def test_a_server_that_cannot_fit_is_refused_with_a_fix(plan_8b, changes, cause)
 @slow
 def test_the_plan_lists_what_needs_the_server_as_not_checked(plan, one_step, tmp_path):
     folder = write_llama(tmp_path / "rm", "LlamaForCausalLM")
-    changes = {"reward.functions": "[judge,math]", f"{SERVER}.python": tmp_path / "absent", "reward.timeout_s": None}
+    changes = {"reward.functions": "[judge,format]", f"{SERVER}.python": tmp_path / "absent", "reward.timeout_s": None}
     result = plan({"device": "cpu", **one_step, **enabled(folder), **changes})
     assert result.status == 0
     assert f"Correct {SERVER}.python" in result.section("Not checked")
     assert "The reward judge: not checked" in result.section("Not checked")
-    assert "math" in result.section("Rewards")
+    assert "format: 1 and 1" in result.section("Rewards") and "judge" not in result.section("Rewards")
+    assert "no more than a wrong one" not in result.out  # The judge may tell them apart.

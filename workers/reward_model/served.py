@@ -64,7 +64,8 @@ class ServedRewardWorker:
                 self.close()
                 raise
         self.pid = self.process.pid if self.process else os.getpid()
-        replicas = [endpoint for endpoint in self.rank.all_gather(self.endpoint) if endpoint]
+        endpoints: list[Endpoint | None] = self.rank.all_gather(self.endpoint)
+        replicas = [endpoint for endpoint in endpoints if endpoint]
         if len(replicas) > 1 and self.rank.index == 0:
             self.router = Router(worker_process.address, replicas)
         host, port = self.router.endpoint if self.router else replicas[0]

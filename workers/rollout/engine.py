@@ -1,6 +1,7 @@
 """The interface of a rollout engine, which takes token ids and images, and returns token ids and log-probs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from workers.batch import GenerationOutput, Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.rank import RankContext
+from workers.rollout.requests import Distribution, GroupRequest, Request, RequestResult
 from workers.specs.model import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
@@ -42,6 +44,13 @@ class SamplingParams:
     def seed_for(self, prompt: Prompt, sample: int) -> tuple[int, ...]:
         """Returns the numbers that seed one response's random generator."""
         return self.seed, self.step, self.stream, prompt.row, sample, prompt.repeat
+
+    def group_request(self, prompt: Prompt, first_id: int) -> GroupRequest:
+        """Returns the `n` requests for a prompt, with consecutive ids."""
+        limit, stops = self.tokens_after(prompt), () if self.ignore_eos else None
+        requests = (Request(first_id + sample, self.seed_for(prompt, sample), limit, stops) for sample in range(self.n))
+        distribution = Distribution(self.repetition_penalty, self.temperature, self.top_k, self.top_p)
+        return GroupRequest(prompt, tuple(requests), distribution)
 
 
 class Engine(ABC):
@@ -93,12 +102,27 @@ class Engine(ABC):
         """Shuts the engine down. It may be called twice."""
         self._missing = set(self.shapes)
 
-    @abstractmethod
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        """Generates `sampling.n` responses to each prompt.
+        """Generates `sampling.n` responses to each prompt, on an engine that has no other requests."""
+        groups = [sampling.group_request(prompt, index * sampling.n) for index, prompt in enumerate(prompts)]
+        self.submit(groups)
+        results: dict[int, RequestResult] = {}
+        while len(results) < len(groups) * sampling.n:
+            results |= {result.id: result for result in self.step()}
+        by_group = ([results[request.id] for request in group.requests] for group in groups)
+        return [GenerationOutput(tuple(own.response for own in group), group[0].prompt_experts) for group in by_group]
 
-        All ranks of a replica get the same prompts, and only one of them returns the responses.
-        """
+    def submit(self, groups: list[GroupRequest]) -> None:
+        """Queues requests. They start in this order, as the engine has room."""
+        raise NotImplementedError
+
+    def step(self) -> list[RequestResult]:
+        """Generates a few tokens, and returns the requests that have ended. An idle engine returns at once."""
+        raise NotImplementedError
+
+    def abort(self, ids: Collection[int]) -> list[RequestResult]:
+        """Ends these requests now, and returns their results. An id that has ended already is ignored."""
+        raise NotImplementedError
 
     @abstractmethod
     def release_device(self) -> None:

@@ -22,6 +22,7 @@ from tests.support import samples, scores  # noqa: E402
 from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402
+from workers import fast_paths  # noqa: E402
 from workers.cluster.loopback import prepare_environment  # noqa: E402
 from workers.device import gpu_problem  # noqa: E402
 from workers.training.fsdp.backend import FSDPBackend  # noqa: E402
@@ -50,6 +51,12 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each collection walks all of PyTorch and Transformers.
+
+
+@pytest.fixture(autouse=True)
+def unchecked_fast_paths():
+    """Makes each test start as a new process does, so that one test's planted fault does not reach the next."""
+    fast_paths._causes.clear()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.profiler import profile, record_function
 
 from conf.errors import ConfigError
+from workers import fast_paths
 from workers.batch import Group
 from workers.checksums import checksums
 from workers.cluster.group import T
@@ -157,6 +158,9 @@ class RankContext:
 
     def take_memory_peaks(self) -> dict[str, float]:
         return self.device.take_memory_peaks()
+
+    def failed_fast_paths(self) -> dict[str, str]:
+        return fast_paths.failures()
 
     def path_exists(self, path: Path) -> bool:
         return path.exists()

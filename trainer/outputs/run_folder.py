@@ -67,6 +67,7 @@ class RunFolder:
         self.job = replace(job, config=with_values(job.config, changes))
         self.run_id = self.manifest["run_id"] = self._resumed_id() or secrets.token_hex(6)
         self.manifest["restarts"] = []
+        self.manifest["failed_fast_paths"] = {}
         self._lock: int | None = None
         self.is_open = False
 
@@ -131,6 +132,11 @@ class RunFolder:
     def record_devices(self, devices: list[str]) -> None:
         self.manifest["hardware"]["devices"] = devices
         self._write_manifest()
+
+    def record_failed_fast_paths(self, causes: dict[str, str]) -> None:
+        if causes.keys() - self.manifest["failed_fast_paths"].keys():
+            self.manifest["failed_fast_paths"] |= causes
+            self._write_manifest()
 
     def append_metrics(self, record: dict[str, float]) -> None:
         """Appends a line to `metrics.jsonl`. NaN and infinity become null, since JSON has neither."""

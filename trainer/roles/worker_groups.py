@@ -146,6 +146,11 @@ class Roles:
         peaks = self.ranks["actor"].broadcast(RankContext.take_memory_peaks)
         return {name: max(rank_peaks[name] for rank_peaks in peaks) for name in peaks[0]}
 
+    def failed_fast_paths(self) -> dict[str, str]:
+        """Returns the cause of each fast path's failed check on any rank, by the path's name."""
+        by_rank = (found for ranks in self.ranks.values() for found in ranks.broadcast(RankContext.failed_fast_paths))
+        return {name: cause for found in by_rank for name, cause in found.items()}
+
     def close(self) -> None:
         """Shuts the engines and process groups down. Call it only after a good run: a stuck rank never answers."""
         if "rollout" in self.names:

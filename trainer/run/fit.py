@@ -89,6 +89,8 @@ class TrainingLoop:
             return frequency > 0 and (step % frequency == 0 or step == self.total_steps)
 
         self.roles.enter_step(step)
+        # Any earlier, this call would wait for an engine that generates a step ahead.
+        self.folder.record_failed_fast_paths(self.roles.failed_fast_paths())
         traces = self.folder.path / TRACES / str(step)
         profiling = self.roles.profiling(traces) if step in self.profiled_steps else contextlib.nullcontext()
         with profiling, metrics.timer("step"):

@@ -81,6 +81,7 @@ class Supervisor:
                     loop = TrainingLoop(job, roles, self.make_step(roles), folder, logger, self.watchdog, self.stop)
                     last, is_trained = loop.fit(start), True
                 self.watchdog.enter(SHUT_DOWN)
+                folder.record_failed_fast_paths(roles.failed_fast_paths())
                 roles.close()
         except WorkerError as error:
             if not is_trained:

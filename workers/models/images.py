@@ -1,5 +1,6 @@
 """Turns images into the embeddings of their image tokens."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from workers.batch import VisionInput
 from workers.device import Device
+from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.vision import FLASH_IMPLEMENTATION
 from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
@@ -39,9 +41,13 @@ class ImageEmbedder:
         self.features = features
         self.device = device
         self.cached_parts = cached_parts(model, self.family)
-        self.uses_flash = device.has_flash and builder.config.allows_flash
-        if self.uses_flash:
-            self.family.set_tower_attention(model, FLASH_IMPLEMENTATION)
+        self.allows_flash = builder.config.allows_flash
+
+    @functools.cached_property
+    def uses_flash(self) -> bool:
+        """Whether the tower uses flash attention. The first read checks the kernel."""
+        heads, width = self.family.vision.heads, self.family.vision.hidden_size
+        return self.allows_flash and is_flash_usable(heads, heads, width // heads, self.device)
 
     def __call__(self, inputs: DecoderInput) -> list[Tensor]:
         """Returns the image tokens' embeddings and then their DeepStack features, each [image tokens, hidden]."""
@@ -80,6 +86,8 @@ class ImageEmbedder:
         return [[tensor.clone() for tensor in image_features] for image_features in zip(*slices, strict=True)]
 
     def _run_tower(self, images: Sequence[VisionInput]) -> list[Tensor]:
+        if self.uses_flash:
+            self.family.set_tower_attention(self.model, FLASH_IMPLEMENTATION)
         normalized = []
         for normalization, same_normalization in itertools.groupby(images, lambda image: image.normalization):
             pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in same_normalization]))

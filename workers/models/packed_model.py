@@ -1,11 +1,13 @@
 """The base of the policy and the critic, which computes hidden states from packed token ids and images."""
 
+import functools
 from typing import Self
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.device import Device
+from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.packed import AttentionLayout
 from workers.models.experts import NPU_IMPLEMENTATION
 from workers.models.feature_cache import FeatureCache
@@ -29,8 +31,7 @@ class PackedModel(nn.Module):
         self.config = builder.config
         self.family = builder.pretrained.family
         self.device = device
-        self.uses_flash = device.has_flash and self.config.allows_flash
-        if self.uses_flash and self.family.fuses_norms:  # A CPU has no fused norm to gain by.
+        if device.has_flash and self.config.allows_flash and self.family.fuses_norms:  # A CPU has no fused norm.
             fuse_norms(self.family.layers(self.model)[1])
         if not device.has_grouped_mm:
             self.family.set_experts_implementation(self.model, NPU_IMPLEMENTATION)
@@ -41,6 +42,14 @@ class PackedModel(nn.Module):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             self.model.disable_input_require_grads()  # Only reentrant checkpointing needs that.
         self.eval()
+
+    @functools.cached_property
+    def uses_flash(self) -> bool:
+        """Whether the decoder uses flash attention. The first read checks the kernel."""
+        decoder = self.family.decoder
+        return self.config.allows_flash and is_flash_usable(
+            decoder.heads, decoder.kv_heads, decoder.head_dim, self.device
+        )
 
     def train(self, mode: bool = True) -> Self:
         """Switches activation checkpointing only. Dropout stays off, so that every pass gives the same numbers."""

@@ -1,5 +1,6 @@
 """Packs groups into one sequence without padding, as `[prompt, response 1, ..., response n]` for each."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -74,6 +75,18 @@ class PackedBatch:
 def packed_length(group: Group) -> int:
     """Returns a group's length when packed. Each response's last token predicts nothing, so it is left out."""
     return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
+
+
+def packed_spans(groups: Sequence[Group]) -> list[tuple[range, list[range]]]:
+    """Returns where `pack` puts each group's prompt, and the tokens that each of its responses feeds."""
+    spans, start = [], 0
+    for group in groups:
+        lengths = [len(group.prompt), *(len(response) - 1 for response in group.responses)]
+        bounds = list(itertools.accumulate(lengths, initial=start))
+        prompt, *responses = itertools.starmap(range, itertools.pairwise(bounds))
+        spans.append((prompt, responses))
+        start = bounds[-1]
+    return spans
 
 
 def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBatch:

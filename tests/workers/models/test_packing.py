@@ -14,9 +14,9 @@ from tests.support.runs import MODEL
 from tests.support.samples import RECORDS, noise, record, write_records
 from trainer.layout.specs import model_specs
 from workers.actor import ActorWorker
-from workers.batch import Group, Response
+from workers.batch import Group, Prompt, Response
 from workers.cluster.worker_process import WorkerProcess
-from workers.models.packing import pack
+from workers.models.packing import pack, packed_spans
 from workers.rank import ROLE, RankContext
 
 # The first two are equally long. Of three prompts, the positions are [3 axes, 3 prompts, ...] in other frameworks.
@@ -64,6 +64,17 @@ def test_positions_are_packed_with_their_tokens_and_neighbours_stay_apart(policy
     after = policy(pack([answered(prompts[1], (21, 22, 23)), answered(prompts[2])], "cpu")).log_probs
     assert (after[0] - before[0]).abs().max() > 0.1
     assert torch.equal(after[1], before[1])
+
+
+def test_the_spans_say_where_the_tokens_are_packed():
+    def prompt(*ids):
+        return Prompt(0, torch.tensor(ids), torch.zeros(len(ids), dtype=torch.bool), torch.arange(len(ids))[None], ())
+
+    responses = tuple(Response.sampled(ids, [0.0] * len(ids), ()) for ids in ([3, 4, 5], [6], [7, 8]))
+    groups = [Group(prompt(1, 2), responses), Group(prompt(9), ()), answered(prompt(10), (11, 12))]
+    ids = pack(groups, "cpu").inputs.token_ids
+    found = [[ids[list(span)].tolist() for span in (first, *rest)] for first, rest in packed_spans(groups)]
+    assert found == [[[1, 2], [3, 4], [], [7]], [[9]], [[10], [11]]]
 
 
 def test_the_experts_work_does_not_grow_with_their_number(policy_and_prompts, checkpoint, tmp_path):

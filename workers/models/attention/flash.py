@@ -13,7 +13,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from conf.errors import RunFailure
+from workers import fast_paths
+from workers.device import Device
 from workers.models.attention.packed import GroupLengths, PackedLayout
 
 # The limit on the relative error in norm. Rounding in bf16 gives under 0.01, and a wrong mask or weight far more.
@@ -80,7 +81,6 @@ class FlashLayout:
         return cls(sequences, None, *torch.empty(2, 0, dtype=torch.long, device=sequences.query_bounds.device))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        check_against_sdpa(query.shape[1], *key.shape[1:], query.dtype, query.device.type)
         return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, scale)
 
 
@@ -142,12 +142,16 @@ class _Attention(torch.autograd.Function):
         return *gradients, None, None
 
 
-@functools.cache
-def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str) -> None:
-    """Raises RunFailure if flash attention's output or gradients differ from those of SDPA in fp32.
+def is_flash_usable(heads: int, kv_heads: int, dim: int, device: Device) -> bool:
+    """Returns whether the device has flash attention, and it passed its check for heads of this shape."""
+    name = f"flash attention ({heads} heads, {kv_heads} KV heads, width {dim}, {device.compute_dtype})"
+    check = functools.partial(check_against_sdpa, heads, kv_heads, dim, device.compute_dtype, device.kind)
+    return device.has_flash and fast_paths.is_usable(name, check)
 
-    The check runs once per process and shape of heads.
-    """
+
+@torch.inference_mode(False)
+def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str) -> None:
+    """Raises `Mismatch` if flash attention's output or gradients differ from those of SDPA in fp32."""
     tokens, generator = (
         sum(prompt + sum(responses) for prompt, responses in _TEST_GROUPS),
         torch.Generator().manual_seed(0),
@@ -156,8 +160,7 @@ def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, 
         torch.randn(tokens, count, dim, generator=generator).to(device, dtype)
         for count in (heads, kv_heads, kv_heads, heads)
     )
-    # Without these hooks, activation checkpointing of the calling layer would capture the check's saved tensors.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+    with torch.enable_grad():
         flash_inputs, fp32_inputs = (
             [tensor.to(precision, copy=True).requires_grad_() for tensor in states]
             for precision in (dtype, torch.float32)
@@ -172,9 +175,4 @@ def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, 
         ]
     names = ("output", "query gradient", "key gradient", "value gradient")
     for name, fast, portable in zip(names, *results, strict=True):
-        if not (mismatch := float((fast - portable).norm() / portable.norm())) <= MAX_MISMATCH:
-            raise RunFailure(
-                f"Flash attention's {name} is {mismatch:.2g} from the portable path's in relative norm, and "
-                f"{MAX_MISMATCH} is allowed. To go without it, set "
-                "actor_rollout_ref.model.override_config.attn_implementation=sdpa, and likewise for a critic."
-            )
+        fast_paths.assert_close(fast, portable, MAX_MISMATCH, name)

@@ -14,6 +14,7 @@ from torch import Tensor
 from conf.schema import OptimConfig
 from workers.batch import Output
 from workers.liveness import progress
+from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.ulysses import local_shard
 from workers.models.loading.builder import ModelBuilder
 from workers.models.packing import pack
@@ -128,11 +129,12 @@ class MegatronBackend(TrainingBackend[Output]):
     ) -> None:
         """Runs the micro-batches through Megatron's 1F1B schedule, or only forward if gradients are off."""
         family, context_ranks = self.stage.family, parallel_state.get_context_parallel_group()
+        heads = family.decoder.heads, family.decoder.kv_heads, family.decoder.head_dim
+        flash = self.spec.config.allows_flash and is_flash_usable(*heads, self.spec.device)
 
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
             progress.tick()
             batch = next(remaining)
-            flash = self.spec.device.has_flash and self.spec.config.allows_flash
             packed = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
             packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
             local = stage.local_inputs(packed.inputs)

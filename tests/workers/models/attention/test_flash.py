@@ -1,5 +1,7 @@
 """Tests of flash attention. Without a GPU, the same operators run on the CPU's flash kernel."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -11,8 +13,9 @@ from tests.support.oracle import Oracle
 from tests.support.reading import prompts_of
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, load_weights, read_lines
 from tests.support.samples import EACH_FAMILY, GEOMETRY, RECORDS, needs_geometry, record, write_records
+from workers import fast_paths
 from workers.device import Device
-from workers.models.attention.flash import FlashLayout, check_against_sdpa
+from workers.models.attention.flash import FlashLayout
 from workers.models.attention.packed import PackedLayout
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
@@ -21,9 +24,9 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
-@pytest.fixture(autouse=True)
-def unchecked():
-    check_against_sdpa.cache_clear()
+def passed_checks():
+    assert not fast_paths.failures()
+    return [name for name in fast_paths._causes if name.startswith("flash attention")]
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def test_it_equals_the_portable_path(device, groups):
 def test_a_step_equals_the_oracle(train, checkpoint, as_a_gpu, family):
     with gpu_stand_ins.flash_on_cpu():
         run = train({**as_a_gpu, f"{MODEL}.path": checkpoint(family), f"{ACTOR}.use_kl_loss": True})
-    assert check_against_sdpa.cache_info().hits
+    assert passed_checks()
     assert_run_equals_oracle(run, Oracle(checkpoint(family), RECORDS, Settings(kl_coef=0.001)))
 
 
@@ -82,7 +85,7 @@ def test_the_tower_makes_one_call_per_block_for_all_images(check, one_step, chec
 def test_bf16_passes_the_first_check_under_fsdp(train, checkpoint, as_a_gpu):
     with gpu_stand_ins.flash_on_cpu():
         run = train({**as_a_gpu, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
-    assert check_against_sdpa.cache_info().hits
+    assert passed_checks()
     assert run.metrics[0]["training/rollout_probs_diff_mean"] < 0.01
     assert_near_by_part(run.gradients[0], Oracle(checkpoint(), RECORDS).step(run.rollouts())[0].gradients)
 
@@ -104,7 +107,7 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
     monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True)
     with gpu_stand_ins.flash_on_cpu(), gpu_stand_ins.wide_products_on_cpu(), gpu_stand_ins.TensorCores():
         run = train({**as_a_gpu, **changes, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
-    assert check_against_sdpa.cache_info().currsize == 2  # The tower's heads and the decoder's.
+    assert len(passed_checks()) == 2  # The tower's heads and the decoder's.
 
     def gradients_in(dtype):
         oracle = Oracle(SMOLVLM, records, dtype=dtype)
@@ -122,14 +125,6 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
     assert all(ours[part] < 1.5 * plain[part] < 0.75 for part in ours), (ours, plain)
 
 
-def test_the_first_check_may_fall_inside_a_recomputed_layer():
-    states = [torch.randn(9, 2, 32, requires_grad=True) for _ in range(3)]
-    layout = FlashLayout.of([(4, [5])], "cpu")
-    with gpu_stand_ins.flash_on_cpu():
-        torch.utils.checkpoint.checkpoint(layout.attend, 0, *states, 0.2, use_reentrant=False).sum().backward()
-    assert states[2].grad.sum().item() == pytest.approx(9 * 2 * 32)
-
-
 def in_base_two(*arguments, **keywords):
     output, sums, *rest = gpu_stand_ins._forward(*arguments, **keywords)
     return output, sums * 1.442695, *rest
@@ -143,12 +138,18 @@ def without_key_gradients(*arguments, **keywords):
 @pytest.mark.parametrize(
     ("fault", "named"), [({"forward": in_base_two}, "output"), ({"backward": without_key_gradients}, "key gradient")]
 )
-def test_a_faulty_kernel_stops_the_run_and_the_named_key_avoids_it(train, as_a_gpu, capsys, fault, named):
+def test_a_faulty_kernel_is_recorded_and_the_run_takes_the_plain_path(
+    train, checkpoint, as_a_gpu, caplog, fault, named
+):
     with gpu_stand_ins.flash_on_cpu(**fault):
-        run = train(as_a_gpu, status=1)
-        message = capsys.readouterr().err
-        assert f"Flash attention's {named} is" in message and not run.gradients
-        assert f"{MODEL}.override_config.attn_implementation=sdpa" in message
-        portable = {**as_a_gpu, "algorithm": "ppo", f"{MODEL}.override_config.attn_implementation": "sdpa"}
-        train(portable, status=1)
-        train({**portable, "critic.model.override_config.attn_implementation": "eager"})
+        run = train(as_a_gpu)
+    causes = json.loads((run.folder / "manifest.json").read_text())["failed_fast_paths"]
+    assert causes and all(name.startswith("flash attention") and name in caplog.text for name in causes)
+    assert all(f"Its {named} is" in cause for cause in causes.values())
+    assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
+
+
+def test_the_key_turns_it_off(train, as_a_gpu):
+    keys = {f"{MODEL}.override_config.attn_implementation": "sdpa"}
+    train({**as_a_gpu, **keys, "algorithm": "ppo", "critic.model.override_config.attn_implementation": "eager"})
+    assert not passed_checks()

@@ -105,6 +105,38 @@ def test_copies_and_collectives_are_counted_in_bytes():
     assert (counts.syncs.total(), counts.collectives, counts.collective_bytes) == (2, 2, 8 * 200 + 200)
 
 
+def take_time(gpu):
+    join_fake_ranks(8)
+    square = torch.empty(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    heads, bounds = square.view(8192, 64, 128), torch.tensor([0, 2048, 8192], dtype=torch.int32, device="cuda")
+    ways = {
+        "product": lambda: square @ square,
+        "product of one row": lambda: square[:1] @ square,
+        "broadcast sum": lambda: square + square[0].expand(8192, -1),
+        "gather": lambda: square.index_select(0, bounds[:2]),
+        "attention": lambda: torch.ops.aten._flash_attention_forward(
+            heads, heads, heads, bounds, bounds, 6144, 6144, 0.0, True, False
+        ),
+        "all-reduce": lambda: dist.all_reduce(square),
+    }
+    for name, way in ways.items():
+        with gpu.phase(name):
+            way()
+    return {name: {kind: ms for kind, ms in gpu.phases[name].milliseconds().items() if ms} for name in ways}
+
+
+def test_a_kernel_takes_the_longer_of_its_bytes_and_its_arithmetic():
+    size, row = 2 * 8192**2, 2 * 8192
+    assert run_traced(take_time) == {
+        "product": {"matmul": pytest.approx(2 * 8192**3 / 700e9)},
+        "product of one row": {"matmul": pytest.approx((size + 2 * row) / 2.8e9)},
+        "broadcast sum": {"memory-bound": pytest.approx((2 * size + row) / 2.8e9)},
+        "gather": {"memory-bound": pytest.approx(0.002)},
+        "attention": {"attention": pytest.approx(4 * (2048**2 + 6144**2) / 2 * 8192 / 300e9)},
+        "all-reduce": {"collectives": pytest.approx(2 * size / 350e6)},
+    }
+
+
 def mix_devices(gpu):
     torch.ones(2, device="cuda") + torch.ones(2)
 

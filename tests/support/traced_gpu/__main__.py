@@ -57,6 +57,24 @@ def _table(phases: dict[str, Counts]) -> str:
     return "\n".join(lines)
 
 
+def _modelled(update: Counts) -> str:
+    times = ", ".join(f"{kind} {ms / update.micro_batches:.0f}" for kind, ms in update.milliseconds().items())
+    return (
+        f"The update has {update.micro_batches} micro-batches. Modelled ms for each: {times}. "
+        f"Modelled MFU ceiling: {update.mfu_ceiling:.1%}."
+    )
+
+
+def _details(counts: Counts) -> dict[str, object]:
+    return {
+        **counts.totals(),
+        "kernels_by_operator": counts.kernels,
+        "syncs_by_line": counts.syncs,
+        "modelled_ms": counts.milliseconds(),
+        "modelled_ms_by_operator": {name: 1e3 * seconds for (_, name), seconds in counts.seconds.items()},
+    }
+
+
 def main(arguments: list[str]) -> int:
     options = vars(_parser().parse_intermixed_args(arguments))
     as_json = options.pop("json")
@@ -68,13 +86,12 @@ def main(arguments: list[str]) -> int:
         print(f"Refused: {error}", file=sys.stderr)
         return 2
     if as_json:
-        detailed = {
-            name: {**counts.totals(), "kernels_by_operator": counts.kernels, "syncs_by_line": counts.syncs}
-            for name, counts in phases.items()
-        }
+        detailed = {name: _details(counts) for name, counts in phases.items()}
+        detailed["update"]["modelled_mfu_ceiling"] = phases["update"].mfu_ceiling
         print(json.dumps({"phases": detailed, "planned_peak_bytes": planned}, indent=2))
     else:
         print(_table(phases))
+        print(_modelled(phases["update"]))
         print("The plan's GiB:", ", ".join(f"{role} {size / 2**30:.2f}" for role, size in planned.items()))
     return 0
 

@@ -1,7 +1,9 @@
 """What the traced GPU did in one phase."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+
+from tests.support.traced_gpu.time_model import KINDS, PEAK_FLOPS_PER_S
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,27 @@ class Counts:
     graph_captures: int = 0
     graph_replays: int = 0  # Each adds its graph's kernels to `kernels`.
     peak_bytes: int = 0  # As `torch.cuda.max_memory_allocated`, without the kernels' own workspaces.
+    # Modelled, by the kernel's kind and operator.
+    seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+    collective_seconds: float = 0.0
+    model_flops: float = 0.0  # This rank's share of an update's FLOPs, as the trainer counts them for its MFU.
+    micro_batches: int = 0  # Of an update.
+
+    def add_kernels(self, kind: str, name: str, seconds: float, count: int = 1) -> None:
+        self.kernels[name] += count
+        self.seconds[kind, name] += seconds
+
+    def milliseconds(self) -> dict[str, float]:
+        """The modelled time of each kind of kernel, and of the collectives."""
+        by_kind = dict.fromkeys(KINDS, 0.0)
+        for (kind, _), seconds in self.seconds.items():
+            by_kind[kind] += 1e3 * seconds
+        return by_kind | {"collectives": 1e3 * self.collective_seconds}
+
+    @property
+    def mfu_ceiling(self) -> float:
+        """The modelled MFU of an update, if the kernels or the collectives, whichever take less, are hidden."""
+        return self.model_flops / PEAK_FLOPS_PER_S / max(sum(self.seconds.values()), self.collective_seconds)
 
     def totals(self) -> dict[str, int]:
         return {

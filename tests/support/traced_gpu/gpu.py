@@ -24,6 +24,13 @@ from tests.support.traced_gpu.results import (
     signature_of,
     tensors_in,
 )
+from tests.support.traced_gpu.time_model import (
+    MEMORY_BOUND,
+    bytes_of,
+    collective_seconds,
+    kernel_seconds,
+    memory_seconds,
+)
 
 Handler = Callable[..., Any]  # Takes the operator, and then its arguments.
 
@@ -102,7 +109,8 @@ class TracedGpu(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got cuda and cpu.")
         result = self._allocate_result(operator, args, kwargs)
         if name not in _NO_KERNEL:
-            self.counts.kernels[name] += 1
+            kind, seconds = kernel_seconds(operator, args, kwargs, result)
+            self.counts.add_kernels(kind, name, seconds)
             compute_integers(operator, args, kwargs, result)
         if name in _INNER_SYNC:
             self.sync(name)
@@ -125,8 +133,9 @@ class TracedGpu(TorchDispatchMode):
             self.sync(name_of(operator))
 
         def to_device(values: Tensor) -> Tensor:
-            self.counts.kernels[name_of(operator)] += 1
             tensor = self.memory.allocate(Layout.of(values))
+            seconds = memory_seconds(bytes_of([tensor, *tensors_in(args, kwargs)]))
+            self.counts.add_kernels(MEMORY_BOUND, name_of(operator), seconds)
             values_of(tensor).copy_(values)
             return tensor
 
@@ -187,9 +196,9 @@ class TracedGpu(TorchDispatchMode):
 
         result = map_nested(build, operator(*stand_ins, **kwargs))
         self.counts.collectives += 1
-        self.counts.collective_bytes += max(
-            sum(own.nbytes for own in tensors_in([part], {})) for part in (*args, result)
-        )
+        size = max(sum(own.nbytes for own in tensors_in([part], {})) for part in (*args, result))
+        self.counts.collective_bytes += size
+        self.counts.collective_seconds += collective_seconds(name_of(operator), size)
         return result
 
     def _is_pinned(self, operator: OpOverload, /, tensor: Tensor, device: Any = None) -> bool:

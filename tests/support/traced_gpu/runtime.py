@@ -105,6 +105,8 @@ def _replace_graphs(gpu: TracedGpu) -> None:
         def replay(self) -> None:
             gpu.counts.graph_replays += 1
             gpu.counts.kernels += self.captured.kernels
+            for key, seconds in self.captured.seconds.items():
+                gpu.counts.seconds[key] += seconds
 
     @contextlib.contextmanager
     def capture(graph: Graph, *_: Any, **__: Any) -> Iterator[None]:

@@ -19,6 +19,7 @@ from tests.support.traced_gpu.workload import Workload
 from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.objective import PolicyObjective
 from trainer.layout.specs import micro_batch_limits, model_specs
+from trainer.metrics.flops import FlopCount
 from trainer.roles.engine_setup import EngineSetup
 from trainer.roles.model_group import ModelWorkerGroup
 from trainer.roles.weight_sync import WeightSync
@@ -82,7 +83,7 @@ class _Roles:
         specs, limits = model_specs(config), micro_batch_limits(config)
         spec, rollout = specs["actor"], config.actor_rollout_ref.rollout
         meta_model = MetaModel(spec.builder())
-        self.family = meta_model.builder.pretrained.family
+        self.family, self.flops = meta_model.builder.pretrained.family, FlopCount(meta_model)
 
         WorkerGroup(ROLE, pool, RankContext, workload.ranks, spec.device, spec.config.feature_cache_gb)
         self.rank = workers[ROLE]
@@ -136,6 +137,10 @@ class _Roles:
             with gpu.phase("update"):
                 result = self.actor.update(groups[start : start + size], objective, actor.optim.lr)
             assert result.applied
+            counts = gpu.phases["update"]
+            # Rank 0's cache misses stand for every rank's.
+            counts.model_flops += self.flops.update_flops(result.micro_batches, result.cache_misses) / workload.ranks
+            counts.micro_batches += len(result.micro_batches) * self.actor.spec.ranks_per_micro_batch // workload.ranks
         return {name: gpu.phases[name] for name in PHASES if name in gpu.phases}
 
     def _generate(self, prompts: list[Prompt], step: int, length: int) -> tuple[Response, ...]:

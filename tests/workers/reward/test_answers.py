@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -8,11 +9,11 @@ import numpy as np
 import pytest
 
 from scripts.benchmarks.graders import read_cases
-from workers.reward.builtin import BUILT_IN
+from workers.reward.builtin import BUILT_IN, load_built_in
 from workers.reward.builtin.answers import describe_reference, example_answers
 from workers.reward.builtin.choice import multiple_choice
 from workers.reward.builtin.grounding import box_iou, ui_action
-from workers.reward.builtin.maths import correct
+from workers.reward.builtin.maths import accuracy, correct
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/graders.md").read_text(encoding="utf-8")
@@ -39,6 +40,41 @@ def test_labelled_answers(kind):
     assert [case for case in CASES if case.kind == kind and scores(case) != {case.is_right}] == []
 
 
+def test_labelled_whole_responses():
+    """The file's responses are model-written and model-labelled, without sight of the graders."""
+    cases = map(json.loads, Path(__file__).with_name("whole_responses.jsonl").read_bytes().splitlines())
+    scored = [(load_built_in(case["reward"])(case["reply"], case["answer"], extra_info={}), case) for case in cases]
+    assert [case for result, case in scored if result["score"] != case["expected"]] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (
+            "7",
+            ["3 and 4. So the answer is 7.", "**Answer:** 7 cubes", "3 + 4\n#### 7", "Die Antwort ist 7."],
+            [
+                "7",
+                "There are 7.",
+                "The answer is 7 or 8.",
+                "The answer is 6. The answer is 7.",
+                "Maybe the answer is 7",
+            ],
+        ),
+        (
+            "7",
+            ["The answer is 6. Wait, I missed one. Final answer: 7", "It counts. " * 500 + "The answer is 7"],
+            ["The answer is 7. Let me recount. There are 8.", "If the answer is 7, one is hidden", "Antwort: nicht 7"],
+        ),
+        ("7", [], ["<think>The answer is 7", "<answer>The answer is 7", "\\boxed{6}. The answer is 7", "Answer:"]),
+        ("B", ["Answer: B. Kettle", "答案: B", "La réponse est B."], ["La respuesta es B o C", "The answer is not B"]),
+    ],
+)
+def test_accuracy_reads_an_answer_that_the_last_sentence_announces(answer, right, wrong):
+    assert paid(accuracy, right + wrong, answer) == right
+    assert paid(correct, right + wrong, answer) == []
+
+
 @pytest.mark.parametrize(
     ("answer", "right", "wrong"),
     [
@@ -47,6 +83,11 @@ def test_labelled_answers(kind):
         (np.array(["B"]), ["B"], ["A"]),
         ("ABD", ["A, B, D", "DBA"], ["AB"]),
         ("CT", ["ct"], ["C", "TC"]),
+        (
+            "C",
+            ['{"answer": "C", "why": "not B"}', '{"a": "B", "final_answer": "C"}'],
+            ['{"why": "C", "answer": "B"}'],
+        ),
         ("B", ["A. cup\nB. kettle\nAnswer: B", "It has a spout. " * 2000 + "The answer is B."], ["A\nB"]),
     ],
 )
@@ -130,9 +171,11 @@ def test_algebra_is_graded_outside_the_main_thread():
     assert results == [1]
 
 
-@pytest.mark.parametrize("piece", ["\\boxed{", "<answer>", "A. ", "(", "$", "1,", "a(", '{"action":', "</think>"])
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "<answer>", "A. ", "(", "$", "1,", "a(", '{"action":', "</think>", '{"answer": 1,']
+)
 def test_a_response_that_repeats_itself_to_a_great_length_scores_nothing(piece):
     text = piece * (200_000 // len(piece))
     for answer in ("7", "B", "red"):
-        assert correct(text, answer)["score"] == multiple_choice(text, answer)["score"] == 0
+        assert accuracy(text, answer)["score"] == multiple_choice(text, answer)["score"] == 0
     assert box_iou(text, [0, 0, 9, 9]) == ui_action(text, "click(5, 5)", {})["score"] == 0

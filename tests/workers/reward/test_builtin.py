@@ -27,6 +27,8 @@ from workers.reward.builtin import choice, formats, grounding, maths
         ("\\pi r^2", "\\pi r^2 h", False),
         ("h \\pi r^2", "\\pi r^2 h", True),
         ("on", "no", False),
+        ("on the left", "left", True),
+        ("on the top left", "left", False),
         ("\\text{No}", "no", True),
         ("\\angle ACB", "\\angle ABC", False),
         ("2020-02-01", "2020-01-02", False),

@@ -19,7 +19,7 @@ BUILT_IN = {
     "judge": "judge.Judge",
     "remote": "remote.RemoteReward",
     # These are ms-swift's names.
-    "accuracy": "maths.correct",
+    "accuracy": "maths.accuracy",
     "format": "formats.think_answer",
     "cosine": "lengths.Cosine",
     "repetition": "lengths.Repetition",

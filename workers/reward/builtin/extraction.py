@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from workers.reward.builtin.sentences import is_denied, offers_alternative
+from workers.reward.builtin.markup import plain
+from workers.reward.builtin.sentences import closing_answer, is_denied, offers_alternative
 
 BOX = "\\boxed{"
 _BOX_OPENING = re.compile(r"\\boxed\s?\{")
@@ -55,7 +56,7 @@ def marked_answers(text: str, needs_box: bool = False) -> list[str]:
 
     With `needs_box`, a text without a box has no answer.
     """
-    text = without_thinking(text)
+    text = without_thinking(text).replace("<|begin_of_box|>", BOX).replace("<|end_of_box|>", "}")  # GLM's box.
     boxes, blocks = _boxes(text), _answer_blocks(text)
     if needs_box and not boxes:
         return []
@@ -70,6 +71,14 @@ def marked_answers(text: str, needs_box: bool = False) -> list[str]:
     if boxes and (boxes[-1].start >= blocks[-1].end or (needs_box and boxes[-1].end <= blocks[-1].start)):
         answers += _last_with_alternatives(text, boxes)
     return answers
+
+
+def announced_answers(text: str) -> list[str]:
+    """Returns `marked_answers`, or in a text without any mark what follows a closing "The answer is"."""
+    visible = without_thinking(text)
+    if re.search(r"\\boxed|<answer>|<\|begin_of_box", visible):
+        return marked_answers(text)
+    return [stated] if (stated := closing_answer(plain(visible))) else []
 
 
 def final_answers(text: str) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from conf.errors import ConfigError
-from workers.reward.builtin.maths import correct
+from workers.reward.builtin.maths import accuracy
 
 
 class Cosine:
@@ -27,7 +27,7 @@ class Cosine:
     def __call__(self, completions: list[str], solution: list[Any], response_token_ids: list[list[int]]) -> list[float]:
         scores = []
         for text, answer, ids in zip(completions, solution, response_token_ids, strict=True):
-            shortest, longest = self.right if correct(text, answer)["score"] else self.wrong
+            shortest, longest = self.right if accuracy(text, answer)["score"] else self.wrong
             scores.append(longest + (shortest - longest) * (1 + math.cos(math.pi * len(ids) / self.max_len)) / 2)
         return scores
 

@@ -42,7 +42,8 @@ _REWRITES = [
         (r"\\mu ?(?=[A-Za-z]\b)", "μ"),
         (r"(?<=[\dkM ])\\Omega\b", "Ω"),
         (r"\s*\n\s*", "\n"),
-        (r'^\s?(?:json\s)?\{\s?"answer": ?(.*)\s?\}\s?$', r"\1"),
+        # Of a JSON object, only its answer counts.
+        (r'(?s)^\s?(?:json\s)?\{(?>(?:.*,)?\s?"(?:final_)?answer": ?)(?>(.*?)(?=,\s?"\w+":|\s?\}\s?$)).*\}\s?$', r"\1"),
     )
 ]
 

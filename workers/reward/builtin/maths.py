@@ -1,13 +1,19 @@
-"""Rewards for an answer that the response marks with a box or an `<answer>` block."""
+"""Rewards for an answer that the response marks, as with a box or an `<answer>` block."""
 
 from workers.reward.builtin.answers import are_right
-from workers.reward.builtin.extraction import final_answers, marked_answers
+from workers.reward.builtin.extraction import announced_answers, final_answers, marked_answers
 from workers.reward.builtin.formats import thinks_then_boxes
 
 
 def correct(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
     """Scores 1 if the last box or `<answer>` block outside the thinking is right."""
     score = float(are_right(marked_answers(solution_str), ground_truth))
+    return {"score": score, "acc": score}
+
+
+def accuracy(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
+    """Scores as `correct` does, but a response without a box or a block may end in "The answer is ..." instead."""
+    score = float(are_right(announced_answers(solution_str), ground_truth))
     return {"score": score, "acc": score}
 
 

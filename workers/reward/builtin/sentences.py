@@ -18,7 +18,7 @@ _CONCLUSION = r"(?:^|(?<=[,.;\n])) ?(?:(?:and )?(?:so|therefore|thus|hence|in to
 
 _NEGATION = (
     r"(?:\b(?:not|never|cannot|neither|nor|except|(?:rather|better|other) than|instead of|rules? out|eliminate|exclude"
-    r"|whether|anything but)|n't|\\neq?|!=)(?![a-z])|不是|不等于|不为|不选|不可能是|没有|并非|排除"
+    r"|whether|anything but|nicht|pas|não|не)|n't|\\neq?|!=)(?![a-z])|不是|不等于|不为|不选|不可能是|没有|并非|排除"
 )
 # What may stand between a negation and what it denies. "The one that is not correct is B" denies no B.
 _FILLER = (
@@ -35,7 +35,10 @@ _DENIED = re.compile(
 _LEAD_IN = re.compile(
     r"(?:\b(?:answers?(?: to (?:the|this) question)?|(?:correct|right|best|final|my) (?:options?|choices?))"
     r"(?: ?[:=\n]| - | (?:is|are|(?:would|should|must) be)\b ?:?)"
-    r"|(?:答案|正确选项)(?:应该?)?(?:[是为选] ?:?|[\]:]| ?(?=\(?[A-Z]))|答:|(?:故|应|所以)选:?|####)"
+    r"|(?:答案|正确选项)(?:应该?)?(?:[是为选] ?:?|[\]:]| ?(?=\(?[A-Z]))|答:|(?:故|应|所以)选:?|####"
+    # The same words in Spanish, Portuguese, Italian, French, German and Russian.
+    r"|\b(?:respuesta|resposta|risposta|réponse|antwort|ответ)(?: (?:corre[ct]?t[ae]|finale?))?"
+    r"(?: ?:| (?:es|[éè]|est|ist|lautet)\b ?:?)(?-i: ?l?a(?= \(?[A-J]\b))?)"
     r"(?! ?(?:not|n't)\b)\s*",
     re.IGNORECASE,
 )
@@ -93,6 +96,16 @@ def after_lead_in(text: str) -> str | None:
             break
         answers.append(first)
     return " or ".join(reversed(answers))
+
+
+def closing_answer(text: str) -> str | None:
+    """Returns the answer that a text's last sentence announces, as in "So the answer is 7", or None if it has none."""
+    stated = after_lead_in(text)
+    if not stated or len(split_sentences(re.sub(r"^\(?[A-J][.)] ", "", stated))) > 1:
+        return None
+    *_, lead_in = _LEAD_IN.finditer(text)
+    before = _SENTENCE_END.split(text[max(lead_in.start() - _CONTEXT, 0) : lead_in.start()] + "A")[-1]
+    return None if has(rf"{HEDGE}|\b(?:if|suppose|assum\w+|unless)\b|如果|假设", before) else stated
 
 
 def split_sentences(text: str) -> list[str]:

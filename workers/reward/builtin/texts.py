@@ -44,7 +44,7 @@ def _readings(stated: str) -> list[str]:
     """Returns what a statement may give as its answer, normalized: all of it, or one side of its verb."""
     sentence = conclusion(stated)
     subject, predicate = _subject_and_predicate(sentence)
-    readings = [stated, sentence]
+    readings = [stated, sentence, re.sub(r"(?i)^(?:in|on|at|to) (?=the )", "", stated)]
     if not has(rf"{OR}|;|\bnot\b|n't\b|\bnever\b|[不没]", subject):
         readings += [predicate, re.sub(_PLACE, "", predicate), re.sub(rf"(?<=[{CJK}])的$", "", predicate)]
         # "Paris is the capital" gives Paris, where "The cat is left of the dog" may be about either.

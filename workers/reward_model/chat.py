@@ -31,7 +31,12 @@ class ChatEncoder:
         """Returns the chat's token ids, without images and videos. It raises TemplateError if the template refuses."""
         chat = [*((role, _PLACEHOLDER.sub("", text)) for role, text in messages), ("assistant", reply)]
         text = self._render([(role, self._escaped(text)) for role, text in chat])
-        return self.tokenizer.encode(text.removeprefix(self.tokenizer.bos_token or ""))  # It adds its own BOS, if any.
+        # The chat gets one BOS, whether the template writes it, the tokenizer adds it, or both do.
+        bos, bos_id = self.tokenizer.bos_token, self.tokenizer.bos_token_id
+        if not (bos and text.startswith(bos)):
+            return self.tokenizer.encode(text)
+        token_ids = self.tokenizer.encode(text.removeprefix(bos))
+        return token_ids if token_ids[:1] == [bos_id] else [bos_id, *token_ids]
 
     def encode_replies(self, replies: list[str]) -> list[list[int]]:
         """Returns the token ids that follow a prompt in each finished chat: the reply's, and those that close it."""

@@ -1,5 +1,8 @@
+import copy
+
 import pytest
 import transformers
+from tokenizers import processors
 
 from conf.errors import ConfigError
 from tests.support.reward_models import TEMPLATE, write_llama
@@ -19,6 +22,14 @@ def test_a_chat_has_one_bos_and_no_placeholder(tokenizer, monkeypatch, template)
         tokenizer.decode(token_ids)
         == "<s><turn>system: Be brief.</s>\n<turn>user: Why?</s>\n<turn>assistant: So.</s>\n"
     )
+
+
+def test_the_templates_bos_stays_if_the_tokenizer_adds_none(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single="$A")
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    token_ids = ChatEncoder(tokenizer, "rm").encode([("user", "Why?")], "So.")
+    assert token_ids == tokenizer.apply_chat_template(chat)["input_ids"] and token_ids[0] == tokenizer.bos_token_id
 
 
 def test_a_reply_cannot_write_turns_of_its_own(tokenizer):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from conf.errors import ConfigError, ResourceUnavailable
+from conf.text_files import decode
 
 _TEXT_FILE_SUFFIX = re.compile(r"\.(te?xt|md|markdown|rst|jinja2?|j2|json|ya?ml|prompt|tm?pl|template)$", re.IGNORECASE)
 _ONE_WORD = re.compile(r"[\w.~/\\:@+=-]+")
@@ -22,7 +23,7 @@ def text_or_file(value: str, key: str) -> str:
     if not os.path.isfile(path) and not _is_written_like_a_path(value):
         return value
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = decode(Path(path).read_bytes())
     except (OSError, UnicodeError) as error:
         kind = ResourceUnavailable if isinstance(error, FileNotFoundError) else ConfigError
         raise kind(f"Cannot read {key}={value}: {error}. Name a UTF-8 file, or give the text.") from None

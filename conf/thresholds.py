@@ -13,6 +13,7 @@ import yaml
 
 from conf.algorithm_schema import RolloutCorrectionConfig
 from conf.errors import ConfigError, suggest
+from conf.text_files import read_text
 
 _PREFIX = "algorithm.rollout_correction"
 REJECTION_MODES = (
@@ -51,7 +52,7 @@ def refuse_misread_argument(argument: str) -> None:
 
 def refuse_misread_file(file: Path) -> None:
     """Raises `ConfigError` if YAML would read an unquoted range in this file as one number."""
-    nodes = [yaml.compose(file.read_text(encoding="utf-8"))]
+    nodes = [yaml.compose(read_text(file))]
     while nodes:
         node = nodes.pop()
         for key, value in node.value if isinstance(node, yaml.MappingNode) else []:

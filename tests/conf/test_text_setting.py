@@ -11,8 +11,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["system.md", "system.txt", "SYSTEM", "my prompts/a b.jinja", "提示.TXT"])
-def test_an_existing_file_gives_its_text_whatever_its_name(tmp_path, name):
-    (tmp_path / name).write_bytes("\ufeffBe brief.\r\n简短。".encode())
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_existing_file_gives_its_text_whatever_its_name(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes("Be brief.\r\n简短。".encode(encoding))
     assert text_or_file(name, "key") == "Be brief.\n简短。"
 
 
@@ -39,7 +40,7 @@ def test_a_path_that_names_no_file_is_refused(name):
         text_or_file(name, "key")
 
 
-@pytest.mark.parametrize("content", [b"", "Hi".encode("utf-16"), "Hi".encode("utf-16-le"), "café".encode("cp1252")])
+@pytest.mark.parametrize("content", [b"", b"\x89PNG\0", b"Hi there\0", "café".encode("cp1252")])
 def test_a_file_that_is_empty_or_not_utf8_is_refused(tmp_path, content):
     (tmp_path / "system.txt").write_bytes(content)
     with pytest.raises(ConfigError, match="Name a UTF-8 file"):

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from conf.errors import ConfigError
 from conf.interpolation import escape_in_prose
+from conf.text_files import decode
 from conf.thresholds import refuse_misread_file
 from trainer.cli.overrides import holds_keys
 
@@ -15,8 +16,8 @@ from trainer.cli.overrides import holds_keys
 def load_recipe(file: Path) -> Any:
     """Returns the recipe without its empty sections, and with a `${` in its prompts kept as text."""
     try:
-        with file.open(encoding="utf-8-sig") as stream:
-            root = yaml.compose(stream)
+        text = decode(file.read_bytes())
+        root = yaml.compose(text)
         refuse_misread_file(file)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise ValueError("it is not a mapping of keys to values")
@@ -24,7 +25,7 @@ def load_recipe(file: Path) -> Any:
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read the recipe {file}: {error}. Name a UTF-8 YAML file of config keys.") from None
     # The nodes are written out again, so that OmegaConf's own loader reads the values: `1e-6` is a number there.
-    return OmegaConf.create(yaml.serialize(root)) if root and is_changed else OmegaConf.load(file)
+    return OmegaConf.create(yaml.serialize(root) if root and is_changed else text)
 
 
 def _mend(node: yaml.Node, key: str) -> bool:

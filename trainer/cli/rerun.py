@@ -7,6 +7,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from conf.schema import Config
+from conf.text_files import decode
 
 _DUMPS = ("rollout_data_dir", "validation_data_dir")
 
@@ -27,9 +28,7 @@ def as_recipe(arguments: list[str]) -> list[str]:
     if not (named.config_name or is_run_folder):
         return arguments
     file = folder / f"{(named.config_name or 'config').removesuffix('.yaml')}.yaml"
-    is_self_contained = (
-        file.is_file() and "defaults:" not in file.read_text(encoding="utf-8", errors="replace").splitlines()
-    )
+    is_self_contained = file.is_file() and "defaults:" not in decode(file.read_bytes(), "replace").splitlines()
     return [f"recipe={file}", *rest] if is_self_contained else arguments
 
 

@@ -13,6 +13,7 @@ IMAGE_COLUMNS = ("images", "image")
 VIDEO_COLUMNS = ("videos", "video")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _OTHER_ANSWER_COLUMNS = ("label", "ground_truth", "answers", "answer_key", "target", "targets", "response", "output")
+ANSWER_COLUMNS = ("answer", "solution", "reward_model", *_OTHER_ANSWER_COLUMNS)
 
 
 @functools.lru_cache(4096)

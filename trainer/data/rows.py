@@ -15,7 +15,7 @@ from trainer.data.media import Locator, Media, media_entries
 from trainer.data.media_options import NO_OPTIONS, MediaOptions, read_options
 from trainer.data.placeholders import match_placeholders, take_img_tags
 from trainer.data.shards import Shard, Source
-from trainer.data.unread_columns import unread_media_column, unsupported_columns
+from trainer.data.unread_columns import unread_media_column, unread_options, unsupported_columns
 from trainer.data.videos import Video, locate_video
 
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -90,6 +90,8 @@ class RowReader:
         if boxes := parse_nested(columns.value("objects")):
             messages = self._fill_objects(messages, answer_at, boxes, list(zip(images, image_options, strict=True)))
 
+        answer = answer_at.holder[answer_at.name] if answer_at else None
+        warnings += unread_options(unused, answer, "\n".join(text for _, text in messages))
         data_source = str(columns.value("data_source") or source_name)
         extra_info = {name: record[name] for name in unused} | _extra_info(record.get("extra_info"))
         return Row(
@@ -98,7 +100,7 @@ class RowReader:
             messages=messages,
             images=images,
             videos=videos,
-            answer=answer_at.holder[answer_at.name] if answer_at else None,
+            answer=answer,
             data_source=data_source,
             set_name=set_name or data_source,
             extra_info=extra_info,

@@ -26,7 +26,7 @@ from trainer.data.shards import MAX_ROW_BYTES, TOO_LARGE, Shard
 TEXT_COLUMNS = pa.schema(
     {"line": pa.int64(), "json": pa.large_string(), "problem": pa.string(), "has_text_answer": pa.bool_()}
 )
-_FORMAT_VERSION = 2  # Raise it when a cached table would hold something else.
+_FORMAT_VERSION = 3  # Raise it when a cached table would hold something else.
 _PARQUET_BATCH_ROWS = 64  # A batch's images must stay under Arrow's limit of 2 GiB for a column.
 _TEXT_BATCH_ROWS, _TEXT_BATCH_BYTES = 4096, 16 * 2**20
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -90,7 +90,10 @@ def _batched(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
 
 
 def _open_text(path: str) -> TextIO:
-    return _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
+    """Opens a file in the encoding that `json.loads` would take: Excel and PowerShell also write UTF-16."""
+    opener = _OPENERS.get(Path(path).suffix.lower(), open)
+    with opener(path, "rb") as file:
+        return opener(path, "rt", encoding=json.detect_encoding(file.read(4)))
 
 
 def _json_rows(path: str, answer_key: str | None) -> Iterator[dict[str, Any]]:

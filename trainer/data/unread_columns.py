@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.data.cells import is_blank
+from trainer.data.cells import is_blank, parse_nested
 
 _NAMES = {"image": "image|img|picture|photo|pic|screenshot", "video": "video"}
 _SUFFIXES = {"image": "png|jpe?g|webp|gif|bmp|tiff?|avif", "video": "mp4|mkv|webm|mov|avi"}
 _NAME_ENDING = r"s?([ _-]?(\d+|(path|url|file|name|filename|file_name|base64|b64|byte|data|list)s?))?$"
 _MEDIA_NAME = {kind: re.compile(rf"(^|[ _-])({names}){_NAME_ENDING}", re.IGNORECASE) for kind, names in _NAMES.items()}
 _MEDIA_FILE = {kind: re.compile(rf"\.({ends})(['\"]\]|\?\S*)?$", re.IGNORECASE) for kind, ends in _SUFFIXES.items()}
+_LISTS_OPTIONS = re.compile(r"(?<!\w)B[.:)]")
 _MAX_PATH = 2000
 _UNSUPPORTED = {
     **dict.fromkeys(
@@ -47,6 +48,16 @@ def _holds_media(cell: Any, kind: str) -> bool:
     if not isinstance(cell, str):
         return False
     return cell.startswith(f"data:{kind}/") or (len(cell) < _MAX_PATH and bool(_MEDIA_FILE[kind].search(cell)))
+
+
+def unread_options(record: dict[str, Any], answer: Any, prompt: str) -> Iterator[str]:
+    """Yields a warning if the answer is an option's letter or index, and the options are in a column only."""
+    for name in ("options", "choices"):
+        if name in record and isinstance(options := parse_nested(record[name]), list) and len(options) > 1:
+            texts = list(map(str, options))
+            names_one = re.fullmatch(r"[A-J]|\d", str(answer)) and str(answer) not in texts
+            if names_one and not all(text.strip() in prompt for text in texts) and not _LISTS_OPTIONS.search(prompt):
+                yield f"The model does not see the column {name}, from which the answer picks. Put it in the prompt."
 
 
 def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from conf.errors import ConfigError
+from conf.text_files import decode
 from trainer.migrate import slime, swift
 from trainer.migrate.migration import Migration
 from trainer.migrate.script import read_script
@@ -37,7 +38,7 @@ def main(arguments: list[str]) -> int:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return decode(file.read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}. Name a file of flags, or a launch script.") from None
     except UnicodeDecodeError:

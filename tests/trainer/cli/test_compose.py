@@ -270,7 +270,8 @@ def test_a_section_whose_keys_are_all_commented_out(tmp_path):
     (tmp_path / "mine.YAML").write_text(
         "defaults:\n  # - override /model: tiny_qwen3vl\ndata:\n  # shuffle: false\n"
         "reward:\n  timeout_s:\n  kwargs:\n    # a: 1\n"
-        "actor_rollout_ref:\n  rollout:\n    # n: 2\n  actor:\n    fsdp_config:\n    optim:\n      lr: 3e-5\n"
+        "actor_rollout_ref:\n  rollout:\n    # n: 2\n  actor:\n    fsdp_config:\n    optim:\n      lr: 3e-5\n",
+        encoding="utf-16",  # As Windows PowerShell writes it.
     )
     config = compose(f"recipe={tmp_path}/mine.YAML")
     assert config == compose(f"{ACTOR}.optim.lr=3e-5", "reward.timeout_s=null")

@@ -114,7 +114,7 @@ def test_json_as_people_save_it(check, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("wide.jsonl", LINES[0].encode("utf-16"), "Save it as UTF-8"),
+        ("latin.jsonl", '{"problem": "é"}'.encode("cp1252"), "Save it as UTF-8"),
         ("cut.jsonl", f"{LINES[1]}\n\n{LINES[2][:-3]}".encode(), "row 1: line 3 is not valid JSON"),
         ("cut.json", f"[{LINES[1]},\n{LINES[2]}".encode(), "line 2"),
         ("two.json", f"[{LINES[1]}][{LINES[2]}]".encode(), "Extra data"),

@@ -186,7 +186,7 @@ def test_no_credential_is_printed(migrate, ending, status):
         ("ARGS=(\n--model a/b", "Line 1 opens an array"),
         ("swift rlhf --beta 0\nswift rlhf --beta 1", "Lines 1 and 2 each start a job"),
         ("NPROC_PER_NODE=$GPUS\n--beta 0", "needs $GPUS. Give it a plain value"),
-        ("--model a/b".encode("utf-16"), "Save it as UTF-8"),
+        ("--model é/b".encode("cp1252"), "Save it as UTF-8"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(migrate, content, cause):

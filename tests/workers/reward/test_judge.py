@@ -55,7 +55,7 @@ def test_it_asks_about_the_final_answer_once(serve, judged):
 
 
 def test_its_keywords(serve, judged, tmp_path):
-    (tmp_path / "rubric.txt").write_text("\ufeffLevel {rare}\r\n{response}", newline="")
+    (tmp_path / "rubric.txt").write_text("\ufeffLevel {rare}\r\n{response}\r\n\r\n", newline="")
     server = serve(lambda _: (200, completion("Not 1. Rating: 4", reasoning_content="Rating: 2"), {}))
     keywords = {"model": "mine", "temperature": 0.3, "max_tokens": None, "extra_body.top_k": 5, "scale": "[1,5]"}
     started = judged(server, template=tmp_path / "rubric.txt", pattern=r"Rating: (\d+)", **keywords)

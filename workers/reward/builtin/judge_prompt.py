@@ -39,7 +39,7 @@ class JudgeTemplate:
     """The text that the judge is sent, with placeholders for the response and for the row's columns."""
 
     def __init__(self, setting: str | None, columns: Iterable[str]) -> None:
-        self.text = text_or_file(str(setting), f"{KEY}.template") if setting else DEFAULT_TEMPLATE
+        self.text = text_or_file(str(setting), f"{KEY}.template").strip() if setting else DEFAULT_TEMPLATE
         self.names = {*_FIELDS, "data_source", *columns}
         matches = [match for match in _PLACEHOLDER.finditer(self.text) if match["name"]]
         for match in matches:

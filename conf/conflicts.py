@@ -50,6 +50,18 @@ def _training(config: Config) -> Iterator[str]:
             )
         if len(role.optim.betas) != 2:
             yield f"{key}.optim.betas={role.optim.betas} needs two values, such as [0.9,0.999]."
+    for key, model in (
+        ("actor_rollout_ref.model", config.actor_rollout_ref.model),
+        ("critic.model", config.critic.model),
+    ):
+        if (
+            model.gradient_checkpointing_layers
+            and config.actor_rollout_ref.model.enable_gradient_checkpointing is False
+        ):
+            yield (
+                f"{key}.gradient_checkpointing_layers asks for recomputation, which "
+                "actor_rollout_ref.model.enable_gradient_checkpointing=false turns off. Remove one of them."
+            )
     if set(config.actor_rollout_ref.model.freeze) == set(MODEL_PARTS):
         yield "actor_rollout_ref.model.freeze lists every part, so nothing would train. Remove one."
 

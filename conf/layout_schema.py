@@ -36,7 +36,18 @@ class FSDPConfig(Section):
         "Ulysses sequence-parallel size. Default 1; the reference and the critic default to the actor's value.",
         at_least=1,
     )
-    reshard_after_forward: bool = setting(True, "Free a layer's gathered weights after its forward pass.")
+    reshard_after_forward: bool | None = setting(
+        None,
+        "Free a layer's gathered weights after each use. If false, they stay until a pass's last micro-batch. "
+        "With null, the plan chooses.",
+        by_plan=True,
+    )
+    use_no_sync_for_gradient_accumulation: bool | None = setting(
+        None,
+        "Add up whole gradients on each rank, in `reduce_dtype`, and reduce them only in an update's last "
+        "micro-batch. With null, the plan chooses.",
+        by_plan=True,
+    )
     forward_prefetch: bool = setting(False, "Gather the next layer's weights while the current layer computes.")
     param_offload: bool = setting(False, PARAM_OFFLOAD)
     optimizer_offload: bool = setting(
@@ -78,6 +89,7 @@ class LogProbConfig(PoolConfig):
         None,
         "Tokens per micro-batch when computing log-probs. Defaults to the actor's `ppo_max_token_len_per_gpu`.",
         at_least=1,
+        by_plan=True,
     )
     log_prob_use_dynamic_bsz: bool | None = setting(
         None,

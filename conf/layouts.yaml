@@ -1,6 +1,7 @@
 # Where each model runs, on GPUs of 80 GiB and NPUs of 64. A CPU takes none of this.
 # A section applies if the job has every word of its name; later ones win. Recipes and typed arguments outrank them.
-# What is not said here is the default: FSDP2 over all devices of one node, and an engine on each.
+# What is not said here is the default: FSDP2 over all devices of one node, and an engine on each. The plan chooses
+# token budgets and recomputation by the memory that is left.
 
 qwen25vl_3b: &small
   megatron:
@@ -41,14 +42,12 @@ qwen25vl_72b:
     actor_rollout_ref.rollout: {tensor_model_parallel_size: 8, gpu_memory_utilization: 0.6}
   fsdp2:
     actor_rollout_ref.actor.fsdp_config.optimizer_offload: true
-  fsdp2 npu:
-    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 4096
   megatron:
     actor_rollout_ref.actor.megatron:
       {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 4, grad_offload: true, optimizer_offload: true}
     actor_rollout_ref.ref.megatron.param_offload: true
 
-# Under FSDP2 this is verl's example, whose offload is off, so the engine gets less than its limit.
+# Under FSDP2 this is verl's example without its Ulysses. Its offload is off, so the engine gets less than its limit.
 qwen3vl_30b:
   any:
     trainer: {nnodes: 1, n_gpus_per_node: 8}
@@ -57,7 +56,7 @@ qwen3vl_30b:
     trainer.nnodes: 2
     actor_rollout_ref.rollout: {tensor_model_parallel_size: 8, gpu_memory_utilization: 0.8}
   fsdp2:
-    actor_rollout_ref.actor.fsdp_config: {fsdp_size: 8, ulysses_sequence_parallel_size: 2, forward_prefetch: true}
+    actor_rollout_ref.actor.fsdp_config: {fsdp_size: 8, forward_prefetch: true}
     actor_rollout_ref.ref.fsdp_config: {param_offload: true, forward_prefetch: true}
   fsdp2 npu:
     actor_rollout_ref.actor.fsdp_config.fsdp_size: 16

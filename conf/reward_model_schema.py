@@ -94,7 +94,7 @@ class RewardModelConfig(Section):
         None, "Responses per micro-batch of a scalar-head model. Defaults to the actor's value.", at_least=1
     )
     forward_max_token_len_per_gpu: int | None = setting(
-        None, "Tokens per micro-batch of a scalar-head model. Defaults to the actor's value.", at_least=1
+        None, "Tokens per micro-batch of a scalar-head model. Defaults to the actor's value.", at_least=1, by_plan=True
     )
     use_dynamic_bsz: bool | None = setting(
         None, "Size its micro-batches by tokens, even if a number of responses is set. Defaults to the actor's value."

@@ -1,5 +1,6 @@
 """Every config key. Names and defaults follow verl's; docs/config-reference.md is generated from here."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -106,7 +107,17 @@ class ModelConfig(LoraConfig):
     share_prefix: bool = setting(
         True, "Compute each prompt once per group. Turn it off to compare with computing it once per response."
     )
-    enable_gradient_checkpointing: bool = setting(True, "Recompute each layer's activations in the backward pass.")
+    enable_gradient_checkpointing: bool | None = setting(
+        None,
+        "Recompute each layer's activations in the backward pass. With null, the plan chooses how many layers.",
+        by_plan=True,
+    )
+    gradient_checkpointing_layers: int | None = setting(
+        None,
+        "Recompute only this many decoder layers, and the same fraction of the tower's blocks.",
+        at_least=0,
+        by_plan=True,
+    )
     logits_chunk_size: int = setting(
         512, "Number of response tokens whose logits are held in memory at once.", at_least=1
     )
@@ -124,6 +135,12 @@ class ModelConfig(LoraConfig):
     def allows_flash(self) -> bool:
         """Whether the config permits flash attention on a device that has it."""
         return self.override_config.attn_implementation not in ("sdpa", "eager")
+
+    def recomputed(self, count: int, decoder_layers: int) -> int:
+        """Returns how many of `count` layers are recomputed: the decoder's, a pipeline stage's or the tower's."""
+        if self.gradient_checkpointing_layers is None:
+            return 0 if self.enable_gradient_checkpointing is False else count
+        return min(count, math.ceil(count * self.gradient_checkpointing_layers / decoder_layers))
 
 
 @dataclass
@@ -177,8 +194,12 @@ class ActorConfig(Section):
         "Responses per micro-batch on each rank. With null, micro-batches are sized by `ppo_max_token_len_per_gpu`.",
         at_least=1,
     )
-    ppo_max_token_len_per_gpu: int = setting(
-        8192, "Packed tokens per micro-batch on each rank, when micro-batches are sized by tokens.", at_least=1
+    ppo_max_token_len_per_gpu: int | None = setting(
+        None,
+        "Packed tokens per micro-batch on each rank, when micro-batches are sized by tokens. With null, the plan "
+        "chooses a number for each pass.",
+        at_least=1,
+        by_plan=True,
     )
     use_dynamic_bsz: bool = setting(
         False, "Size micro-batches by tokens, even if `ppo_micro_batch_size_per_gpu` is set."
@@ -241,6 +262,9 @@ class CriticModelConfig(LoraConfig):
         "The pretrained model that the critic starts from. It must be able to read the actor's encoded prompts. "
         "Defaults to the actor's.",
     )
+    gradient_checkpointing_layers: int | None = setting(
+        None, "Recompute only this many decoder layers. Defaults to the actor's value.", at_least=0, by_plan=True
+    )
     override_config: OverrideConfig = section(OverrideConfig)
 
 
@@ -261,7 +285,7 @@ class CriticConfig(PoolConfig):
         None, "Responses per micro-batch on each rank. Defaults to the actor's value.", at_least=1
     )
     ppo_max_token_len_per_gpu: int | None = setting(
-        None, "Packed tokens per micro-batch on each rank. Defaults to the actor's value.", at_least=1
+        None, "Packed tokens per micro-batch on each rank. Defaults to the actor's value.", at_least=1, by_plan=True
     )
     use_dynamic_bsz: bool | None = setting(
         None,
@@ -364,5 +388,8 @@ class Config(Section):
     @property
     def critic_model(self) -> ModelConfig:
         """The critic's model config: the actor's, with the keys of `critic.model` replaced."""
-        actor = self.actor_rollout_ref.model
-        return replace(actor, **{**vars(self.critic.model), "path": self.critic.model.path or actor.path})
+        actor, critic = self.actor_rollout_ref.model, self.critic.model
+        changes = {**vars(critic), "path": critic.path or actor.path}
+        if critic.gradient_checkpointing_layers is None:
+            del changes["gradient_checkpointing_layers"]
+        return replace(actor, **changes)

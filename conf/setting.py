@@ -35,6 +35,7 @@ class Rule:
     below: float | None = None
     is_path: bool = False
     or_import_path: bool = False  # Besides the choices, the user may name a function.
+    by_plan: bool = False  # If it is null, the plan chooses a value by the free memory.
 
     def unmet_by(self, value: Any) -> str | None:
         """Returns what `value` should be ("at least 1") if it breaks a constraint, and otherwise None.

@@ -15,7 +15,7 @@ data:
 actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 128
-    ppo_micro_batch_size_per_gpu: 10
+    ppo_max_token_len_per_gpu: 12288 # Each micro-batch moves all experts, so it should be large. This holds any group.
     entropy_coeff: 0.0
     use_kl_loss: true
     kl_loss_coef: 0.01
@@ -23,21 +23,19 @@ actor_rollout_ref:
     optim:
       lr: 1.0e-6
     fsdp_config:
-      ulysses_sequence_parallel_size: 2
       reshard_after_forward: true
       forward_prefetch: true
       param_offload: false
       optimizer_offload: false
   ref:
-    log_prob_micro_batch_size_per_gpu: 2
+    log_prob_max_token_len_per_gpu: 32768
     fsdp_config:
-      ulysses_sequence_parallel_size: 2
       reshard_after_forward: true
       forward_prefetch: true
       param_offload: true
   rollout:
     n: 5
-    log_prob_micro_batch_size_per_gpu: 2
+    log_prob_max_token_len_per_gpu: 32768
     max_num_batched_tokens: 20000
     enable_chunked_prefill: true
     enforce_eager: false

@@ -76,12 +76,15 @@ def _changed_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> di
     """Returns the old value of each key that has changed, and the old fingerprint of each input that has.
 
     What only one side has is left out, since releases differ in it, unless it is an entry of a free-form mapping.
+    So is a key that either side leaves to the plan.
     """
     before = dict(flat(saved.description["config"])) | saved.description.get("inputs", {})
     now = dict(flat(saved_config(job.config))) | inputs
     in_mappings = tuple(f"{key}." for key, _, _ in walk(job.config))
     compared = [key for key in now | before if (key in now and key in before) or key.startswith(in_mappings)]
-    return {key: before.get(key) for key in compared if before.get(key) != now.get(key)}
+    by_plan = (key for key, _, member in walk(job.config) if member.metadata["rule"].by_plan)
+    chosen = {key for key in by_plan if None in (before.get(key), now[key])}
+    return {key: before.get(key) for key in compared if before.get(key) != now.get(key) and key not in chosen}
 
 
 def _affects_training(key: str) -> bool:

@@ -22,6 +22,15 @@ log = logging.getLogger(__name__)
 ROLE_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
 ROLE_KEYS["reward_model"] = "reward.reward_model"
 FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in ROLE_KEYS.items()}
+# The key of each pass's token budget. "old" is the actor's pass for the old log-probs.
+TOKEN_KEYS = {
+    "actor": "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
+    "old": "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
+    "ref": "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
+    "critic": "critic.ppo_max_token_len_per_gpu",
+    "reward_model": "reward.reward_model.forward_max_token_len_per_gpu",
+}
+USUAL_TOKENS, _FEWEST_TOKENS = 8192, 4096
 SIZE_KEYS = {
     "tensor": "tensor_model_parallel_size",
     "pipeline": "pipeline_model_parallel_size",
@@ -68,10 +77,16 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
     return specs
 
 
+def plans_memory(config: Config) -> bool:
+    """Returns whether the plan may fill a device. A CPU's memory is shared, unless the config gives a rank's part."""
+    return config.trainer.device != "cpu" or bool(config.trainer.device_memory_gb)
+
+
 def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
     """Returns each role's limits, and under "old" those of the actor's pass for the old log-probs.
 
-    A limit that is null in the config follows that of the actor's update.
+    A limit that is null in the config follows that of the actor's update. If that is null too, the plan's choice
+    belongs in the config first; without it the limit is the least that the plan would choose.
     """
     roles, actor, critic = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.critic
     scalar = config.reward.reward_model
@@ -79,7 +94,9 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
     def limit(responses: int | None, tokens: int | None, by_tokens: bool | None) -> MicroBatchLimit:
         by_tokens = actor.use_dynamic_bsz if by_tokens is None else by_tokens
         responses = None if by_tokens else responses or actor.ppo_micro_batch_size_per_gpu
-        return MicroBatchLimit(responses, tokens or actor.ppo_max_token_len_per_gpu)
+        tokens = tokens or actor.ppo_max_token_len_per_gpu
+        fewest = USUAL_TOKENS if config.trainer.device == "cpu" else _FEWEST_TOKENS
+        return MicroBatchLimit(responses, tokens or fewest, is_left_to_plan=not (responses or tokens))
 
     def log_prob_limit(section: LogProbConfig) -> MicroBatchLimit:
         sizes = (section.log_prob_micro_batch_size_per_gpu, section.log_prob_max_token_len_per_gpu)

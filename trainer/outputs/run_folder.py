@@ -138,6 +138,11 @@ class RunFolder:
             self.manifest["failed_fast_paths"] |= causes
             self._write_manifest()
 
+    def record_choices(self, choices: dict[str, Any]) -> None:
+        """Records what the plan chose. `config.yaml` keeps those keys null, so that other hardware chooses anew."""
+        self.manifest["chosen_settings"] = choices
+        self._write_manifest()
+
     def append_metrics(self, record: dict[str, float]) -> None:
         """Appends a line to `metrics.jsonl`. NaN and infinity become null, since JSON has neither."""
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})

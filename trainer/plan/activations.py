@@ -1,7 +1,7 @@
 """Estimates a micro-batch's activation memory on a rank, from the tensors that autograd saves. Sizes are in bytes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.plan.models import ModelSize
 from workers.specs.model import ModelSpec
@@ -17,6 +17,7 @@ class Lengths:
 
     prompt: int
     response: int
+    may_end_early: bool = False  # If not, the estimate is for responses that all reach their limit.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,21 @@ class PackedShape:
         group_tokens = lengths.prompt + responses * lengths.response
         prompts = limit.responses // responses if limit.responses else budget / group_tokens
         return cls(max(1, min(prompts, groups * n / responses)), responses, lengths)
+
+    @classmethod
+    def extremes(
+        cls, spec: ModelSpec, limit: MicroBatchLimit, lengths: Lengths, groups: int, n: int
+    ) -> list["PackedShape"]:
+        """Returns `largest` and, if responses may end early, the full micro-batch that has the most prompts.
+
+        That one has the most pictures too, so it takes the most memory in the tower.
+        """
+        choices = [lengths]
+        if lengths.may_end_early and not limit.responses:
+            copies = 1 if spec.config.share_prefix else n
+            response = (limit.tokens * spec.sequence_size // groups - copies * lengths.prompt) // n
+            choices.append(replace(lengths, response=max(1, min(response, lengths.response))))
+        return [cls.largest(spec, limit, choice, groups, n) for choice in choices]
 
     @property
     def tokens(self) -> float:
@@ -85,9 +101,9 @@ def activations(
     """
     tensor, in_flight = spec.megatron.sizes.tensor if spec.megatron else 1, spec.stages - stage
     layer = _decoder_layer(model, spec, packed)
-    kept, in_layer = layer.stack(layers, trains, *_recomputed(spec, layers))
+    kept, in_layer = layer.stack(layers, trains, *_recomputed(spec, model, layers))
     kept += 3 * layer.inputs  # The embeddings, and the last norm's input and output.
-    tower_kept, in_tower = _tower_bytes(model, spec, packed) if stage == 0 else (0, 0)
+    tower_kept, in_tower = _tower_bytes(model, spec, packed, trains and model.tower_trains) if stage == 0 else (0, 0)
     logits = 0.0
     if in_flight == 1 and not model.is_critic:
         chunk = min(spec.config.logits_chunk_size, packed.prompts * packed.responses * packed.lengths.response)
@@ -104,10 +120,15 @@ def activations(
     )
 
 
-def _recomputed(spec: ModelSpec, layers: int) -> tuple[int, int]:
+def _recomputed(spec: ModelSpec, model: ModelSize, layers: int) -> tuple[int, int]:
     """Returns how many of the decoder's layers are recomputed, and how many of them at once."""
-    overrides = spec.megatron.overrides if spec.megatron else {}
-    if not overrides.get("recompute_granularity", spec.config.enable_gradient_checkpointing):
+    overrides, by_config = (
+        spec.megatron.overrides if spec.megatron else {},
+        spec.config.recomputed(layers, model.layers),
+    )
+    if not spec.overrides_recomputation:
+        return by_config, 1
+    if not overrides.get("recompute_granularity", by_config):
         return 0, 1
     count = overrides.get("recompute_num_layers") or 1
     return (min(count, layers), 1) if overrides.get("recompute_method") == "block" else (layers, count)
@@ -153,7 +174,7 @@ def _decoder_layer(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> _L
     )
 
 
-def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> tuple[float, float]:
+def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains: bool) -> tuple[float, float]:
     """Returns what the tower and the aligner keep until the backward pass, and the peak on top of that in a block."""
     vision, family, size = model.vision, model.family, spec.device.compute_dtype.itemsize
     # The plan does not tell a prompt's text from its images, and counts all of it as image tokens.
@@ -168,9 +189,9 @@ def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> tupl
         saved += 2 * wide
     if vision.has_rms_norm:  # Each of the two norms keeps an fp32 copy of its input.
         saved += 2 * 4 * inputs / size
-    recomputed = model.blocks * spec.config.enable_gradient_checkpointing
-    kept, working = _LayerBytes(inputs, saved, 2 * wide).stack(model.blocks, model.tower_trains, recomputed)
-    if model.tower_trains:
+    recomputed = spec.config.recomputed(model.blocks, model.layers)
+    kept, working = _LayerBytes(inputs, saved, 2 * wide).stack(model.blocks, trains, recomputed)
+    if trains:
         pixels = patches * vision.values_per_patch * size
         kept += pixels + 3 * inputs * (1 + vision.deepstack_features)  # Each merger keeps three tensors.
     return kept, working

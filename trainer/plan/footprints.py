@@ -52,21 +52,29 @@ def model_footprint(
     config: Config, role: str, spec: ModelSpec, model: ModelSize, ranks: int, lengths: Lengths
 ) -> Footprint:
     """Estimates the footprint of a role whose model is sharded, in a pool of `ranks` ranks."""
-    section, actor = sections(config)[role], config.actor_rollout_ref.actor
-    trains = role in ("actor", "critic")
-    prompts = config.data.train_batch_size
-    if trains:
-        prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)
-    groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_micro_batch // spec.stages))
-    packed = PackedShape.largest(
-        spec, micro_batch_limits(config)[role], lengths, groups, config.actor_rollout_ref.rollout.n
-    )
+    section, actor, limits = sections(config)[role], config.actor_rollout_ref.actor, micro_batch_limits(config)
+    passes = [role, *(["old", *["ref"] * config.reference_is_actor] if role == "actor" else [])]
+    footprints = []
+    for name in passes:
+        trains, prompts = name in ("actor", "critic"), config.data.train_batch_size
+        if trains:
+            prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)
+        groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_micro_batch // spec.stages))
+        for packed in PackedShape.extremes(spec, limits[name], lengths, groups, config.actor_rollout_ref.rollout.n):
+            footprints.append(_pass_footprint(config, role, spec, model, ranks, packed, trains))
+    return max(footprints, key=lambda footprint: footprint.working.total)
+
+
+def _pass_footprint(
+    config: Config, role: str, spec: ModelSpec, model: ModelSize, ranks: int, packed: PackedShape, trains: bool
+) -> Footprint:
+    """Estimates a role's footprint in one kind of pass: an update if `trains`, and otherwise a forward pass."""
     if not spec.megatron:
-        footprint = _fsdp_footprint(spec, model, ranks, activations(model, spec, packed, trains, model.layers))
+        footprint = _fsdp_footprint(spec, model, ranks, activations(model, spec, packed, trains, model.layers), trains)
         if config.trainer.val_only:  # Gradients and AdamW's moments exist only after the first update.
             return Footprint(MemoryUse(footprint.working.weights), MemoryUse(footprint.idle.weights), footprint.host)
         return footprint
-    optimizer = section.optim.override_optimizer_config if trains else {}
+    optimizer = sections(config)[role].optim.override_optimizer_config if role in ("actor", "critic") else {}
     stages = _stage_lengths(spec, model)
     # The fullest stage is the first, the last, or the first of those with the most layers.
     footprints = [
@@ -78,16 +86,18 @@ def model_footprint(
     return max(footprints, key=lambda footprint: footprint.working.total)
 
 
-def _fsdp_footprint(spec: ModelSpec, model: ModelSize, ranks: int, micro_batch: Activations) -> Footprint:
+def _fsdp_footprint(spec: ModelSpec, model: ModelSize, ranks: int, micro_batch: Activations, trains: bool) -> Footprint:
     fsdp, shards = spec.fsdp, spec.shard_size(ranks)
     computed, stored = spec.device.compute_dtype.itemsize, dtype_named(fsdp.model_dtype).itemsize
     trained, unsharded = model.whole.trained * stored / shards, model.cached.total * computed
     sharded = trained + (model.whole.frozen * computed - unsharded) / shards
-    is_wrapped = bool(ranks > 1 or (trained and stored != computed) or fsdp.offload_policy)
-    active = (update_peak if trained else forward_peak)(spec, model, ranks, micro_batch, is_wrapped)
+    is_wrapped = spec.uses_fsdp(ranks, trains=bool(trained))
+    active = (update_peak if trains else forward_peak)(spec, model, ranks, micro_batch, is_wrapped)
+    if not is_wrapped and stored != computed:  # The weights that train have copies in the compute dtype.
+        active += model.whole.trained * (computed + (4 - stored) * trains)
     if fsdp.offload_policy:
         return Footprint(MemoryUse(unsharded, activations=active), MemoryUse(unsharded), sharded + 3 * trained)
-    working = MemoryUse(sharded + unsharded, trained, 2 * trained, active)
+    working = MemoryUse(sharded + unsharded, trained * trains, 2 * trained, active)
     idle = MemoryUse(
         0 if fsdp.param_offload else working.weights, 0, 0 if fsdp.optimizer_offload else working.optimizer
     )

@@ -1,15 +1,19 @@
 """Checks a job's parallel layout, and proposes other layouts if it does not work."""
 
 import copy
+import functools
 import logging
+from dataclasses import replace
 
+from conf.frozen import with_values
 from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
 from trainer.data.dataset import PromptStats
 from trainer.layout.placement import pool_shapes
 from trainer.layout.reward_model import RewardModel, reward_model_spec
-from trainer.layout.specs import model_specs
+from trainer.layout.specs import model_specs, plans_memory
 from trainer.plan.activations import Lengths
+from trainer.plan.choices import Choices, choose
 from trainer.plan.hardware import Capacity
 from trainer.plan.memory import Memory
 from trainer.plan.models import ModelSize, model_sizes
@@ -52,10 +56,14 @@ class LayoutCheck:
             prompt = min(prompt, max(cap - response, cap // 2))
         self.lengths = Lengths(prompt, response)
 
+    @functools.cached_property
+    def choices(self) -> Choices:
+        """The values that the plan gives to the keys that are left to it."""
+        return choose(self.config, self.models, self._estimate)
+
     def specs(self) -> dict[str, ModelSpec]:
         """Returns the spec of each role whose model is sharded."""
-        grouped = {REWARD_MODEL: reward_model_spec(self.config)} if REWARD_MODEL in self.models else {}
-        return model_specs(self.config) | grouped
+        return self._specs(self.config)
 
     def rules(self) -> list[CheckResult]:
         """Returns the result of each rule that the parallel sizes must satisfy."""
@@ -65,14 +73,8 @@ class LayoutCheck:
         return results
 
     def memory(self) -> Memory:
-        """Returns the memory estimate for the layout."""
-        config, lengths, model, footprint = self.config, self.lengths, self.reward_model, None
-        if model and config.reward.serves_model:
-            footprint = served_footprint(config, model, lengths, self.capacity.device)
-        elif model and not model.grouped:
-            footprint = text_footprint(config, model, lengths)
-        specs, pools = self.specs(), pool_shapes(config)
-        return Memory(config, specs, pools, self.models, lengths, self.capacity, self.image_tokens, footprint)
+        """Returns the memory estimate for the layout, with the plan's choices."""
+        return self._estimate(with_values(self.config, self.choices))
 
     def run_checks(self) -> list[CheckResult]:
         """Returns the results of all rule checks and memory checks."""
@@ -94,11 +96,28 @@ class LayoutCheck:
             for text in warned:
                 log.warning("%s", text)
 
+    def _specs(self, config: Config) -> dict[str, ModelSpec]:
+        grouped = {REWARD_MODEL: reward_model_spec(config)} if REWARD_MODEL in self.models else {}
+        return model_specs(config) | grouped
+
+    def _estimate(self, config: Config, may_end_early: bool = False) -> Memory:
+        lengths, model, footprint = replace(self.lengths, may_end_early=may_end_early), self.reward_model, None
+        if model and config.reward.serves_model:
+            footprint = served_footprint(config, model, lengths, self.capacity.device)
+        elif model and not model.grouped:
+            footprint = text_footprint(config, model, lengths)
+        specs, pools = self._specs(config), pool_shapes(config)
+        return Memory(config, specs, pools, self.models, lengths, self.capacity, self.image_tokens, footprint)
+
     def _nearest(self, wanted: CheckStatus, count: int, at_worst: CheckStatus) -> list[str]:
         """Searches for layouts that work, on a copy of the config, since the search changes it in place."""
         scratch = copy.copy(self)
         scratch.config = copy.deepcopy(self.config)
-        return nearest(scratch.config, scratch.run_checks, wanted, count, at_worst)
+
+        def run_checks() -> list[CheckResult]:  # The choices are left out, since they never make a check fail.
+            return [*scratch.rules(), *scratch._estimate(scratch.config).checks()]
+
+        return nearest(scratch.config, run_checks, wanted, count, at_worst)
 
 
 def check_layout(
@@ -111,6 +130,17 @@ def check_layout(
     checks = CheckLog(strict=True)
     LayoutCheck(config, models, *prompts, reward_model=reward_model).report_to(checks)
     checks.raise_if_failed()
+
+
+def choose_settings(
+    config: Config,
+    models: dict[str, MetaModel],
+    prompts: PromptStats,
+    device_bytes: int | None,
+    reward_model: RewardModel | None,
+) -> Choices:
+    """Returns the plan's choices for devices of the measured size."""
+    return LayoutCheck(config, models, *prompts, device_bytes, reward_model).choices if plans_memory(config) else {}
 
 
 def engine_memory_fraction(

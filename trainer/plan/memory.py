@@ -34,7 +34,7 @@ PHASES = {
 }
 # A device that is fuller than this is a tight fit, since fragmentation and the libraries' buffers need the rest. An
 # engine counts its own buffers within its memory fraction.
-_TIGHT, _TIGHT_WITH_ENGINE = 0.9, 0.95
+TIGHT, _TIGHT_WITH_ENGINE = 0.9, 0.95
 # A lowered memory fraction fills a device this far. The rank beside the engine has a CUDA context and NCCL buffers too.
 _FILLED_BY_ENGINE = 0.93
 _ENGINE_ACTIVATIONS = 0.025  # A fraction of a device, which vLLM subtracts from its own before it sizes its cache.
@@ -141,7 +141,7 @@ class Memory:
             return self.fraction_limit, 0
         held, limit = _use_while_working("rollout", neighbours).total, _FILLED_BY_ENGINE
         if rollout.name != "native" and not sleep_level(config):
-            held, limit = max(_use_while_working(role, neighbours).total for role in neighbours), _TIGHT
+            held, limit = max(_use_while_working(role, neighbours).total for role in neighbours), TIGHT
         held += reward_memory.total
         left = math.floor(100 * (limit - extra_memory_fraction(config) - held / self.capacity.device)) / 100
         return max(0.0, min(self.fraction_limit, left)), held
@@ -152,7 +152,7 @@ class Memory:
         limit = f"a device has {size / GIB:.1f} GiB ({self.capacity.origin})"
         has_fraction = role == "rollout" and not on_cpu
         has_server = role == REWARD_MODEL and self.config.reward.serves_model and not on_cpu
-        tight = _TIGHT_WITH_ENGINE if has_fraction or has_server else _TIGHT
+        tight = _TIGHT_WITH_ENGINE if has_fraction or has_server else TIGHT
         if use.state > size:
             text = (
                 f"In the {PHASES[role]}, weights, gradients and optimizer alone take {use.state / GIB:.1f} GiB, "
@@ -219,7 +219,17 @@ class Memory:
         prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role == 'ref' else 'ppo'}"
         keys = (f"{prefix}_micro_batch_size_per_gpu", f"{prefix}_max_token_len_per_gpu")
         splitting = () if self.specs[role].megatron else (f"{FSDP_KEYS[role]}.ulysses_sequence_parallel_size",)
-        return (*keys, *splitting, "actor_rollout_ref.model.enable_gradient_checkpointing")
+        spec, model = self.specs[role], "actor_rollout_ref.model"
+        # Only what the user has set can be undone. The plan's own choices never cause a shortage.
+        for_speed = {
+            f"{model}.enable_gradient_checkpointing": spec.config.enable_gradient_checkpointing is False,
+            f"{'critic.model' if spec.is_critic else model}.gradient_checkpointing_layers": (
+                spec.config.gradient_checkpointing_layers is not None
+            ),
+            f"{FSDP_KEYS[role]}.reshard_after_forward": spec.fsdp.reshard_after_forward is False,
+            f"{FSDP_KEYS[role]}.use_no_sync_for_gradient_accumulation": spec.fsdp.use_no_sync_for_gradient_accumulation,
+        }
+        return (*keys, *splitting, *(key for key, is_set in for_speed.items() if is_set))
 
 
 def _use_while_working(role: str, footprints: dict[str, Footprint]) -> MemoryUse:

@@ -12,6 +12,7 @@ from conf.setting import walk
 from trainer.data.dataset import media_summary
 from trainer.job import total_steps
 from trainer.layout.placement import pool_shapes
+from trainer.plan.choices import as_overrides
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
@@ -59,6 +60,7 @@ def report(
         "Layout": layout and _layout(layout),
         "Rules": layout
         and (f"{'ok' if rule.status == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
+        "Chosen by the free memory": layout and as_overrides(layout.choices),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
         "Prompt, as the model sees it": _prompt(preflight),

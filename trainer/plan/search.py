@@ -29,6 +29,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "max_num_seqs": (8, 32, 128),
     "num_layers_in_first_pipeline_stage": (None,),
     "num_layers_in_last_pipeline_stage": (None,),
+    **dict.fromkeys(("gradient_checkpointing_layers", "use_no_sync_for_gradient_accumulation"), (None,)),
     **{option: (value,) for option, value in (kind.whole_tower_option for kind in EXTERNAL_ENGINES.values())},
 }
 _VALUES_BY_SUFFIX = {"parallel_size": _SIZES, "size_per_gpu": (1, 2, 4, 8), "len_per_gpu": (2048, 4096, 8192, 16384)}

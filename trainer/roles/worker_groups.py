@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import ConfigError
+from conf.frozen import with_values
 from trainer.job import Job
 from trainer.layout.placement import pool_shapes
 from trainer.layout.specs import micro_batch_limits, model_specs
+from trainer.plan.layout_check import choose_settings
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import run_settings
 from trainer.roles.data_loader import DataLoader
@@ -44,9 +46,9 @@ class Roles:
         self.job = job
         self.executor = executor
         self.names = job.config.roles
-        self.specs = model_specs(job.config)
+        specs = model_specs(job.config)
         # Megatron overlaps communication with computing only if kernels start in order.
-        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(spec.megatron for spec in self.specs.values()) else {}
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(spec.megatron for spec in specs.values()) else {}
         self.pools = executor.model_pools(job.config.trainer.device, pool_shapes(job.config), variables)
         self.server: ServedGroup | None = None
         if "reward" in self.names:
@@ -54,7 +56,7 @@ class Roles:
             self._reward_pool = executor.reward_pool(reward.num_workers, reward.num_gpus, reward.shares_devices)
             if not reward.serves_model:  # Otherwise they need the server's address.
                 self.reward = self._create_reward_group()
-        actor = self.specs["actor"]
+        actor = specs["actor"]
         self.ranks = {
             role: WorkerGroup(ROLE, pool, RankContext, len(pool), actor.device, actor.config.feature_cache_gb)
             for role, pool in self.pools.items()
@@ -66,10 +68,13 @@ class Roles:
                 ranks.broadcast(RankContext.init_process_group, store)
         if "rollout" in self.ranks:
             init_weight_update_group(self.ranks["actor"], self.ranks["rollout"])
+        device_bytes = min(min(ranks.broadcast(RankContext.device_bytes)) for ranks in self.ranks.values())
+        self.choices = choose_settings(job.config, job.models, job.prompts, device_bytes, job.reward_model)
 
     def start(self, on_start: Callable[[list[WorkerInfo]], None] = lambda _: None) -> None:
         """Loads the engine and the models. `on_start` is told about each role's workers once they are up."""
-        job, config, specs = self.job, self.job.config, self.specs
+        config = with_values(self.job.config, self.choices)
+        job, specs = replace(self.job, config=config), model_specs(config)
         temperature, limits = config.actor_rollout_ref.rollout.temperature, micro_batch_limits(config)
 
         def launch(role: str, factory: Callable[..., Any], *arguments: Any) -> WorkerGroup[Any]:

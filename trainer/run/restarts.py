@@ -13,6 +13,7 @@ from trainer.checkpoints.store import Checkpoint
 from trainer.job import Job
 from trainer.outputs.console import Console
 from trainer.outputs.run_folder import RunFolder
+from trainer.plan.choices import as_overrides
 from trainer.roles.worker_groups import Roles
 from trainer.run.fit import TrainingLoop
 from trainer.run.step_logger import StepLogger
@@ -72,6 +73,9 @@ class Supervisor:
                 folder.open(config)
                 self.on_folder(folder.path)
                 roles.check_shared_file_system(folder.path / "manifest.json")
+                folder.record_choices(roles.choices)
+                if roles.choices:
+                    print("\n  ".join(["Chosen by the free memory:", *as_overrides(roles.choices)]), flush=True)
                 roles.start(on_start=folder.record_workers)
                 folder.record_devices(roles.describe_devices())
                 with Console(job, folder.path, start.step if start else 0) as console:

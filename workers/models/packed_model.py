@@ -15,6 +15,7 @@ from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder
 from workers.models.norms import fuse_norms
 from workers.models.packing import DecoderInput, PackedBatch
+from workers.models.recomputation import enable_recomputation
 from workers.models.routing import follow_layouts
 
 
@@ -38,9 +39,7 @@ class PackedModel(nn.Module):
         self.images = ImageEmbedder(self.model, builder, features, device)
         for index, router in self.family.routers(self.model).items():
             follow_layouts(self.family.layers(self.model)[1][index], router, index)
-        if self.config.enable_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-            self.model.disable_input_require_grads()  # Only reentrant checkpointing needs that.
+        enable_recomputation(self.model, self.family, self.config)
         self.eval()
 
     @functools.cached_property

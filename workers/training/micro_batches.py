@@ -13,6 +13,7 @@ class MicroBatchLimit:
 
     responses: int | None
     tokens: int  # It applies if `responses` is None. A single response with its prompt may exceed it.
+    is_left_to_plan: bool = False  # The config sets neither, so `tokens` is the least that the plan chooses.
 
     def admits(self, groups: Sequence[Group]) -> bool:
         if self.responses is not None:

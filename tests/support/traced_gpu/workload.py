@@ -10,6 +10,7 @@ import torch
 
 from conf.architectures import ARCHITECTURES
 from conf.errors import ConfigError
+from conf.frozen import with_values
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
 from trainer.layout.placement import pool_shapes
@@ -38,7 +39,7 @@ class Workload:
     generates: bool = True  # If not, there is no engine, as if vLLM were asleep.
 
     def config(self, folder: Path) -> Config:
-        """Writes the model's `config.json` into the folder."""
+        """Writes the model's `config.json` into the folder. The config has the plan's choices in it."""
         published = ARCHITECTURES[self.model]
         vision = dict(published.vision)
         if self.blocks:
@@ -67,7 +68,7 @@ class Workload:
             raise ConfigError("A trace covers FSDP2 without a critic. Remove the override that asks for more.")
         if {role: shape.ranks for role, shape in pool_shapes(config).items()} != {"actor": self.ranks}:
             raise ConfigError(f"A trace needs all roles on the same {self.ranks} ranks. Remove the overrides of pools.")
-        return config
+        return with_values(config, _layout(config).choices)
 
     def prompts(self, family: Family, length: int, step: int) -> list[Prompt]:
         """A step's prompts for all ranks. They have one shape, and no two pictures have the same key."""
@@ -94,7 +95,9 @@ class Workload:
     def planned_peaks(self) -> dict[str, float]:
         """The bytes that `python -m trainer.plan` expects on a device, by the role that works."""
         with tempfile.TemporaryDirectory() as folder:
-            config = self.config(Path(folder))
-            models = {"actor": MetaModel(model_specs(config)["actor"].builder())}
-            phases = LayoutCheck(config, models, None).memory().pools["actor"].phases
+            phases = _layout(self.config(Path(folder))).memory().pools["actor"].phases
         return {role: use.total for role, use in phases.items()}
+
+
+def _layout(config: Config) -> LayoutCheck:
+    return LayoutCheck(config, {"actor": MetaModel(model_specs(config)["actor"].builder())}, None)

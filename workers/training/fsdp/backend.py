@@ -1,6 +1,7 @@
 """The FSDP2 backend, for any number of ranks."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from workers.specs.model import ModelSpec
 from workers.training import dcp
 from workers.training.backend import LossAccumulator, TrainingBackend, without_padding
 from workers.training.balance import MicroBatch
+from workers.training.fsdp.accumulation import accumulating
 from workers.training.fsdp.local_batch import local_batch
+from workers.training.fsdp.mixed_precision import cast_for_compute
 from workers.training.fsdp.optimizer import Optimizer
 from workers.training.fsdp.sharding import fill, shard
 from workers.training.loss_scale import LossScale
@@ -54,9 +57,8 @@ class FSDPBackend(TrainingBackend[Output]):
 
     @torch.no_grad()
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
-        self._acquire_device()
-        outputs = [self._forward(batch, routes) for batch in batches]
-        self._reshard()
+        with self._computing():
+            outputs = [self._forward(batch, routes) for batch in batches]
         return [without_padding(output, batch) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
 
     @torch.no_grad()
@@ -107,14 +109,13 @@ class FSDPBackend(TrainingBackend[Output]):
 
     def _backward(self, batches: Sequence[MicroBatch], losses: LossAccumulator) -> float:
         assert self.optimizer
-        self._acquire_device()
         self.root.train()
-        for batch in batches:
-            # The loss has no gradient if only the vision side trains and no rank has an image.
-            if (loss := losses.add(batch, self._forward(batch))).requires_grad:
-                loss.backward()
+        with self._computing():
+            for batch in accumulating(batches, self.root, self.units, self.spec, self.rank.size):
+                # The loss has no gradient if only the vision side trains and no rank has an image.
+                if (loss := losses.add(batch, self._forward(batch))).requires_grad:
+                    loss.backward()
         self.root.eval()
-        self._reshard()
         return self.optimizer.clip_gradients(self.loss_scale.value)
 
     def _finish_update(self, lr: float | None) -> None:
@@ -123,9 +124,13 @@ class FSDPBackend(TrainingBackend[Output]):
             self.optimizer.step(lr)
         self.optimizer.adamw.zero_grad()
 
-    def _reshard(self) -> None:
-        """Frees the gathered weights. FSDP does that by itself only after a backward pass."""
-        for unit in self.units:
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Readies the weights for a pass over micro-batches, and afterwards frees their copies in the compute dtype."""
+        self._acquire_device()
+        with cast_for_compute(() if self.units else self.trained.values(), self.spec.device.compute_dtype):
+            yield
+        for unit in self.units:  # FSDP does this by itself only after a backward pass.
             unit.reshard()
 
     def _state(self, with_optimizer: bool) -> dict[str, Tensor]:

@@ -28,13 +28,12 @@ def local(tensor: Tensor) -> Tensor:
 def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPModule]:
     """Applies `fully_shard` to the model, and returns the FSDP units: each layer, and the root with the rest.
 
-    The list is empty, and FSDP is not used, for a single rank with neither mixed precision nor CPU offload.
+    The list is empty for a single rank that does without FSDP.
     """
     config, compute_dtype = spec.fsdp, spec.device.compute_dtype
     for weight in root.parameters():
         weight.data = weight.to(dtype_named(config.model_dtype) if weight.requires_grad else compute_dtype)
-    is_mixed = any(weight.dtype != compute_dtype for weight in root.parameters())
-    if rank.size == 1 and not is_mixed and not config.offload_policy:
+    if not spec.uses_fsdp(rank.size, trains=any(weight.requires_grad for weight in root.parameters())):
         return []
 
     settings: dict[str, Any] = {
@@ -52,7 +51,7 @@ def shard(root: PackedModel, spec: ModelSpec, rank: RankContext) -> list[FSDPMod
     unsharded = {weight for part in root.images.cached_parts for weight in parts[part]}
     units = []
     for stack in (decoder_layers,) if root.images.cached_parts else (tower_blocks, decoder_layers):
-        layers = [fully_shard(layer, reshard_after_forward=config.reshard_after_forward, **settings) for layer in stack]
+        layers = [fully_shard(layer, reshard_after_forward=spec.reshards(rank.size), **settings) for layer in stack]
         if config.forward_prefetch:
             for layer, following in itertools.pairwise(layers):
                 layer.set_modules_to_forward_prefetch([following])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
@@ -71,8 +72,12 @@ def transformer_config(
         fixed |= {"moe_router_topk": experts.per_token, "moe_ffn_hidden_size": experts.intermediate_size}
         fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}
-    if spec.config.enable_gradient_checkpointing:
-        defaults |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    layers = stage_lengths[parallel_state.get_pipeline_model_parallel_rank()]
+    if recomputed := spec.config.recomputed(layers, decoder.layers):
+        method, count = (
+            ("uniform", 1) if recomputed == layers or spec.overrides_recomputation else ("block", recomputed)
+        )
+        defaults |= {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": count}
     user_values = _effective_overrides(spec)
     if user_values.get("recompute_granularity", "full") is None:
         defaults |= dict.fromkeys(("recompute_method", "recompute_num_layers"))

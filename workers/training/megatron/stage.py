@@ -15,6 +15,7 @@ from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder, named_weights
 from workers.models.packing import DecoderInput, PackedBatch
+from workers.models.recomputation import enable_recomputation
 from workers.models.routing import Routing
 from workers.specs.megatron import stage_lengths
 from workers.specs.model import ModelSpec
@@ -56,8 +57,7 @@ class Stage(nn.Module):
             self.visual = self.family.tower(hf_model)
             self.embedding = self._vocabulary(decoder.vocab_size)
             self.padding_id = hf_model.get_input_embeddings().padding_idx
-            if spec.config.enable_gradient_checkpointing:
-                hf_model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable_recomputation(hf_model, family, spec.config)
         routers = self.family.routers(hf_model)
         self.layers = nn.ModuleDict(
             {

@@ -9,12 +9,22 @@ from tests.support.workloads import WORKLOADS, differences, settings_of
 DATA = {"data.train_files", "data.val_files", "data.prompt_template"}
 # verl's command names no `model` choice, and writes no `final/`.
 OURS = {f"{MODEL}.architecture", "trainer.export_dtype"}
+# The 30B recipe sizes its micro-batches in tokens and does without Ulysses. Neither changes what is learnt.
+REF = "actor_rollout_ref.ref"
+FOR_SPEED = {
+    *(f"{section}.ulysses_sequence_parallel_size" for section in (FSDP, f"{REF}.fsdp_config")),
+    *(
+        f"{prefix}_{size}_per_gpu"
+        for prefix in (f"{ACTOR}.ppo", f"{REF}.log_prob", f"{ROLLOUT}.log_prob")
+        for size in ("micro_batch_size", "max_token_len")
+    ),
+}
 
 
-@pytest.mark.parametrize("name", ["geo3k_qwen3vl_30b", "geo3k_qwen3vl_235b"])
-def test_a_verl_command_equals_its_recipe(name):
+@pytest.mark.parametrize(("name", "revised"), [("geo3k_qwen3vl_30b", FOR_SPEED), ("geo3k_qwen3vl_235b", set())])
+def test_a_verl_command_equals_its_recipe(name, revised):
     typed = (WORKLOADS / f"{name}.verl.args").read_text().splitlines()
-    assert differences(settings_of(*typed), settings_of(f"recipe={name}")) == DATA | OURS
+    assert differences(settings_of(*typed), settings_of(f"recipe={name}")) == DATA | OURS | revised
 
 
 def test_the_30b_recipe_takes_its_npu_values():

@@ -1,8 +1,12 @@
 """Settings and readers for tests of the Megatron backend."""
 
+import functools
+from collections import Counter
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.oracle import plain_name
 from tests.support.runs import ACTOR, RANKS
@@ -63,3 +67,35 @@ class Gauge:
             "optimizer": list(self.backend.optimizer.tensors()),
         }
         return {kind for kind, own in held.items() if any(one.untyped_storage().nbytes() for one in own)}, self.forwards
+
+
+class Traffic:
+    """A worker beside the actor, which notes its gradient sums and what its weight sync sends."""
+
+    def __init__(self, host):
+        self.backend, self.in_backward = host.workers["actor"].backend, []
+        for group in self.backend.wrapped.bucket_groups:
+            group.start_grad_sync = functools.partial(self._start_sum, group.start_grad_sync)
+
+    def _start_sum(self, start, **options):
+        self.in_backward.append(torch._C._current_graph_task_id() >= 0)
+        start(**options)
+
+    def sums(self):
+        """For each sum since the last call, whether a backward pass started it."""
+        noted, self.in_backward = self.in_backward, []
+        return noted
+
+    def gather(self):
+        """The elements that each kind of collective carries while all weights are gathered."""
+        elements = Counter()
+
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+                if operator.namespace == "c10d":
+                    elements[operator.__name__] += sum(tensor.numel() for tensor in arguments[0])
+                return operator(*arguments, **options or {})
+
+        with Counting():
+            self.backend.gather(list(self.backend.stage.shapes))
+        return elements

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.runs import FSDP, MODEL, ROLLOUT
+from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT
 from tests.support.traced_gpu.child import run_traced
 from tests.support.traced_gpu.step import trace_step, trace_steps
 from tests.support.traced_gpu.workload import Workload
@@ -17,6 +17,9 @@ PER_LAYER, PER_BLOCK = 50_336_000, 12_596_224
 IMAGE_TOKENS, BYTES_PER_IMAGE_TOKEN = 256, 32 * 32 * 3 * 2  # Each patch holds two frames.
 PROMPT = f"data.max_prompt_length={IMAGE_TOKENS + Workload.text_tokens}"
 SHALLOW = Workload(layers=3, blocks=4, groups=2, overrides=(PROMPT, "data.max_response_length=8"))
+SHALLOW_PARAMETERS = PARAMETERS - (LAYERS - SHALLOW.layers) * PER_LAYER - (BLOCKS - SHALLOW.blocks) * PER_BLOCK
+LEAN = (f"{FSDP}.reshard_after_forward=false", f"{FSDP}.use_no_sync_for_gradient_accumulation=false")
+FINITE_LOSS_CHECK = 0
 FLASH = "_flash_attention_forward"
 
 
@@ -31,7 +34,7 @@ def test_a_whole_qwen3_vl_2b_step():
 
     # Attention takes one call a block. A layer takes one for prompts alone, and two with responses.
     forward = BLOCKS + 2 * LAYERS
-    passes = {"prefill": BLOCKS + LAYERS, "old log-probs": forward, "reference": forward, "update": 2 * forward}
+    passes = {"prefill": BLOCKS + LAYERS, "old log-probs": forward, "reference": forward, "update": forward}
     for name, calls in passes.items():
         assert phases[name].kernels[FLASH] == calls, name
         pixels = [copy.size for copy in phases[name].copies if copy.dtype == "uint8"]
@@ -39,8 +42,8 @@ def test_a_whole_qwen3_vl_2b_step():
         assert phases[name].totals()["upload_bytes"] < 1.1 * sum(pixels), name
     assert phases["update"].kernels["_flash_attention_backward"] == forward
 
-    # The update gathers each weight in bf16 once or twice, and sums each gradient in fp32.
-    assert (2 + 4) * PARAMETERS < phases["update"].collective_bytes < (2 + 2 + 4) * PARAMETERS
+    # The update gathers each weight once in bf16, and sums each gradient in fp32.
+    assert phases["update"].collective_bytes == pytest.approx((2 + 4) * PARAMETERS, rel=1e-3)
     assert phases["optimizer"].kernels["_fused_adamw_"] == 1 == phases["optimizer"].syncs.total()
 
     # A sync inside a graph would have raised. Each 64 tokens take one pass without a graph, and then one capture.
@@ -68,6 +71,28 @@ def test_syncs_and_kernels_do_not_grow_with_the_pictures(model, frozen):
     assert many["old log-probs"].kernels[FLASH] == workload.blocks + 2 * workload.layers
 
 
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "each_time", "once"),
+    [
+        (8, (), (0, 0), (2, 2 + 4)),
+        (1, (), (0, 0), (0, 0)),
+        (16, (f"{FSDP}.fsdp_size=8", *LEAN), (1, 4), (2, 2 + 4 / 8)),
+    ],
+    ids=["as planned", "one rank", "hybrid, without room"],
+)
+def test_what_an_update_communicates_for_each_micro_batch_and_what_only_once(ranks, overrides, each_time, once):
+    """Each pair has the collectives for an FSDP unit, and the bytes for a weight."""
+    workload = with_overrides(SHALLOW, f"{ACTOR}.ppo_micro_batch_size_per_gpu=5", *overrides)
+    workload = replace(workload, ranks=ranks, generates=False)
+    two, three = (step["update"] for step in run_traced(trace_steps, workload, replace(workload, groups=3)))
+    units = SHALLOW.layers + SHALLOW.blocks + 1
+    for counts, micro_batches in ((two, 2), (three, 3)):
+        collectives, size = (micro_batches * each + extra for each, extra in zip(each_time, once, strict=True))
+        assert counts.collectives - (ranks > 1) * FINITE_LOSS_CHECK == collectives * units
+        assert counts.collective_bytes == pytest.approx(size * SHALLOW_PARAMETERS, rel=1e-3)
+    assert ("_chunk_cat" in two.kernels or "chunk_cat" in two.kernels) == (ranks > 1)  # FSDP's copy of the gradients.
+
+
 @pytest.mark.parametrize("ranks", [1, 64])
 def test_offload_goes_through_pinned_memory_and_does_not_block(ranks):
     keys = (f"{FSDP}.param_offload", f"{FSDP}.optimizer_offload", "actor_rollout_ref.ref.fsdp_config.param_offload")
@@ -77,7 +102,7 @@ def test_offload_goes_through_pinned_memory_and_does_not_block(ranks):
     assert moved["offload"] == phases["offload"].copies
     assert phases["offload"].syncs.total() <= 5  # One for each role's weights or moments that leave.
 
-    shard = (PARAMETERS - (LAYERS - SHALLOW.layers) * PER_LAYER - (BLOCKS - SHALLOW.blocks) * PER_BLOCK) / ranks
+    shard = SHALLOW_PARAMETERS / ranks
     # In bytes for each of the rank's weights: 4 for a master, 8 for its moments, 2 for the reference's.
     # The actor leaves for the engine with its moments, and for the reference without.
     expected = {"offload": 4 + 8 + 4 + 2, "weight sync": 4, "old log-probs": 4, "reference": 2, "update": 4}

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.comparison import assert_run_equals_oracle
+from tests.support.comparison import assert_near_by_part, assert_run_equals_oracle
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, SEQUENCE
@@ -15,6 +15,7 @@ MICRO = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
 REF = "actor_rollout_ref.ref"
 TWO_STEPS = {"trainer.total_training_steps": 2, f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.kl_loss_coef": 0.3}
 OFFLOAD = {f"{FSDP}.param_offload": True, f"{FSDP}.optimizer_offload": True, f"{REF}.fsdp_config.param_offload": True}
+NO_SYNC = {f"{FSDP}.use_no_sync_for_gradient_accumulation": True, f"{FSDP}.reshard_after_forward": False}
 LAYOUTS = {
     "2": {RANKS: 2},
     "4": {RANKS: 4, MICRO: 2},
@@ -28,6 +29,9 @@ OTHER_LAYOUTS = {
     "3_uneven": {RANKS: 3},
     "replicas": {RANKS: 2, f"{FSDP}.fsdp_size": 1},
     "no_reshard": {RANKS: 2, f"{FSDP}.reshard_after_forward": False, f"{MODEL}.enable_gradient_checkpointing": False},
+    "no_sync": {RANKS: 2, MICRO: 2, **NO_SYNC, f"{MODEL}.gradient_checkpointing_layers": 1},
+    "no_sync_hybrid": {RANKS: 4, f"{FSDP}.fsdp_size": 2, MICRO: 1, **NO_SYNC, f"{FSDP}.reshard_after_forward": True},
+    "no_sync_offload": {RANKS: 2, SEQUENCE: 2, MICRO: 3, **NO_SYNC, f"{FSDP}.offload_policy": True},
     "one_rank_offload": OFFLOAD,
     "one_rank_offload_policy": {f"{FSDP}.offload_policy": True},
     "ulysses2": {RANKS: 2, SEQUENCE: 2},
@@ -42,7 +46,7 @@ IN_CI = [
     ("tiny_qwen3vl_moe", "offload"),
     ("tiny_qwen3vl", "offload_policy"),
     ("tiny_qwen3vl", "3_uneven"),
-    ("tiny_qwen3vl", "no_reshard"),
+    ("tiny_qwen3vl", "no_sync"),
     ("tiny_qwen3vl", "one_rank_offload"),
     ("tiny_qwen3vl", "one_rank_offload_policy"),
 ]
@@ -90,6 +94,31 @@ def test_ranks_without_images_stall_nothing(train, checkpoint, tmp_path, images,
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     run = train({**changes, RANKS: 2, f"{MODEL}.freeze": f"[{','.join(freeze)}]"})
     assert_run_equals_oracle(run, Oracle(checkpoint(), records, Settings(freeze=freeze)))
+
+
+def with_images_in(*micro_batches):
+    """Rows that give each of two ranks a micro-batch for each flag, with an image in it or without."""
+    return [RECORDS[0] if has_image else RECORDS[1] for has_image in micro_batches for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "records"),
+    [
+        pytest.param({f"{FSDP}.fsdp_size": 1}, with_images_in(True, False), marks=pytest.mark.slow, id="hybrid"),
+        pytest.param(NO_SYNC, with_images_in(False, True), marks=pytest.mark.slow, id="no_sync"),
+        pytest.param(NO_SYNC, with_images_in(False, False), marks=pytest.mark.slow, id="no_sync_text"),
+        pytest.param(NO_SYNC, with_images_in(True, False), marks=exhaustive, id="no_sync_image_first"),
+    ],
+)
+def test_a_sum_that_is_put_off_is_completed_when_some_micro_batches_have_no_image(
+    train, checkpoint, tmp_path, changes, records
+):
+    """In bf16, since only then does FSDP keep the sum apart from the gradient that autograd gives."""
+    changes = {**changes, "data.train_files": write_records(tmp_path / "rows.parquet", records), "data.shuffle": False}
+    run = train({**changes, RANKS: 2, MICRO: 3, f"{FSDP}.mixed_precision.param_dtype": "bf16"})
+    (update,) = Oracle(checkpoint(), records).step(run.rollouts())
+    used = {name: gradient for name, gradient in update.gradients.items() if gradient.any()}
+    assert_near_by_part({name: run.gradients[0][name] for name in used}, used)
 
 
 @pytest.mark.slow

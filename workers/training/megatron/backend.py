@@ -48,12 +48,13 @@ class MegatronBackend(TrainingBackend[Output]):
         rank.acquire_device(self)
         self.stage = Stage(builder, spec, rank.features, temperature)
         self.weights = Weights(self.stage, spec.device)
-        self.weights.check_coverage(rank)
+        self.weights.locate_blocks(rank)
         self.weights.allocate()
         self.stage.mark_weights(trains=bool(optim))
         self.gradients, self.moments = Offloader(spec.device), Offloader(spec.device)
         if optim:
             self.wrapped = DistributedDataParallel(self.stage.config, settings.ddp_config(spec), self.stage)
+            self.stage.config.no_sync_func = self.wrapped.no_sync  # The schedule leaves it for the last micro-batch.
             self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim))
         self.shards = self.optimizer.shards if optim else []
         self.weights.fill(builder, self.shards)
@@ -105,7 +106,8 @@ class MegatronBackend(TrainingBackend[Output]):
         self.gradients.restore()
         self.wrapped.zero_grad_buffer()
         self.stage.train()
-        self._run_schedule(batches, losses.add, None)
+        # Overlapped sums start from a backward pass, so an empty mini-batch needs one too.
+        self._run_schedule(batches or [MicroBatch([], [], any_rank_has_images=False)], losses.add, None)
         finalize_model_grads([self.wrapped])
         self.moments.restore()
         return self.optimizer.clip_gradients(self.loss_scale.value)
@@ -139,7 +141,9 @@ class MegatronBackend(TrainingBackend[Output]):
             packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
             local = stage.local_inputs(packed.inputs)
             routing = Routing(local.experts) if local.experts is not None or routes is not None else None
-            output = stage(packed, routing)
+            # A bucket's overlapped sum starts when the last micro-batch has given each of its weights a gradient.
+            starts_sums = stage.training and self.wrapped.ddp_config.overlap_grad_reduce and batch is batches[-1]
+            output = stage(packed, routing, uses_every_weight=starts_sums)
             if routing and routes is not None:
                 routes.append(routing.report(local.first_token))
             # The 0 is the token count that Megatron would divide by. The objective has divided already.

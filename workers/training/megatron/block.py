@@ -1,7 +1,7 @@
 """Index arithmetic on rectangular blocks of a tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 
@@ -12,6 +12,24 @@ class Block:
     name: str
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The slices that select this block from the whole tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
+
+    def followed_by(self, other: "Block") -> "Block | None":
+        """Returns the block that, flattened, is this block and then `other`, or None if there is no such block."""
+        for axis, size in enumerate(self.sizes):
+            if other == self.narrow(axis, size, other.sizes[axis]):
+                return self.narrow(axis, 0, size + other.sizes[axis])
+            if size > 1:
+                break
+        return None
 
     def narrow(self, axis: int, start: int, length: int) -> "Block":
         """Returns a part of the block, as `Tensor.narrow` does."""
@@ -37,3 +55,14 @@ class Block:
             yield self.narrow(axis, first, last - first)
         if end % stride:
             yield from self.narrow(axis, last, 1).flat_range(0, end % stride, axis + 1)
+
+
+def merged(blocks: Iterable[Block]) -> list[Block]:
+    """Joins neighbouring blocks of one tensor, such as a rank's experts. The elements keep their flattened order."""
+    result: list[Block] = []
+    for block in blocks:
+        while result and (joined := result[-1].followed_by(block)):
+            block = joined
+            result.pop()
+        result.append(block)
+    return result

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workers.models.experts import grouped_product
 
@@ -18,8 +19,13 @@ class GroupedExperts(SequentialMLP):
         `counts` has the number of tokens of each local expert, and `router_weights` is [tokens].
         """
         experts: Any = self.local_experts
-        if len(experts) == 1 or not len(inputs):  # The grouped kernels take neither.
+        if len(experts) == 1:  # The grouped kernels take no single group.
             return super().forward(inputs, counts, router_weights)
+        if not len(inputs):
+            # Nor an empty input. One token is made up, since Megatron's loop would finish the gradients in another
+            # order than the other ranks do, and overlapped sums start in that order.
+            padded = pad(inputs, (0, 0, 0, 1)), pad(counts[1:], (1, 0), value=1), pad(router_weights, (0, 1))
+            return self.forward(*padded)[0][:0], None
         counts = counts.to(inputs.device, torch.int64, non_blocking=True)
 
         def product(states: Tensor, layer: str) -> Tensor:

@@ -27,7 +27,7 @@ OVERRIDABLE = {
         *("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_deepep_num_sms", "deterministic_mode"),
         *("bias_activation_fusion", "bias_dropout_fusion", "batch_p2p_comm", "batch_p2p_sync"),
     ),
-    "override_ddp_config": ("grad_reduce_in_fp32",),
+    "override_ddp_config": ("grad_reduce_in_fp32", "overlap_grad_reduce", "bucket_size"),
     "override_optimizer_config": (
         *("optimizer_cpu_offload", "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "adam_eps"),
         *("pin_cpu_grads", "pin_cpu_params", "use_torch_optimizer_for_cpu_offload"),
@@ -49,6 +49,10 @@ def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator
             yield f"override_transformer_config.{name}={count} is not allowed. Make it a whole number from 1, or null."
     if (method := spec.overrides.get("recompute_method")) not in (None, "uniform", "block"):
         yield f"override_transformer_config.recompute_method={method} is not allowed. Make it uniform or block."
+    if (size := spec.config.override_ddp_config.get("bucket_size")) is not None and not (
+        type(size) is int and size > 0
+    ):
+        yield f"override_ddp_config.bucket_size={size} is not allowed. Make it a whole number from 1, or null."
     fraction = optimizer.get("optimizer_offload_fraction", 1)
     if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
         yield f"optimizer_offload_fraction={fraction} is not allowed. Make it a number from 0 to 1."

@@ -86,12 +86,9 @@ def transformer_config(
 
 def ddp_config(spec: ModelSpec) -> Any:
     assert spec.megatron
-    # Gradients are summed at the end, not during the pass: a tower that met no image would keep them waiting.
-    fixed = {"use_distributed_optimizer": True, "overlap_grad_reduce": False}
+    fixed, defaults = {"use_distributed_optimizer": True}, {"grad_reduce_in_fp32": True, "overlap_grad_reduce": True}
     user_values = spec.megatron.config.override_ddp_config
-    return _build(
-        DistributedDataParallelConfig, "override_ddp_config", fixed, {"grad_reduce_in_fp32": True}, user_values
-    )
+    return _build(DistributedDataParallelConfig, "override_ddp_config", fixed, defaults, user_values)
 
 
 def optimizer_config(spec: ModelSpec, optim: OptimConfig) -> Any:

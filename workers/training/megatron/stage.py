@@ -19,6 +19,7 @@ from workers.models.recomputation import enable_recomputation
 from workers.models.routing import Routing
 from workers.specs.megatron import stage_lengths
 from workers.specs.model import ModelSpec
+from workers.training.blank_image import with_an_image
 from workers.training.megatron import settings
 from workers.training.megatron.layers import LayerBuilder, PackedBatchInfo, RouterReplay
 from workers.training.megatron.log_probs import split_log_probs
@@ -103,11 +104,16 @@ class Stage(nn.Module):
         """Takes the previous stage's output from Megatron's schedule."""
         (self._received,) = received
 
-    def forward(self, packed: PackedBatch, routing: Routing | None) -> Tensor | TokenLogProbs | TokenValues:
-        """Returns hidden states or, on the last stage, log-probs or values. `routing` covers this rank's tokens."""
+    def forward(
+        self, packed: PackedBatch, routing: Routing | None, uses_every_weight: bool
+    ) -> Tensor | TokenLogProbs | TokenValues:
+        """Returns hidden states or, on the last stage, log-probs or values. `routing` covers this rank's tokens.
+
+        With `uses_every_weight`, the tower gets a gradient even if this rank has no image.
+        """
         hidden, self._received, deepstack_features = self._received, None, []
         if self.pre_process:
-            hidden, *deepstack_features = self._embed(packed.inputs)
+            hidden, *deepstack_features = self._embed(packed.inputs, uses_every_weight)
         assert hidden is not None
         cos, sin = self.rotary(hidden, packed.inputs.positions[:, None])
         info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1))
@@ -125,7 +131,7 @@ class Stage(nn.Module):
         length = len(inputs.token_ids) // self.tensor_ranks.size()
         return inputs.shard(self.tensor_ranks.rank() * length, length, self.family)
 
-    def _embed(self, inputs: DecoderInput) -> list[Tensor]:
+    def _embed(self, inputs: DecoderInput, uses_every_weight: bool) -> list[Tensor]:
         """Returns the embeddings and then the DeepStack features, each [local tokens, 1, hidden].
 
         A rank runs the tower only on the images among its own tokens.
@@ -135,6 +141,8 @@ class Stage(nn.Module):
         if self.padding_id is not None:  # As in PyTorch's embedding, this token's lookup gives no gradient.
             hidden = torch.where((local.token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
         deepstack_features = []
+        if uses_every_weight:
+            local = with_an_image(local, self.images)
         if local.images:
             embeddings, *deepstack = (features[:, None] for features in self.images(local))
             deepstack_features = [

@@ -1,7 +1,8 @@
 """Loads, gathers and saves a pipeline stage's tensors, under their Hugging Face names."""
 
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from workers.training.backend import MOMENTS
 from workers.training.dcp import LOSS_SCALE, OPTIMIZER, WEIGHTS
 from workers.training.dcp_chunks import Chunk
 from workers.training.loss_scale import LossScale
-from workers.training.megatron.block import Block
+from workers.training.megatron.block import Block, merged
 from workers.training.megatron.mapping import Split
 from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Shard
@@ -42,18 +43,17 @@ class Weights:
             for block in stage.placements[name].blocks if self._is_owner(name) else ():
                 self._owned_weights[block.name].add(weight)
                 self.owned_blocks.append(block)
+        self._blocks_by_rank: list[dict[str, list[Block]]] = []  # By tensor name, in the order of their offsets.
 
-    def check_coverage(self, rank: RankContext) -> None:
-        """Raises ConfigError unless the ranks together own every element of the Hugging Face model.
+    def locate_blocks(self, rank: RankContext) -> None:
+        """Learns which blocks each rank owns, and raises ConfigError unless they cover the Hugging Face model.
 
         A model's config may ask for a tensor that Megatron's layers lack.
         """
-        local_counts: Counter[str] = Counter()
-        for block in self.owned_blocks:
-            local_counts[block.name] += math.prod(block.sizes)
-        counts = sum(rank.all_gather(local_counts), Counter[str]())
+        by_name = itertools.groupby(sorted(self.owned_blocks, key=_position), lambda block: block.name)
+        self._blocks_by_rank = rank.all_gather({name: merged(blocks) for name, blocks in by_name})
         for name, shape in self.stage.shapes.items():
-            if counts[name] != math.prod(shape):
+            if sum(block.numel for owned in self._blocks_by_rank for block in owned.get(name, ())) != math.prod(shape):
                 raise ConfigError(f"Megatron's layers have no place for all of {name}. Use strategy=fsdp2.")
 
     def allocate(self) -> None:
@@ -80,17 +80,31 @@ class Weights:
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Returns whole tensors on every rank, by one all-reduce to which only each element's owner contributes."""
-        sizes = [math.prod(self.stage.shapes[name]) for name in names]
-        buffer = torch.zeros(sum(sizes), dtype=self.device.compute_dtype, device=self.device.kind)
-        tensors = {
-            name: flat.view(self.stage.shapes[name]) for name, flat in zip(names, buffer.split(sizes), strict=True)
-        }
-        for chunk in self._weight_chunks({weight for name in names for weight in self._owned_weights[name]}):
-            if chunk.name in tensors:
-                tensors[chunk.name][chunk.slices] = chunk.values
-        dist.all_reduce(buffer)
-        return tensors
+        """Returns whole tensors on every rank. Each rank that owns blocks of them sends those in one broadcast."""
+        shapes, tensors = self.stage.shapes, dict[str, Tensor]()
+        for owner, owned in enumerate(self._blocks_by_rank):
+            if not (blocks := [block for name in sorted(names) for block in owned.get(name, ())]):
+                continue
+            sizes = [block.numel for block in blocks]
+            message = torch.empty(sum(sizes), dtype=self.device.compute_dtype, device=self.device.kind)
+            if owner == dist.get_rank():
+                self._pack(names, message)
+            dist.broadcast(message, owner)
+            for block, values in zip(blocks, message.split(sizes), strict=True):
+                if block.sizes == shapes[block.name]:
+                    tensors[block.name] = values.view(block.sizes)
+                    continue
+                if block.name not in tensors:
+                    tensors[block.name] = message.new_empty(shapes[block.name])
+                tensors[block.name][block.slices] = values.view(block.sizes)
+        return {name: tensors[name] for name in names}
+
+    def _pack(self, names: Sequence[str], message: Tensor) -> None:
+        """Fills the flat `message` with this rank's blocks of the named tensors, ordered by name and offsets."""
+        weights, wanted = {weight for name in names for weight in self._owned_weights[name]}, set(names)
+        chunks = sorted((chunk for chunk in self._weight_chunks(weights) if chunk.name in wanted), key=_position)
+        for chunk, target in zip(chunks, message.split([chunk.values.numel() for chunk in chunks]), strict=True):
+            target.copy_(chunk.values.view(-1), non_blocking=True)
 
     def save(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> dict[Path, str]:
         """Saves the weights, the trained ones as their fp32 masters, and returns the checksums of this rank's files.
@@ -143,3 +157,7 @@ class Weights:
             name == "head.weight" and self.stage.share_embeddings_and_output_weights
         )
         return not is_copy and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+
+
+def _position(part: Block | Chunk) -> tuple[str, tuple[int, ...]]:
+    return part.name, part.offsets

@@ -9,7 +9,7 @@ import torch
 from conf.errors import ConfigError
 from workers.device import Device
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS, stage_lengths
-from workers.training.megatron.block import Block
+from workers.training.megatron.block import Block, merged
 from workers.training.megatron.mapping import RankMapping, ShardIndex
 from workers.training.megatron.offload import Offloader
 
@@ -28,6 +28,16 @@ def test_a_flat_range_of_a_block_yields_its_elements_in_order(sizes):
     block = Block("tensor", (1,) * len(sizes), sizes)
     for start, end in itertools.combinations_with_replacement(range(math.prod(sizes) + 1), 2):
         assert [value for part in block.flat_range(start, end) for value in values(part)] == values(block)[start:end]
+
+
+@pytest.mark.parametrize(("rows", "count"), [((0, 2), 1), ((0, 3), 4)], ids=["whole experts", "split experts"])
+def test_neighbouring_blocks_are_merged_only_where_the_elements_keep_their_order(rows, count):
+    whole = torch.arange(4 * 4 * 3).view(4, 4, 3)
+    blocks = [Block("tensor", (expert, row, 0), (1, 4 - rows[1], 3)) for expert in (1, 2) for row in rows]
+    assert len(merged(blocks)) == count
+    assert torch.equal(*(torch.cat([whole[one.slices].flatten() for one in some]) for some in (blocks, merged(blocks))))
+    side_by_side = [Block("tensor", (0, 0, column), (1, 4, 1)) for column in (0, 1)]
+    assert merged(side_by_side) == side_by_side
 
 
 def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():

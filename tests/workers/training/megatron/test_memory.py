@@ -25,6 +25,7 @@ KINDS = {"param", "grad", "optimizer"}
         ("grad", {f"{TRANSFORMER}.recompute_num_layers": 2}, [2, 0, 1]),
         ("optimizer", {f"{TRANSFORMER}.recompute_method": "block"}, [0]),
         (None, {f"{TRANSFORMER}.recompute_granularity": None}, []),
+        pytest.param(None, {f"{MODEL}.gradient_checkpointing_layers": 2}, [1, 0], marks=pytest.mark.exhaustive),
         pytest.param(None, {f"{MODEL}.enable_gradient_checkpointing": False}, [], marks=pytest.mark.exhaustive),
     ],
     ids=str,

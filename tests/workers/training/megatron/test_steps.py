@@ -30,6 +30,7 @@ OFFLOAD = {f"{MEGATRON}.{name}_offload": True for name in ("param", "grad", "opt
 OFFLOAD |= {"actor_rollout_ref.ref.megatron.param_offload": True}
 ON_HOST = {f"{OPTIMIZER}.{name}": True for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer")}
 ON_HOST |= {f"{OPTIMIZER}.overlap_cpu_optimizer_d2h_h2d": True, f"{OPTIMIZER}.optimizer_offload_fraction": 1}
+SMALL_BUCKETS = {f"{MEGATRON}.override_ddp_config.bucket_size": 2000}  # Otherwise one would hold a tiny model.
 # As a job of 235B parameters sets them.
 LARGE = {
     f"{TRANSFORMER}.{name}": value
@@ -48,6 +49,8 @@ LARGE = {
 }
 LAYOUTS = {  # Three layers make two stages of unequal length, and the dense Qwen3-VL has a tied head.
     "tp2": (exhaustive, DENSE, layout(2, tp=2)),
+    "dp2": (slow, DENSE, layout(2) | SMALL_BUCKETS | {MICRO: 2, f"{MODEL}.gradient_checkpointing_layers": 1}),
+    "dp2_no_overlap": (exhaustive, DENSE, layout(2) | {f"{MEGATRON}.override_ddp_config.overlap_grad_reduce": False}),
     "pp2": (slow, DENSE, layout(2, pp=2) | {MICRO: 2}),
     "cp2": (slow, OLDER, layout(2, cp=2)),
     "ep2": (exhaustive, MOE, layout(2, ep=2) | {MICRO: 2}),
@@ -55,7 +58,7 @@ LAYOUTS = {  # Three layers make two stages of unequal length, and the dense Qwe
     "tp2_pp2_cp2_ep4": (exhaustive, MOE, layout(8, tp=2, pp=2, cp=2, ep=4) | {MICRO: 3}),
     "one_rank": (exhaustive, OLDER, layout(1) | OFFLOAD),
     "dp3": (exhaustive, DENSE, layout(3)),
-    "pp2_dp2_tied": (exhaustive, DENSE, layout(4, pp=2) | {MICRO: 1}),
+    "pp2_dp2_tied": (exhaustive, DENSE, layout(4, pp=2) | SMALL_BUCKETS | {MICRO: 1}),
     "pp3": (exhaustive, OLDER, layout(3, pp=3) | {MICRO: 2}),
     "tp4_two_key_heads": (exhaustive, OLDER, layout(4, tp=4)),
     "tp2_cp2": (exhaustive, DENSE, layout(4, tp=2, cp=2) | {f"{MODEL}.logits_chunk_size": 5}),
@@ -132,7 +135,7 @@ def test_skipped_groups_leave_ranks_with_nothing(train, checkpoint, tmp_path, so
     records = [{**RECORDS[0], "data_source": "tied"}, {**RECORDS[2], "data_source": source}]
     changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
     changes |= {f"{MODEL}.path": checkpoint(MOE), "reward.custom_reward_function.name": "score_unless_tied"}
-    run = train({**changes, **layout(8, pp=2, ep=4), "trainer.save_freq": 1})
+    run = train({**changes, **layout(8, pp=2, ep=2), **SMALL_BUCKETS, "trainer.save_freq": 1, STEPS: 2})
     assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(MOE), records))
 
 
@@ -199,7 +202,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(train, checkpoint, tmp_pa
         pytest.param(f"{TRANSFORMER}.moe_router_pre_softmax", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.loss_scale", 8, "must stay None", marks=exhaustive),
         pytest.param(f"{TRANSFORMER}.recompute_method", "all", "Make it uniform or block", marks=exhaustive),
-        pytest.param(f"{MEGATRON}.override_ddp_config.overlap_grad_reduce", True, "must stay False", marks=exhaustive),
+        pytest.param(f"{MEGATRON}.override_ddp_config.overlap_param_gather", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.use_precision_aware_optimizer", True, "only with optimizer_cpu", marks=exhaustive),
     ],
 )

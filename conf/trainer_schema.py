@@ -52,8 +52,8 @@ class TrainerConfig(Section):
     )
     device_memory_gb: float | None = setting(
         None,
-        "Memory of one device in GiB, for the memory estimate. Defaults to the detected size, and without one to 80 "
-        "for a GPU and 64 for an NPU.",
+        "Memory of one device in GiB, for the plan's estimate and choices. Defaults to the detected size, and "
+        "without one to 80 for a GPU and 64 for an NPU.",
         above=0,
     )
     device_peak_tflops: float | None = setting(

@@ -18,6 +18,7 @@ import transformers
 from PIL import Image
 
 from conf.architectures import ARCHITECTURES, Architecture
+from conf.frozen import with_values
 from conf.schema import Config
 from scripts.benchmarks.workloads import MODEL, PROMPTS_PER_STEP, QUESTION, WORKLOADS, Workload
 from trainer.algorithms.loss_aggregation import LossNormalizer
@@ -29,6 +30,7 @@ from trainer.data.rows import Row
 from trainer.layout.specs import micro_batch_limits, model_specs
 from trainer.metrics.flops import FlopCount
 from trainer.metrics.throughput import known_peak
+from trainer.plan.layout_check import LayoutCheck
 from trainer.roles.model_group import ModelWorkerGroup, UpdateResult
 from workers.actor import ActorWorker
 from workers.batch import Group, Prompt, Response
@@ -177,6 +179,15 @@ def configure(case: Case, changes: dict[str, object]) -> Config:
     return config
 
 
+def _as_planned(config: Config, case: Case) -> Config:
+    """Returns the config with the settings that the plan chooses for the case's batches on one rank."""
+    sizes = {"data.train_batch_size": case.prompts, "data.max_response_length": case.workload.response_length}
+    config = with_values(config, sizes | {f"{ROLES}.rollout.n": case.workload.n, "trainer.n_gpus_per_node": 1})
+    model = MetaModel(model_specs(config)["actor"].builder())
+    prompts = Inputs(config, model.builder.pretrained).prompts(next(case.batches(seed=0)))
+    return with_values(config, LayoutCheck(config, {"actor": model}, max(map(len, prompts))).choices)
+
+
 class LookOnceSide:
     """Runs LookOnce's actor and native engine in this process. `update` and `generate` return the work to time."""
 
@@ -184,12 +195,14 @@ class LookOnceSide:
         """Unless `with_defaults`, turns gradient checkpointing off and uses the stock side's micro-batch size."""
         as_stock = {
             f"{ROLES}.model.enable_gradient_checkpointing": False,
+            f"{ROLES}.actor.fsdp_config.reshard_after_forward": False,
             f"{ROLES}.actor.use_dynamic_bsz": False,
             f"{ROLES}.actor.ppo_micro_batch_size_per_gpu": case.groups_at_once * case.workload.n,
         }
         config = configure(
             case, {"rollout": "native", "trainer.executor": "inline", **({} if with_defaults else as_stock)}
         )
+        config = _as_planned(config, case) if with_defaults else config
         self.case, self.roles = case, config.actor_rollout_ref
         self.spec, limit = model_specs(config)["actor"], micro_batch_limits(config)["actor"]
         self.meta_model = MetaModel(self.spec.builder())

@@ -54,7 +54,9 @@ def against_plan(machine: Machine, name: str) -> Iterator[Figures]:
     length = (limit.tokens // GROUPS_AT_ONCE - prompt) // workload.n
     config = with_values(config, {"data.max_response_length": length})
     case = replace(case, workload=replace(workload, response_length=length))
-    planned = LayoutCheck(config, {"actor": meta_model}, prompt).memory().pools["actor"].phases["actor"].total / GIB
+    layout = LayoutCheck(config, {"actor": meta_model}, prompt)
+    config = with_values(config, layout.choices)
+    planned = layout.memory().pools["actor"].phases["actor"].total / GIB
     yield {"planned_gib": planned}
     machine.require_memory(planned)
 
@@ -85,7 +87,7 @@ def _layout(machine: Machine, case: Case, model: str) -> Config:
     """Returns the config with the model's default GPU layout. A CPU has none, so a rehearsal uses the GPU's too."""
     changes: dict[str, object] = {"model": model, "device": "gpu", "trainer.n_gpus_per_node": RANKS}
     changes |= {f"{ROLES}.rollout.n": case.workload.n, f"{ROLES}.actor.use_dynamic_bsz": True}
-    config = configure(case, changes | machine.pick({}, {f"{ROLES}.actor.ppo_max_token_len_per_gpu": 256}))
+    config = configure(case, changes | {f"{ROLES}.actor.ppo_max_token_len_per_gpu": machine.pick(8192, 256)})
     config = with_values(config, {"trainer.device": machine.device.kind})
     return config
 

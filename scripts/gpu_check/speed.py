@@ -60,7 +60,7 @@ def update_beside_stock(machine: Machine, name: str) -> Iterator[Figures]:
 
 
 def update_with_defaults(machine: Machine, _: str) -> Iterator[Figures]:
-    """Times the update as a job runs it, with recomputation and a token budget. Then profiles one group's update."""
+    """Times the update as a job runs it, with the plan's choices. Then profiles one group's update."""
     case = uneven_case(machine, LONG_ANSWER, TRAINING_GIB)
     with contextlib.closing(LookOnceSide(case, with_defaults=True)) as side:
         yield _time_updates(machine, side)

@@ -54,6 +54,11 @@ def variants(gpus: int) -> dict[str, Variant]:
     for name in ("optimizer_cpu_offload", "use_precision_aware_optimizer", "overlap_cpu_optimizer_d2h_h2d"):
         on_host[f"{megatron.OPTIMIZER}.{name}"] = True
     on_host[f"{megatron.OPTIMIZER}.optimizer_offload_fraction"] = 1
+    # The plan finds room for everything beside a tiny model, so what it would choose for a large one is typed.
+    reshard, no_sync = f"{FSDP}.reshard_after_forward", f"{FSDP}.use_no_sync_for_gradient_accumulation"
+    leanest = {f"{MODEL}.enable_gradient_checkpointing": True, reshard: True, no_sync: False}
+    one_layer = {f"{MODEL}.gradient_checkpointing_layers": 1}
+    small_buckets = {f"{megatron.MEGATRON}.override_ddp_config.bucket_size": 20000}
     small_engine = {f"{ROLLOUT}.gpu_memory_utilization": 0.3, f"{ROLLOUT}.max_num_seqs": 16}
     sglang = {"rollout": "sglang"} | ({f"{ROLLOUT}.python": str(SGLANG_PYTHON)} if SGLANG_PYTHON.exists() else {})
     vllm_tp2 = {"rollout": "vllm", RANKS: 2, f"{ROLLOUT}.tensor_model_parallel_size": 2}
@@ -64,11 +69,16 @@ def variants(gpus: int) -> dict[str, Variant]:
         "offload": Variant(changes=offload),
         "offload_policy": Variant(changes={f"{FSDP}.offload_policy": True}),
         "resume": Variant(resumes=True),
-        "ranks_ulysses": Variant(MOE, {RANKS: 4, SEQUENCE: 2}, "forked"),
+        "accumulation": Variant(changes={reshard: False} | one_layer | two_at_once),
+        "one_rank_fsdp": Variant(changes=leanest | two_at_once),
+        "ranks_no_sync": Variant(DENSE, {RANKS: 2, reshard: False, no_sync: True} | one_layer | two_at_once, "forked"),
+        "ranks_hybrid": Variant(DENSE, {RANKS: 4, f"{FSDP}.fsdp_size": 2} | leanest | two_at_once, "forked"),
+        "ranks_ulysses": Variant(MOE, {RANKS: 4, SEQUENCE: 2} | leanest, "forked"),
         "ranks_offload": Variant(DENSE, {RANKS: 2} | offload, "forked"),
         "ranks_apart": Variant(DENSE, separate_pools, "forked"),
         "megatron_tp_pp": Variant(DENSE, megatron.layout(4, tp=2, pp=2) | in_bf16 | two_at_once, "forked"),
-        "megatron_ep": Variant(MOE, megatron.layout(2, ep=2) | in_bf16 | on_host, "forked"),
+        "megatron_ep": Variant(MOE, megatron.layout(2, ep=2) | in_bf16 | on_host | one_layer, "forked"),
+        "megatron_dp": Variant(MOE, megatron.layout(2) | in_bf16 | small_buckets | two_at_once, "forked"),
         "ray": Variant(DENSE, {RANKS: 1}, "ray"),
         "all_gpus": Variant(DENSE, {RANKS: gpus}, "ray", gpus=2),
         "vllm": Variant(DENSE, {"rollout": "vllm"} | small_engine),

@@ -18,8 +18,7 @@ IMAGE_TOKENS, BYTES_PER_IMAGE_TOKEN = 256, 32 * 32 * 3 * 2  # Each patch holds t
 PROMPT = f"data.max_prompt_length={IMAGE_TOKENS + Workload.text_tokens}"
 SHALLOW = Workload(layers=3, blocks=4, groups=2, overrides=(PROMPT, "data.max_response_length=8"))
 SHALLOW_PARAMETERS = PARAMETERS - (LAYERS - SHALLOW.layers) * PER_LAYER - (BLOCKS - SHALLOW.blocks) * PER_BLOCK
-LEAN = (f"{FSDP}.reshard_after_forward=false", f"{FSDP}.use_no_sync_for_gradient_accumulation=false")
-FINITE_LOSS_CHECK = 0
+KEEPS_AND_SYNCS = (f"{FSDP}.reshard_after_forward=false", f"{FSDP}.use_no_sync_for_gradient_accumulation=false")
 FLASH = "_flash_attention_forward"
 
 
@@ -76,9 +75,9 @@ def test_syncs_and_kernels_do_not_grow_with_the_pictures(model, frozen):
     [
         (8, (), (0, 0), (2, 2 + 4)),
         (1, (), (0, 0), (0, 0)),
-        (16, (f"{FSDP}.fsdp_size=8", *LEAN), (1, 4), (2, 2 + 4 / 8)),
+        (16, (f"{FSDP}.fsdp_size=8", *KEEPS_AND_SYNCS), (1, 4), (2, 2 + 4 / 8)),
     ],
-    ids=["as planned", "one rank", "hybrid, without room"],
+    ids=["as planned", "one rank", "hybrid"],
 )
 def test_what_an_update_communicates_for_each_micro_batch_and_what_only_once(ranks, overrides, each_time, once):
     """Each pair has the collectives for an FSDP unit, and the bytes for a weight."""
@@ -88,7 +87,7 @@ def test_what_an_update_communicates_for_each_micro_batch_and_what_only_once(ran
     units = SHALLOW.layers + SHALLOW.blocks + 1
     for counts, micro_batches in ((two, 2), (three, 3)):
         collectives, size = (micro_batches * each + extra for each, extra in zip(each_time, once, strict=True))
-        assert counts.collectives - (ranks > 1) * FINITE_LOSS_CHECK == collectives * units
+        assert counts.collectives == collectives * units
         assert counts.collective_bytes == pytest.approx(size * SHALLOW_PARAMETERS, rel=1e-3)
     assert ("_chunk_cat" in two.kernels or "chunk_cat" in two.kernels) == (ranks > 1)  # FSDP's copy of the gradients.
 

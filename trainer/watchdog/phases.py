@@ -24,7 +24,8 @@ _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("acto
 _MICRO_BATCH = ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")
 _LOG_PROB_BATCH = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
 _FORWARD_KEYS = (f"{_MODEL}.logits_chunk_size", "data.max_pixels", "data.max_response_length")
-_CRITIC_KEYS = (*(f"critic.{key}" for key in _MICRO_BATCH), *_FORWARD_KEYS[1:])
+_PLANNED_SIZE = "trainer.device_memory_gb"  # The plan spends what a smaller micro-batch frees on less recomputation.
+_CRITIC_KEYS = (*(f"critic.{key}" for key in _MICRO_BATCH), _PLANNED_SIZE, *_FORWARD_KEYS[1:])
 _ENGINE_MEMORY_KEY = f"{_ROLLOUT}.gpu_memory_utilization"
 _HOST_MEMORY_KEYS = ("data.train_batch_size", f"{_MODEL}.feature_cache_gb", "data.max_pixels")
 
@@ -39,7 +40,7 @@ KEYS_TO_LOWER = {
     ),
     "old log-probs": (*(f"{_ROLLOUT}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
     "ref": (*(f"{_REF}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
-    "update": (*(f"{_ACTOR}.{key}" for key in _MICRO_BATCH), *_FORWARD_KEYS),
+    "update": (*(f"{_ACTOR}.{key}" for key in _MICRO_BATCH), _PLANNED_SIZE, *_FORWARD_KEYS),
     "values": _CRITIC_KEYS,
     "critic update": _CRITIC_KEYS,
     "reward": ("reward.num_workers", "data.train_batch_size"),

@@ -9,21 +9,24 @@ from tests.support.traced_gpu.child import run_traced
 from tests.support.traced_gpu.step import trace_step
 from tests.support.traced_gpu.workload import Workload
 
-NO_RECOMPUTATION = f"{MODEL}.enable_gradient_checkpointing=false"
+RESHARD, NO_SYNC = f"{FSDP}.reshard_after_forward", f"{FSDP}.use_no_sync_for_gradient_accumulation"
+LEANEST = (f"{MODEL}.enable_gradient_checkpointing=true", f"{RESHARD}=true", f"{NO_SYNC}=false")
 SHALLOW = {"layers": 6, "blocks": 4}  # Less of the peak is then weights, so an error in the rest weighs more.
 IN_CI = {
-    "8B, shallow": Workload("qwen3vl_8b", **SHALLOW),
-    "30B, shallow": Workload("qwen3vl_30b", **SHALLOW),
-    "2B, shallow, no recomputation": Workload("qwen3vl_2b", overrides=(NO_RECOMPUTATION,), **SHALLOW),
+    "8B, shallow": Workload("qwen3vl_8b", overrides=(f"{MODEL}.gradient_checkpointing_layers=3",), **SHALLOW),
+    "30B, shallow, leanest": Workload("qwen3vl_30b", overrides=LEANEST, **SHALLOW),
+    "2B, shallow, one rank": Workload("qwen3vl_2b", 1, **SHALLOW),
 }
 EXHAUSTIVE = {
     "2B": Workload("qwen3vl_2b"),
     "8B": Workload("qwen3vl_8b"),
     "30B": Workload("qwen3vl_30b"),
     "2B, one rank": Workload("qwen3vl_2b", 1),
-    "2B, no recomputation": Workload("qwen3vl_2b", overrides=(NO_RECOMPUTATION,)),
+    "2B, leanest": Workload("qwen3vl_2b", overrides=LEANEST),
+    "2B, one rank, leanest": Workload("qwen3vl_2b", 1, LEANEST),
     "2B, frozen tower": Workload("qwen3vl_2b", overrides=(f"{MODEL}.freeze=[vision,aligner]",)),
-    "2B, no resharding": Workload("qwen3vl_2b", overrides=(f"{FSDP}.reshard_after_forward=false",)),
+    "2B, no resharding": Workload("qwen3vl_2b", overrides=(*LEANEST, f"{RESHARD}=false")),
+    "2B, no sync": Workload("qwen3vl_2b", overrides=(*LEANEST, f"{NO_SYNC}=true")),
     "4B, LoRA, one rank": Workload("qwen3vl_4b", 1, (f"{MODEL}.lora_rank=32",)),
     "8B, LoRA": Workload("qwen3vl_8b", overrides=(f"{MODEL}.lora_rank=32",)),
     "8B, Ulysses 4": Workload("qwen3vl_8b", overrides=(f"{FSDP}.ulysses_sequence_parallel_size=4",)),
@@ -37,11 +40,11 @@ EXHAUSTIVE = {
 def with_full_micro_batches(workload, folder):
     """Fills each micro-batch with two groups, as the plan assumes, and has gradients and moments present meanwhile."""
     actor = workload.config(folder).actor_rollout_ref.actor
-    budget = actor.ppo_max_token_len_per_gpu
+    budget = 8192
     lengths = (f"data.max_prompt_length={budget * 7 // 64}", f"data.max_response_length={budget * 5 // 64}")
     # Offloaded moments come back with the first mini-batch's optimizer step.
     mini_batches = 2 if actor.fsdp_config.optimizer_offload else 1
-    overrides = (*workload.overrides, *lengths, f"{ACTOR}.use_dynamic_bsz=true")
+    overrides = (*workload.overrides, *lengths, f"{ACTOR}.ppo_max_token_len_per_gpu={budget}")
     return replace(workload, overrides=overrides, groups=4, mini_batches=mini_batches, generates=False)
 
 

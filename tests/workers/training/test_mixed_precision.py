@@ -20,7 +20,8 @@ def test_gradients_add_up_in_fp32_and_the_masters_keep_their_bits():
 @pytest.mark.parametrize(
     "changes",
     [
-        pytest.param({"algorithm": "ppo", f"{FSDP}.param_offload": True}, marks=pytest.mark.slow, id="ppo"),
+        pytest.param({f"{FSDP}.param_offload": True}, marks=pytest.mark.slow, id="offload"),
+        pytest.param({"algorithm": "ppo"}, marks=pytest.mark.exhaustive, id="ppo"),
         pytest.param({f"{MODEL}.lora_rank": 2, f"{ACTOR}.use_kl_loss": True}, marks=pytest.mark.exhaustive, id="lora"),
         pytest.param({f"{FSDP}.mixed_precision.param_dtype": "fp16"}, marks=pytest.mark.exhaustive, id="fp16"),
     ],

@@ -13,6 +13,8 @@ data:
   filter_overlong_prompts: true
 
 actor_rollout_ref:
+  model:
+    enable_gradient_checkpointing: true
   actor:
     ppo_mini_batch_size: 128
     ppo_max_token_len_per_gpu: 12288 # Each micro-batch moves all experts, so it should be large. This holds any group.

@@ -13,7 +13,7 @@ if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from scripts.benchmarks import peers
-from scripts.benchmarks.workloads import WORKLOADS
+from scripts.benchmarks.workloads import REAL_WORKLOADS, WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 # Each name is both an option and the module of scripts/benchmarks that the option runs.
@@ -45,7 +45,12 @@ def time_data_check(rows: int) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=WORKLOADS, action="append", help="default: all")
+    parser.add_argument(
+        "--shape",
+        choices=WORKLOADS | REAL_WORKLOADS,
+        action="append",
+        help="default: all; with --gpu, the random model's",
+    )
     parser.add_argument("--steps", type=int, default=3, help="steps timed in a run, after one that is not (default: 3)")
     parser.add_argument("--rounds", type=int, default=1, help="runs of each side (default: 1)")
     parser.add_argument("--swift", metavar="PYTHON", help="also run ms-swift, which this Python has")
@@ -79,7 +84,7 @@ def main() -> None:
     if not importlib.util.find_spec("trl"):
         parser.error("TRL is not installed. Run `pip install -r requirements-dev.txt`.")
     peers.compare(
-        arguments.shape or list(WORKLOADS),
+        arguments.shape or list(WORKLOADS if arguments.gpu else WORKLOADS | REAL_WORKLOADS),
         arguments.steps,
         arguments.rounds,
         on_gpu=arguments.gpu,

@@ -62,7 +62,8 @@ class Response:
         experts: Tensor | None = None,
     ) -> Self:
         """Returns a response all of whose tokens the policy chose. It copies the arrays."""
-        ids, truncated = np.array(token_ids, np.int32), int(token_ids[-1]) not in stop_tokens
+        ids = np.array(token_ids, np.int32)
+        truncated = not len(ids) or int(ids[-1]) not in stop_tokens
         return cls(ids, np.array(log_probs, np.float32), np.ones(len(ids), bool), truncated, experts)
 
     def __len__(self) -> int:

@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import TypeVar
+
+Name = TypeVar("Name")
 
 
-def buckets(sizes: dict[str, int], limit: float) -> Iterator[list[str]]:
+def buckets(sizes: dict[Name, int], limit: float) -> Iterator[list[Name]]:
     """Yields the names in order, in buckets whose sizes add up to at most `limit`. A larger item goes alone."""
-    names: list[str] = []
+    names: list[Name] = []
     filled = 0
     for name, size in sizes.items():
         if names and filled + size > limit:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from conf.layout_schema import DTYPES
@@ -94,29 +95,16 @@ def has_fp32_matmul_output(tensor: torch.Tensor) -> bool:
     return tensor.itemsize == 2 and tensor.device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
 
 
-def bmm_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Returns the `bmm` of two 16-bit tensors in fp32."""
-    if has_fp32_matmul_output(left):
-        return torch.bmm(left, right, out_dtype=torch.float32)
-    return left.float().bmm(right.float())
+def upload_into(target: torch.Tensor, values: np.ndarray) -> None:
+    """Overwrites the first `len(values)` entries of a tensor. On a GPU the host does not wait for the copy."""
+    source, is_gpu = torch.from_numpy(values).to(target.dtype), target.device.type == "cuda"
+    target[: len(source)].copy_(source.pin_memory() if is_gpu else source, non_blocking=is_gpu)
 
 
 def _device_module(kind: str) -> Any:
     if kind == "npu":
         importlib.import_module("torch_npu")  # It adds `torch.npu` and the HCCL backend.
     return getattr(torch, kind)
-
-
-def _capture_graph(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
-    """Captures `work` in a CUDA graph, and returns the graph's replay function and its output tensors.
-
-    Only one graph may exist at a time: destroying a graph frees the cuBLAS workspace that all of them use.
-    """
-    graph = torch.cuda.CUDAGraph()
-    # Other threads, such as NCCL's watchdog, go on calling CUDA.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = work()
-    return graph.replay, outputs
 
 
 @dataclass(frozen=True)
@@ -142,16 +130,32 @@ class Device:
         """Whether experts should use PyTorch's `grouped_mm`. torch_npu has no kernel for it."""
         return self.kind != "npu"
 
-    def graph_capturer(self, has_experts: bool) -> GraphCapturer | None:
-        """Returns the function that captures a CUDA graph, or None if the model cannot be captured on this device.
+    def can_capture_graphs(self, has_experts: bool) -> bool:
+        """Returns whether a model's pass can be captured as a CUDA graph on this device.
 
         Experts prevent capture, except in bf16 on Hopper and Blackwell: elsewhere their grouped matmul reads its sizes
         on the host.
         """
         if self.kind != "cuda":
-            return None
+            return False
         stays_on_device = self.compute_dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
-        return _capture_graph if stays_on_device or not has_experts else None
+        return stays_on_device or not has_experts
+
+    def graph_capturer(self) -> GraphCapturer:
+        """Returns a function that captures CUDA graphs, which share their working memory.
+
+        Drop its graphs all at once: destroying one frees the cuBLAS workspace that all of them use.
+        """
+        pool = torch.cuda.graph_pool_handle()
+
+        def capture(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, such as NCCL's watchdog, go on calling CUDA.
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                outputs = work()
+            return graph.replay, outputs
+
+        return capture
 
     def select(self, assigned: str | None) -> None:
         """Makes the accelerator that Ray assigned the current device, whether or not Ray hid the others."""

@@ -21,10 +21,12 @@ from scripts.benchmarks.workloads import (
     MODEL,
     PHASES,
     PROMPTS_PER_STEP,
+    REAL_WORKLOADS,
     WORKLOADS,
     Workload,
     lookonce_command,
     write_data,
+    write_real_checkpoint,
 )
 from workers.device import Device
 from workers.models.tiny import Shape, write_random_checkpoint
@@ -107,13 +109,19 @@ def compare(names: list[str], steps: int, rounds: int, *, on_gpu: bool, memory: 
     sides: dict[str, Side] = {"LookOnce": lookonce_command, "TRL": partial(peer_command, "trl_run", sys.executable)}
     if swift_python:
         sides["ms-swift"] = partial(peer_command, "swift_run", os.path.abspath(swift_python))
+    print(f"On {Device.of_kind('cuda' if on_gpu else 'cpu', None).describe()}")
     with tempfile.TemporaryDirectory() as folder:
-        write_random_checkpoint(Path(folder), "tiny_qwen3vl", GPU_MODEL if on_gpu else MODEL)
-        print(f"On {Device.of_kind('cuda' if on_gpu else 'cpu', None).describe()}")
+        random_model = Path(folder, "random")
+        if WORKLOADS.keys() & names:
+            write_random_checkpoint(random_model, "tiny_qwen3vl", GPU_MODEL if on_gpu else MODEL)
         for name in names:
-            workload = replace(WORKLOADS[name], on_gpu=on_gpu)
+            workload = replace((WORKLOADS | REAL_WORKLOADS)[name], on_gpu=on_gpu)
             print(f"\n{name}: {workload}")
+            model, own_sides = random_model, sides
+            if name in REAL_WORKLOADS:  # ms-swift's runner is written for Qwen3-VL.
+                model, own_sides = Path(folder, "real"), {side: sides[side] for side in ("LookOnce", "TRL")}
+                write_real_checkpoint(model)
             if memory:
-                compare_memory(sides, Path(folder), workload, steps)
+                compare_memory(own_sides, model, workload, steps)
             else:
-                compare_times(sides, Path(folder), workload, steps, rounds)
+                compare_times(own_sides, model, workload, steps, rounds)

@@ -26,7 +26,9 @@ def main(settings: dict[str, Any]) -> None:
     rows = rows.cast_column("images", datasets.List(datasets.Image()))
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(settings["model"], dtype=torch.float32)
-    if settings["frozen_tower"]:
+    if settings["frozen_tower"] and hasattr(model.model, "vision_model"):  # SmolVLM's aligner is outside its tower.
+        model.model.vision_model.requires_grad_(False)
+    elif settings["frozen_tower"]:
         for name, weight in model.model.visual.named_parameters():
             weight.requires_grad_("merger" in name)
     config = trl.GRPOConfig(

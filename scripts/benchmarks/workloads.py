@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import transformers
 from PIL import Image
 
 from workers.models.tiny import Shape
@@ -54,6 +55,17 @@ WORKLOADS = {
     "image-heavy": Workload(image_side=512, n=8, response_length=64, frozen_tower=True),
     "long-answer": Workload(image_side=384, n=5, response_length=256, frozen_tower=False),
 }
+REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REAL_WORKLOADS = {"real-model": Workload(image_side=512, n=8, response_length=32, frozen_tower=True)}
+
+
+def write_real_checkpoint(folder: Path) -> None:
+    """Downloads `REAL_MODEL`, and saves it with a processor that makes one tile of an image."""
+    transformers.AutoModelForImageTextToText.from_pretrained(REAL_MODEL).save_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(REAL_MODEL)
+    images = processor.image_processor
+    images.do_image_splitting, images.size = False, type(images.size)(**images.max_image_size)
+    processor.save_pretrained(folder)
 
 
 def write_data(file: Path, workload: Workload, steps: int) -> None:

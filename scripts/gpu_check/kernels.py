@@ -16,6 +16,7 @@ from tests.support.runs import ROLLOUT
 from tests.support.samples import RECORDS
 from workers.device import Device
 from workers.models.attention.flash import check_against_sdpa
+from workers.rollout.native.paged_attention import check_against_portable
 
 # These are the query heads, key heads and head width of SmolVLM-256M's decoder and tower.
 _SMOLVLM_HEADS = {(9, 3, 64), (12, 12, 64)}
@@ -43,7 +44,7 @@ def _seconds(work: Work, device: Device, calls: int = 10) -> float:
 
 
 def flash(machine: Machine, _: str) -> Iterator[Figures]:
-    """Compares flash attention with the portable path, as a job does at first use, for each published head shape."""
+    """Compares flash and paged attention with the portable paths, as a job does, for each published head shape."""
     device, shapes = machine.device, set(_SMOLVLM_HEADS)
     if not device.has_flash:
         raise Skip("Flash attention needs an Ampere GPU or a later one.")
@@ -54,6 +55,7 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
     for count, shape in enumerate(sorted(shapes)[: machine.pick(None, 2)], 1):
         print("Query heads, key heads and width:", *shape)
         check_against_sdpa(*shape, device.compute_dtype, device.kind)
+        check_against_portable(*shape, device)
         yield {"head_shapes": count}
 
 
@@ -63,13 +65,13 @@ def graphs(machine: Machine, name: str) -> Iterator[Figures]:
     In bf16 the two may sample different tokens, so each is compared with the oracle.
     """
     folder, family = machine.scratch / name, {"graphs_dense": DENSE, "graphs_moe": MOE}[name]
-    if not machine.device.graph_capturer(family == MOE):
+    if not machine.device.can_capture_graphs(family == MOE):
         raise Skip("The engine records no graph of such a model on this GPU.")
     dumps = []
     with tiny_job(machine, folder, family) as settings, timing_graph_captures() as captures:
         for eager in (False, True):
             with running(settings | {f"{ROLLOUT}.enforce_eager": eager, f"{ROLLOUT}.max_num_seqs": 12}, folder) as rig:
-                # In the first call, responses end and others join. In the second, they outgrow a graph's cache.
+                # In the first call, responses end and others join. In the second, the cache grows and moves.
                 dumps.append(
                     rig.generate(max_tokens=24) + rig.generate(rig.prompts[:1], max_tokens=72, ignore_eos=True)
                 )

@@ -17,7 +17,7 @@ import torch
 from scripts.gpu_check.bundle import commit
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.stages import PRELOADED
-from tests.support.gpu_stand_ins import ListRecorder, flash_on_cpu, wide_products_on_cpu
+from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu, wide_products_on_cpu
 from workers.device import Device, GraphCapturer, Tensors, count_devices, device_memory, gpu_problem
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def use_cpu_shims() -> None:
     _CPU_SHIMS.enter_context(mock.patch.object(Device, "has_flash", True))
     _CPU_SHIMS.enter_context(wide_products_on_cpu())
     _CPU_SHIMS.enter_context(mock.patch("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True))
-    _CPU_SHIMS.enter_context(mock.patch.object(Device, "graph_capturer", lambda *_: ListRecorder().record))
+    _CPU_SHIMS.enter_context(graphs_on_cpu())
 
 
 @contextlib.contextmanager
@@ -77,9 +77,8 @@ def timing_graph_captures() -> Iterator[list[float]]:
     seconds: list[float] = []
     find_capturer = Device.graph_capturer
 
-    def find_timed_capturer(device: Device, has_experts: bool) -> GraphCapturer | None:
-        if not (capture := find_capturer(device, has_experts)):
-            return None
+    def find_timed_capturer(device: Device) -> GraphCapturer:
+        capture = find_capturer(device)
 
         def capture_and_time(work: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
             device.synchronize()

@@ -1,11 +1,17 @@
 """What lets a CPU run the GPU's paths: the flash operators over the CPU's own kernel, and graphs as lists of calls."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from workers.device import Device
+from workers.rollout.native.kv_cache import PAGE_SIZE
 
 aten = torch.ops.aten
 
@@ -51,11 +57,32 @@ def _backward(gradient, query, key, value, output, sums, *arguments, scale):
     return tuple(map(_joined, zip(*results, strict=True)))
 
 
+def _paged_attention(query, key, value, addresses, layer, slots, tiles, entries, index, scale):
+    """One row at a time, from the cache's address, as the kernels do. Triton's interpreter would take far longer."""
+    output, token_bytes = torch.zeros(query.shape, dtype=query.dtype), 2 * key[0].nbytes
+
+    def stored(slot, count):
+        memory = (ctypes.c_byte * (count * token_bytes)).from_address(int(addresses[layer]) + slot * token_bytes)
+        return torch.frombuffer(memory, dtype=key.dtype).view(count, 2, *key.shape[1:])
+
+    for row, (_, row_count, first, count) in enumerate(tiles[: len(query)].tolist()):
+        if row_count:
+            stored(int(slots[row]), 1)[0] = torch.stack([key[row], value[row]])
+            own = (entry for entry in entries[first : first + count].tolist() if entry[1] in (row, -1))
+            seen = ((page, visible + int(index) * (owner == row)) for page, owner, visible in own)
+            states = torch.cat([stored(page * PAGE_SIZE, min(size, PAGE_SIZE)) for page, size in seen if size > 0])
+            batched = _batched(query[row, None].float(), *states.float().unbind(1))
+            output[row] = aten.scaled_dot_product_attention(*batched, scale=scale, enable_gqa=True)[0, :, 0]
+    return output
+
+
 @contextlib.contextmanager
-def flash_on_cpu(forward=_forward, backward=_backward):
-    with torch.library._scoped_library("aten", "IMPL") as library:
+def flash_on_cpu(forward=_forward, backward=_backward, paged=_paged_attention):
+    scoped = torch.library._scoped_library
+    with scoped("aten", "IMPL") as library, scoped("lookonce", "IMPL") as own_library:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
+        own_library.impl("paged_attention", paged, "CPU")
         yield
 
 
@@ -97,21 +124,32 @@ class ListRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         assert operation.overloadpacket.__name__ not in self.WITH_THE_HOST, operation
         result = operation(*arguments, **(keywords or {}))
+        # A parameter can be given other memory, which a graph would not follow.
+        arguments = [own.data if isinstance(own, torch.nn.Parameter) else own for own in arguments]
         self.calls.append((operation, arguments, keywords or {}, result))
         return result
 
     def record(self, work):
+        """Unlike a real capture, it also runs the work."""
         self.calls, self.recordings = [], self.recordings + 1
         with self:
             outputs = work()
-        return self.replay, outputs
+        return functools.partial(self.replay, self.calls), outputs
 
-    def replay(self):
+    def replay(self, calls):
         self.replays += 1
-        for operation, arguments, keywords, result in self.calls:
+        for operation, arguments, keywords, result in calls:
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **keywords)), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+
+@contextlib.contextmanager
+def graphs_on_cpu():
+    """The native engine then captures graphs, if flash attention is on. It yields the recorder."""
+    recorder = ListRecorder()
+    with mock.patch.multiple(Device, can_capture_graphs=lambda *_: True, graph_capturer=lambda _: recorder.record):
+        yield recorder
 
 
 def write_nvidia_smi(folder, answer="NVIDIA H100 80GB HBM3, 580.95.05", status=0):

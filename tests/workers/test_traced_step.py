@@ -45,17 +45,19 @@ def test_a_whole_qwen3_vl_2b_step():
     assert phases["update"].collective_bytes == pytest.approx((2 + 4) * PARAMETERS, rel=1e-3)
     assert phases["optimizer"].kernels["_fused_adamw_"] == 1 == phases["optimizer"].syncs.total()
 
-    # A sync inside a graph would have raised. Each 64 tokens take one pass without a graph, and then one capture.
+    # A sync inside a graph would have raised. One pass loads the kernels, and all others replay one graph.
     decoding = phases["decoding"]
-    assert (decoding.graph_captures, decoding.graph_replays) == (2, tokens - 1 - 2)
-    assert decoding.syncs.total() <= 2 * tokens + 10
+    assert decoding.graph_captures <= 1 and decoding.graph_replays >= tokens - 1
+    assert decoding.syncs.total() <= tokens / 8
+    assert decoding.kernels["paged_attention"] == tokens * LAYERS
+    assert decoding.kernels["mm"] == tokens * (4 * LAYERS + 1)  # q, k and v are one product, as are gate and up.
 
 
 def test_decoding_with_experts_and_top_p_has_no_sync_inside_its_graph():
     workload = with_overrides(SHALLOW, f"{ROLLOUT}.top_p=0.9")
     decoding = run_traced(trace_step, replace(workload, model="qwen3vl_30b"))["decoding"]
-    assert (decoding.graph_captures, decoding.graph_replays) == (1, 6)
-    assert decoding.kernels["_grouped_mm"] == 2 * SHALLOW.layers * 7
+    assert (decoding.graph_captures, decoding.graph_replays) == (1, 7)
+    assert decoding.kernels["_grouped_mm"] == 2 * SHALLOW.layers * 8
 
 
 @pytest.mark.parametrize("frozen", ["[]", "[vision,aligner]"])

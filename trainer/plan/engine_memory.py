@@ -10,7 +10,8 @@ from trainer.plan.footprints import Footprint, MemoryUse
 from trainer.plan.models import ModelSize
 from workers.device import dtype_named
 from workers.rollout.capabilities import EXTERNAL_ENGINES
-from workers.rollout.native.engine import MAX_DECODE_BATCHES, prepacks
+from workers.rollout.native.kv_cache import GROWTH, PAGE_SIZE, pages_for
+from workers.rollout.native.model import joins_weights, prepacks
 from workers.specs.model import ModelSpec
 
 
@@ -56,20 +57,14 @@ def engine_footprint(
     size = 1 if is_native else rollout.tensor_model_parallel_size
     weights = model.whole.total * itemsize / size
     if is_native or config.trainer.device == "cpu":
-        groups, at_once = (
-            math.ceil(config.data.train_batch_size * size / ranks),
-            max(1, rollout.max_num_seqs // rollout.n),
-        )
-        # A prompt stays until its last response ends, while further groups join.
-        tokens = (
-            min(groups, MAX_DECODE_BATCHES * at_once) * lengths.prompt
-            + min(groups, at_once) * rollout.n * lengths.response
-        )
+        groups = math.ceil(config.data.train_batch_size * size / ranks)
+        prompt, response = (pages_for(math.ceil(length)) * PAGE_SIZE for length in (lengths.prompt, lengths.response))
+        # A prompt stays until its last response ends, so at worst each running response has a prompt of its own.
+        rows = min(groups * rollout.n, rollout.max_num_seqs)
         per_token = kv_bytes_per_token(config, spec, model)
-        cache = tokens * per_token
+        cache = (GROWTH if is_native else 1) * (min(groups, rows) * prompt + rows * response) * per_token
         if is_native and config.trainer.device != "cpu":  # One group runs whatever the budget.
-            one_group = (lengths.prompt + rollout.n * lengths.response) * per_token
-            cache = min(cache, max(one_group, budget - weights))
+            cache = min(cache, max((prompt + rollout.n * response) * per_token, budget - weights))
     else:
         cache = max(0.0, budget - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):
@@ -91,6 +86,6 @@ def _shares_the_actors_weights(config: Config, spec: ModelSpec, ranks: int) -> b
 
     That is so if a colocated actor keeps them unsharded, on the device and in the compute dtype.
     """
-    stays = not (spec.megatron or spec.fsdp.param_offload or spec.fsdp.offload_policy)
+    stays = not (joins_weights(spec) or spec.megatron or spec.fsdp.param_offload or spec.fsdp.offload_policy)
     is_same_type = spec.config.uses_lora or dtype_named(spec.fsdp.model_dtype) == spec.device.compute_dtype
     return config.actor_rollout_ref.hybrid_engine and spec.shard_size(ranks) == 1 and stays and is_same_type

@@ -118,7 +118,7 @@ def _replace_graphs(gpu: TracedGpu) -> None:
         finally:
             gpu.counts, gpu.is_capturing = counts, False
 
-    vars(torch.cuda).update(CUDAGraph=Graph, graph=capture)
+    vars(torch.cuda).update(CUDAGraph=Graph, graph=capture, graph_pool_handle=object)
 
 
 def _replace_storage_resizing(gpu: TracedGpu) -> None:

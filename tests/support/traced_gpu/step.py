@@ -32,6 +32,7 @@ from workers.models.loading.meta_model import MetaModel
 from workers.rank import ROLE, RankContext
 from workers.ref import LoraRefWorker, RefWorker
 from workers.rollout.engine import SamplingParams
+from workers.rollout.native import engine as native_engine
 from workers.rollout.native.engine import NativeEngine
 
 PHASES = ("offload", "weight sync", "prefill", "decoding", "old log-probs", "reference", "update", "optimizer")
@@ -94,7 +95,7 @@ class _Roles:
         if workload.generates:
             stop_tokens = [1]  # Every sampled token is 0.
             engines = WorkerGroup("rollout", pool, NativeEngine, spec, rollout, stop_tokens, False)
-            self._count_as("prefill", workers["rollout"], "_start_batch")
+            self._count_as("prefill", native_engine, "prefill")
         optim = config.actor_rollout_ref.actor.optim
         actors = WorkerGroup("actor", pool, ActorWorker, spec, optim, rollout.temperature, {})
         self.actor = ModelWorkerGroup(actors, spec, pool, limits["old"], limits["actor"])

@@ -1,60 +1,60 @@
-"""Captures a decoding pass as a CUDA graph, and replays it while its shapes and memory stay the same."""
+"""Captures a decoding pass as a CUDA graph, once for each batch size and set of sampling stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from conf.errors import RunFailure
-from workers.device import GraphCapturer, Tensors
+from workers.device import GraphCapturer
+from workers.fast_paths import assert_close, is_usable
 
-Forward = Callable[..., Tensors]
 # The limit on the relative error in norm. The kernels are the same, so anything beyond rounding comes from a
 # value that the capture froze.
 MAX_MISMATCH = 0.01
 
 
+def batch_sizes(max_rows: int, chosen: Sequence[int] | None) -> list[int]:
+    """Returns the sizes that batches are padded to. A padding row reads no cache, so few sizes are enough."""
+    return sorted({size for size in chosen or (8, 32, *range(64, max_rows, 64)) if size < max_rows} | {max_rows})
+
+
 class CudaGraphRunner:
-    """Runs a forward function through a CUDA graph, and checks one replay against the eager result."""
+    """Runs passes through CUDA graphs, and checks one replay against the eager result."""
 
-    def __init__(self, capture: GraphCapturer) -> None:
-        self.capture = capture
-        self.is_checked = False
-        self._revision: object = None
-        self._graph: tuple[Callable[[], None], list[Tensor], Tensors] | None = None
+    def __init__(self, new_capturer: Callable[[], GraphCapturer]) -> None:
+        self._new_capturer = new_capturer
+        self._addresses: list[int] | None = None
+        self.is_usable = True
 
-    def __call__(self, revision: object, forward: Forward, *inputs: Tensor) -> Tensors:
-        """Returns `forward(*inputs)`. The next call may overwrite the results.
-
-        The graph is captured anew whenever `revision` changes. Running `forward` twice must have the same effect as
-        once.
-        """
-        if revision != self._revision:  # The first pass runs eagerly, and loads the kernels of its shapes.
-            self._revision, self._graph = revision, None
-            return forward(*inputs)
-        if self._graph is None:
-            static_inputs = [tensor.clone() for tensor in inputs]
-            replay, outputs = self.capture(lambda: forward(*static_inputs))
-            self._graph = replay, static_inputs, outputs
-            replay()
-            return outputs
-        replay, static_inputs, outputs = self._graph
-        for static_input, tensor in zip(static_inputs, inputs, strict=True):
-            static_input.copy_(tensor)
-        replay()
-        if not self.is_checked:
-            _compare(outputs[0].float(), forward(*inputs)[0].float())
-            self.is_checked = True
-        return outputs
+    def depend_on(self, tensors: Sequence[Tensor]) -> None:
+        """Drops all graphs, unless these tensors, which they read, are where they were at the last call."""
+        if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
+            self.reset()
+            self._addresses = addresses
 
     def reset(self) -> None:
-        """Drops the graph. It must be called before the weights move in memory."""
-        self._revision = self._graph = None
+        """Drops all graphs, and with them their memory."""
+        self._addresses, self._capture = None, self._new_capturer()
+        self._graphs: dict[Hashable, tuple[Callable[[], None], Tensor] | None] = {}
+
+    def run(self, key: Hashable, forward: Callable[[], Tensor]) -> None:
+        """Runs `forward`, or the graph that was captured for `key`.
+
+        `forward` must read and write fixed memory, and running it twice must have the same effect as once. What it
+        returns is only used for the check, whose failure clears `is_usable`.
+        """
+        if key not in self._graphs:  # An eager pass loads the kernels of its shapes.
+            self._graphs[key] = None
+            forward()
+        elif (graph := self._graphs[key]) is None:
+            replay, (output,) = self._capture(lambda: (forward(),))
+            self._graphs[key] = replay, output
+            replay()
+        else:
+            replay, output = graph
+            replay()
+            self.is_usable = is_usable("CUDA graphs", lambda: _compare(output, forward()))
 
 
 def _compare(replayed: Tensor, direct: Tensor) -> None:
-    mismatch = float((replayed - direct).norm() / direct.norm())
-    if direct.isfinite().all() and not mismatch <= MAX_MISMATCH:
-        raise RunFailure(
-            f"A replayed decoding pass gave logits {mismatch:.2g} from the direct pass's in relative norm, and "
-            f"{MAX_MISMATCH} is allowed. To go without CUDA graphs, set actor_rollout_ref.rollout.enforce_eager=true."
-        )
+    if direct.isfinite().all():  # Otherwise the model is at fault, and the sampler reports it.
+        assert_close(replayed, direct, MAX_MISMATCH)

@@ -1,23 +1,30 @@
 """Tests of decoding through CUDA graphs. Without a GPU, a recorded list of PyTorch's calls replaces the graph."""
 
+import json
+
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.support.comparison import BOUND
-from tests.support.gpu_stand_ins import ListRecorder
+from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
 from tests.support.samples import EACH_FAMILY
-from workers.device import Device, bmm_fp32
-from workers.rollout.native.kv_cache import DecodeLayout
+from workers.device import Device
+from workers.rollout.native.cuda_graph import batch_sizes
+from workers.rollout.native.paged_attention import KernelLayout
 
-EAGER = {f"{ROLLOUT}.enforce_eager": True}
+PORTABLE = {f"{MODEL}.override_config.attn_implementation": "sdpa"}
 
 
 @pytest.fixture
 def recorder(monkeypatch):
-    recorder = ListRecorder()
-    monkeypatch.setattr(Device, "graph_capturer", lambda *_: recorder.record)
-    return recorder
+    monkeypatch.setattr(Device, "has_flash", True)
+    monkeypatch.setattr("workers.fast_paths._causes", {})
+    for name, answer in {"prepacks": False, "joins_weights": True}.items():
+        monkeypatch.setattr(f"workers.rollout.native.model.{name}", lambda spec, answer=answer: answer)
+    with flash_on_cpu(), graphs_on_cpu() as recorder:
+        yield recorder
 
 
 def assert_same_responses(run, expected, steps=1):
@@ -28,41 +35,53 @@ def assert_same_responses(run, expected, steps=1):
 
 
 @pytest.mark.parametrize("family", EACH_FAMILY)
-def test_responses_that_end_join_and_meet_new_weights(train, checkpoint, one_step, recorder, family):
-    changes = {f"{MODEL}.path": checkpoint(family), f"{ROLLOUT}.max_num_seqs": 16, f"{ROLLOUT}.n": 4}
-    changes |= {"data.train_files": f"{one_step['data.train_files']}#8", "data.train_batch_size": 8}
-    changes |= {"data.max_response_length": 16, "trainer.total_training_steps": 2}
+def test_one_graph_a_batch_size_serves_responses_that_end_join_and_meet_new_weights(
+    train, checkpoint, one_step, recorder, family
+):
+    changes = {f"{MODEL}.path": checkpoint(family), f"{ROLLOUT}.max_num_seqs": 12, f"{ROLLOUT}.n": 4}
+    changes |= {"data.train_files": f"{one_step['data.train_files']}#4", "data.train_batch_size": 4}
+    changes |= {
+        "data.max_response_length": 18,
+        "trainer.total_training_steps": 2,
+        f"{ROLLOUT}.free_cache_engine": False,
+    }
     changes |= {f"{ACTOR}.router_replay.mode": "R3"} if family.endswith("moe") else {}
-    expected = train(changes | EAGER)
+    expected = train(changes | PORTABLE)
     assert not recorder.recordings
     run = train(changes)
-    assert recorder.replays > recorder.recordings > 2
+    assert recorder.recordings == len([8, 12]) and recorder.replays > 50
     assert_same_responses(run, expected, steps=2)
     assert run.metrics[1]["actor/grad_norm"] == pytest.approx(expected.metrics[1]["actor/grad_norm"], rel=BOUND)
 
 
 @pytest.mark.slow
-def test_one_capture_serves_until_the_cache_grows(train, recorder):
-    changes = {f"{ROLLOUT}.ignore_eos": True, "data.max_response_length": 100, f"{MODEL}.lora_rank": 2}
-    assert_same_responses(train(changes), train(changes | EAGER))
-    assert (recorder.recordings, recorder.replays) == (2, 99 - 2)
+def test_a_graph_outlives_the_caches_growth_but_not_the_weights(train, recorder):
+    changes = {f"{ROLLOUT}.ignore_eos": True, "data.max_response_length": 70, "data.train_batch_size": 1}
+    changes |= {f"{ROLLOUT}.repetition_penalty": 1.2, f"{ROLLOUT}.top_p": 0.9, "trainer.total_training_steps": 2}
+    assert_same_responses(train(changes), train(changes | PORTABLE), steps=2)
+    assert recorder.recordings == 2 + 1  # The first step's log-prob check samples without the penalty and top-p.
 
 
-def test_a_capture_that_froze_a_value_stops_the_run(train, recorder, monkeypatch, capsys):
-    advance = DecodeLayout.advance
+def test_a_capture_that_froze_a_value_is_given_up_and_recorded(train, recorder, monkeypatch):
+    def frozen_in_a_capture(layout, index):
+        begin_pass(layout, torch.ones_like(index) if _get_current_dispatch_mode() is recorder else index)
 
-    def reallocating_its_index(layout):
-        layout.write_index = layout.write_index.clone()
-        advance(layout)
+    begin_pass = KernelLayout.begin_pass
+    monkeypatch.setattr(KernelLayout, "begin_pass", frozen_in_a_capture)
+    run = train({f"{ROLLOUT}.ignore_eos": True})
+    assert recorder.replays == 2
+    assert "CUDA graphs" in json.loads((run.folder / "manifest.json").read_text())["failed_fast_paths"]
+    assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
 
-    monkeypatch.setattr(DecodeLayout, "advance", reallocating_its_index)
-    train({f"{ROLLOUT}.ignore_eos": True}, status=1)
-    assert f"set {ROLLOUT}.enforce_eager=true" in capsys.readouterr().err
+
+def test_enforce_eager_captures_nothing(train, recorder):
+    train({f"{ROLLOUT}.enforce_eager": True})
+    assert not recorder.recordings
 
 
-def test_a_gpus_scores_are_fp32_without_a_copy_of_the_keys(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    with torch._subclasses.FakeTensorMode():
-        keys = torch.empty(3, 32, 64, dtype=torch.bfloat16, device="cuda")
-        scores = bmm_fp32(torch.empty(3, 2, 32, dtype=torch.bfloat16, device="cuda"), keys)
-    assert (scores.shape, scores.dtype) == ((3, 2, 64), torch.float32)
+@pytest.mark.parametrize(
+    ("rows", "chosen", "sizes"),
+    [(256, None, [8, 32, 64, 128, 192, 256]), (5, None, [5]), (40, [16, 2, 64], [2, 16, 40])],
+)
+def test_batch_sizes(rows, chosen, sizes):
+    assert batch_sizes(rows, chosen) == sizes

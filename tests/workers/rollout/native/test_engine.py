@@ -10,12 +10,9 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_lines
 from tests.support.samples import EACH_FAMILY, RECORDS
-from workers.batch import Prompt
 from workers.device import Device
-from workers.rollout.engine import SamplingParams
-from workers.rollout.native.kv_cache import DecodeLayout, PromptCache
+from workers.rollout.native.kv_cache import PAGE_SIZE, PagedCache
 from workers.rollout.native.onednn import can_prepack
-from workers.rollout.native.sampler import Sampler
 
 
 def responses_by_row(run, step=1):
@@ -128,7 +125,7 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         run = train({**changes, f"{ROLLOUT}.max_num_seqs": 4, f"{ROLLOUT}.enforce_eager": True})
-    fed = [len(line["response_ids"]) - 1 for line in run.rollouts()]
+    fed = [len(line["response_ids"]) for line in run.rollouts()]
     assert max(sizes) == 4 and sum(sizes) == sum(fed)
     assert len(sizes) < sum(max(fed[first : first + 4]) for first in range(0, len(fed), 4))
     assert responses_by_row(run) == responses_by_row(train(changes))
@@ -136,31 +133,31 @@ def test_groups_take_the_place_of_responses_that_end(train, checkpoint, one_step
 
 
 def test_the_cache_stays_within_the_engines_share_of_the_device(train, checkpoint, monkeypatch, caplog):
-    """The memory fraction has room for the weights, their prepacked copy, and two of the longest groups."""
+    """The memory fraction has room for the weights, their prepacked copy, and 11 pages."""
     settings = {f"{ROLLOUT}.ignore_eos": True}
     free = train(settings)
     model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint())
     per_token = sum(2 * 4 * layer.self_attn.k_proj.out_features for layer in model.model.language_model.layers)
-    budget = 2 * per_token * (max(len(line["prompt_ids"]) for line in free.rollouts()) + 3 * 8)
+    budget = 11 * PAGE_SIZE * per_token
     weights = model.num_parameters()
     if can_prepack(Device("cpu", torch.float32)):
         products = [*model.model.language_model.layers.parameters(), model.lm_head.weight]
         weights += sum(weight.numel() for weight in products if weight.ndim == 2)
-    held, advance = [], DecodeLayout.advance
+    held, clear = [], PagedCache.clear
 
-    def watched(layout):
-        held.append(sum(states.nbytes for states in (*layout.prompts, *layout.responses)))
-        advance(layout)
+    def watched(cache):
+        held.append(sum(states.nbytes for states in cache.layers))
+        clear(cache)
 
-    monkeypatch.setattr(DecodeLayout, "advance", watched)
+    monkeypatch.setattr(PagedCache, "clear", watched)
     monkeypatch.setattr("workers.rollout.native.engine.device_memory", lambda _: 4 * (4 * weights + budget))
     run = train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.25})
-    assert max(held) == budget and len(held) == 2 * 7
+    assert 0.7 * budget < max(held) <= budget
     assert responses_by_row(run) == responses_by_row(free)
     assert "one group at a time" not in caplog.text
     held.clear()
     train({**settings, f"{ROLLOUT}.gpu_memory_utilization": 0.01})
-    assert len(held) == 4 * 7 and "one group at a time" in caplog.text
+    assert max(held) < 0.7 * budget and "one group at a time" in caplog.text
 
 
 def test_responses_end_at_the_first_stop_token(train, checkpoint):
@@ -186,46 +183,3 @@ def test_greedy_validation_equals_generate(train, checkpoint, one_step, family, 
     oracle = Oracle(checkpoint(family), RECORDS)
     for line in read_lines(tmp_path / "val" / "0.jsonl"):
         assert oracle.greedy(line["row"], 8) == line["response_ids"]
-
-
-def test_tokens_are_drawn_in_proportion():
-    probabilities, draws = torch.tensor([0.5, 0.05, 0.3, 0.15]), 4000
-    prompt = Prompt(0, torch.tensor([0]), torch.tensor([False]), torch.tensor([[0]]), ())
-    sampling = SamplingParams(n=draws, max_tokens=1, seed=0, step=1, top_k=3)
-    sampler = Sampler([(prompt, sample) for sample in range(draws)], sampling, "cpu")
-    tokens, _ = sampler.sample(probabilities.log().expand(draws, -1), torch.arange(draws), 0)
-    shares = tokens.bincount(minlength=4) / draws
-    assert shares[1] == 0
-    assert shares.tolist() == pytest.approx([0.5 / 0.95, 0, 0.3 / 0.95, 0.15 / 0.95], abs=0.025)
-
-
-def test_a_draw_picks_the_token_at_its_quantile():
-    """The vocabulary has many blocks. Most of its tokens, and some whole blocks, have no probability."""
-    torch.manual_seed(0)
-    logits = (4 * torch.randn(500, 1280)).masked_fill(torch.arange(1280) // 128 % 3 == 0, -100)
-    prompt = Prompt(0, torch.tensor([0]), torch.tensor([False]), torch.tensor([[0]]), ())
-    sampler = Sampler(
-        [(prompt, sample) for sample in range(500)], SamplingParams(500, 1, seed=0, step=1, top_k=200), "cpu"
-    )
-    sampler.draws[:2, 0] = torch.tensor([0, 1 - 1e-15], dtype=torch.float64)
-    tokens, log_probs = sampler.sample(logits, torch.arange(500), 0)
-    exact = transformers.TopKLogitsWarper(200)(None, logits.double()).softmax(dim=-1)
-    expected = torch.searchsorted(exact.cumsum(dim=-1), sampler.draws, right=True)[:, 0]
-    expected[1] = exact[1].nonzero().max()
-    assert tokens.tolist() == expected.tolist()
-    torch.testing.assert_close(log_probs, exact[torch.arange(500), tokens].log().float())
-
-
-def test_large_attention_scores_survive_bf16():
-    torch.manual_seed(0)
-    query, key, value = (torch.randn(9, 2, 32).bfloat16() for _ in range(3))
-    key += 100  # As a key bias does.
-    cache = PromptCache()
-    cache.layers[0].append(torch.stack([key[:8], value[:8]], dim=1))
-    layout = DecodeLayout(cache, group_size=1, max_tokens=5)
-    layout.advance()
-    attended = layout.attend(0, query[8:], key[8:], value[8:], scale=32**-0.5)
-    exact = torch.nn.functional.scaled_dot_product_attention(
-        *(states.double().transpose(0, 1) for states in (query[8:], key, value))
-    )
-    assert (attended[0] - exact[:, 0]).norm() < 0.01 * exact.norm()

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from workers.device import bmm_fp32, count_devices
+from workers.device import count_devices, has_fp32_matmul_output
 from workers.rollout.servers.ipc_bucket import BucketWriter
 
 SENDER = """
@@ -45,5 +45,5 @@ def test_an_npu_that_poses_as_cuda_sends_through_host_memory(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     packer, matrix = BucketWriter(), torch.eye(2, dtype=torch.bfloat16)
     assert packer.pack({"matrix": matrix}).open()["matrix"].equal(matrix)
-    assert bmm_fp32(matrix[None], matrix[None]).equal(torch.eye(2)[None])
+    assert not has_fp32_matmul_output(matrix)
     packer.release()

@@ -1,0 +1,54 @@
+"""Computes the keys and values of groups that start, or that return after they were preempted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from workers.batch import Group, Response
+from workers.buckets import buckets
+from workers.device import upload_into
+from workers.liveness import progress
+from workers.models.packing import pack, packed_length, packed_spans
+from workers.rollout.native.kv_cache import PagedCache, PrefillLayout, slots_in
+from workers.rollout.native.model import InferenceModel
+from workers.rollout.native.sequences import GroupState
+
+
+def prefill(model: InferenceModel, cache: PagedCache, groups: Sequence[GroupState], max_tokens: int) -> None:
+    """Fills the groups' pages, in passes of about `max_tokens` tokens. A longer group has a pass of its own."""
+    to_pack = {group: _as_group(group) for group in groups}
+    for batch in buckets({group: packed_length(own) for group, own in to_pack.items()}, max_tokens):
+        _run(model, cache, batch, [to_pack[group] for group in batch])
+        progress.tick()
+
+
+def _as_group(group: GroupState) -> Group:
+    """Returns the prompt with each sequence's tokens so far. Packing leaves out the last, which decoding feeds."""
+    begun = [sequence.tokens[1:] for sequence in group.sequences if len(sequence.tokens) > 1]
+    return Group(group.prompt, tuple(Response.sampled(tokens, np.zeros(len(tokens)), ()) for tokens in begun))
+
+
+def _run(model: InferenceModel, cache: PagedCache, groups: list[GroupState], to_pack: list[Group]) -> None:
+    tokens, slots, by_sequence, spans = [], [], {}, packed_spans(to_pack)
+    for group, (prompt, responses) in zip(groups, spans, strict=True):
+        tokens.append(np.arange(prompt.start, prompt.stop - 1))
+        slots.append(slots_in(group.pages, group.shared_tokens))
+        begun = (sequence for sequence in group.sequences if len(sequence.tokens) > 1)
+        for sequence, response in zip(begun, responses, strict=True):
+            by_sequence[sequence] = own = np.array([prompt[-1], *response])
+            tokens.append(own)
+            slots.append(slots_in(sequence.pages, len(own)))
+    stored = np.stack([np.concatenate(tokens), np.concatenate(slots)])
+    upload_into(on_device := torch.empty(stored.shape, dtype=torch.long, device=model.device.kind), stored)
+    packed = pack(to_pack, model.device.kind, model.packed.uses_flash)
+    _, experts = model.run(packed.inputs, PrefillLayout(packed.layout, cache, *on_device))
+    if experts is None:
+        return
+    # After a preemption, the experts with which the tokens were first sampled are the ones to report.
+    (experts,) = model.device.to_host([experts])
+    for group, (prompt, _) in zip(groups, spans, strict=True):
+        if group.prompt_experts is None:
+            group.prompt_experts = experts[prompt.start : prompt.stop].clone()
+    for sequence, own in by_sequence.items():
+        sequence.experts = sequence.experts or [experts[own]]

@@ -1,0 +1,83 @@
+"""The state of the native engine's unfinished requests."""
+
+import functools
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.batch import Prompt, Response
+from workers.rollout.native.kv_cache import pages_for
+from workers.rollout.requests import Distribution, Request, RequestResult
+
+
+@dataclass(eq=False)
+class SequenceState:
+    """One request's tokens after its shared prompt, and their pages."""
+
+    request: Request
+    stop_tokens: Container[int]
+    # The prompt's last token, the tail, and the new tokens. All but the last are in the cache, and the last is fed
+    # next. Feeding the prompt's last token here lets the decoding pass sample a response's first token too.
+    tokens: list[int]
+    log_probs: list[float] = field(default_factory=list)  # Of the new tokens.
+    experts: list[Tensor] = field(default_factory=list)  # Runs of [fed tokens, layers, experts per token].
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def remaining(self) -> int:
+        """The number of tokens that the limit still allows."""
+        return self.request.max_tokens - len(self.log_probs)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.log_probs) and (not self.remaining or self.tokens[-1] in self.stop_tokens)
+
+    @functools.cached_property
+    def draws(self) -> np.ndarray:
+        """A uniform random number for each new token. The tail uses up numbers too, so it continues the same stream."""
+        skipped = len(self.request.tail)
+        return np.random.default_rng(self.request.seed).random(skipped + self.request.max_tokens)[skipped:]
+
+    def missing_pages(self, passes: int) -> int:
+        """Returns the number of further pages that it needs for this many decoding passes."""
+        return max(0, pages_for(len(self.tokens) - 1 + min(passes, self.remaining)) - len(self.pages))
+
+    def extend(self, tokens: list[int], log_probs: list[float], experts: Tensor | None) -> None:
+        """Appends sampled tokens, up to the first stop token or the limit."""
+        ends = (count for count, token in enumerate(tokens, 1) if token in self.stop_tokens)
+        count = min(next(ends, len(tokens)), self.remaining)
+        if not np.isfinite(log_probs[:count]).all():
+            raise FloatingPointError("The model gave non-finite logits. Check the checkpoint, or lower the rate.")
+        self.tokens += tokens[:count]
+        self.log_probs += log_probs[:count]
+        if experts is not None:
+            self.experts.append(experts[:count].clone())
+
+    def result(self, prompt_experts: Tensor | None) -> RequestResult:
+        new_tokens = self.tokens[len(self.tokens) - len(self.log_probs) :]
+        experts = torch.cat(self.experts)[1:].clone() if self.experts else None
+        response = Response.sampled(new_tokens, self.log_probs, self.stop_tokens, experts)
+        return RequestResult(self.request.id, response, not self.has_ended, prompt_experts)
+
+
+@dataclass(eq=False)
+class GroupState:
+    """Unfinished sequences that share a prompt's pages."""
+
+    prompt: Prompt
+    distribution: Distribution
+    sequences: list[SequenceState]
+    pages: list[int] = field(default_factory=list)
+    prompt_experts: Tensor | None = None
+
+    @property
+    def shared_tokens(self) -> int:
+        return len(self.prompt) - 1
+
+    def missing_pages(self, passes: int) -> int:
+        """Returns the number of further pages that it needs for this many decoding passes."""
+        own = sum(sequence.missing_pages(passes) for sequence in self.sequences)
+        return pages_for(self.shared_tokens) - len(self.pages) + own

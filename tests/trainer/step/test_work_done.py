@@ -21,7 +21,7 @@ def counting():
             counts["patches"] += len(inputs[0])
         elif kind == "Idefics3Encoder":
             counts["patches"] += output.last_hidden_state.shape[:2].numel()
-        elif kind.endswith("DecoderLayer") and module.self_attn.layer_idx == 0:
+        elif kind.endswith(("DecoderLayer", "FusedLayer")) and module.self_attn.layer_idx == 0:
             counts["tokens"] += inputs[0].shape[:2].numel()
 
     with torch.nn.modules.module.register_module_forward_hook(count):
@@ -33,6 +33,11 @@ def tokens_of(run):
     lines = run.rollouts()
     prompts = {line["group"]: len(line["prompt_ids"]) for line in lines}
     return sum(prompts.values()), sum(len(line["response_ids"]) - 1 for line in lines)
+
+
+def decoded_again(run):
+    """The native engine feeds the prompt's last token for each response, to sample that response's first token."""
+    return len(run.rollouts())
 
 
 def patches_of(run, checkpoint_folder):
@@ -57,7 +62,7 @@ def test_each_image_once_a_step_and_each_prompt_once_a_pass(train, checkpoint, f
     prompts, responses = tokens_of(run)
     assert counts["patches"] == patches_of(run, checkpoint(family))
     # Generation, old, reference, update. Equality also shows that finished responses left the batch.
-    assert counts["tokens"] == 4 * (prompts + responses)
+    assert counts["tokens"] == 4 * (prompts + responses) + decoded_again(run)
     assert run.metrics[0]["perf/computed_tokens"] == 3 * (prompts + responses)
 
 
@@ -66,7 +71,7 @@ def test_without_sharing_each_response_pays_for_its_prompt(train):
     with counting() as counts:
         run = train({**FOUR_PASSES, f"{MODEL}.share_prefix": False})
     prompts, responses = tokens_of(run)
-    assert counts["tokens"] == 4 * (8 * prompts + responses)
+    assert counts["tokens"] == 4 * (8 * prompts + responses) + decoded_again(run)
 
 
 def test_without_a_cache_each_pass_runs_the_tower(train, checkpoint):
@@ -87,7 +92,7 @@ def test_a_split_group_repeats_its_prompt_in_that_pass_only(train, key):
     with counting() as counts:
         run = train({**FOUR_PASSES, key: 4})
     prompts, responses = tokens_of(run)
-    assert counts["tokens"] == 4 * (prompts + responses) + prompts
+    assert counts["tokens"] == 4 * (prompts + responses) + prompts + decoded_again(run)
 
 
 @pytest.mark.slow
@@ -107,11 +112,11 @@ def test_the_critic_shares_the_frozen_features_and_the_prompt(train, checkpoint)
     with counting() as counts:
         run = train({**FOUR_PASSES, "algorithm": "ppo"})
     assert counts["patches"] == patches_of(run, checkpoint())
-    assert counts["tokens"] == 6 * sum(tokens_of(run))
+    assert counts["tokens"] == 6 * sum(tokens_of(run)) + decoded_again(run)
 
 
 def test_the_tokens_reported_as_saved_are_really_not_computed(train):
     with counting() as counts:
         run = train({**FOUR_PASSES, "trainer.skip_unneeded_work": True})
-    assert counts["tokens"] == 3 * sum(tokens_of(run))
+    assert counts["tokens"] == 3 * sum(tokens_of(run)) + decoded_again(run)
     assert run.metrics[0]["perf/saved_tokens"] == sum(tokens_of(run))

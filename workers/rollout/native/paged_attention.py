@@ -47,7 +47,7 @@ class PortableLayout:
         seen_from[(owners == SHARED)[:, None] & (seen_from > 0)] = passes
         entry, offset = np.nonzero(seen_from < passes)
         tile = np.searchsorted(first_entries, entry, side="right") - 1
-        column = np.arange(len(entry)) - np.searchsorted(entry, first_entries)[tile]
+        column = np.arange(len(entry)) - np.searchsorted(entry, first_entries[tile])
 
         def by_tile(per_token: np.ndarray, padding: int) -> np.ndarray:
             padded = np.full((len(first_rows), column.max() + 1), padding)  # [tiles, keys]

@@ -351,6 +351,12 @@ class Config(Section):
         return self.trainer.v1.trainer_mode == "separate_async"
 
     @property
+    def is_deterministic(self) -> bool:
+        """Whether the actor's backend has `full_determinism`. No result may then depend on timing."""
+        actor = self.actor_rollout_ref.actor
+        return (actor.megatron if actor.strategy == "megatron" else actor.fsdp_config).full_determinism
+
+    @property
     def replay_mode(self) -> str:
         """The routing replay mode in effect: `disabled`, `R2` or `R3`."""
         roles = self.actor_rollout_ref

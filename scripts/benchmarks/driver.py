@@ -8,6 +8,7 @@ import multiprocessing
 import pickle
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -24,10 +25,11 @@ from trainer.metrics.step import StepMetrics
 from trainer.plan.check import check_job
 from trainer.roles.worker_groups import Roles
 from trainer.step.ppo import PPOStep
-from workers.batch import GenerationOutput, Prompt, Response
+from workers.batch import Prompt, Response
 from workers.cluster.group import Pending, Pool, PoolShape, T
 from workers.object_ref import LocalRef
 from workers.reward.messages import RewardResult, ScoredGroup, TokenizedGroup
+from workers.rollout.requests import GroupRequest, RequestResult
 from workers.training.backend import RankUpdate
 from workers.training.balance import MicroBatch
 
@@ -74,13 +76,17 @@ class StubRank:
         tokens = torch.arange(PROMPT_TOKENS) % 100
         return [Prompt(row, tokens.clone(), tokens < 0, tokens.repeat(3, 1), ()) for row in self.rows.pop(batch_id)]
 
-    def generate(self, prompts: list[Prompt], sampling: Any) -> list[GenerationOutput]:
+    def advance(self, groups: list[GroupRequest], more_to_come: bool) -> list[RequestResult]:
         def response(row: int, index: int) -> Response:
             is_first = row % self.shape.prompts == index == 0
             length = self.shape.longest if is_first else self.shape.response_tokens
             return Response.sampled(self.random.integers(100, size=length), np.full(length, LOG_PROB), ())
 
-        return [GenerationOutput(tuple(response(item.row, index) for index in range(sampling.n))) for item in prompts]
+        return [
+            RequestResult(request.id, response(group.prompt.row, index))
+            for group in groups
+            for index, request in enumerate(group.requests)
+        ]
 
     def decode_and_score(self, groups: list[TokenizedGroup]) -> list[ScoredGroup]:
         return [
@@ -105,19 +111,23 @@ class StubPool:
 
     executor: "StubExecutor"
     ranks: list[StubRank]
+    is_inline: bool = False  # The driver uses its threads, as under Ray.
 
     def __len__(self) -> int:
         return len(self.ranks)
 
-    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+    def send(
+        self, action: str, role: str, arguments: Sequence[tuple[Any, ...]], first_rank: int = 0
+    ) -> Pending[list[Any]]:
         if action != "run":
             return list
         results = []
-        for rank, (method, items) in zip(self.ranks, arguments, strict=True):
-            self.executor.serialize([item for item in items if not isinstance(item, LocalRef)])
-            start = time.process_time()
-            answer = pickle.dumps(getattr(rank, method, lambda *_: None)(*items))
-            self.executor.stub_seconds += time.process_time() - start
+        for rank, (method, items) in enumerate(arguments, first_rank):
+            with self.executor.lock:
+                self.executor.serialize([item for item in items if not isinstance(item, LocalRef)])
+                start = time.thread_time()
+                answer = pickle.dumps(getattr(self.ranks[rank], method, lambda *_: None)(*items))
+                self.executor.stub_seconds += time.thread_time() - start
             results.append(pickle.loads(answer))
         return lambda: results
 
@@ -132,6 +142,7 @@ class StubExecutor:
     shape: Shape
     stub_seconds: float = 0.0
     bytes_sent: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)  # It guards the two counts.
 
     def serialize(self, value: object) -> None:
         self.bytes_sent += len(pickle.dumps(value))

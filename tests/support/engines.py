@@ -23,6 +23,7 @@ def case(engine, *values, in_ci=False, id=None):
 class Rig:
     def __init__(self, roles, executor, witness):
         self.roles, self.witness = roles, witness
+        self._version = None
         self.prompts = prompts_of(roles.job)
         self.engine, self.actor = (executor.models.process.workers[role] for role in ("rollout", "actor"))
 
@@ -40,6 +41,21 @@ class Rig:
             for group in self.roles.rollout.generate(prompts or self.prompts, sampling)
             for response in group.responses
         ]
+
+    def submit(self, *groups):
+        if self._version != self.roles.actor.version:
+            self.roles.rollout.sync_weights()
+            self._version = self.roles.actor.version
+        self.engine.submit(list(groups))
+
+    def results(self, until):
+        """Steps until these requests have ended, and returns all that have, by id."""
+        results = {}
+        for _ in range(1000):
+            if results.keys() >= set(until):
+                return results
+            results |= {result.id: result for result in self.engine.step()}
+        raise AssertionError(f"Of {until}, only {list(results)} ended.")
 
     @torch.no_grad()
     def set_weights(self, weights):

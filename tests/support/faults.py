@@ -13,7 +13,7 @@ from workers.liveness import progress
 # The calls with which each role takes its part in a phase.
 CALLS = {
     "start-up": {"actor": "device.init_process_group"},
-    "generation": {"rollout": "rollout.generate"},
+    "generation": {"rollout": "rollout.advance"},
     "update": {"actor": "actor.update", "critic": "critic.update"},
     "weight sync": {"actor": "actor.send_weights rollout.pull_weights", "rollout": "rollout.receive_weights"},
     "save": {"actor": "actor.save", "critic": "critic.save"},

@@ -1,16 +1,17 @@
 """Real ranks without Ray's start-up: each is forked from a server that has done the imports once."""
 
 import contextlib
-import functools
 import gc
 import multiprocessing
 import os
 import pickle
 import pkgutil
+import queue
 import subprocess
 import sys
 import tempfile
-from multiprocessing.connection import wait
+import threading
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from unittest import mock
 
@@ -59,38 +60,54 @@ def _serve(rank, driver, ray_init):
 
 
 class ForkedPool:
+    """Like Ray's actors, each rank queues the calls of any thread, and runs them in order."""
+
+    is_inline = False
+
     def __init__(self, ranks, gradients, ray_init):
-        self.gradients, self.pipes, self.processes = gradients, [], []
+        self.gradients, self.processes, self.queues = gradients, [], []
         for rank in range(ranks):
             ours, theirs = FORKS.Pipe()
-            self.pipes.append(ours)
             self.processes.append(FORKS.Process(target=_serve, args=(rank, theirs, ray_init), daemon=True))
             self.processes[-1].start()
             theirs.close()
+            self.queues.append(queue.SimpleQueue())
+            threading.Thread(target=self._relay, args=(rank, ours), daemon=True).start()
 
     def __len__(self):
-        return len(self.pipes)
+        return len(self.processes)
 
-    def send(self, action, role, arguments):
-        for pipe, own in zip(self.pipes, arguments, strict=True):
-            with contextlib.suppress(ConnectionError):  # The wait finds that it is dead.
-                pipe.send_bytes(pickle.dumps((action, role, *own)))
-        return functools.cache(lambda: self.results(f"{role}'s {arguments[0][0]}"))
+    def send(self, action, role, arguments, first_rank=0):
+        futures = {rank: Future() for rank, _ in enumerate(arguments, first_rank)}
+        for (rank, future), own in zip(futures.items(), arguments, strict=True):
+            self.queues[rank].put((pickle.dumps((action, role, *own)), future))
 
-    def results(self, call):
-        """Each call must be awaited before the pool's next."""
-        results = {}
-        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-            ready = wait(waiting, HANG_S)
-            assert ready, f"ranks {list(map(self.pipes.index, waiting))} hang in {call}"
+        def results():
+            done, waiting = wait(futures.values(), HANG_S, FIRST_EXCEPTION)
+            for future in futures.values():
+                if future in done:
+                    future.result()
+            assert not waiting, f"ranks {[rank for rank in futures if futures[rank] in waiting]} hang in {role}'s call"
+            return [future.result() for future in futures.values()]
+
+        return results
+
+    def _relay(self, rank, pipe):
+        for message, future in iter(self.queues[rank].get, None):
             try:
-                results[ready[0]], gradients = pickle.loads(ready[0].recv_bytes())
+                pipe.send_bytes(message)
+                result, gradients = pickle.loads(pipe.recv_bytes())
             except (EOFError, ConnectionError):
-                raise CallFailure(self.pipes.index(ready[0]), "", is_death=True) from None
-            self.gradients += gradients if ready[0] is self.pipes[0] else []
-            if isinstance(results[ready[0]], Exception):
-                raise results[ready[0]]
-        return [results[pipe] for pipe in self.pipes]
+                result, gradients = CallFailure(rank, "", is_death=True), []
+            self.gradients += gradients if rank == 0 else []
+            (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
+        pipe.close()
+
+    def close(self):
+        for process, calls in zip(self.processes, self.queues, strict=True):
+            process.kill()
+            process.join()
+            calls.put(None)
 
     def cause_of_death(self, rank):
         return ""
@@ -118,9 +135,8 @@ class ForkedExecutor(InlineExecutor):
 
     def release(self):
         super().release()
-        for process in (process for pool in self.pools for process in pool.processes):
-            process.kill()
-            process.join()
+        for pool in self.pools:
+            pool.close()
         self.pools = []
 
 

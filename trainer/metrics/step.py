@@ -12,9 +12,18 @@ from workers.models.packing import packed_length
 class StepMetrics:
     """The metrics of one step, by name. Values given to `add` are averaged, and values given to `count` are summed."""
 
-    def __init__(self, step: int, on_phase: Callable[[str], None] = lambda _: None) -> None:
-        """`on_phase` is told the name of the innermost running timer whenever it changes, and "" if none runs."""
+    def __init__(
+        self,
+        step: int,
+        on_phase: Callable[[str], None] = lambda _: None,
+        show_groups: Callable[[int, int], None] = lambda *_: None,
+    ) -> None:
+        """`on_phase` is told the name of the innermost running timer whenever it changes, and "" if none runs.
+
+        The step calls `show_groups` with the number of groups that are generated, and the number in all.
+        """
         self._on_phase, self._phase = on_phase, ""
+        self.show_groups = show_groups
         self._sums: dict[str, float] = {"training/global_step": step}
         self._averaged: dict[str, list[float]] = defaultdict(list)
 

@@ -66,6 +66,10 @@ class Console:
         """Names the running phase, given by its `timing_s/` key, on the progress bar."""
         self.bar.set_postfix_str((IN_STEP | BETWEEN_STEPS).get(phase, ""))
 
+    def show_groups(self, done: int, total: int) -> None:
+        """Counts the generated groups on the progress bar, which shows them when it is next drawn."""
+        self.bar.set_postfix_str(f"{IN_STEP['gen']}: {done}/{total} groups", refresh=False)
+
     def show(self, record: dict[str, float]) -> None:
         if not self.shows_steps:
             return

@@ -27,6 +27,7 @@ class EngineSetup:
     shapes: Shapes  # All tensors that the engine takes, in the order in which they are sent.
     changing: set[str]  # The tensors that it needs again after each update.
     bucket_bytes: float
+    max_running: int = 1  # The number of responses that a replica runs at once.
     replica_size: int = 1
     merged_scales: dict[str, float] = field(default_factory=dict)  # Each layer's LoRA scale, if they are sent merged.
 
@@ -43,9 +44,8 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
     shapes, changing = meta_model.shapes, set(meta_model.trained)
     bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
     if rollout.name == "native":
-        return EngineSetup(
-            NativeEngine, (rollout, stop_tokens, config.replay_mode == "R3"), shapes, changing, bucket_bytes
-        )
+        arguments = (rollout, stop_tokens, config.replay_mode == "R3")
+        return EngineSetup(NativeEngine, arguments, shapes, changing, bucket_bytes, rollout.max_num_seqs)
 
     scales = adapters.scales(meta_model.model) if adapters else {}
     # The vLLM that NPUs have cannot load weights under an adapter.
@@ -59,6 +59,8 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         # An engine may fuse neighbouring layers into one, which it can only replace whole.
         blocks = tuple({layer.rpartition(".")[0] + "." for layer in scales})
         changing = {name for name in shapes if name.startswith(blocks)}
+    option = EXTERNAL_ENGINES[rollout.name].max_running_option
+    max_running = getattr(rollout.engine_kwargs, rollout.name).get(option) or rollout.max_num_seqs
     pools, data = pool_shapes(config), config.data
     engine_job = EngineJob(
         shapes=shapes,
@@ -70,12 +72,13 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         reports_experts=config.replay_mode == "R3",
         longest_prompt=job.longest_prompt,
         max_model_len=engine_length(config, job.longest_prompt),
+        max_running=max_running,
         sleep_level=sleep_level(config),
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
     )
     size = rollout.tensor_model_parallel_size
     return EngineSetup(
-        EngineClient, (rollout, engine_job), shapes, changing, bucket_bytes, size, scales if merges else {}
+        EngineClient, (rollout, engine_job), shapes, changing, bucket_bytes, max_running, size, scales if merges else {}
     )
 
 

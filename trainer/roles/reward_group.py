@@ -4,12 +4,17 @@ import functools
 import time
 from collections.abc import Sequence
 
+from conf.schema import Config
 from trainer.data.prompts import PromptEncoder
+from trainer.data.rows import Row
 from trainer.experience import Rollout
 from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import tokenized_group
-from trainer.roles.reward_model import RewardModelGroup
+from trainer.roles.reward_model import RewardModelGroup, Scores
+from trainer.roles.reward_stream import RewardStream
+from workers.batch import Group
 from workers.cluster.group import Pending, WorkerGroup
+from workers.reward.messages import TokenizedGroup
 from workers.reward.worker import RewardWorker
 
 
@@ -17,19 +22,62 @@ class RewardWorkerGroup:
     """Scores rollouts. The reward workers have processes of their own, so they work while the models do."""
 
     def __init__(
-        self, workers: WorkerGroup[RewardWorker], encoder: PromptEncoder, aggregator: RewardAggregator
+        self, workers: WorkerGroup[RewardWorker], encoder: PromptEncoder, aggregator: RewardAggregator, config: Config
     ) -> None:
         self.workers = workers
         self.encoder = encoder
         self.aggregator = aggregator
         self.model: RewardModelGroup | None = None  # It is set once a reward model has started.
+        reward = config.reward
+        on_engines_device = reward.shares_devices and config.actor_rollout_ref.hybrid_engine
+        server_takes_turns = reward.serves_model and not reward.reward_model.enable_resource_pool
+        # Whether the reward functions may run while the engine generates.
+        self.overlaps_generation = not (
+            workers.pool.is_inline or on_engines_device or server_takes_turns or config.is_deterministic
+        )
+
+    def start(self, rows: Sequence[Row], step: int) -> "Scoring":
+        """Prepares to score one group for each of these rows."""
+        stream = RewardStream(self.workers, len(rows), self._needs_whole_slices) if self.overlaps_generation else None
+        return Scoring(self, rows, step, stream)
 
     def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
         """Starts scoring. The returned function waits for it, and sets each sample's `text` and `reward`."""
-        groups = [tokenized_group(self.encoder, rollout.row, rollout.group, step) for rollout in rollouts]
+        return self.start([rollout.row for rollout in rollouts], step).submit(rollouts)
+
+    @functools.cached_property
+    def _needs_whole_slices(self) -> bool:
+        """Whether a score could depend on which groups share a call, so that timing must not decide that."""
+        return any(self.workers.broadcast(RewardWorker.scores_in_batches))
+
+
+class Scoring:
+    """The scoring of one batch. The reward functions may start on single groups, and a scalar head takes all."""
+
+    def __init__(self, rewards: RewardWorkerGroup, rows: Sequence[Row], step: int, stream: RewardStream | None) -> None:
+        self.rewards, self.rows, self.step, self.stream = rewards, rows, step, stream
+        self._started: dict[int, TokenizedGroup] = {}
+
+    def add(self, index: int, group: Group) -> None:
+        """Starts the reward functions on a group, if they may run while the engine does. Any thread may call it."""
+        if self.stream:
+            self._started[index] = self._tokenized(index, group)
+            self.stream.add({index: self._started[index]})
+
+    def submit(self, rollouts: Sequence[Rollout]) -> Pending[None]:
+        """Starts the rest, once the engine is done. The returned function waits, and sets each `text` and `reward`."""
+        rewards, numbered = self.rewards, enumerate(rollouts)
+        rest = {index: self._tokenized(index, item.group) for index, item in numbered if index not in self._started}
+        groups = [rest.get(index) or self._started[index] for index in range(len(rollouts))]
+
+        def call() -> Scores:
+            if not self.stream:
+                return rewards.workers.scatter(RewardWorker.decode_and_score, groups)
+            self.stream.add(rest)
+            return self.stream.wait
+
         start = time.perf_counter()
-        call = functools.partial(self.workers.scatter, RewardWorker.decode_and_score, groups)
-        pending = self.model.submit(rollouts, groups, call) if self.model else call()
+        pending = rewards.model.submit(rollouts, groups, call) if rewards.model else call()
         submit_s = time.perf_counter() - start  # The inline executor does all its work here.
 
         def wait() -> None:
@@ -37,9 +85,12 @@ class RewardWorkerGroup:
             scored = pending()
             waited_s = submit_s + time.perf_counter() - start
             locations = [rollout.row.where for rollout in rollouts]
-            rewards = self.aggregator.combine(locations, [group.results for group in scored], waited_s)
-            for rollout, group, group_rewards in zip(rollouts, scored, rewards, strict=True):
+            combined = rewards.aggregator.combine(locations, [group.results for group in scored], waited_s)
+            for rollout, group, group_rewards in zip(rollouts, scored, combined, strict=True):
                 for sample, text, reward in zip(rollout.samples, group.texts, group_rewards, strict=True):
                     sample.text, sample.reward = text, reward
 
         return wait
+
+    def _tokenized(self, index: int, group: Group) -> TokenizedGroup:
+        return tokenized_group(self.rewards.encoder, self.rows[index], group, self.step)

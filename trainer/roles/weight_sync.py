@@ -41,13 +41,15 @@ class WeightSync:
             needed |= self.setup.changing
         itemsize = self.actor.spec.device.compute_dtype.itemsize
         sizes = {name: math.prod(shape) * itemsize for name, shape in self.setup.shapes.items() if name in needed}
-        for names in buckets(sizes, self.setup.bucket_bytes):
-            if engine.pool is actor.pool:
+        parts = list(buckets(sizes, self.setup.bucket_bytes))
+        if engine.pool is actor.pool:
+            for names in parts:
                 engine.broadcast(Engine.pull_weights, names)
-            else:
-                wait_for_all(
-                    actor.each(ActorWorker.send_weights, [names] * len(actor.pool)),
-                    engine.each(Engine.receive_weights, [names] * len(engine.pool)),
-                )
+        elif parts:
+            # Only the broadcast joins the pools, so the actor gathers the next bucket while the engine loads this one.
+            wait_for_all(
+                lambda: [actor.broadcast(ActorWorker.send_weights, names) for names in parts],
+                lambda: [engine.broadcast(Engine.receive_weights, names) for names in parts],
+            )
         engine.broadcast(Engine.wake_up)
         self._version_sent = self.actor.version

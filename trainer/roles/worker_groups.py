@@ -99,7 +99,8 @@ class Roles:
             workers, specs["actor"], self.executor, limits["old"], limits["actor"], replays_routes=True
         )
         if engine:
-            self.rollout = RolloutWorkerGroup(engines, engine.replica_size, WeightSync(engine, self.actor, engines))
+            sync = WeightSync(engine, self.actor, engines)
+            self.rollout = RolloutWorkerGroup(engines, engine, sync, config.is_deterministic)
         if "ref" in self.names:
             if config.reference_is_actor:
                 workers = launch("ref", LoraRefWorker)
@@ -173,7 +174,7 @@ class Roles:
         workers = WorkerGroup(
             "reward", self._reward_pool, RewardWorker, config, settings, job.encoder.tokenizer.backend_tokenizer
         )
-        return RewardWorkerGroup(workers, job.encoder, RewardAggregator(job.rewards, config.fallback_score))
+        return RewardWorkerGroup(workers, job.encoder, RewardAggregator(job.rewards, config.fallback_score), job.config)
 
     def _ranks_of(self, role: str) -> WorkerGroup[RankContext]:
         """Returns the ranks of the role's own pool, or the actor's if it is colocated."""

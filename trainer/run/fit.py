@@ -16,7 +16,7 @@ from trainer.run.saving import CheckpointSaver
 from trainer.run.step_logger import StepLogger
 from trainer.step.protocol import Step
 from trainer.watchdog.monitor import Watchdog
-from trainer.watchdog.phases import DATA_LOADING
+from trainer.watchdog.phases import BY_TIMER
 from trainer.watchdog.signals import Stopped, StopRequests
 
 log = logging.getLogger(__name__)
@@ -80,10 +80,9 @@ class TrainingLoop:
 
         def on_phase(phase: str) -> None:
             self.logger.console.show_phase(phase)
-            # The driver reads the rows itself, so no call to a worker tells the watchdog of that phase.
-            self.watchdog.enter(DATA_LOADING if phase == "data" else None, step)
+            self.watchdog.enter(BY_TIMER.get(phase), step)
 
-        metrics = StepMetrics(step, on_phase)
+        metrics = StepMetrics(step, on_phase, self.logger.console.show_groups)
 
         def is_due(frequency: int) -> bool:
             return frequency > 0 and (step % frequency == 0 or step == self.total_steps)

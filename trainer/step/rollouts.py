@@ -15,7 +15,8 @@ from trainer.job import Job
 from trainer.metrics.step import StepMetrics
 from trainer.rewards.shaping import apply_overlong_penalty
 from trainer.roles.data_loader import RowFailure
-from trainer.roles.reward_group import RewardWorkerGroup
+from trainer.roles.generation import OnProgress
+from trainer.roles.reward_group import RewardWorkerGroup, Scoring
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.worker_groups import Roles
 from trainer.step.dynamic_sampling import GroupFilter, is_tied
@@ -32,7 +33,8 @@ class PendingRollout(NamedTuple):
 
     data_position: tuple[int, int]  # The sampler's position before it drew these rows.
     rows: list[Row]
-    groups: Pending[list[Group]]
+    groups: Callable[[OnProgress], list[Group]]  # It waits for them.
+    scoring: Scoring
 
 
 def _already_scored() -> None:
@@ -78,8 +80,8 @@ class RolloutCollector:
         """Returns the rollouts to train on, which may be none, and a function that waits for their rewards."""
 
         def scored_round(number: int) -> list[Rollout]:
-            rollouts = self._generate(step, number, metrics)
-            self._score_round(rollouts, step, metrics)()
+            rollouts, scoring = self._generate(step, number, metrics)
+            self._score_round(rollouts, scoring, metrics)()
             return rollouts
 
         if self.group_filter.config.enable:
@@ -87,8 +89,8 @@ class RolloutCollector:
             self.group_filter.check_progress(step, self.prompts.sampler.batches_drawn)
             wait_for_rewards: Pending[None] = _already_scored
         else:
-            rollouts = self._generate(step, 1, metrics)
-            wait_for_rewards = self._score_round(rollouts, step, metrics)
+            rollouts, scoring = self._generate(step, 1, metrics)
+            wait_for_rewards = self._score_round(rollouts, scoring, metrics)
         metrics.count("training/epoch", self.prompts.sampler.epoch)
         return rollouts, wait_for_rewards
 
@@ -97,11 +99,13 @@ class RolloutCollector:
 
         If a greedy response is left out, so is its whole group, which then has nothing to be compared with.
         """
+        rows, prompts = [rollout.row for rollout in rollouts], [rollout.prompt for rollout in rollouts]
         with metrics.timer("gen_max"):
-            sampling = replace(self._sampling(step, 1), n=1, temperature=0.0)
-            groups = self.engine.generate([rollout.prompt for rollout in rollouts], sampling)
-        greedy = list(map(Rollout.from_group, [rollout.row for rollout in rollouts], groups))
-        wait_for_rewards = self._submit_rewards(greedy, step, metrics)
+            sampling, scoring = replace(self._sampling(step, 1), n=1, temperature=0.0), self.rewards.start(rows, step)
+            self.engine.sync_weights()
+            groups = self.engine.submit(prompts, sampling, scoring.add).wait()
+        greedy = list(map(Rollout.from_group, rows, groups))
+        wait_for_rewards = self._submit_rewards(greedy, scoring, metrics)
 
         def set_baselines() -> None:
             wait_for_rewards()
@@ -128,11 +132,12 @@ class RolloutCollector:
         """Waits for `submit_next_rollout`, so that validation and saving find the engine free between steps."""
         if self._pending:
             with metrics.timer("gen"):
-                self._pending.groups()
+                self._pending.groups(metrics.show_groups)
 
     def save_next_rollout(self, folder: Path, next_step: int) -> None:
         if self._pending:
-            save_responses(folder, self._pending.groups(), self._sampling(next_step, 1), self.returns_experts)
+            groups = self._pending.groups(lambda *_: None)
+            save_responses(folder, groups, self._sampling(next_step, 1), self.returns_experts)
 
     def load_next_rollout(self, folder: Path, next_step: int) -> None:
         """Takes the next step's responses from a checkpoint, if it has them. Call `load_state_dict` first."""
@@ -141,7 +146,7 @@ class RolloutCollector:
         position, (rows, prompts) = self.prompts.sampler.position(), self.prompts.peek()
         if groups := load_responses(folder, prompts, self._sampling(next_step, 1), self.returns_experts):
             self.prompts.draw(prefetch=next_step < self.total_steps)
-            self._pending = PendingRollout(position, rows, lambda: groups)
+            self._pending = PendingRollout(position, rows, lambda _: groups, self.rewards.start(rows, next_step))
 
     def state_dict(self) -> dict[str, Any]:
         # A pending rollout's rows do not count as used, so a run that cannot load its responses draws them again.
@@ -152,17 +157,17 @@ class RolloutCollector:
         self.prompts.sampler.seek(*state["data_position"])
         self.group_filter.has_kept = state["filter_has_kept"]
 
-    def _generate(self, step: int, round_number: int, metrics: StepMetrics) -> list[Rollout]:
-        """Returns one batch of unscored rollouts: the pending one if there is one, and otherwise a new one."""
+    def _generate(self, step: int, round_number: int, metrics: StepMetrics) -> tuple[list[Rollout], Scoring]:
+        """Returns one batch of rollouts, whose scoring may have begun: the pending one if any, or else a new one."""
         if self.is_async:
             metrics.add("training/staleness", float(self._pending is not None))
         pending, self._pending = self._pending or self._submit(step, round_number, metrics), None
         metrics.count("data/skipped_rows", self.prompts.sampler.batch_size - len(pending.rows))
         with metrics.timer("gen"):
-            groups = pending.groups()
+            groups = pending.groups(metrics.show_groups)
         with metrics.timer("data"):
             self.prompts.start_preprocessing()
-        return list(map(Rollout.from_group, pending.rows, groups))
+        return list(map(Rollout.from_group, pending.rows, groups)), pending.scoring
 
     def _submit(self, step: int, round_number: int, metrics: StepMetrics) -> PendingRollout:
         with metrics.timer("update_weights"):
@@ -171,11 +176,14 @@ class RolloutCollector:
             position = self.prompts.sampler.position()
             rows, prompts = self.prompts.draw(prefetch=step < self.total_steps)
         with metrics.timer("gen"):
-            return PendingRollout(position, rows, self.engine.submit(prompts, self._sampling(step, round_number)))
+            sampling, scoring = self._sampling(step, round_number), self.rewards.start(rows, step)
+            if step > self.total_steps:  # These responses are only saved, so nothing scores them.
+                return PendingRollout(position, rows, self.engine.submit(prompts, sampling).wait, scoring)
+            return PendingRollout(position, rows, self.engine.submit(prompts, sampling, scoring.add).wait, scoring)
 
-    def _score_round(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
+    def _score_round(self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics) -> Pending[None]:
         """Starts scoring one round's rollouts. The returned function waits, and counts what carries no signal."""
-        wait_for_rewards = self._submit_rewards(rollouts, step, metrics)
+        wait_for_rewards = self._submit_rewards(rollouts, scoring, metrics)
 
         def wait() -> None:
             wait_for_rewards()
@@ -185,9 +193,9 @@ class RolloutCollector:
 
         return wait
 
-    def _submit_rewards(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
+    def _submit_rewards(self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics) -> Pending[None]:
         with metrics.timer("reward"):
-            pending = self.rewards.submit(rollouts, step)
+            pending = scoring.submit(rollouts)
 
         def wait() -> None:
             with metrics.timer("reward"):

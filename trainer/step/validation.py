@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from tqdm import tqdm
+
 from trainer.data.dataset import Dataset
 from trainer.experience import Rollout
 from trainer.job import Job
@@ -14,6 +16,7 @@ from trainer.metrics.step import StepMetrics
 from trainer.metrics.validation import RowResult, shuffled_image_metrics, validation_metrics
 from trainer.outputs.dumps import RolloutDump
 from trainer.outputs.progress import progress_bar
+from trainer.roles.generation import OnProgress
 from trainer.roles.worker_groups import Roles
 from trainer.step.sampling_params import validation_sampling
 from workers.rollout.engine import SamplingParams
@@ -107,7 +110,15 @@ class Validator:
                 rows, prompts = future.result()
                 if future := next(futures, None):
                     future.start_preprocessing()
-                rollouts = list(map(Rollout.from_group, rows, roles.rollout.generate(prompts, sampling)))
-                roles.reward.submit(rollouts, step)()
-                bar.update(len(rows))
+                roles.rollout.sync_weights()
+                scoring = roles.reward.start(rows, step)
+                groups = roles.rollout.submit(prompts, sampling, scoring.add).wait(_counting_on(bar))
+                rollouts = list(map(Rollout.from_group, rows, groups))
+                scoring.submit(rollouts)()
                 yield rollouts
+
+
+def _counting_on(bar: tqdm) -> OnProgress:
+    """Returns a function that adds a batch's finished groups to what the bar has counted so far."""
+    before = bar.n
+    return lambda done, _: bar.update(before + done - bar.n)

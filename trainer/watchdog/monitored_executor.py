@@ -1,6 +1,7 @@
 """Wraps an executor to record each call to the workers, so that the watchdog knows what each one is doing."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,20 +49,28 @@ class MonitoredPool:
     name: str
     pool: Pool
     roles: list[str] = field(default_factory=list)
-    # The sequence number and the phase of each recent call.
-    calls: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_CALLS_KEPT))
     # The rank and the pid of each process that a role runs in, such as an engine's. Its death is the worker's.
     essential_pids: set[tuple[int, int]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.is_inline = self.pool.is_inline
+        # For each rank, the sequence number and the phase of each recent call.
+        self._calls = [deque[tuple[int, str]](maxlen=_CALLS_KEPT) for _ in range(len(self.pool))]
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self.pool)
 
-    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+    def send(
+        self, action: str, role: str, arguments: Sequence[tuple[Any, ...]], first_rank: int = 0
+    ) -> Pending[list[Any]]:
         if action == "create" and role in MODEL_ROLES:
             self.roles.append(role)
         phase = phase_of(role, arguments[0][0] if action == "run" else action)
-        self.calls.append((self.calls[-1][0] + 1 if self.calls else 0, phase))
-        pending = self._tracked(phase, lambda: self.pool.send(action, role, arguments))
+        with self._lock:
+            for calls in self._calls[first_rank : first_rank + len(arguments)]:
+                calls.append((calls[-1][0] + 1 if calls else 0, phase))
+        pending = self._tracked(phase, lambda: self.pool.send(action, role, arguments, first_rank))
 
         def results() -> list[Any]:
             answers = self._tracked(phase, pending)
@@ -82,7 +91,7 @@ class MonitoredPool:
             process for process in processes if process.kind == WORKER or (rank, process.pid) in self.essential_pids
         ]
         processes = [process for process in processes if process in needed or process.state != "dead"]
-        phase = dict(self.calls.copy()).get(processes[0].finished_calls if processes else 0)
+        phase = dict(self._calls[rank].copy()).get(processes[0].finished_calls if processes else 0)
         has_died = any(process.state == "dead" for process in processes)
         return WorkerStatus(self.name, rank, self.roles, phase, processes, has_died, is_cut_off)
 
@@ -90,7 +99,7 @@ class MonitoredPool:
         """Runs `call` as the driver's current phase, and labels a `CallFailure` with this pool and that phase."""
         if self.executor.has_ended:
             raise RunFailure("The watchdog has ended the workers.")
-        if phase != BOOKKEEPING:
+        if phase != BOOKKEEPING and threading.current_thread() is self.executor.driver_thread:
             self.executor.phase = phase
         progress.tick()
         try:
@@ -109,6 +118,7 @@ class MonitoredExecutor:
         self.executor = executor
         self.pools: dict[str, MonitoredPool] = {}
         self.phase = phase_of("", "create")  # The phase of the call that the driver last sent or waited for.
+        self.driver_thread = threading.current_thread()  # Other threads' calls run in the background.
         self.has_ended = False
         self.deaths: list[str] = []  # Dead workers' names in the order noticed, since one death may cause others.
         self._seen: dict[tuple[str, int], list[ProcessStatus]] = {}

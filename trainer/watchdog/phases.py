@@ -13,10 +13,12 @@ _BY_METHOD = {
     "send_weights": "weight sync",
     "receive_weights": "weight sync",
     "wake_up": "weight sync",
-    "generate": "generation",
+    "advance": "generation",
     "save": "save",
     "close": SHUT_DOWN,
 }
+# While one of these timers runs, the driver may be reading rows or waiting for its own threads, which no call shows.
+BY_TIMER = {"data": DATA_LOADING, "gen": "generation", "reward": "reward"}
 _BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward": "reward", "loader": DATA_LOADING}
 _REWARD_MODEL_KEYS = ("micro_batch_size_per_gpu", "forward_max_token_len_per_gpu", "rollout.gpu_memory_utilization")
 

@@ -56,12 +56,17 @@ class PoolShape:
 class Pool(Protocol):
     """The driver's handle on a set of `WorkerProcess` objects, one for each rank. Neighbouring ranks share a node."""
 
+    is_inline: bool  # Whether calls run in the driver's process. Then only the driver's main thread may send any.
+
     def __len__(self) -> int: ...
 
-    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
-        """Starts the `WorkerProcess` method `action` for a role, passing `arguments[rank]` to each rank.
+    def send(
+        self, action: str, role: str, arguments: Sequence[tuple[Any, ...]], first_rank: int = 0
+    ) -> Pending[list[Any]]:
+        """Starts the `WorkerProcess` method `action` for a role, on one rank for each entry of `arguments`.
 
-        Waiting for the results raises as soon as any rank fails, since the others may be waiting for that one.
+        The ranks are consecutive from `first_rank`. Each runs its calls in the order in which they were sent. Waiting
+        for the results raises as soon as any rank fails, since the others may be waiting for that one.
         """
 
     def cause_of_death(self, rank: int) -> str:
@@ -122,7 +127,14 @@ class WorkerGroup(Generic[Worker]):
         self, method: Callable[[Worker, Item, *Arguments], T], items: Sequence[Item], *arguments: *Arguments
     ) -> Pending[list[T]]:
         """Starts `method` on each rank with that rank's entry of `items`. There is one result per rank."""
+        assert len(items) == len(self.pool)
         return self.pool.send("run", self.role, [(method.__name__, (item, *arguments)) for item in items])
+
+    def on_ranks(
+        self, ranks: range, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments
+    ) -> Pending[list[T]]:
+        """Starts the same call on some consecutive ranks. There is one result for each of them."""
+        return self.pool.send("run", self.role, [(method.__name__, arguments)] * len(ranks), ranks.start)
 
     def broadcast(self, method: Callable[[Worker, *Arguments], T], *arguments: *Arguments) -> list[T]:
         """Runs the same call on every rank, waits, and returns one result per rank."""

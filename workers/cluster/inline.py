@@ -14,13 +14,17 @@ from workers.object_ref import LocalRef
 class InlinePool:
     """A pool of one rank in the driver's process. `send` runs the call to its end before it returns."""
 
+    is_inline = True
+
     def __init__(self) -> None:
         self.process = WorkerProcess(rank=0)
 
     def __len__(self) -> int:
         return 1
 
-    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+    def send(
+        self, action: str, role: str, arguments: Sequence[tuple[Any, ...]], first_rank: int = 0
+    ) -> Pending[list[Any]]:
         results = [getattr(self.process, action)(role, *rank_arguments) for rank_arguments in arguments]
         return lambda: results
 

@@ -45,6 +45,8 @@ _actor = functools.partial(ray.remote, num_cpus=0, enable_task_events=False)
 class RayPool:
     """A pool whose worker processes are Ray actors."""
 
+    is_inline = False
+
     def __init__(self, actors: list[Any], lost_watchers: list[str]) -> None:
         self.actors = actors
         self.lost_watchers = lost_watchers
@@ -53,10 +55,12 @@ class RayPool:
     def __len__(self) -> int:
         return len(self.actors)
 
-    def send(self, action: str, role: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[list[Any]]:
+    def send(
+        self, action: str, role: str, arguments: Sequence[tuple[Any, ...]], first_rank: int = 0
+    ) -> Pending[list[Any]]:
         calls = [
-            getattr(actor, action).remote(role, *rank_arguments)
-            for actor, rank_arguments in zip(self.actors, arguments, strict=True)
+            getattr(self.actors[rank], action).remote(role, *rank_arguments)
+            for rank, rank_arguments in enumerate(arguments, first_rank)
         ]
 
         def results() -> list[Any]:
@@ -69,7 +73,7 @@ class RayPool:
                     try:
                         done[call] = ray.get(call)
                     except RayError as error:
-                        raise _call_failure(calls.index(call), error) from None
+                        raise _call_failure(first_rank + calls.index(call), error) from None
             return [done[call] for call in calls]
 
         return results

@@ -58,6 +58,10 @@ class RewardWorker:
                 all_results[number][index][reward] = result
         return all_results
 
+    def scores_in_batches(self) -> bool:
+        """Returns whether any reward is given several groups in one call."""
+        return any(limits.unit == "batch" and limits.max_concurrent == 1 for limits in self.scorers.limits.values())
+
     def close(self) -> None:
         self.scorers.close()
 

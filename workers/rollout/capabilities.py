@@ -22,8 +22,10 @@ class EngineCapabilities:
     npu_module: str  # The further package that it needs on an NPU.
     whole_tower_option: tuple[str, object]  # The argument and value that keep the vision tower unsharded.
     memory_fraction_option: str  # Its argument for the fraction of a device's memory that it takes.
-    # The fraction of a device that it takes beyond that, for activations and CUDA graphs.
+    max_running_option: str  # Its argument for the number of responses that it runs at once.
+    # The fraction of a device that it takes beyond its share, for activations and CUDA graphs.
     extra_memory_fraction: float = 0
+    ignores_seeds: bool = False  # By default it draws all responses from one random stream.
     max_lora_rank: float = math.inf
     fused_layers: tuple[set[str], ...] = ()  # It applies an adapter to all of such a set, or to none.
     max_repetition_penalty: float = math.inf
@@ -70,6 +72,7 @@ EXTERNAL_ENGINES = {
         npu_module="vllm_ascend",
         whole_tower_option=("mm_encoder_tp_mode", "data"),
         memory_fraction_option="gpu_memory_utilization",
+        max_running_option="max_num_seqs",
         max_lora_rank=512,
         max_temperature=2,
     ),
@@ -83,6 +86,8 @@ EXTERNAL_ENGINES = {
         npu_module="sgl_kernel_npu",
         whole_tower_option=("mm_enable_dp_encoder", True),
         memory_fraction_option="mem_fraction_static",
+        max_running_option="max_running_requests",
+        ignores_seeds=True,
         extra_memory_fraction=0.1,
         fused_layers=({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}),
         max_repetition_penalty=2,

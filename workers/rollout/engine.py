@@ -15,6 +15,9 @@ from workers.specs.model import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
+# An `advance` call lasts this many steps, so that the driver has time to queue the next and gets few calls a second.
+STEPS_PER_CALL = 16
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -54,8 +57,9 @@ class SamplingParams:
 
 
 class Engine(ABC):
-    """The base class of rollout engines. All ranks of a pool make each call together.
+    """The base class of rollout engines.
 
+    All ranks of a pool make the calls for weights together, and all ranks of a replica those for requests.
     An engine reads no weight files: all its weights come from the actor.
     """
 
@@ -65,6 +69,8 @@ class Engine(ABC):
         self.device = spec.device
         self.shapes = shapes
         self._missing = set(shapes)
+        self._group_of: dict[int, set[int]] = {}  # For each unfinished request of `advance`, those of its group.
+        self._is_advancing = False
 
     def missing_weights(self) -> set[str]:
         """Returns the names of the tensors that the engine was never sent, or has dropped since."""
@@ -111,6 +117,37 @@ class Engine(ABC):
             results |= {result.id: result for result in self.step()}
         by_group = ([results[request.id] for request in group.requests] for group in groups)
         return [GenerationOutput(tuple(own.response for own in group), group[0].prompt_experts) for group in by_group]
+
+    def advance(self, groups: list[GroupRequest], more_to_come: bool) -> list[RequestResult]:
+        """Submits groups, generates for a while, and returns the requests that have ended. The driver calls this.
+
+        If the driver has `more_to_come`, the call ends after `STEPS_PER_CALL` steps, or once half of the requests have
+        ended. Otherwise it goes on after so many steps until a group is complete. It counts steps and not seconds,
+        so that all ranks of a replica return together.
+        """
+        if self._is_advancing:  # The driver queues a call ahead, and the other ranks are still in the failed one.
+            raise RuntimeError("The engine's previous call failed.")
+        self._is_advancing = True
+        for group in groups:
+            ids = {request.id for request in group.requests}
+            self._group_of |= dict.fromkeys(ids, ids)
+        if groups:
+            self.submit(groups)
+        results: list[RequestResult] = []
+        steps, has_complete_group = 0, False
+        while self._group_of:
+            for result in self.step():
+                results.append(result)
+                unfinished = self._group_of.pop(result.id)
+                unfinished.remove(result.id)
+                has_complete_group |= not unfinished
+            steps += 1
+            if steps >= STEPS_PER_CALL and (more_to_come or has_complete_group):
+                break
+            if more_to_come and len(results) >= len(self._group_of):
+                break
+        self._is_advancing = False
+        return results
 
     def submit(self, groups: list[GroupRequest]) -> None:
         """Queues requests. They start in this order, as the engine has room."""

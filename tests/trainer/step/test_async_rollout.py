@@ -1,7 +1,6 @@
 """`separate_async`: step k trains on responses from the weights that step k - 1 started with."""
 
 import copy
-import functools
 import shutil
 
 import pytest
@@ -11,9 +10,11 @@ from tests.support import scores
 from tests.support.comparison import BOUND, assert_run_equals_oracle, assert_same_run
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.ranks import ForkedPool
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, Run, read_lines
 from tests.support.samples import RECORDS, write_records
+from trainer.roles.generation import Generation
+from trainer.roles.model_group import ModelWorkerGroup
+from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.step.pending_rollout import FILE
 
 MODE, STEPS = "trainer.v1.trainer_mode", "trainer.total_training_steps"
@@ -44,15 +45,16 @@ class LaggingOracle(Oracle):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """When the driver sends each call to forked ranks, and when it has the answer."""
-    events, send = [], ForkedPool.send
+    """When the driver starts generating, has waited for that, and updates the actor."""
+    events = []
 
-    def watched(pool, action, role, arguments):
-        name, pending = f"{role}.{arguments[0][0]}", send(pool, action, role, arguments)
-        events.append(f"send {name}")
-        return functools.cache(lambda: (pending(), events.append(f"have {name}"))[0])
+    def watch(owner, method):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *given: (original(*given), events.append(method))[0])
 
-    monkeypatch.setattr(ForkedPool, "send", watched)
+    watch(RolloutWorkerGroup, "submit")
+    watch(Generation, "wait")
+    watch(ModelWorkerGroup, "update")
     return events
 
 
@@ -83,10 +85,10 @@ def test_responses_are_one_step_old(train, checkpoint, calls, changes, settings)
     assert_run_equals_oracle(run, oracle, plain_sampling=False)
     assert min(oracle.gaps_to_present[1:]) > 100 * BOUND
     assert [record["training/staleness"] for record in run.metrics] == [0, 1, 1]
-    if calls:  # None are seen under Ray.
-        order = [event for event in calls if event.endswith(("rollout.generate", "actor.update"))]
-        before = [order[at - 1] for at, event in enumerate(order) if event == "send actor.update"]
-        assert before == ["send rollout.generate", "send rollout.generate", "have rollout.generate"]
+    order = [
+        event for at, event in enumerate(calls) if calls[at - 1] != event
+    ]  # A critic updates just before the actor.
+    assert [order[at - 1] for at, event in enumerate(order) if event == "update"] == ["submit", "submit", "wait"]
 
 
 @slow

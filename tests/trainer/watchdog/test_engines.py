@@ -1,4 +1,4 @@
-"""vLLM and SGLang generate in one long call to another process, which must be watched too."""
+"""vLLM and SGLang generate in another process, which must be watched too."""
 
 import os
 import signal
@@ -25,18 +25,16 @@ def test_each_token_is_progress_and_a_frozen_engine_is_named(train, monkeypatch,
         return sum(process.ticks for process in children)
 
     def watched(process, method, *arguments):
-        if method != "generate":
-            return call(process, method, *arguments)
-        if len(counts) == 2:  # The first also imports.
+        if method == "begin_generating":
+            counts.append(ticks())
+        if method == "step" and len(counts) == 3:
             os.kill(process.pid, signal.SIGSTOP)
-        before, answers = ticks(), call(process, method, *arguments)
-        counts.append(ticks() - before)
-        return answers
+        return call(process, method, *arguments)
 
     monkeypatch.setattr(EngineProcess, "call", watched)
     changes = {"rollout": engine, "trainer.total_training_steps": 3, "trainer.phase_timeout_s": 30}
     run = train({**changes, "data.max_response_length": TOKENS, f"{ROLLOUT}.ignore_eos": True}, status=1)
-    assert counts[1] >= TOKENS
+    assert counts[2] - counts[1] >= TOKENS
     output = capsys.readouterr().err
     assert "actor rank 0 is frozen by a signal: no progress in generation of step 3" in output
     assert "It is also rollout rank 0." in output and "Stack of its engine" in output and "in serve" in output

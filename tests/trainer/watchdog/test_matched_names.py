@@ -51,7 +51,7 @@ def test_only_a_run_failure_rules_out_a_restart(error, may_restart):
         ("rollout", Engine.pull_weights, "weight sync"),
         ("rollout", Engine.receive_weights, "weight sync"),
         ("rollout", Engine.wake_up, "weight sync"),
-        ("rollout", Engine.generate, "generation"),
+        ("rollout", Engine.advance, "generation"),
         ("actor", ModelWorker.infer, "old log-probs"),
         ("ref", ModelWorker.infer, "ref"),
         ("critic", ModelWorker.infer, "values"),

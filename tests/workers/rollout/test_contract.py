@@ -2,7 +2,9 @@
 
 import ipaddress
 import pickle
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.support.samples import noise, record, video, write_records
 from workers.cluster.worker_process import WorkerError
 from workers.rollout.client.process import EngineProcess
 from workers.rollout.engine import Engine
+from workers.rollout.requests import GroupRequest, Request
 
 # In CI, tests/end_to_end/test_engines.py runs vLLM with the MoE.
 IN_CI = {("vllm", "tiny_qwen25vl"), ("sglang", "tiny_qwen3vl")}
@@ -28,6 +31,7 @@ CASES = [
 pytestmark = pytest.mark.parametrize(("engine", "family"), CASES, scope="module")
 
 CAP_IN_TOKENS = 12
+LONG = 120  # Tokens of a response that outlasts the short ones by several steps.
 KEYS = {
     "gpu_memory_utilization": 0.3,
     "max_num_seqs": 20,
@@ -73,6 +77,99 @@ def oracle(rig, family, side, records, checkpoint):
     made.processor.image_processor.size["longest_edge"] = CAP_IN_TOKENS * side**2
     rig.set_weights(made.weights())
     return made
+
+
+def request(number, max_tokens, seed=None, stops=(), tail=()):
+    return Request(number, (number if seed is None else seed, 7), max_tokens, stops, np.array(tail, np.int32))
+
+
+def group(prompt, *requests):
+    return GroupRequest(prompt, requests)
+
+
+def assert_equals_oracle(oracle, prompt, result, tail=()):
+    tokens = result.response.token_ids.tolist()
+    with torch.no_grad():
+        log_probs = oracle.logits(prompt.row, [*tail, *tokens])[len(tail) :].log_softmax(dim=-1)
+    expected = log_probs[range(len(tokens)), tokens].tolist()
+    assert result.response.log_probs.tolist() == pytest.approx(expected, abs=BOUND)
+
+
+def test_each_request_has_its_own_limit_and_stop_tokens(rig, oracle):
+    """The model's own stop tokens are every sixth and the end-of-turn token. A request's replace them."""
+    end_of_turn, fifths = oracle.processor.tokenizer.eos_token_id, tuple(range(1, 320, 5))
+    requests = [request(0, 1), request(1, 5), request(2, 9), request(3, 99, stops=fifths), request(4, 99, stops=None)]
+    rig.submit(group(rig.prompts[0], *requests))
+    results = rig.results(until=range(5))
+    assert [len(results[number].response) for number in range(3)] == [1, 5, 9]
+    assert [results[number].response.truncated for number in range(5)] == [True] * 3 + [False] * 2
+    for number, stops in ((3, set(fifths)), (4, {*range(0, 320, 6), end_of_turn})):
+        *body, last = results[number].response.token_ids.tolist()
+        assert last in stops and not stops & set(body)
+    assert not any(result.aborted for result in results.values())
+
+    with torch.no_grad():  # Now the model often ends its turn.
+        oracle.model.get_output_embeddings().weight[end_of_turn] *= 30
+    rig.set_weights(oracle.weights())
+    rig.submit(group(rig.prompts[1], *(request(number, 12, stops=(1,)) for number in range(8))))
+    responses = [result.response.token_ids.tolist() for result in rig.results(until=range(8)).values()]
+    assert any(end_of_turn in tokens[:-1] for tokens in responses)
+    assert all(len(tokens) == 12 or tokens[-1] == 1 for tokens in responses)
+
+
+def test_each_request_has_its_own_seed(rig, oracle, engine):
+    if engine == "sglang":
+        pytest.skip("it draws from one stream, unless its deterministic kernels for GPUs are on")
+    prompt = rig.prompts[0]
+    rig.submit(group(prompt, request(0, 8, seed=1), request(1, 8, seed=2)), group(prompt, request(2, 6, seed=1)))
+    tokens = {number: result.response.token_ids.tolist() for number, result in rig.results(until=range(3)).items()}
+    assert tokens[0] != tokens[1] and tokens[0][:6] == tokens[2]
+
+
+def test_tails_equal_the_oracle(rig, oracle):
+    """A tail may hold what looks like an image, since the model may have sampled that."""
+    config = oracle.model.config
+    tails = [[], [11], [*range(20, 60)], [9, config.vision_start_token_id, config.image_token_id, 9]]
+    for prompt in rig.prompts:
+        rig.submit(group(prompt, *(request(number, 4, tail=tail) for number, tail in enumerate(tails))))
+        for number, result in rig.results(until=range(4)).items():
+            assert len(result.response) == 4
+            assert_equals_oracle(oracle, prompt, result, tails[number])
+
+
+def test_results_arrive_as_they_finish_and_requests_may_come_late(rig, oracle):
+    """The late group has the video, which the tiny Qwen3-VL normalises in another way than the running image."""
+    rig.submit(group(rig.prompts[0], request(0, LONG), request(1, 2)))
+    assert rig.results(until={1}).keys() == {1}
+    rig.submit(group(rig.prompts[2], request(2, 3)), group(rig.prompts[3], request(3, 3)))
+    results = rig.results(until={2})
+    assert 0 not in results
+    results |= rig.results(until={0, 3} - results.keys())
+    assert len(results[0].response) == LONG and rig.engine.step() == []
+    for number in (0, 2, 3):
+        assert_equals_oracle(oracle, rig.prompts[number], results[number])
+
+
+def test_an_aborted_request_returns_what_it_has_and_can_be_continued(rig, oracle, engine):
+    """Request 10 goes on, though its id starts with an aborted one's. Those from 100 on are too many to have begun."""
+    prompt, queued = rig.prompts[0], range(100, 100 + 3 * KEYS["max_num_seqs"])
+    rig.submit(group(prompt, request(0, 3), request(1, LONG, seed=5), request(10, LONG, seed=5)))
+    rig.submit(*(group(rig.prompts[1], request(number, LONG)) for number in queued))
+    rig.results(until={0})
+    aborted = {result.id: result for result in rig.engine.abort([0, 1, *queued])}
+    assert aborted.keys() == {1, *queued}
+    assert all(result.aborted and not result.response.truncated for result in aborted.values())
+    assert not len(aborted[queued[-1]].response)
+    tail = aborted[1].response.token_ids.tolist()
+    assert 3 <= len(tail) < LONG - 4
+    assert_equals_oracle(oracle, prompt, aborted[1])
+
+    rig.submit(group(prompt, request(1, 4, seed=5, tail=tail)))
+    results = rig.results(until={1, 10})
+    assert results.keys() == {1, 10} and len(results[10].response) == LONG and not results[10].aborted
+    assert_equals_oracle(oracle, prompt, results[1], tail)
+    if engine == "native":  # The others go on with new random numbers.
+        assert [*tail, *results[1].response.token_ids] == results[10].response.token_ids[: len(tail) + 4].tolist()
 
 
 def test_ids_and_log_probs_equal_the_oracle_under_a_pixel_cap(rig, oracle):
@@ -143,7 +240,7 @@ def test_one_stream_as_on_an_npu_still_follows_the_step(rig, oracle, engine, mon
         return [tuple(line["response_ids"]) for line in rig.generate(rig.prompts[:1], ignore_eos=True, **changes)]
 
     with_own_streams = draws()
-    monkeypatch.setattr(rig.engine, "shares_one_stream", True)
+    monkeypatch.setattr(rig.engine.feeder, "shares_one_stream", True)
     first = draws()
     assert len(set(first)) == 3 and first == draws() and first not in (with_own_streams, draws(step=2))
 
@@ -188,6 +285,7 @@ def test_a_tensor_that_the_engine_does_not_take_is_an_error(rig, oracle, engine,
     if engine != "native":
         with pytest.raises(RuntimeError, match="qvk"):
             rig.engine._load(bucket)
+            rig.engine.wake_up()
 
 
 def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
@@ -212,10 +310,31 @@ def test_pixels_reach_the_engine_as_bytes_outside_its_pipe(rig, oracle, engine, 
     lines = rig.generate(rig.prompts[:3], n=16, max_tokens=2)  # More than SGLang is given at a time.
     assert [line["row"] for line in lines] == [row for row in range(3) for _ in range(16)]
     assert_engine_agrees(lines[::16], oracle)
-    (message,) = (own for own in sent if own[0] == "generate")
-    pixels = {image.key: image.pixels.get() for prompt in rig.prompts[:3] for image in prompt.images}
-    assert (message[-1].dtype, message[-1].shapes) == (torch.uint8, {key: own.shape for key, own in pixels.items()})
-    assert len(pickle.dumps(message)) < min(own.nbytes for own in pixels.values())
+    groups = [own[1] for own in sent if own[0] == "submit"]
+    for group, prompt in zip(groups, rig.prompts[:3], strict=True):
+        pixels = {image.key: image.pixels.get() for image in prompt.images}
+        if pixels:
+            assert group.pixels.dtype == torch.uint8
+            assert group.pixels.shapes == {key: own.shape for key, own in pixels.items()}
+            assert len(pickle.dumps(group)) < min(own.nbytes for own in pixels.values())
+
+
+def test_pixels_are_freed_when_no_request_needs_them(rig, oracle, engine):
+    if engine == "native":
+        pytest.skip("it shares the rank's process")
+
+    def blocks():
+        processes = [psutil.Process(), psutil.Process(rig.engine.pid)]
+        files = [file for process in processes for file in Path(f"/proc/{process.pid}/fd").iterdir()]
+        names = [str(file.resolve()) for file in files] + [own.path for p in processes for own in p.memory_maps(False)]
+        return sum("lookonce-bucket" in name for name in names)
+
+    rig.submit(group(rig.prompts[0], request(0, 2), request(1, 2)), group(rig.prompts[2], request(2, LONG)))
+    rig.results(until={0, 1})
+    rig.engine.step()
+    while_one_runs = blocks()
+    rig.engine.abort([2])
+    assert while_one_runs <= 1 and not blocks()
 
 
 def test_its_sockets_are_on_loopback(rig, oracle, engine):

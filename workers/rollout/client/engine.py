@@ -1,10 +1,12 @@
 """The engine client, which drives vLLM or SGLang in a child process of the rank."""
 
+import functools
 import json
 import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +21,15 @@ from workers.cluster.worker_process import WorkerProcess
 from workers.device import HARDWARE
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX
 from workers.rollout.capabilities import EXTERNAL_ENGINES
+from workers.rollout.client.feeder import RequestFeeder
 from workers.rollout.client.model_folder import model_folder
 from workers.rollout.client.process import EngineProcess, engine_environment
 from workers.rollout.client.replica import Replica
-from workers.rollout.client.requests import request_for, responses_from
+from workers.rollout.client.requests import message_for
 from workers.rollout.engine import Engine, SamplingParams, Shapes
-from workers.rollout.servers.ipc_bucket import BucketWriter, IpcBucket
-from workers.rollout.servers.messages import Adapter, SamplingOptions, ServerConfig
+from workers.rollout.requests import GroupRequest, RequestResult
+from workers.rollout.servers.ipc_bucket import BucketWriter
+from workers.rollout.servers.messages import Adapter, ServerConfig
 from workers.specs.model import ModelSpec
 
 
@@ -42,12 +46,16 @@ class EngineJob:
     reports_experts: bool
     longest_prompt: int
     max_model_len: int
+    max_running: int  # The number of responses that a replica runs at once.
     sleep_level: int  # At 0, the engine never sleeps.
     ranks_per_node: int
 
 
 class EngineClient(Engine):
-    """An `Engine` that starts vLLM or SGLang, sends it weights and requests, and makes it sleep and wake."""
+    """An `Engine` that starts vLLM or SGLang, sends it weights and requests, and makes it sleep and wake.
+
+    All ranks of a replica make the same calls. Only the first rank's results count.
+    """
 
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, config: RolloutConfig, job: EngineJob) -> None:
         super().__init__(worker_process, spec, job.shapes)
@@ -57,8 +65,14 @@ class EngineClient(Engine):
         self.name, self.family = config.name, pretrained.family
         self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
         self._takes_calls = capabilities.one_process_per_rank or self.replica.is_first
-        # With a seed per response, vllm-ascend would launch one kernel per response at every token.
-        self.shares_one_stream = self.device.kind == "npu"
+        self.feeder = RequestFeeder(
+            self._call,
+            functools.partial(message_for, family=self.family, engine=self.name, model_stops=job.stop_tokens),
+            self.replica if capabilities.one_process_per_rank else None,
+            job.max_running,
+            # With a seed per response, vllm-ascend would launch one kernel per response at every token.
+            shares_one_stream=capabilities.ignores_seeds or self.device.kind == "npu",
+        )
         self._writer = BucketWriter()
         self._asleep: set[str] = set()  # It may hold "weights" and "cache".
         self._is_loading = False
@@ -88,33 +102,33 @@ class EngineClient(Engine):
         super().wake_up()
         self._wake("weights")
         if self._is_loading:
-            self._writer.release()
+            self._wait_for_load()
             self._call("finish_loading", self._write_adapter())
             self._is_loading = False
         self._wake("cache")
 
+    def submit(self, groups: list[GroupRequest]) -> None:
+        if self._takes_calls:
+            self.feeder.submit(groups)
+
+    def step(self) -> list[RequestResult]:
+        return self.feeder.step()
+
+    def abort(self, ids: Collection[int]) -> list[RequestResult]:
+        return self.feeder.abort(ids)
+
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:
-        pixels = self._write_pixels(prompts)
-        if not (prompts and self._takes_calls):
-            return []
-        stops = [] if sampling.ignore_eos else self.job.stop_tokens
-        options = SamplingOptions(
-            sampling.temperature,
-            sampling.top_k,
-            sampling.top_p,
-            sampling.repetition_penalty,
-            stops,
-            self.shares_one_stream,
-        )
-        requests = [request_for(prompt, sampling, self.family, self.name) for prompt in prompts]
-        completions = self._call("generate", requests, options, pixels)
-        self._writer.release()  # The replica's processes run in lockstep, so by now each has mapped the pixels.
-        outputs = [responses_from(group, prompt, stops) for group, prompt in zip(completions, prompts, strict=True)]
+        outputs = super().generate(prompts, sampling) if self._takes_calls else []
         return outputs if self.replica.is_first else []
+
+    def advance(self, groups: list[GroupRequest], more_to_come: bool) -> list[RequestResult]:
+        results = super().advance(groups, more_to_come) if self._takes_calls else []
+        return results if self.replica.is_first else []
 
     def release_device(self) -> None:
         if not self.job.sleep_level or self._asleep:
             return
+        self._check_idle("sleep")
         self._call("sleep")
         self.replica.gather(None)  # No rank goes on before its device is free.
         self._asleep = {"weights", "cache"}
@@ -128,19 +142,9 @@ class EngineClient(Engine):
         if self.process:
             self.process.close()
 
-    def _write_pixels(self, prompts: list[Prompt]) -> IpcBucket | None:
-        """Writes the prompts' pixels to shared memory, and returns the bucket on this rank's node.
-
-        One rank on each of the replica's nodes does so, for all the engine's processes there.
-        """
-        bucket = None
-        if self.replica.is_first_on_node and self._takes_calls:
-            images = {image.key: image for prompt in prompts for image in prompt.images}
-            bucket = self._writer.pack_bytes({key: image.pixels.get() for key, image in images.items()})
-        replica_rank = self.replica.replica_rank
-        return self.replica.gather(bucket)[replica_rank.index - replica_rank.index % replica_rank.per_node]
-
     def _load(self, bucket: dict[str, Tensor]) -> None:
+        """Starts loading a bucket, and returns, so that the next one is gathered meanwhile."""
+        self._check_idle("load weights")
         self._wake("weights")
         if not self._is_loading:
             self._call("begin_loading")
@@ -150,7 +154,21 @@ class EngineClient(Engine):
             for name in bucket.keys() - weights.keys():
                 self._adapter[ADAPTER_PREFIX + name] = bucket[name].to("cpu", copy=True)
         if weights:
-            self._call("load", self.replica.gather(self._writer.pack(weights)))
+            self._wait_for_load()
+            buckets = self.replica.gather(self._writer.pack(weights))
+            if self.process and self._takes_calls:
+                self.process.send("load", buckets)
+
+    def _wait_for_load(self) -> None:
+        """Waits until the engine has loaded the last bucket, and frees that, so that no device holds three."""
+        if self.process:
+            self.process.receive()
+        self.replica.gather(None)  # One rank's call may have had every rank's bucket loaded.
+        self._writer.release()
+
+    def _check_idle(self, action: str) -> None:
+        if not self.feeder.is_idle:
+            raise RuntimeError(f"The engine cannot {action} while it has requests. Wait for them, or abort them.")
 
     def _wake(self, part: str) -> None:
         """Wakes the "weights" or the "cache", if that part is asleep.

@@ -60,6 +60,7 @@ class EngineProcess:
     ) -> None:
         """Starts the process for the engine's `Server` in `package`. Failure reports call it the rank's `kind`."""
         self.label = capabilities.label
+        self._unanswered: str | None = None
         self._connection, child_connection = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         python = shutil.which(python or sys.executable) or python or sys.executable
@@ -79,8 +80,22 @@ class EngineProcess:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the server, and returns its result or raises its error."""
+        self.send(method, *arguments)
+        return self.receive()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        """Starts a method of the server, once the previous one has ended, and does not wait for its result."""
+        self.receive()
+        self._unanswered = method
+        with contextlib.suppress(ConnectionError):  # `receive` reports that the process has ended.
+            self._connection.send_bytes(pickle.dumps((method, arguments)))
+
+    def receive(self) -> Any:
+        """Waits for the method that is under way, if any, and returns its result or raises its error."""
+        method, self._unanswered = self._unanswered, None
+        if not method:
+            return None
         try:
-            self.send(method, *arguments)
             result = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             self.close()
@@ -91,10 +106,6 @@ class EngineProcess:
         if isinstance(result, Exception):
             raise result
         return result
-
-    def send(self, method: str, *arguments: Any) -> None:
-        """Starts a method of the server, and does not wait for its result."""
-        self._connection.send_bytes(pickle.dumps((method, arguments)))
 
     @property
     def has_ended(self) -> bool:

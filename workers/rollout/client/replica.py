@@ -1,6 +1,11 @@
 """Groups a pool's ranks into the tensor-parallel replicas of an engine."""
 
+from typing import Any
+
+import torch.distributed as dist
+
 from workers.cluster.group import T
+from workers.cluster.rendezvous import COLLECTIVE_TIMEOUT
 from workers.rank import RankContext
 from workers.rollout.servers.messages import ReplicaRank
 
@@ -16,7 +21,9 @@ class Replica:
             """Sorts by node and device id. Ray assigns devices in any order, and Ascend needs them in rising order."""
             return index // ranks_per_node, len(devices[index]), devices[index]
 
-        self.rank = rank
+        self._first = first
+        # Through Gloo, since the values are on the host and the device may be the engine's.
+        self._group = dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT, backend="gloo")[0] if size > 1 else None
         self.members = sorted(range(first, first + size), key=device_order)  # Pool ranks, in the replica's order.
         node = rank.index // ranks_per_node
         self.devices_here = [devices[index] for index in self.members if index // ranks_per_node == node]
@@ -27,6 +34,8 @@ class Replica:
         self.is_first_on_node = self.replica_rank.index % self.replica_rank.per_node == 0
 
     def gather(self, value: T) -> list[T]:
-        """Returns the values of this replica's ranks, in order. Every rank of the pool must call it."""
-        values = self.rank.all_gather(value)
-        return [values[index] for index in self.members]
+        """Returns the values of this replica's ranks, in order. All of them must call it, and no other rank waits."""
+        values: list[Any] = [value] * len(self.members)
+        if self._group:
+            dist.all_gather_object(values, value, self._group)
+        return [values[index - self._first] for index in self.members]

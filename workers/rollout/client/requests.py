@@ -1,50 +1,95 @@
-"""Converts prompts to requests for an engine's process, and its completions to responses."""
+"""Converts requests to messages for an engine's process, and its completions to results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import GenerationOutput, Prompt, Response
+from workers.batch import Prompt, Response
 from workers.models.families import Family
-from workers.rollout.engine import SamplingParams
-from workers.rollout.servers.messages import Completion, GenerateRequest, ImageItem
+from workers.rollout.requests import GroupRequest, Request, RequestResult
+from workers.rollout.servers.ipc_bucket import IpcBucket
+from workers.rollout.servers.messages import Completion, GenerateRequest, ImageItem, ResponseRequest, SamplingOptions
 
 
-def request_for(prompt: Prompt, sampling: SamplingParams, family: Family, engine: str) -> GenerateRequest:
-    """Builds the request for one group. `engine` is "vllm" or "sglang"."""
+def seed_of(request: Request) -> int:
+    """Returns the engine's seed for a request. With a tail it is another, so that no random number is used twice."""
+    spawn_key = (len(request.tail),) if len(request.tail) else ()
+    return int(np.random.default_rng(np.random.SeedSequence(request.seed, spawn_key=spawn_key)).integers(2**63))
+
+
+def message_for(
+    group: GroupRequest, pixels: IpcBucket | None, family: Family, engine: str, model_stops: Sequence[int]
+) -> GenerateRequest:
+    """Builds the message for one group. `engine` is "vllm" or "sglang"."""
+    prompt, distribution = group.prompt, group.distribution
     described = family.engine_prompt(engine, prompt)
     image_token_indices, images, filled = prompt.image_mask.nonzero()[:, 0].tolist(), [], 0
     for image, inputs in zip(prompt.images, described.images, strict=True):
         start, length = image_token_indices[filled], family.tokens_in(image.grid)
         images.append(ImageItem(image.key, image.normalization, inputs, start, length))
         filled += length
-    generators = (np.random.default_rng(sampling.seed_for(prompt, sample)) for sample in range(sampling.n))
-    seeds = [int(generator.integers(2**63)) for generator in generators]
-    return GenerateRequest(described.token_ids, images, described.positions, seeds, sampling.tokens_after(prompt))
+    responses = [
+        ResponseRequest(
+            request.id,
+            seed_of(request),
+            request.max_tokens,
+            list(model_stops if request.stop_tokens is None else request.stop_tokens),
+            request.tail.tolist(),
+        )
+        for request in group.requests
+    ]
+    positions = described.positions
+    if any(response.tail for response in responses):  # SGLang would take a placeholder in a tail for an image.
+        positions = prompt.positions.tolist()
+    options = SamplingOptions(
+        distribution.temperature, distribution.top_k, distribution.top_p, distribution.repetition_penalty
+    )
+    return GenerateRequest(described.token_ids, images, pixels, positions, options, responses)
 
 
-def responses_from(completions: list[Completion], prompt: Prompt, stop_tokens: list[int]) -> GenerationOutput:
-    """Converts one group's completions, and checks that the engine counted the prompt's tokens as the trainer did."""
-    for completion in completions:
-        if completion.prompt_length != len(prompt):
+def empty_result(request_id: int) -> RequestResult:
+    """Returns the result of a request that was aborted before its first token."""
+    response = Response(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
+    return RequestResult(request_id, response, aborted=True)
+
+
+@dataclass
+class RunningGroup:
+    """A group that the engine's process has been given."""
+
+    prompt: Prompt
+    requests: dict[int, ResponseRequest]  # By id.
+    prompt_experts: Tensor | None = None  # The results share one tensor, which is then pickled once.
+
+    def result(self, completion: Completion) -> RequestResult:
+        """Converts a completion, and checks that the engine counted the prompt's tokens as the trainer did."""
+        if not completion.token_ids:
+            return empty_result(completion.id)
+        prompt, request = self.prompt, self.requests[completion.id]
+        if (counted := completion.input_length - len(request.tail)) != len(prompt):
             raise ValueError(
-                f"The engine counts {completion.prompt_length} tokens in the prompt of row {prompt.row}, and the "
+                f"The engine counts {counted} tokens in the prompt of row {prompt.row}, and the "
                 f"trainer {len(prompt)}. The usual causes: this version of the engine expands image placeholders "
                 "again, resizes images itself, or adds a start token; or an entry of engine_kwargs cuts prompts."
             )
-    responses = (
-        Response.sampled(
-            completion.token_ids, completion.log_probs, stop_tokens, _experts(completion, slice(len(prompt), None))
-        )
-        for completion in completions
-    )
-    return GenerationOutput(tuple(responses), _experts(completions[0], slice(len(prompt))))
+        if self.prompt_experts is None:
+            self.prompt_experts = _experts(completion, slice(len(prompt)))
+        experts = _experts(completion, slice(len(prompt), None))
+        response = Response.sampled(completion.token_ids, completion.log_probs, request.stop_tokens, experts)
+        # The token that was under way at an abort may have been the last one anyway.
+        is_aborted = completion.aborted and response.truncated and len(response) < request.max_tokens
+        if is_aborted:
+            response = replace(response, truncated=False)
+        return RequestResult(completion.id, response, is_aborted, self.prompt_experts)
 
 
 def _experts(completion: Completion, tokens: slice) -> Tensor | None:
     """Returns the experts that the engine reported for these tokens, as uint8 [tokens, layers, experts per token]."""
     if completion.experts is None:
         return None
-    if len(completion.experts) != (fed := completion.prompt_length + len(completion.token_ids) - 1):
+    if len(completion.experts) != (fed := completion.input_length + len(completion.token_ids) - 1):
         raise ValueError(f"The engine reports experts for {len(completion.experts)} of {fed} tokens.")
     return torch.tensor(completion.experts[tokens], dtype=torch.uint8)

@@ -1,28 +1,14 @@
-"""Gives an engine the pixels of one `generate` call, and decides whether the host or the device normalises them."""
+"""Gives an engine the pixels of one group, as bytes or normalised on the host."""
 
 import torch
 from torch import Tensor
 
-from workers.rollout.servers.ipc_bucket import IpcBucket
-from workers.rollout.servers.messages import GenerateRequest, ImageItem
+from workers.rollout.servers.messages import GenerateRequest
 
 
-class ImagePixels:
-    """The pixels of all images in some requests.
-
-    If all are normalised alike, the engine gets bytes, and must apply `device_normalization` itself.
-    """
-
-    def __init__(
-        self, requests: list[GenerateRequest], pixels: IpcBucket, dtype: torch.dtype, on_device: bool = True
-    ) -> None:
-        """Maps the bucket. Without `on_device`, pixels are always normalised on the host."""
-        normalizations = {image.normalization for request in requests for image in request.images}
-        self.device_normalization = normalizations.pop() if on_device and len(normalizations) == 1 else None
-        self._bytes = pixels.open() if pixels.shapes else {}
-        self._dtype = dtype
-
-    def pixels(self, image: ImageItem) -> Tensor:
-        """Returns an image's pixels, [patches or tiles, ...], as bytes or normalised."""
-        pixels = self._bytes[image.key]
-        return pixels if self.device_normalization else image.normalization.apply(pixels, self._dtype)
+def image_pixels(group: GenerateRequest, dtype: torch.dtype, as_bytes: bool) -> list[Tensor]:
+    """Returns each image's pixels, [patches or tiles, ...]. As bytes they keep the group's bucket mapped."""
+    by_key = group.pixels.open() if group.pixels else {}
+    if as_bytes:
+        return [by_key[image.key] for image in group.images]
+    return [image.normalization.apply(by_key[image.key], dtype) for image in group.images]

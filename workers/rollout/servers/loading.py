@@ -1,8 +1,10 @@
 """Passes tensors to an engine's own `load_weights`, and detects those that it silently skips."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workers.liveness import progress
@@ -21,14 +23,23 @@ class _CopyDetector(TorchDispatchMode):
 
 
 @torch.no_grad()
-def load_bucket(model: Any, bucket: IpcBucket, device: torch.device, quirks: EngineQuirks) -> None:
-    """Loads a bucket into the engine's model, and raises ValueError for a tensor that the model does not copy."""
+def load_bucket(
+    model: Any,
+    bucket: IpcBucket,
+    device: torch.device,
+    quirks: EngineQuirks,
+    shortcut: Callable[[str, Tensor], bool] = lambda *_: False,
+) -> None:
+    """Loads a bucket into the engine's model, and raises ValueError for a tensor that the model does not copy.
+
+    `shortcut` is offered each tensor first, in Transformers' layout, and returns whether it has loaded it.
+    """
     for name, view in bucket.open().items():
         tensor = view.to(device, copy=True)  # vLLM keeps it until the rest of its layer has come.
-        if name.endswith(quirks.transposed_weights):
-            tensor = tensor.mT
+        engine_name = quirks.weight_name(name)
         with _CopyDetector() as detector:
-            model.load_weights([(quirks.weight_name(name), tensor)])
+            if not shortcut(engine_name, tensor):
+                model.load_weights([(engine_name, tensor.mT if name.endswith(quirks.transposed_weights) else tensor)])
         if not detector.has_copied:
             raise ValueError(f"The engine did not take {name}.")
         progress.tick()

@@ -3,7 +3,7 @@
 That process may have another Python environment, so this package needs only PyTorch, NumPy and the engine.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,11 +71,32 @@ class ServerConfig:
 class ImageItem:
     """An image, a tile or a part of a video, and the `length` image tokens from `start` that it fills."""
 
-    key: str  # The name of its pixels in the bucket that comes with the requests.
+    key: str  # The name of its pixels in the bucket that comes with the group.
     normalization: Normalization
     inputs: ImageInputs
     start: int
     length: int
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """The sampling settings that all responses of a group share."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+
+
+@dataclass(frozen=True)
+class ResponseRequest:
+    """Asks for one response, which continues the group's prompt and its own `tail`."""
+
+    id: int
+    seed: int
+    max_tokens: int
+    stop_tokens: list[int]  # It stops at these and no others.
+    tail: list[int]
 
 
 @dataclass(frozen=True)
@@ -84,31 +105,22 @@ class GenerateRequest:
 
     token_ids: list[int]  # The placeholders are expanded.
     images: list[ImageItem]
-    positions: list[list[int]] | None  # [3, tokens]. It is set if the engine cannot derive them from the rest.
-    seeds: list[int]  # One for each response.
-    max_tokens: int
-
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    """The sampling settings that all requests of a call share."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    repetition_penalty: float
-    stop_tokens: list[int]
-    shares_one_stream: bool = False  # vLLM then ignores each response's seed, as SGLang always does.
+    pixels: IpcBucket | None  # uint8. It can be opened only during `submit`.
+    positions: list[list[int]] | None  # [3, tokens]. It is set if SGLang cannot derive them from the rest.
+    options: SamplingOptions
+    responses: list[ResponseRequest]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """One response, as the engine returns it."""
+    """One response, as the engine returns it. The defaults describe one that was aborted before its first token."""
 
-    prompt_length: int  # As the engine counts it.
-    token_ids: list[int]
-    log_probs: list[float]
-    experts: np.ndarray | None  # [prompt tokens + response tokens - 1, layers, experts per token]
+    id: int
+    input_length: int = 0  # The prompt's and the tail's tokens, as the engine counts them.
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    experts: np.ndarray | None = None  # [input tokens + new tokens - 1, layers, experts per token]
+    aborted: bool = True
 
 
 class Server(Protocol):
@@ -132,7 +144,17 @@ class Server(Protocol):
     def finish_loading(self, adapter: str | None) -> None:
         """Loads the PEFT folder `adapter` if there is one, and clears all caches that the old weights filled."""
 
-    def generate(
-        self, requests: list[GenerateRequest], options: SamplingOptions, pixels: IpcBucket
-    ) -> list[list[Completion]]:
-        """Returns each request's completions. `pixels` has the pixels of every image, as uint8."""
+    def begin_generating(self, normalization: Normalization | None, seed: int | None) -> None:
+        """Prepares an idle engine for calls of `submit`.
+
+        All images will have `normalization`, so the device can apply it; if it is None, they may differ. With `seed`,
+        the responses draw from one stream that it seeds.
+        """
+
+    def submit(self, group: GenerateRequest) -> None: ...
+
+    def step(self) -> list[Completion]:
+        """Returns the responses that have ended, once the engine has made progress. The engine must not be idle."""
+
+    def abort(self, ids: list[int]) -> list[Completion]:
+        """Ends these responses, none of which has been returned yet, and returns each."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.managers import mm_schedule
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.runtime_context import get_parallel
 
@@ -21,14 +22,24 @@ from workers.rollout.servers.loading import load_bucket
 
 
 def run_scheduler(*arguments: Any, **keywords: Any) -> None:
-    """Runs SGLang's scheduler with a heartbeat, progress reports, and `run_call` as a further method."""
+    """Runs SGLang's scheduler with a heartbeat, progress reports, and `run_call` as a further method.
+
+    A request stops only at its own stop tokens, where SGLang would add the model's.
+    """
     run_batch = Scheduler.run_batch
 
     def run_batch_with_progress(*arguments: Any, **keywords: Any) -> Any:
         progress.tick()
         return run_batch(*arguments, **keywords)
 
+    check_stop = Req._check_token_based_finish
+
+    def check_own_stop_tokens(request: Any, new_tokens: list[int]) -> bool:
+        stop_tokens = request.sampling_params.stop_token_ids or ()
+        return any(token in stop_tokens for token in new_tokens) and check_stop(request, new_tokens)
+
     start_child_heartbeat("scheduler")
+    Req._check_token_based_finish = check_own_stop_tokens
     Scheduler.run_batch = run_batch_with_progress
     setattr(Scheduler, run_call.__name__, run_call)
     run_scheduler_process(*arguments, **keywords)

@@ -22,22 +22,19 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from workers.liveness import progress
 from workers.models.engine_inputs import ImageInputs
 from workers.pixels import Normalization
-from workers.rollout.servers.images import ImagePixels
+from workers.rollout.servers.images import image_pixels
 from workers.rollout.servers.ipc_bucket import IpcBucket
 from workers.rollout.servers.loading import load_bucket
-from workers.rollout.servers.messages import (
-    Completion,
-    GenerateRequest,
-    ReplicaRank,
-    SamplingOptions,
-    ServerConfig,
-)
+from workers.rollout.servers.messages import Completion, GenerateRequest, ReplicaRank, ServerConfig
 from workers.rollout.servers.options import with_user_options
+from workers.rollout.servers.vllm_experts import ExpertLoader
 
+_PASSES_PER_STEP = 4  # The most forward passes between two calls from the rank.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM logs this for each frozen layer, which is rightly not sent again.
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
@@ -72,6 +69,8 @@ class Server:
         self._loading = contextlib.ExitStack()
         self._normalization: Normalization | None = None
         self._normalize_bytes_on_device()
+        self._shares_one_stream = False
+        self._experts = ExpertLoader(self.model)
 
     def sleep(self) -> None:
         self.engine.sleep(level=self.config.sleep_level)
@@ -94,7 +93,8 @@ class Server:
 
     def load(self, buckets: list[IpcBucket]) -> None:
         with set_current_vllm_config(self.engine.vllm_config):
-            load_bucket(self.model, buckets[self.replica_rank.index], self.device, self.config.quirks)
+            bucket = buckets[self.replica_rank.index]
+            load_bucket(self.model, bucket, self.device, self.config.quirks, self._experts.load)
 
     def finish_loading(self, adapter: str | None) -> None:
         with set_current_vllm_config(self.engine.vllm_config), self.device:
@@ -109,42 +109,63 @@ class Server:
             torch.get_device_module(self.device).empty_cache()
         self._loading.close()
 
-    def generate(
-        self, requests: list[GenerateRequest], options: SamplingOptions, pixels: IpcBucket
-    ) -> list[list[Completion]]:
+    def begin_generating(self, normalization: Normalization | None, seed: int | None) -> None:
         # A captured CUDA graph of the tower does not pass through `embed_multimodal`.
         has_graph = getattr(self.engine.vllm_config.compilation_config, "cudagraph_mm_encoder", False)
-        images = ImagePixels(requests, pixels, self.engine.model_config.dtype, on_device=not has_graph)
-        self._normalization = images.device_normalization
-        if options.shares_one_stream:
-            torch.manual_seed(requests[0].seeds[0])
-            np.random.seed(requests[0].seeds[0] % 2**32)  # vLLM's newer model runner draws from this one.
-        for number, request in enumerate(requests):
-            prompt = _prompt(request, images)
+        self._normalization = None if has_graph else normalization
+        self._shares_one_stream = seed is not None
+        if seed is not None:
+            torch.manual_seed(seed)
+            np.random.seed(seed % 2**32)  # vLLM's newer model runner draws from this one.
+
+    def submit(self, group: GenerateRequest) -> None:
+        pixels = image_pixels(group, self.engine.model_config.dtype, as_bytes=bool(self._normalization))
+        prompt, options = _prompt(group, pixels), group.options
+        for response in group.responses:
+            parameters = SamplingParams(
+                temperature=options.temperature,
+                top_k=max(options.top_k, 0),
+                top_p=options.top_p,
+                repetition_penalty=options.repetition_penalty,
+                seed=None if self._shares_one_stream else response.seed,
+                max_tokens=response.max_tokens,
+                ignore_eos=True,
+                stop_token_ids=response.stop_tokens,
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            continued = prompt | {"prompt_token_ids": group.token_ids + response.tail}
+            self.engine.add_request(str(response.id), continued, parameters, lora_request=self.lora)
+        progress.tick()
+
+    def step(self) -> list[Completion]:
+        completions: list[Completion] = []
+        for _ in range(_PASSES_PER_STEP):
+            completions += [_completion(output) for output in self.engine.step() if output.finished]
             progress.tick()
-            for sample, seed in enumerate(request.seeds):
-                parameters = SamplingParams(
-                    temperature=options.temperature,
-                    top_k=max(options.top_k, 0),
-                    top_p=options.top_p,
-                    repetition_penalty=options.repetition_penalty,
-                    seed=None if options.shares_one_stream else seed,
-                    max_tokens=request.max_tokens,
-                    ignore_eos=True,
-                    stop_token_ids=options.stop_tokens,
-                    logprobs=0,
-                    detokenize=False,
-                    output_kind=RequestOutputKind.FINAL_ONLY,
-                )
-                self.engine.add_request(f"{number}.{sample}", prompt, parameters, lora_request=self.lora)
-        completions: dict[str, Completion] = {}
-        while self.engine.has_unfinished_requests():
-            completions |= {output.request_id: _completion(output) for output in self.engine.step() if output.finished}
-            progress.tick()
-        return [
-            [completions[f"{number}.{sample}"] for sample in range(len(request.seeds))]
-            for number, request in enumerate(requests)
+            if completions:
+                break
+        self._drop_ended_requests()
+        return completions
+
+    def abort(self, ids: list[int]) -> list[Completion]:
+        # `abort_request` discards what a request has, so that is read first.
+        names = set(map(str, ids))
+        states = self.engine.output_processor.request_states.values()
+        outputs = [
+            state.make_request_output([], None, FinishReason.ABORT, None)
+            for state in states
+            if state.external_req_id in names
         ]
+        self.engine.abort_request(list(map(str, ids)))
+        self._drop_ended_requests()
+        return list(map(_completion, outputs))
+
+    def _drop_ended_requests(self) -> None:
+        """Makes an idle engine free the last requests' pixels, which it would keep until its next step."""
+        if not self.engine.has_unfinished_requests():
+            self.engine.step()
 
     def _replace_adapter(self, folder: str) -> None:
         """Loads the adapter under a new id, and removes the previous one."""
@@ -169,17 +190,17 @@ class Server:
         self.model.embed_multimodal = embed_bytes
 
 
-def _prompt(request: GenerateRequest, images: ImagePixels) -> Any:
-    """Builds what vLLM's own processor would return for a request, so that nothing is resized or expanded again."""
-    if not request.images:
-        return tokens_input(request.token_ids)
+def _prompt(group: GenerateRequest, pixels: list[Tensor]) -> Any:
+    """Builds what vLLM's own processor would return for a prompt, so that nothing is resized or expanded again."""
+    if not group.images:
+        return tokens_input(group.token_ids)
     items, hashes, placeholders = defaultdict(list), defaultdict(list), defaultdict(list)
-    for image in request.images:
+    for image, its_pixels in zip(group.images, pixels, strict=True):
         modality = image.inputs.modality
-        items[modality].append(_multimodal_item(image.inputs, images.pixels(image)))
+        items[modality].append(_multimodal_item(image.inputs, its_pixels))
         hashes[modality].append(f"{image.key}{image.inputs.metadata}")
         placeholders[modality].append(PlaceholderRange(image.start, image.length))
-    return mm_input(request.token_ids, MultiModalKwargsItems(dict(items)), dict(hashes), dict(placeholders))
+    return mm_input(group.token_ids, MultiModalKwargsItems(dict(items)), dict(hashes), dict(placeholders))
 
 
 def _multimodal_item(inputs: ImageInputs, pixels: Tensor) -> Any:
@@ -244,7 +265,10 @@ def _completion(output: Any) -> Completion:
     (completion,) = output.outputs
     tokens = list(completion.token_ids)
     log_probs = [candidates[token].logprob for token, candidates in zip(tokens, completion.logprobs, strict=True)]
-    return Completion(len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts)
+    is_aborted = completion.finish_reason == "abort"
+    return Completion(
+        int(output.request_id), len(output.prompt_token_ids), tokens, log_probs, completion.routed_experts, is_aborted
+    )
 
 
 def _lift_memory_limit(worker: Any, until: contextlib.ExitStack) -> None:

@@ -30,13 +30,13 @@ BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
 @pytest.fixture
 def calls(monkeypatch):
     """Each call to an engine's process, with the names of the tensors in it."""
-    seen, call = [], EngineProcess.call
+    seen, send = [], EngineProcess.send
 
     def watched(process, method, *arguments):
         seen.append((method, list(arguments[0][0].shapes) if method == "load" else []))
-        return call(process, method, *arguments)
+        return send(process, method, *arguments)
 
-    monkeypatch.setattr(EngineProcess, "call", watched)
+    monkeypatch.setattr(EngineProcess, "send", watched)
     return seen
 
 
@@ -56,7 +56,8 @@ def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(t
     run = train({**changes, "data.val_ratio": 0.25, "data.train_batch_size": 3, "trainer.test_freq": 1})
     assert max(record.get("rollout_corr/k3_kl", 0) for record in run.metrics) < 1e-6
     sync = "begin_loading load finish_loading"
-    cycle = f"sleep wake_weights {sync} wake_cache generate" if level else f"{sync} generate"
+    generate = "begin_generating submit step"
+    cycle = f"sleep wake_weights {sync} wake_cache {generate}" if level else f"{sync} {generate}"
     assert stages(calls).startswith(" ".join(["start", *[cycle] * 3]))
     sent = [name for _, names in calls for name in names]
     for name in run.weights():
@@ -163,14 +164,14 @@ def test_an_engine_that_dies_ends_the_run(train, monkeypatch, capsys, engine):
     call, children = EngineProcess.call, []
 
     def killing(process, method, *arguments):
-        if method == "generate":
+        if method == "step":
             children.extend(psutil.Process(process.pid).children(recursive=True))
             os.kill(process.pid, signal.SIGKILL)
         return call(process, method, *arguments)
 
     monkeypatch.setattr(EngineProcess, "call", killing)
     train({"rollout": engine}, status=1)
-    assert "ended in generate, with status -9" in capsys.readouterr().err
+    assert "ended in step, with status -9" in capsys.readouterr().err
     assert_all_ended([{"pid": child.pid} for child in children])
 
 

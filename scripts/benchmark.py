@@ -23,6 +23,7 @@ STUDIES = {
     "driver": "measure the driver's time and memory per token, with stub ranks",
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",
     "sharding": "measure memory per rank on 1 and 4 ranks",
+    "weight_sync": "measure the CPU time of a weight sync to vLLM, with 48 layers of 128 tiny experts",
     "checksums": "time a save with and without checksums",
     "graders": "compare the built-in graders with verl's and ms-swift's",
     "plan": "compare the plan's memory estimate with four runs",
@@ -60,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--data", type=int, nargs="+", metavar="ROWS", help="time the data check instead")
     studies = parser.add_argument_group("studies that run instead of the comparison")
     for name, description in STUDIES.items():
-        studies.add_argument(f"--{name}", action="store_true", help=description)
+        studies.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=description)
     return parser
 
 

@@ -12,6 +12,16 @@ def note(**facts):
             print(json.dumps(facts, default=str), file=stream)
 
 
+def counting(name, function):
+    """Returns the function, which now logs each call."""
+
+    def counted(*arguments, **keywords):
+        note(**{name: 1})
+        return function(*arguments, **keywords)
+
+    return counted
+
+
 def count_work():
     """Logs how many image patches and tokens each forward pass embeds."""
 

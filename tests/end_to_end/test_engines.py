@@ -10,8 +10,9 @@ from tests.support.engines import case
 from tests.support.megatron_runs import layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
 from tests.support.processes import assert_all_ended, staying_on_loopback, workers_of
-from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command
+from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command, read_lines
 from tests.support.samples import RECORDS, noise, record, write_adapter, write_records
+from workers.models.tiny import Shape
 
 TWO, TP = {RANKS: 2}, {f"{ROLLOUT}.tensor_model_parallel_size": 2}
 APART = {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.n_gpus_per_node": 2}
@@ -46,7 +47,7 @@ CASES.append(
 
 @pytest.mark.parametrize(("engine", "family", "parts", "changes"), CASES)
 def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(
-    one_step, checkpoint, tmp_path, engine, family, parts, changes
+    one_step, checkpoint, tmp_path, monkeypatch, engine, family, parts, changes
 ):
     """The rate is high, and every step sees the same images."""
     adapter = parts and write_adapter(tmp_path / "adapter", checkpoint(family), parts)
@@ -54,12 +55,16 @@ def test_three_steps_equal_the_oracle_on_loopback_and_leave_no_process(
     settings |= {f"{MODEL}.lora_adapter_path": adapter, "trainer.total_training_steps": 3, "trainer.save_freq": 1}
     settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
     settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 0.5}
+    monkeypatch.setenv("LOOKONCE_TEST_WITNESS", str(witness := tmp_path / "witness"))
     with staying_on_loopback(tmp_path) as strace:
         result = command(*as_arguments(settings), prefix=strace, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
     run = Run(tmp_path / "run")
     assert [step["rollout_corr/k3_kl"] < 1e-6 for step in run.metrics] == [True] * 3
     assert_run_equals_oracle(with_gradients(run), Oracle(checkpoint(family), RECORDS, adapter=adapter))
+    if (engine, family) == ("vllm", "tiny_qwen3vl_moe") and witness.exists():  # Only the CPU shims count.
+        # Each rank loads a layer's experts in one call, which vLLM first tries on the meta device.
+        assert sum("expert_loads" in note for note in read_lines(witness)) == 2 * 2 * Shape.layers * len(run.metrics)
 
     workers = workers_of(run.folder)
     engines, actors = ({own["pid"] for own in workers if own["role"] == role} for role in ("rollout", "actor"))

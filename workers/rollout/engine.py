@@ -16,7 +16,9 @@ from workers.specs.model import ModelSpec
 Shapes = dict[str, tuple[int, ...]]
 
 # An `advance` call lasts this many steps, so that the driver has time to queue the next and gets few calls a second.
-STEPS_PER_CALL = 16
+STEPS_PER_CALL = 4
+# While the driver has more groups, a call ends sooner if this fraction of the requests has, so that they are replaced.
+REFILL_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,8 @@ class Engine(ABC):
     def advance(self, groups: list[GroupRequest], more_to_come: bool) -> list[RequestResult]:
         """Submits groups, generates for a while, and returns the requests that have ended. The driver calls this.
 
-        If the driver has `more_to_come`, the call ends after `STEPS_PER_CALL` steps, or once half of the requests have
-        ended. Otherwise it goes on after so many steps until a group is complete. It counts steps and not seconds,
-        so that all ranks of a replica return together.
+        The call lasts `STEPS_PER_CALL` steps. Unless the driver has `more_to_come`, it then goes on until a group is
+        complete. It counts steps and not seconds, so that all ranks of a replica return together.
         """
         if self._is_advancing:  # The driver queues a call ahead, and the other ranks are still in the failed one.
             raise RuntimeError("The engine's previous call failed.")
@@ -134,7 +135,7 @@ class Engine(ABC):
         if groups:
             self.submit(groups)
         results: list[RequestResult] = []
-        steps, has_complete_group = 0, False
+        steps, has_complete_group, refill_at = 0, False, REFILL_FRACTION * len(self._group_of)
         while self._group_of:
             for result in self.step():
                 results.append(result)
@@ -144,7 +145,7 @@ class Engine(ABC):
             steps += 1
             if steps >= STEPS_PER_CALL and (more_to_come or has_complete_group):
                 break
-            if more_to_come and len(results) >= len(self._group_of):
+            if more_to_come and len(results) >= refill_at:
                 break
         self._is_advancing = False
         return results

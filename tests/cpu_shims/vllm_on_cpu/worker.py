@@ -8,9 +8,11 @@ import vllm_on_cpu.kernels  # noqa: F401  # Before a module can import one by na
 import witness
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 witness.count_work()
+RoutedExperts._load_w2 = witness.counting("expert_loads", RoutedExperts._load_w2)
 CPUUnquantizedExperts.output_alignment = 1  # Our kernel needs no padding.
 # GPU kernels keep experts in layouts of their own, which a weight update must not bypass. So does ours.
 unquantized_fused_moe_method.convert_to_unquantized_kernel_format = lambda *_, w13_weight, w2_weight, **__: (

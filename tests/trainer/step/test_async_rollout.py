@@ -1,6 +1,7 @@
 """`separate_async`: step k trains on responses from the weights that step k - 1 started with."""
 
 import copy
+import itertools
 import shutil
 
 import pytest
@@ -85,9 +86,7 @@ def test_responses_are_one_step_old(train, checkpoint, calls, changes, settings)
     assert_run_equals_oracle(run, oracle, plain_sampling=False)
     assert min(oracle.gaps_to_present[1:]) > 100 * BOUND
     assert [record["training/staleness"] for record in run.metrics] == [0, 1, 1]
-    order = [
-        event for at, event in enumerate(calls) if calls[at - 1] != event
-    ]  # A critic updates just before the actor.
+    order = [event for event, _ in itertools.groupby(calls)]  # A critic updates just before the actor.
     assert [order[at - 1] for at, event in enumerate(order) if event == "update"] == ["submit", "submit", "wait"]
 
 

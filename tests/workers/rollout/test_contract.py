@@ -31,7 +31,7 @@ CASES = [
 pytestmark = pytest.mark.parametrize(("engine", "family"), CASES, scope="module")
 
 CAP_IN_TOKENS = 12
-LONG = 120  # Tokens of a response that outlasts the short ones by several steps.
+LONG = 250  # Tokens of a response that outlasts the short ones by several steps.
 KEYS = {
     "gpu_memory_utilization": 0.3,
     "max_num_seqs": 20,

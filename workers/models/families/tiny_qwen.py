@@ -40,6 +40,8 @@ class Shape:
     vision_blocks: int = 3
     vision_head_dim: int = 32
     deepstack_blocks: tuple[int, ...] = (0, 1)
+    experts: int = 4
+    expert_width: int = 48
     vocabulary: int = 320
     max_image_tokens: int = 64
     # This is large, since with weights near zero, wrong positions and swapped images barely change the output.
@@ -100,7 +102,8 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
     vision.update(deepstack_visual_indexes=list(shape.deepstack_blocks), num_position_embeddings=64)
     if name == "tiny_qwen3vl":
         return transformers.Qwen3VLConfig(**common, tie_word_embeddings=True)
-    text.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48, norm_topk_prob=True)
+    text.update(num_experts=shape.experts, num_experts_per_tok=2, norm_topk_prob=True)
+    text.update(moe_intermediate_size=shape.expert_width)
     return transformers.Qwen3VLMoeConfig(**common)
 
 

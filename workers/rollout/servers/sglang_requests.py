@@ -13,7 +13,7 @@ import torch
 from workers.rollout.servers.images import image_pixels
 from workers.rollout.servers.messages import Completion, GenerateRequest, ResponseRequest, ServerConfig
 
-_POLL_EVERY_S = 0.01
+_STEP_S, _ABORT_POLL_S = 0.05, 0.01
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Requests:
         manager, ended = self.engine.tokenizer_manager, []
         last_word = manager.last_receive_tstamp
         while not ended and manager.last_receive_tstamp == last_word:
-            await asyncio.sleep(_POLL_EVERY_S)
+            await asyncio.wait([task for _, task in self._tasks.values()], timeout=_STEP_S)
             ended = [number for number, (_, task) in self._tasks.items() if task.done()]
         return [self._tasks.pop(number)[1].result() for number in ended]
 
@@ -81,7 +81,7 @@ class Requests:
                 # An abort that overtook its request would be lost, and SGLang sends only one.
                 if (state := manager.rid_to_state.get(response.name)) and state.dispatched:
                     manager.abort_request(response.name)
-            await asyncio.sleep(_POLL_EVERY_S)
+            await asyncio.sleep(_ABORT_POLL_S)
         return [task.result() for _, task in aborted]
 
     def _completion(self, response: _Response, meta_info: dict[str, Any]) -> Completion:

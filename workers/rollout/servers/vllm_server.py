@@ -34,7 +34,7 @@ from workers.rollout.servers.messages import Completion, GenerateRequest, Replic
 from workers.rollout.servers.options import with_user_options
 from workers.rollout.servers.vllm_experts import ExpertLoader
 
-_PASSES_PER_STEP = 4  # The most forward passes between two calls from the rank.
+_PASSES_PER_STEP = 8  # The forward passes between two calls from the rank.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM logs this for each frozen layer, which is rightly not sent again.
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
@@ -144,7 +144,7 @@ class Server:
         for _ in range(_PASSES_PER_STEP):
             completions += [_completion(output) for output in self.engine.step() if output.finished]
             progress.tick()
-            if completions:
+            if not self.engine.has_unfinished_requests():
                 break
         self._drop_ended_requests()
         return completions

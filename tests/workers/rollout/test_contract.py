@@ -76,7 +76,8 @@ def oracle(rig, family, side, records, checkpoint):
     made = Oracle(checkpoint(family), records)
     made.processor.image_processor.size["longest_edge"] = CAP_IN_TOKENS * side**2
     rig.set_weights(made.weights())
-    return made
+    yield made
+    rig.engine.abort(range(1000))  # What a failed test left would fail the others.
 
 
 def request(number, max_tokens, seed=None, stops=(), tail=()):

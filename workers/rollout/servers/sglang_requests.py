@@ -32,13 +32,14 @@ class Requests:
         self.engine, self.config = engine, config
         self._names = (f"{number}." for number in itertools.count())
         self._tasks: dict[int, tuple[_Response, asyncio.Task[Completion]]] = {}
+        self._last_turn: asyncio.Task[None] | None = None  # It ends when the latest group's responses may start.
 
     def submit(self, group: GenerateRequest, as_bytes: bool, adapter: str | None) -> None:
         images, loop = _processed_images(group, as_bytes), self.engine.loop
 
-        async def generate(response: _Response, after: asyncio.Task[Completion] | None = None) -> Completion:
-            if after:
-                await after
+        async def generate(response: _Response, turn: asyncio.Task[None] | None = None) -> Completion:
+            if turn:
+                await turn
             if response.is_aborted:
                 return Completion(response.request.id)
             output = await self.engine.async_generate(
@@ -51,14 +52,18 @@ class Requests:
             )
             return self._completion(response, output["meta_info"])
 
-        prefill = None
-        if len(group.responses) > 1 and self.config.enable_prefix_caching:
-            # Requests that start together would each compute the prompt.
-            prompt_only = ResponseRequest(id=-1, seed=0, max_tokens=0, stop_tokens=[], tail=[])
-            prefill = loop.create_task(generate(_Response(prompt_only, next(self._names))))
+        async def wait_for_turn(previous: asyncio.Task[None] | None) -> None:
+            if len(group.responses) > 1 and self.config.enable_prefix_caching:
+                # Requests that start together would each compute the prompt.
+                prompt_only = ResponseRequest(id=-1, seed=0, max_tokens=0, stop_tokens=[], tail=[])
+                await generate(_Response(prompt_only, next(self._names)))
+            if previous:
+                await previous
+
+        self._last_turn = loop.create_task(wait_for_turn(self._last_turn))
         for request in group.responses:
             response = _Response(request, next(self._names))
-            self._tasks[request.id] = (response, loop.create_task(generate(response, prefill)))
+            self._tasks[request.id] = (response, loop.create_task(generate(response, self._last_turn)))
 
     async def step(self) -> list[Completion]:
         """Waits for word from the schedulers, which report on each response every few tokens.

@@ -155,7 +155,7 @@ def test_an_aborted_request_returns_what_it_has_and_can_be_continued(rig, oracle
     """Request 10 goes on, though its id starts with an aborted one's. Those from 100 on are too many to have begun."""
     prompt, queued = rig.prompts[0], range(100, 100 + 3 * KEYS["max_num_seqs"])
     rig.submit(group(prompt, request(0, 3), request(1, LONG, seed=5), request(10, LONG, seed=5)))
-    rig.submit(*(group(rig.prompts[1], request(number, LONG)) for number in queued))
+    rig.submit(*(group(rig.prompts[1], request(number, LONG), request(number + 1, LONG)) for number in queued[::2]))
     rig.results(until={0})
     aborted = {result.id: result for result in rig.engine.abort([0, 1, *queued])}
     assert aborted.keys() == {1, *queued}
@@ -166,8 +166,10 @@ def test_an_aborted_request_returns_what_it_has_and_can_be_continued(rig, oracle
     assert_equals_oracle(oracle, prompt, aborted[1])
 
     rig.submit(group(prompt, request(1, 4, seed=5, tail=tail)))
-    results = rig.results(until={1, 10})
-    assert results.keys() == {1, 10} and len(results[10].response) == LONG and not results[10].aborted
+    results = rig.results(until={1})
+    assert results.keys() == {1}
+    results |= rig.results(until={10})
+    assert len(results[10].response) == LONG and not results[10].aborted
     assert_equals_oracle(oracle, prompt, results[1], tail)
     if engine == "native":  # The others go on with new random numbers.
         assert [*tail, *results[1].response.token_ids] == results[10].response.token_ids[: len(tail) + 4].tolist()

@@ -22,6 +22,7 @@ class _Response:
 
     request: ResponseRequest
     name: str  # SGLang's id for it. An abort hits every id that starts with this, so it ends in a full stop.
+    has_started: bool = False
     is_aborted: bool = False
 
 
@@ -39,9 +40,8 @@ class Requests:
 
         async def generate(response: _Response, turn: asyncio.Task[None] | None = None) -> Completion:
             if turn:
-                await turn
-            if response.is_aborted:
-                return Completion(response.request.id)
+                await asyncio.shield(turn)  # Aborting this response must not cancel its group's turn.
+            response.has_started = True
             output = await self.engine.async_generate(
                 **_inputs(group, images, response.request.tail),
                 sampling_params=_sampling_params(group, response.request),
@@ -75,19 +75,28 @@ class Requests:
         while not ended and manager.last_receive_tstamp == last_word:
             await asyncio.wait([task for _, task in self._tasks.values()], timeout=_STEP_S)
             ended = [number for number, (_, task) in self._tasks.items() if task.done()]
-        return [self._tasks.pop(number)[1].result() for number in ended]
+        return await self._take(ended)
 
     async def abort(self, ids: list[int]) -> list[Completion]:
-        manager, aborted = self.engine.tokenizer_manager, [self._tasks.pop(number) for number in ids]
-        for response, _ in aborted:
+        manager, aborted = self.engine.tokenizer_manager, [self._tasks[number] for number in ids]
+        for response, task in aborted:
             response.is_aborted = True
+            if not response.has_started:
+                task.cancel()
         while unfinished := [response for response, task in aborted if not task.done()]:
             for response in unfinished:
                 # An abort that overtook its request would be lost, and SGLang sends only one.
                 if (state := manager.rid_to_state.get(response.name)) and state.dispatched:
                     manager.abort_request(response.name)
             await asyncio.sleep(_ABORT_POLL_S)
-        return [task.result() for _, task in aborted]
+        return await self._take(ids)
+
+    async def _take(self, ids: list[int]) -> list[Completion]:
+        """Removes responses that have ended, and returns them."""
+        tasks = {number: self._tasks.pop(number)[1] for number in ids}
+        if not self._tasks and self._last_turn:
+            await self._last_turn  # An aborted group's prompt may be under way, and the engine may sleep next.
+        return [Completion(number) if task.cancelled() else task.result() for number, task in tasks.items()]
 
     def _completion(self, response: _Response, meta_info: dict[str, Any]) -> Completion:
         is_aborted = meta_info["finish_reason"]["type"] == "abort"

@@ -18,6 +18,7 @@ from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.losses import LossInput, TokenLosses, clipped_value_loss, find_policy_loss, reinforce
 from trainer.algorithms.padding import Ragged, pad
 from workers.batch import TokenLogProbs, TokenValues
+from workers.upload import upload
 
 
 @dataclass(frozen=True)
@@ -116,4 +117,4 @@ class ValueObjective(PerResponseObjective):
 
 def _padded(arrays: Ragged | None, like: Tensor) -> Tensor:
     assert arrays is not None
-    return pad(arrays).to(like.device)
+    return upload(pad(arrays), like.device.type)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class FeatureCache:
-    """An LRU cache in host memory that never evicts an entry which the current step has used.
+    """An LRU cache that never evicts an entry which the current step has used.
 
     Each pass of a step reads its images in the same order, so plain LRU would miss on every image as soon as the step
     outgrew the cache.
@@ -29,7 +29,7 @@ class FeatureCache:
         return key in self._entries
 
     def fetch(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Returns the cached features, or calls `compute`, which must return them in host memory."""
+        """Returns the cached features, or calls `compute`. They stay on the device that computed them."""
         if key not in self._entries:
             features = compute()
             if not self._make_room(_size(features)):

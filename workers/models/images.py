@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from workers.models.families import Family
 from workers.models.feature_cache import FeatureCache
 from workers.models.loading.builder import ModelBuilder
 from workers.models.packing import DecoderInput
+from workers.upload import upload_concatenated
 
 
 def cached_parts(model: Any, family: Family) -> list[str]:
@@ -58,7 +58,7 @@ class ImageEmbedder:
         if not self.cached_parts:
             return self.family.align(self.model, self._run_tower(images))
         per_image = self._frozen_features(images)
-        features = [torch.cat(tensors).to(self.device.kind) for tensors in zip(*per_image, strict=True)]
+        features = [torch.cat(tensors) for tensors in zip(*per_image, strict=True)]
         return features if "aligner" in self.cached_parts else self.family.align(self.model, features)
 
     def _frozen_features(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
@@ -77,12 +77,12 @@ class ImageEmbedder:
 
     @torch.no_grad()
     def _compute_frozen(self, images: Sequence[VisionInput]) -> list[list[Tensor]]:
-        """Computes each image's features, in separate host tensors so that the cache can free them one by one."""
+        """Computes each image's features, in separate tensors so that the cache can free them one by one."""
         features = self._run_tower(images)
         if "aligner" in self.cached_parts:
             features = self.family.align(self.model, features)
         tokens = [self.family.tokens_in(image.grid) for image in images]
-        slices = (tensor.cpu().split([len(tensor) * count // sum(tokens) for count in tokens]) for tensor in features)
+        slices = (tensor.split([len(tensor) * count // sum(tokens) for count in tokens]) for tensor in features)
         return [[tensor.clone() for tensor in image_features] for image_features in zip(*slices, strict=True)]
 
     def _run_tower(self, images: Sequence[VisionInput]) -> list[Tensor]:
@@ -90,6 +90,6 @@ class ImageEmbedder:
             self.family.set_tower_attention(self.model, FLASH_IMPLEMENTATION)
         normalized = []
         for normalization, same_normalization in itertools.groupby(images, lambda image: image.normalization):
-            pixels = torch.from_numpy(np.concatenate([image.pixels.get() for image in same_normalization]))
-            normalized.append(normalization.apply(pixels.to(self.device.kind), self.device.compute_dtype))
+            pixels = upload_concatenated([image.pixels.get() for image in same_normalization], self.device.kind)
+            normalized.append(normalization.apply(pixels, self.device.compute_dtype))
         return self.family.run_tower(self.model, torch.cat(normalized), [image.grid for image in images])

@@ -66,5 +66,7 @@ class PackedModel(nn.Module):
         deepstack: list[Tensor] = []
         if inputs.images:
             image_embeddings, *deepstack = self.images(inputs)
-            embeddings = embeddings.index_put((inputs.image_mask,), image_embeddings)
-        return self.family.run_decoder(self.model, embeddings, inputs.positions, inputs.image_mask, deepstack, layout)
+            embeddings = embeddings.index_copy(0, inputs.image_indices, image_embeddings)
+        return self.family.run_decoder(
+            self.model, embeddings, inputs.positions, inputs.image_indices, deepstack, layout
+        )

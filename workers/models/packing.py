@@ -1,6 +1,7 @@
 """Packs groups into one sequence without padding, as `[prompt, response 1, ..., response n]` for each."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from workers.models.attention.flash import FlashLayout
 from workers.models.attention.packed import AttentionLayout, PackedLayout
 from workers.models.families import Family
 from workers.models.routing import FREE
+from workers.upload import upload
 
 
 @dataclass(frozen=True)
@@ -22,22 +24,25 @@ class DecoderInput:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [axes, tokens]
-    image_mask: Tensor  # [tokens] bool
+    image_indices: Tensor  # [image tokens]: where they are among the tokens. It is not read if there are no images.
     images: tuple[VisionInput, ...]  # In the order in which they appear.
-    # The range of the images' tokens that `image_mask` covers. It is set if the sequence is a shard.
+    # The range of the images' tokens that `image_indices` covers. It is set if the sequence is a shard.
     image_tokens: range | None = None
     experts: Tensor | None = None  # uint8 [tokens, layers, experts per token], for routing replay
     first_token: int = 0  # Where this shard starts in the whole sequence.
 
     def shard(self, start: int, length: int, family: Family) -> "DecoderInput":
-        """Returns `length` tokens from `start`, padded past the end. An image on a boundary is in both shards."""
+        """Returns `length` tokens from `start`, padded past the end. An image on a boundary is in both shards.
+
+        Call it on the host, since it reads the tensors.
+        """
 
         def cut(per_token: Tensor, padding: int = 0) -> Tensor:
             part = per_token[..., start : start + length]
             return pad(part, (0, length - part.shape[-1]), value=padding)
 
         before = self.image_tokens.start if self.image_tokens else 0
-        first, last = (before + int(self.image_mask[:bound].sum()) for bound in (start, start + length))
+        first, last = (before + int((self.image_indices < bound).sum()) for bound in (start, start + length))
         images, skipped, seen = [], 0, 0
         for image in self.images:
             size = family.tokens_in(image.grid)
@@ -49,7 +54,7 @@ class DecoderInput:
         return DecoderInput(
             token_ids=cut(self.token_ids),
             positions=cut(self.positions),
-            image_mask=cut(self.image_mask),
+            image_indices=self.image_indices[first - before : last - before] - start,
             images=tuple(images),
             image_tokens=range(first - skipped, last - skipped),
             experts=None if self.experts is None else cut(self.experts.movedim(0, -1), FREE).movedim(-1, 0),
@@ -65,11 +70,13 @@ class PackedBatch:
     layout: AttentionLayout
     labels: Tensor  # [response tokens]
     predictors: Tensor  # [response tokens]: the index of the token whose hidden state predicts each label
-    in_response: Tensor  # [responses, longest] bool
+    padded_shape: tuple[int, int]  # The number of responses, and the longest one's length.
+    padded_indices: Tensor  # [response tokens]: each label's index in a flattened tensor of that shape
 
     def by_response(self, per_label: Tensor) -> Tensor:
         """Reshapes [response tokens] to [responses, longest], with zeros past each response's end."""
-        return per_label.new_zeros(self.in_response.shape).masked_scatter(self.in_response, per_label)
+        zeros = per_label.new_zeros(math.prod(self.padded_shape))
+        return zeros.index_copy(0, self.padded_indices, per_label).view(self.padded_shape)
 
 
 def packed_length(group: Group) -> int:
@@ -90,7 +97,7 @@ def packed_spans(groups: Sequence[Group]) -> list[tuple[range, list[range]]]:
 
 
 def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBatch:
-    """Packs groups on a device. Each response's positions continue from its prompt's."""
+    """Packs groups, and uploads them at once. Each response's positions continue from its prompt's."""
     token_ids, positions, image_mask = [], [], []
     experts: list[Tensor] = []
     labels: list[Tensor] = [torch.zeros(0, dtype=torch.long)]  # A prefill has no response.
@@ -117,17 +124,20 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
 
     group_lengths = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
     lengths = [len(response) for group in groups for response in group.responses]
+    longest = max(lengths, default=0)
     inputs = DecoderInput(
-        token_ids=torch.cat(token_ids).to(device),
-        positions=torch.cat(positions, dim=1).to(device),
-        image_mask=torch.cat(image_mask).to(device),
+        token_ids=torch.cat(token_ids),
+        positions=torch.cat(positions, dim=1),
+        image_indices=torch.cat(image_mask).nonzero()[:, 0],
         images=tuple(image for group in groups for image in group.prompt.images),
-        experts=torch.cat(experts).to(device) if experts else None,
+        experts=torch.cat(experts) if experts else None,
     )
-    return PackedBatch(
+    packed = PackedBatch(
         inputs=inputs,
-        layout=FlashLayout.of(group_lengths, device) if flash else PackedLayout.of(group_lengths, device),
-        labels=torch.cat(labels).to(device),
-        predictors=torch.cat(predictors).to(device),
-        in_response=(torch.arange(max(lengths, default=0)) < torch.tensor(lengths)[:, None]).to(device),
+        layout=FlashLayout.of(group_lengths, "cpu") if flash else PackedLayout.of(group_lengths, "cpu"),
+        labels=torch.cat(labels),
+        predictors=torch.cat(predictors),
+        padded_shape=(len(lengths), longest),
+        padded_indices=(torch.arange(longest) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0],
     )
+    return upload(packed, device)

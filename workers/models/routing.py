@@ -39,7 +39,9 @@ class Routing:
 
     def report(self, first_token: int) -> Routes:
         """Returns the recorded experts, in host memory."""
-        return Routes(first_token, {layer: experts.cpu() for layer, experts in self.chosen.items()})
+        stacked = torch.stack(list(self.chosen.values())).cpu() if self.chosen else ()
+        # They are cloned, because a view would be pickled with all of the memory behind it.
+        return Routes(first_token, dict(zip(self.chosen, map(Tensor.clone, stacked), strict=True)))
 
     def stacked(self, layers: int) -> Tensor:
         """Returns the recorded experts as [tokens, layers, experts per token], with FREE for dense layers."""

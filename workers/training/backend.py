@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.batch import Output
+from workers.device import Device
 from workers.liveness import progress
 from workers.models.families.base import Grid
 from workers.models.routing import Routes
@@ -34,13 +35,33 @@ class RankUpdate:
     cache_misses: list[Grid]  # The images that a frozen vision tower had to compute, for the FLOP count.
 
 
+class Outputs:
+    """Keeps the outputs of a pass on the device, so that the host need not wait for any before the pass ends."""
+
+    def __init__(self) -> None:
+        self.padded: list[Tensor] = []  # Each is [the output's fields, responses, longest].
+        self.lengths: list[list[int]] = []
+
+    def add(self, batch: MicroBatch, output: Output) -> None:
+        if batch.groups:
+            self.padded.append(torch.stack([field.detach() for field in output]))
+            self.lengths.append(batch.response_lengths)
+
+    def download(self, device: Device) -> list[np.ndarray]:
+        """Returns [the output's fields, the tokens of all responses] for each micro-batch that has responses."""
+        return [
+            np.concatenate([padded.numpy()[:, index, :length] for index, length in enumerate(lengths)], axis=1)
+            for padded, lengths in zip(device.to_host(self.padded), self.lengths, strict=True)
+        ]
+
+
 class LossAccumulator:
-    """Evaluates each micro-batch's objective, and collects the outputs and metrics for the driver."""
+    """Evaluates each micro-batch's objective, and collects the outputs and metrics without waiting for the device."""
 
     def __init__(self, scale: float) -> None:
         self.scale = scale
-        self.outputs: list[np.ndarray] = []
-        self.metrics = {"loss": 0.0}
+        self.outputs = Outputs()
+        self.terms: list[tuple[str, Tensor]] = []  # Each micro-batch's term of each metric.
 
     def add(self, batch: MicroBatch, output: Output) -> Tensor:
         """Returns the micro-batch's scaled loss, to call `backward` on."""
@@ -50,10 +71,16 @@ class LossAccumulator:
             assert batch.objective
             term, metrics = batch.objective(output)
             loss = loss + term
-            for name, value in {**metrics, "loss": term}.items():
-                self.metrics[name] = self.metrics.get(name, 0.0) + value.item()
-            self.outputs.append(without_padding(output, batch))
+            self.terms += [(name, value.detach()) for name, value in {**metrics, "loss": term}.items()]
+            self.outputs.add(batch, output)
         return loss * self.scale
+
+    def download_metrics(self, device: Device) -> dict[str, float]:
+        """Returns each metric's sum over the micro-batches."""
+        sums = {"loss": 0.0}
+        for (name, _), term in zip(self.terms, device.to_host(term for _, term in self.terms), strict=True):
+            sums[name] = sums.get(name, 0.0) + term.item()
+        return sums
 
 
 class TrainingBackend(ABC, Generic[Output]):
@@ -65,7 +92,7 @@ class TrainingBackend(ABC, Generic[Output]):
 
     @abstractmethod
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
-        """Runs the model without gradient, and returns `without_padding` of each micro-batch that has responses.
+        """Runs the model without gradient, and returns its outputs as `Outputs.download` does.
 
         If `routes` is given, the experts that this rank's tokens went to are appended to it, for every micro-batch.
         """
@@ -80,7 +107,8 @@ class TrainingBackend(ABC, Generic[Output]):
             losses = LossAccumulator(self.loss_scale.value)
             grad_norm = self._backward(batches, losses)
             progress.tick()
-            has_finite_loss = all(self.rank.all_gather(math.isfinite(losses.metrics["loss"])))
+            outputs, metrics = losses.outputs.download(self.spec.device), losses.download_metrics(self.spec.device)
+            has_finite_loss = all(self.rank.all_gather(math.isfinite(metrics["loss"])))
             applied = has_finite_loss and math.isfinite(grad_norm)
             self._finish_update(lr if applied else None)
             self.spec.device.synchronize()  # Otherwise the next phase's timer would include this one's kernels.
@@ -89,7 +117,7 @@ class TrainingBackend(ABC, Generic[Output]):
             # After an overflow in fp16 the pass is repeated at a lower loss scale, so the update is not lost.
             if applied or not has_finite_loss or not self.loss_scale.lower():
                 misses = self.rank.features.missed_grids(group for batch in batches for group in batch.groups)
-                return RankUpdate(losses.outputs, losses.metrics, grad_norm, applied, misses)
+                return RankUpdate(outputs, metrics, grad_norm, applied, misses)
 
     @abstractmethod
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
@@ -113,9 +141,3 @@ class TrainingBackend(ABC, Generic[Output]):
     @abstractmethod
     def _finish_update(self, lr: float | None) -> None:
         """Steps the optimizer, unless `lr` is None, and frees the gradient."""
-
-
-def without_padding(output: Output, batch: MicroBatch) -> np.ndarray:
-    """Copies a micro-batch's output to the host, as [the output's fields, the tokens of all its responses]."""
-    padded = torch.stack(tuple(output)).detach().cpu().numpy()
-    return np.concatenate([padded[:, index, :length] for index, length in enumerate(batch.response_lengths)], axis=1)

@@ -93,7 +93,7 @@ def test_each_family_on_the_group_path_with_a_bias(train, checkpoint, tmp_path, 
     changes = {f"{MODEL}.path": checkpoint(family), f"{RM}.micro_batch_size_per_gpu": 2}
     lines = train(enabled(folder) | changes).rollouts()
     assert_scores(lines, grouped_scores(folder, RECORDS, lines, closing))
-    assert max(len(packed.in_response) for packed in passes) == 2
+    assert max(packed.padded_shape[0] for packed in passes) == 2
 
 
 def test_a_text_model_is_given_its_own_template_under_the_older_keys(train, llama, passes, caplog, tmp_path):

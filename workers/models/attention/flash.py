@@ -2,6 +2,9 @@
 
 In the first call, each prompt and each response attends to itself. In the second, all responses of a group attend to
 their prompt, as one sequence of queries. The two results are merged by their log-sum-exps.
+
+The second call's queries are one slice of the packed sequence, so that nothing of their size is gathered. The slice
+includes the prompts that lie between responses. Those attend to one arbitrary key, and get a weight of zero.
 """
 
 import functools
@@ -15,7 +18,8 @@ from torch import Tensor
 
 from workers import fast_paths
 from workers.device import Device
-from workers.models.attention.packed import GroupLengths, PackedLayout
+from workers.models.attention.packed import GroupLengths, PackedLayout, join_lone_responses
+from workers.upload import upload
 
 # The limit on the relative error in norm. Rounding in bf16 gives under 0.01, and a wrong mask or weight far more.
 MAX_MISMATCH = 0.03
@@ -34,11 +38,10 @@ class Sequences:
     is_causal: bool
 
     @classmethod
-    def of(cls, queries: list[int], keys: list[int], is_causal: bool, device: str) -> Self:
+    def of(cls, queries: list[int], keys: list[int], is_causal: bool) -> Self:
         """Builds the bounds from the sequences' lengths."""
         query_bounds, key_bounds = (
-            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-            for lengths in (queries, keys)
+            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32) for lengths in (queries, keys)
         )
         return cls(query_bounds, key_bounds, max(queries), max(keys), is_causal)
 
@@ -51,34 +54,54 @@ class Sequences:
 
 
 @dataclass(frozen=True)
+class PromptCall:
+    """The kernel call in which responses attend to their prompts."""
+
+    sequences: Sequences
+    queries: slice  # From the first token of a response to the last.
+    is_skipped: Tensor  # [queries] bool: the tokens between one group's responses and the next group's
+    keys: Tensor  # [keys]: their indices in the packed sequence, all different
+
+    @classmethod
+    def of(cls, groups: Sequence[GroupLengths]) -> Self | None:
+        """Returns the call, or None if no response feeds a token."""
+        spans: list[tuple[range, range, bool]] = []  # The queries, their keys, and whether they are skipped.
+        start = 0
+        for prompt, responses in groups:
+            first, end = start + prompt, start + prompt + sum(responses)
+            if end > first:
+                if spans:
+                    last = spans[-1][0].stop
+                    spans.append((range(last, first), range(last - 1, last), True))
+                spans.append((range(first, end), range(start, first), False))
+            start = end
+        if not spans:
+            return None
+        queries, keys, is_skipped = zip(*spans, strict=True)
+        lengths = list(map(len, queries))
+        return cls(
+            Sequences.of(lengths, list(map(len, keys)), is_causal=False),
+            slice(queries[0].start, queries[-1].stop),
+            torch.tensor(is_skipped).repeat_interleave(torch.tensor(lengths)),
+            torch.cat([torch.arange(span.start, span.stop) for span in keys]),
+        )
+
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys)
+
+
+@dataclass(frozen=True)
 class FlashLayout:
     """An `AttentionLayout` that computes shared-prefix attention with flash attention."""
 
     within: Sequences  # Each prompt and each response attends to itself.
-    across: Sequences | None  # Responses attend to their prompts. It is None if no response feeds a token.
-    response_tokens: Tensor  # [response tokens]: their indices in the packed sequence
-    prompt_tokens: Tensor  # The indices of the prompt tokens that `across` reads.
+    across: PromptCall | None = None
 
     @classmethod
     def of(cls, groups: Sequence[GroupLengths], device: str) -> Self:
-        sequences = [length for prompt, responses in groups for length in (prompt, *responses) if length]
-        prompt_indices, response_indices, start = [], [], 0
-        for prompt, responses in groups:
-            end = start + prompt + sum(responses)
-            if any(responses):
-                prompt_indices.append(torch.arange(start, start + prompt))
-                response_indices.append(torch.arange(start + prompt, end))
-            start = end
-        within = Sequences.of(sequences, sequences, True, device)
-        if not prompt_indices:
-            return cls.unshared(within)
-        across = Sequences.of(list(map(len, response_indices)), list(map(len, prompt_indices)), False, device)
-        return cls(within, across, torch.cat(response_indices).to(device), torch.cat(prompt_indices).to(device))
-
-    @classmethod
-    def unshared(cls, sequences: Sequences) -> Self:
-        """Returns a layout in which each sequence attends only to itself."""
-        return cls(sequences, None, *torch.empty(2, 0, dtype=torch.long, device=sequences.query_bounds.device))
+        groups = join_lone_responses(groups)
+        lengths = [length for prompt, responses in groups for length in (prompt, *responses) if length]
+        return upload(cls(Sequences.of(lengths, lengths, is_causal=True), PromptCall.of(groups)), device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, scale)
@@ -97,19 +120,12 @@ class _Attention(torch.autograd.Function):
         kernel = functools.partial(torch.ops.aten._flash_attention_forward, return_debug_mask=False, scale=scale)
         # The output is [tokens, heads, dim], and the log-sum-exp is fp32 [heads, tokens].
         output, lse, *ctx.dropout_state, _ = kernel(query, key, value, *layout.within.arguments)
-        if layout.across:
-            response_tokens, prompt_tokens = layout.response_tokens, layout.prompt_tokens
-            prompt_output, prompt_lse, *_ = kernel(
-                query[response_tokens], key[prompt_tokens], value[prompt_tokens], *layout.across.arguments
-            )
-            merged = torch.logaddexp(lse[:, response_tokens], prompt_lse)
-            prompt_weight = (prompt_lse - merged).exp().T[:, :, None]
-            output.index_copy_(
-                0,
-                response_tokens,
-                output[response_tokens].float().lerp_(prompt_output.float(), prompt_weight).to(output.dtype),
-            )
-            lse.index_copy_(1, response_tokens, merged)
+        if across := layout.across:
+            prompt_output, prompt_lse, *_ = kernel(*across.inputs(query, key, value), *across.sequences.arguments)
+            own_lse, prompt_lse = lse[:, across.queries], prompt_lse.masked_fill_(across.is_skipped, -torch.inf)
+            prompt_weight = (prompt_lse - own_lse).sigmoid_().to(output.dtype)
+            output[across.queries].lerp_(prompt_output, prompt_weight.T[:, :, None])
+            torch.logaddexp(own_lse, prompt_lse, out=own_lse)
         ctx.save_for_backward(query, key, value, output, lse)
         ctx.layout, ctx.scale = layout, scale
         return output
@@ -124,21 +140,16 @@ class _Attention(torch.autograd.Function):
             return backward(*tensors, *sequences.arguments, *ctx.dropout_state, scale=ctx.scale)
 
         gradients = kernel(layout.within, gradient, query, key, value, output, lse)
-        if layout.across:
-            response_tokens, prompt_tokens = layout.response_tokens, layout.prompt_tokens
-            inputs = (
-                gradient[response_tokens],
-                query[response_tokens],
-                key[prompt_tokens],
-                value[prompt_tokens],
-                output[response_tokens],
-                lse[:, response_tokens],
-            )
-            partial_gradients = kernel(layout.across, *inputs)
-            for total, indices, partial in zip(
-                gradients, (response_tokens, prompt_tokens, prompt_tokens), partial_gradients, strict=True
-            ):
-                total.index_copy_(0, indices, total[indices] + partial)  # `index_add_` is slow and atomic in 16 bits.
+        if across := layout.across:
+            span = across.queries
+            # Under an infinite log-sum-exp, every probability is zero, and so is every gradient.
+            span_lse = lse[:, span].masked_fill(across.is_skipped, torch.inf)
+            inputs = gradient[span], *across.inputs(query, key, value), output[span], span_lse
+            query_gradient, *partial_gradients = kernel(across.sequences, *inputs)
+            gradients[0][span].add_(query_gradient)
+            # `index_add_` is slow and atomic in 16 bits.
+            for total, partial in zip(gradients[1:], partial_gradients, strict=True):
+                total.index_copy_(0, across.keys, partial.add_(total.index_select(0, across.keys)))
         return *gradients, None, None
 
 

@@ -10,12 +10,20 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from workers.models.attention.arguments import check_arguments
+from workers.upload import upload
 
 IMPLEMENTATION = "lookonce"
 # The number of response queries per kernel call. It limits the size of the only attention mask that is built.
 QUERY_BLOCK = 256
 
 GroupLengths = tuple[int, Sequence[int]]  # A prompt's length, and how many tokens each response feeds to the model.
+
+
+def join_lone_responses(groups: Sequence[GroupLengths]) -> list[GroupLengths]:
+    """Makes a group's only response a part of its prompt, since one causal call then covers both."""
+    return [
+        (prompt + sum(responses), ()) if len(responses) == 1 else (prompt, responses) for prompt, responses in groups
+    ]
 
 
 class AttentionLayout(Protocol):
@@ -57,13 +65,13 @@ class Segment:
     unpadded: Tensor  # [response tokens]: their indices in the flattened `padded`
 
     @classmethod
-    def of(cls, prompt_length: int, response_lengths: Sequence[int], device: str) -> "Segment":
+    def of(cls, prompt_length: int, response_lengths: Sequence[int]) -> "Segment":
         lengths = torch.tensor(response_lengths, dtype=torch.long)
         steps = torch.arange(max(response_lengths, default=0))
         real = steps < lengths[:, None]
         # Padding points at token 0. It follows a response's real tokens, so causality hides it from them.
         padded = ((lengths.cumsum(0) - lengths)[:, None] + steps) * real
-        return cls(prompt_length, padded.to(device), real.flatten().nonzero()[:, 0].to(device))
+        return cls(prompt_length, padded, real.flatten().nonzero()[:, 0])
 
     def pad(self, states: Tensor) -> Tensor:
         """Gathers [response tokens, heads, dim] into [responses, heads, longest, dim]."""
@@ -81,12 +89,7 @@ class PackedLayout:
 
     @classmethod
     def of(cls, groups: Sequence[GroupLengths], device: str) -> "PackedLayout":
-        # A lone response simply continues its prompt, which takes one causal call and no mask.
-        joined = (
-            (prompt + sum(responses), ()) if len(responses) == 1 else (prompt, responses)
-            for prompt, responses in groups
-        )
-        return cls(tuple(Segment.of(prompt, responses, device) for prompt, responses in joined))
+        return upload(cls(tuple(Segment.of(*group) for group in join_lone_responses(groups))), device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         sizes = [size for segment in self.segments for size in (segment.prompt_length, len(segment.unpadded))]

@@ -61,10 +61,9 @@ class UlyssesLayout:
 class SequenceShard(PackedBatch):
     """One rank's shard of a packed batch.
 
-    `labels` and `predictors` cover this rank's tokens only. `in_response` covers the whole batch.
+    `labels`, `predictors` and `padded_indices` cover this rank's tokens only. `padded_shape` is the whole batch's.
     """
 
-    is_local: Tensor  # [response tokens of the whole batch] bool
     ranks: dist.ProcessGroup
 
     def by_response(self, per_label: Tensor) -> Tensor:
@@ -72,14 +71,13 @@ class SequenceShard(PackedBatch):
 
         All ranks then compute the same loss, and each backpropagates through its own tokens only.
         """
-        local = per_label.new_zeros(self.is_local.shape).masked_scatter(self.is_local, per_label)
-        summed = local.detach().clone()
+        summed = super().by_response(per_label.detach())
         dist.all_reduce(summed, group=self.ranks)
-        return super().by_response(torch.where(self.is_local, local, summed))
+        return summed.flatten().index_copy(0, self.padded_indices, per_label).view(self.padded_shape)
 
 
 def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, multiple: int = 1) -> SequenceShard:
-    """Returns this rank's shard of a packed batch, padded to a length that `multiple` divides.
+    """Returns this rank's shard of a packed batch on the host, padded to a length that `multiple` divides.
 
     A label goes to the rank of the token that predicts it, so no label has to be shifted across ranks.
     """
@@ -92,7 +90,7 @@ def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, m
         layout=UlyssesLayout(packed.layout, tokens, ranks),
         labels=packed.labels[is_local],
         predictors=packed.predictors[is_local] - start,
-        in_response=packed.in_response,
-        is_local=is_local,
+        padded_shape=packed.padded_shape,
+        padded_indices=packed.padded_indices[is_local],
         ranks=ranks,
     )

@@ -39,7 +39,7 @@ def _attend(
     if bounds is None:
         bounds = torch.arange(0, (tiles + 1) * patches, patches, dtype=torch.int32, device=query.device)
     longest = max_length_q or patches
-    layout = FlashLayout.unshared(Sequences(bounds, bounds, longest, longest, is_causal=False))
+    layout = FlashLayout(Sequences(bounds, bounds, longest, longest, is_causal=False))
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
     return layout.attend(0, query, key, value, scaling).unflatten(0, (tiles, patches)), None
 

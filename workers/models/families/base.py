@@ -257,7 +257,7 @@ class Family(ABC):
         model: Any,
         embeddings: Tensor,  # [tokens, hidden]
         positions: Tensor,  # [axes, tokens]
-        image_mask: Tensor,  # [tokens] bool
+        image_indices: Tensor,  # [image tokens]
         deepstack: list[Tensor],  # each [image tokens, hidden]
         layout: AttentionLayout,
     ) -> Tensor:
@@ -281,7 +281,7 @@ class Family(ABC):
         return config
 
 
-def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout, **extra: Any) -> Tensor:
+def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout) -> Tensor:
     """Runs a Transformers decoder on one packed sequence. The layout owns any KV cache, so Transformers keeps none."""
-    output = decoder(inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout, **extra)
+    output = decoder(inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout)
     return output.last_hidden_state[0]

@@ -16,6 +16,7 @@ from workers.batch import Prompt, VisionInput
 from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
 from workers.models.families.base import Family, Grid, Piece
 from workers.models.families.dims import VisionDims
+from workers.upload import upload
 
 
 class JoinPatches(nn.Module):
@@ -182,10 +183,11 @@ class QwenFamily(Family):
             replacements["patch_embed"] = _with_children(tower.patch_embed, proj=PatchProduct(tower.patch_embed.proj))
         tower, grid_thw = _with_children(tower, **replacements), torch.tensor(grids)
         indices = self.tower_indices(tower, grid_thw)
-        for name, value in indices.items():
-            # Without flash attention, each block reads the bounds on the host.
-            if isinstance(value, Tensor) and (is_flash_attention_requested(tower.config) or "seqlens" not in name):
-                indices[name] = value.to(pixels.device, non_blocking=True)
+        # Without flash attention, each block reads the bounds on the host.
+        has_flash = is_flash_attention_requested(tower.config)
+        indices |= upload(
+            {name: indices[name] for name in indices if has_flash or "seqlens" not in name}, pixels.device.type
+        )
         return tower(pixels, grid_thw=grid_thw, **indices)
 
     def engine_quirks(self, engine: str) -> EngineQuirks:

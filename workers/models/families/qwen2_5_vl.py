@@ -56,7 +56,7 @@ class Qwen25VL(QwenFamily):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_mask: Tensor,
+        image_indices: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:

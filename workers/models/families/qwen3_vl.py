@@ -12,7 +12,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 
 from workers.models.attention.packed import AttentionLayout
 from workers.models.engine_inputs import EngineQuirks
-from workers.models.families.base import Grid, Piece, decode_row
+from workers.models.families.base import Grid, Piece
 from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily
 
@@ -68,18 +68,18 @@ class Qwen3VL(QwenFamily):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_mask: Tensor,
+        image_indices: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:
-        return decode_row(
-            model.model.language_model,
-            embeddings,
-            positions[:, None],
-            layout,
-            visual_pos_masks=image_mask[None],
-            deepstack_visual_embeds=deepstack,
-        )
+        """Runs the layers in a loop of its own, since Transformers' adds DeepStack by a mask, which stalls the host."""
+        decoder, hidden = model.model.language_model, embeddings[None]
+        tables = decoder.rotary_emb(hidden, positions[:, None])
+        for index, layer in enumerate(decoder.layers):
+            hidden = layer(hidden, position_embeddings=tables, layout=layout)
+            if index < len(deepstack):
+                hidden = hidden.index_add(1, image_indices, deepstack[index][None])
+        return decoder.norm(hidden)[0]
 
     def engine_quirks(self, engine: str) -> EngineQuirks:
         # Both engines expect the experts in their published layout, [experts, in, out].

@@ -102,7 +102,7 @@ class SmolVLM(Family):
         model: Any,
         embeddings: Tensor,
         positions: Tensor,
-        image_mask: Tensor,
+        image_indices: Tensor,
         deepstack: list[Tensor],
         layout: AttentionLayout,
     ) -> Tensor:

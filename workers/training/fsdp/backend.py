@@ -19,7 +19,7 @@ from workers.models.routing import RoutedLayout, Routes, Routing
 from workers.rank import RankContext
 from workers.specs.model import ModelSpec
 from workers.training import dcp
-from workers.training.backend import LossAccumulator, TrainingBackend, without_padding
+from workers.training.backend import LossAccumulator, Outputs, TrainingBackend
 from workers.training.balance import MicroBatch
 from workers.training.fsdp.accumulation import accumulating
 from workers.training.fsdp.local_batch import local_batch
@@ -57,9 +57,11 @@ class FSDPBackend(TrainingBackend[Output]):
 
     @torch.no_grad()
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
+        outputs = Outputs()
         with self._computing():
-            outputs = [self._forward(batch, routes) for batch in batches]
-        return [without_padding(output, batch) for output, batch in zip(outputs, batches, strict=True) if batch.groups]
+            for batch in batches:
+                outputs.add(batch, self._forward(batch, routes))
+        return outputs.download(self.spec.device)
 
     @torch.no_grad()
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ from workers.models.packing import pack
 from workers.models.routing import Routes, Routing
 from workers.rank import RankContext
 from workers.specs.model import ModelSpec
-from workers.training.backend import LossAccumulator, TrainingBackend, without_padding
+from workers.training.backend import LossAccumulator, Outputs, TrainingBackend
 from workers.training.balance import MicroBatch, dummy_group
 from workers.training.loss_scale import LossScale
 from workers.training.megatron import settings
@@ -30,6 +30,7 @@ from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Optimizer
 from workers.training.megatron.stage import Stage
 from workers.training.megatron.weights import Weights
+from workers.upload import upload
 
 
 class MegatronBackend(TrainingBackend[Output]):
@@ -64,14 +65,14 @@ class MegatronBackend(TrainingBackend[Output]):
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
         self._acquire_device()
         self.stage.eval()
-        outputs = []
+        outputs = Outputs()
 
         def keep(batch: MicroBatch, output: Output) -> Tensor:
-            outputs.extend([without_padding(output, batch)] if batch.groups else [])
+            outputs.add(batch, output)
             return output[0].new_zeros(())
 
         self._run_schedule(batches, keep, routes)
-        return outputs
+        return outputs.download(self.spec.device)
 
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
         return self.weights.gather(names)
@@ -137,13 +138,13 @@ class MegatronBackend(TrainingBackend[Output]):
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
             progress.tick()
             batch = next(remaining)
-            packed = pack(batch.groups or [dummy_group(family)], self.spec.device.kind, flash)
+            packed = pack(batch.groups or [dummy_group(family)], "cpu", flash)
             packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
-            local = stage.local_inputs(packed.inputs)
+            packed, local = upload((packed, stage.local_inputs(packed.inputs)), self.spec.device.kind)
             routing = Routing(local.experts) if local.experts is not None or routes is not None else None
             # A bucket's overlapped sum starts when the last micro-batch has given each of its weights a gradient.
             starts_sums = stage.training and self.wrapped.ddp_config.overlap_grad_reduce and batch is batches[-1]
-            output = stage(packed, routing, uses_every_weight=starts_sums)
+            output = stage(packed, local, routing, uses_every_weight=starts_sums)
             if routing and routes is not None:
                 routes.append(routing.report(local.first_token))
             # The 0 is the token count that Megatron would divide by. The objective has divided already.

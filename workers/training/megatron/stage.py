@@ -105,15 +105,16 @@ class Stage(nn.Module):
         (self._received,) = received
 
     def forward(
-        self, packed: PackedBatch, routing: Routing | None, uses_every_weight: bool
+        self, packed: PackedBatch, local: DecoderInput, routing: Routing | None, uses_every_weight: bool
     ) -> Tensor | TokenLogProbs | TokenValues:
-        """Returns hidden states or, on the last stage, log-probs or values. `routing` covers this rank's tokens.
+        """Returns hidden states or, on the last stage, log-probs or values.
 
-        With `uses_every_weight`, the tower gets a gradient even if this rank has no image.
+        `local` and `routing` cover the tokens that this rank has under Megatron's sequence parallelism. With
+        `uses_every_weight`, the tower gets a gradient even if this rank has no image.
         """
         hidden, self._received, deepstack_features = self._received, None, []
         if self.pre_process:
-            hidden, *deepstack_features = self._embed(packed.inputs, uses_every_weight)
+            hidden, *deepstack_features = self._embed(packed.inputs, local, uses_every_weight)
         assert hidden is not None
         cos, sin = self.rotary(hidden, packed.inputs.positions[:, None])
         info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1))
@@ -131,12 +132,12 @@ class Stage(nn.Module):
         length = len(inputs.token_ids) // self.tensor_ranks.size()
         return inputs.shard(self.tensor_ranks.rank() * length, length, self.family)
 
-    def _embed(self, inputs: DecoderInput, uses_every_weight: bool) -> list[Tensor]:
+    def _embed(self, inputs: DecoderInput, local: DecoderInput, uses_every_weight: bool) -> list[Tensor]:
         """Returns the embeddings and then the DeepStack features, each [local tokens, 1, hidden].
 
         A rank runs the tower only on the images among its own tokens.
         """
-        local, hidden = self.local_inputs(inputs), self.embedding(inputs.token_ids[None])
+        hidden = self.embedding(inputs.token_ids[None])
         hidden = hidden if self.config.sequence_parallel else hidden.transpose(0, 1)
         if self.padding_id is not None:  # As in PyTorch's embedding, this token's lookup gives no gradient.
             hidden = torch.where((local.token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
@@ -146,9 +147,9 @@ class Stage(nn.Module):
         if local.images:
             embeddings, *deepstack = (features[:, None] for features in self.images(local))
             deepstack_features = [
-                torch.zeros_like(hidden).index_put((local.image_mask,), features) for features in deepstack
+                torch.zeros_like(hidden).index_copy(0, local.image_indices, features) for features in deepstack
             ]
-            hidden = hidden.index_put((local.image_mask,), embeddings)
+            hidden = hidden.index_copy(0, local.image_indices, embeddings)
         # Every rank must go back through the layers' collectives, even one with nothing to train before them.
         return [hidden if hidden.requires_grad else hidden.detach().requires_grad_(self.training), *deepstack_features]
 

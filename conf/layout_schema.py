@@ -59,7 +59,10 @@ class FSDPConfig(Section):
     model_dtype: str = setting("fp32", "The dtype in which trainable weights are stored.", choices=_FP32_OR_BF16)
     mixed_precision: MixedPrecisionConfig = section(MixedPrecisionConfig)
     full_determinism: bool = setting(False, FULL_DETERMINISM)
-    use_torch_compile: bool = setting(False, "No effect: nothing in the trainer is compiled.")
+    use_torch_compile: bool = setting(
+        True,
+        "On a GPU, compile rotations, activations and log-probs, under Megatron too. `full_determinism` turns it off.",
+    )
     entropy_checkpointing: bool = setting(True, ALWAYS_CHUNKED)
     entropy_from_logits_with_chunking: bool = setting(True, ALWAYS_CHUNKED)
 

@@ -119,10 +119,10 @@ class ModelConfig(LoraConfig):
         by_plan=True,
     )
     logits_chunk_size: int = setting(
-        512, "Number of response tokens whose logits are held in memory at once.", at_least=1
+        1024, "Number of response tokens whose logits are held in memory at once.", at_least=1
     )
     feature_cache_gb: float = setting(
-        4.0, "GiB of host memory per process for caching a frozen vision tower's features.", at_least=0
+        4.0, "The most GiB on each device for caching a frozen vision tower's features.", at_least=0
     )
     use_remove_padding: bool = setting(True, "No effect: sequences are always packed without padding.")
     use_fused_kernels: bool = setting(True, ALWAYS_CHUNKED)

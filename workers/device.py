@@ -113,11 +113,17 @@ class Device:
 
     kind: str
     compute_dtype: torch.dtype
+    allows_compile: bool = True
 
     @classmethod
-    def of_kind(cls, kind: str, dtype: str | None) -> "Device":
+    def of_kind(cls, kind: str, dtype: str | None, allows_compile: bool = True) -> "Device":
         """Returns the device of this kind. `dtype` defaults to fp32 on a CPU, and to bf16 elsewhere."""
-        return cls(kind, dtype_named(dtype or ("fp32" if kind == "cpu" else "bf16")))
+        return cls(kind, dtype_named(dtype or ("fp32" if kind == "cpu" else "bf16")), allows_compile)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether rotations, activations and log-probs go through `torch.compile`."""
+        return self.kind == "cuda" and self.allows_compile
 
     @property
     def has_flash(self) -> bool:

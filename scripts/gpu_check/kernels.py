@@ -1,7 +1,8 @@
-"""Stages that measure the device's peak rates, and check flash attention and CUDA graphs against the plain paths."""
+"""Stages that measure the device's peak rates, and check and time each fast path beside the plain one."""
 
 from collections.abc import Iterator
 from statistics import mean, median
+from unittest import mock
 
 import torch
 
@@ -10,12 +11,14 @@ from scripts.benchmarks.stock import Work, timed
 from scripts.gpu_check.machine import Machine, expect, timing_graph_captures
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.tiny_job import DENSE, LOG_PROB_BOUND, MOE, engine_error, tiny_job
+from tests.support.compiled_cases import compiled_cases
 from tests.support.engines import running
 from tests.support.oracle import Oracle
 from tests.support.runs import ROLLOUT
 from tests.support.samples import RECORDS
 from workers.device import Device
-from workers.models.attention.flash import check_against_sdpa
+from workers.models.attention.flash import FlashLayout, check_against_sdpa
+from workers.models.attention.packed import PackedLayout
 from workers.rollout.native.paged_attention import check_against_portable
 
 # These are the query heads, key heads and head width of SmolVLM-256M's decoder and tower.
@@ -57,6 +60,33 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
         check_against_sdpa(*shape, device.compute_dtype, device.kind)
         check_against_portable(*shape, device)
         yield {"head_shapes": count}
+
+
+def attention_speed(machine: Machine, _: str) -> Iterator[Figures]:
+    """Times a layer's attention, forward and backward, on two groups: with flash attention, and with SDPA."""
+    device, (prompt, response) = machine.device, machine.pick((384, 459), (6, 3))
+    if not device.has_flash:
+        raise Skip("Flash attention needs an Ampere GPU or a later one.")
+    shapes = ((2 * (prompt + 8 * response), heads, 128) for heads in (16, 8, 8))
+    query, key, value = (
+        torch.randn(shape, device=device.kind, dtype=device.compute_dtype, requires_grad=True) for shape in shapes
+    )
+
+    def milliseconds(layout: FlashLayout | PackedLayout) -> float:
+        return 1000 * _seconds(lambda: layout.attend(0, query, key, value, 0.1).backward(query.detach()), device)
+
+    groups = [(prompt, [response] * 8)] * 2
+    yield {"flash_ms": milliseconds(FlashLayout.of(groups, device.kind))}
+    yield {"sdpa_ms": milliseconds(PackedLayout.of(groups, device.kind))}
+
+
+def compiled(machine: Machine, _: str) -> Iterator[Figures]:
+    """Compiles each function, which also checks it, and times a forward and a backward pass with and without that."""
+    device, (tokens, vocabulary, calls) = machine.device, machine.pick((8192, 151936, 10), (16, 64, 1))
+    for name, work in compiled_cases(tokens, device.kind, device.compute_dtype, vocabulary).items():
+        yield {f"{name}_first_use_s": timed(work, device), f"{name}_ms": 1000 * _seconds(work, device, calls)}
+        with mock.patch("workers.models.compiled.is_on_gpu", return_value=False):
+            yield {f"{name}_plain_ms": 1000 * _seconds(work, device, calls)}
 
 
 def graphs(machine: Machine, name: str) -> Iterator[Figures]:

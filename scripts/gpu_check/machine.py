@@ -17,7 +17,7 @@ import torch
 from scripts.gpu_check.bundle import commit
 from scripts.gpu_check.runner import Figures, Skip
 from scripts.gpu_check.stages import PRELOADED
-from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu, wide_products_on_cpu
+from tests.support.gpu_stand_ins import compiled_on_cpu, flash_on_cpu, graphs_on_cpu, wide_products_on_cpu
 from workers.device import Device, GraphCapturer, Tensors, count_devices, device_memory, gpu_problem
 
 T = TypeVar("T")
@@ -63,10 +63,11 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def use_cpu_shims() -> None:
-    """Makes the CPU take the GPU's paths for attention, logits and CUDA graphs, for the rest of this process."""
+    """Makes the CPU take the GPU's paths for attention, layers, logits and CUDA graphs, for the rest of this process."""
     _CPU_SHIMS.enter_context(flash_on_cpu())
     _CPU_SHIMS.enter_context(mock.patch.object(Device, "has_flash", True))
     _CPU_SHIMS.enter_context(wide_products_on_cpu())
+    _CPU_SHIMS.enter_context(compiled_on_cpu())
     _CPU_SHIMS.enter_context(mock.patch("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True))
     _CPU_SHIMS.enter_context(graphs_on_cpu())
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import mean
+from unittest import mock
 
 import torch
 
@@ -17,6 +18,7 @@ from scripts.gpu_check.runner import Figures
 from scripts.gpu_check.training import GRAD_NORM_BOUND
 from trainer.metrics.throughput import known_peak
 from workers.batch import GenerationOutput, Prompt
+from workers.device import Device
 from workers.rollout.engine import SamplingParams
 from workers.rollout.native.engine import NativeEngine
 
@@ -75,6 +77,16 @@ def update_with_defaults(machine: Machine, _: str) -> Iterator[Figures]:
     launches = sum(count for key, count in calls.items() if key.startswith(("cudaLaunchKernel", "cuLaunchKernel")))
     syncs = calls["cudaStreamSynchronize"] + calls["cudaDeviceSynchronize"]
     yield {"one_group_launches": launches, "one_group_syncs": syncs}
+
+
+def update_without_compiling(machine: Machine, _: str) -> Iterator[Figures]:
+    """Times the update of `update_with_defaults` as under `use_torch_compile=false`."""
+    case = uneven_case(machine, LONG_ANSWER, TRAINING_GIB)
+    with (
+        mock.patch.object(Device, "compiles", False),
+        contextlib.closing(LookOnceSide(case, with_defaults=True)) as side,
+    ):
+        yield _time_updates(machine, side)
 
 
 def _time_updates(machine: Machine, side: LookOnceSide) -> Figures:

@@ -31,6 +31,7 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
     return [
         stage("versions", "machine:versions", 240),
         stage("ceilings", "kernels:ceilings", 60),
+        stage("compiled", "kernels:compiled", 240),
         # The slowest of the stages that share the GPU start first.
         *trainings("ranks_ulysses ranks_hybrid ranks_no_sync ranks_offload ranks_apart", 180),
         *trainings("megatron_tp_pp megatron_ep megatron_dp", 180, "megatron"),
@@ -41,9 +42,11 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
         *trainings("tiny_qwen3vl tiny_qwen3vl_moe tiny_qwen25vl tiny_smolvlm frozen_tower", 120),
         *trainings("lora", 120, "peft"),
         *trainings("offload offload_policy resume accumulation one_rank_fsdp", 120),
+        stage("attention", "kernels:attention_speed", 60),
         stage("update_image_heavy", "speed:update_beside_stock", 150),
         stage("update_long_answer", "speed:update_beside_stock", 150),
         stage("update_defaults", "speed:update_with_defaults", 120),
+        stage("update_uncompiled", "speed:update_without_compiling", 120),
         stage("decode", "speed:decode", 150),
         stage("generate", "speed:generate_beside_stock", 120),
         stage("plan_8b", "fake_rank:against_plan", 120),
@@ -58,8 +61,10 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
 
 def _work(function: str, name: str, on_gpu: bool, scratch: Path) -> Iterator[Figures]:
     """Calls a stage's function, in the stage's process, with the machine and the stage's name."""
-    from scripts.gpu_check.machine import Machine, use_cpu_shims
+    from scripts.gpu_check.machine import Machine, expect, use_cpu_shims
+    from workers import fast_paths
 
     if not on_gpu:
         use_cpu_shims()
     yield from pkgutil.resolve_name(f"scripts.gpu_check.{function}")(Machine(on_gpu, scratch), name)
+    expect(not fast_paths.failures(), f"It took the plain path in place of these: {fast_paths.failures()}")

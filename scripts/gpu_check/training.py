@@ -1,6 +1,7 @@
 """Trains a tiny model for two steps in bf16, and compares each with the oracle: plain Transformers in fp32 on CPU."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,6 +123,8 @@ def _train(machine: Machine, variant: Variant, folder: Path, settings: dict[str,
         else:
             run = run_in_process(folder, settings | {"trainer.executor": variant.executor}, [])
     expect(run.status == 0, "The run's arguments were refused. The log says why.")
+    failed = json.loads((folder / "manifest.json").read_text())["failed_fast_paths"]
+    expect(not failed, f"The run took the plain path in place of these: {failed}")
     return run
 
 

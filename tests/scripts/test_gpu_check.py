@@ -66,7 +66,8 @@ def test_without_a_gpu_it_fails_and_runs_nothing_on_the_cpu(tmp_path):
 def test_a_stage_of_each_kind_passes_without_pyarrow_or_ray(tmp_path):
     for package in ("pyarrow", "datasets", "ray"):
         (tmp_path / f"{package}.py").write_text("raise ModuleNotFoundError(name=__name__)")
-    chosen = ["ceilings", "flash", "graphs_dense", "update_image_heavy", "update_defaults", "decode", "plan_30b"]
+    chosen = ["ceilings", "compiled", "flash", "graphs_dense", "attention", "update_image_heavy", "update_defaults"]
+    chosen += ["decode", "plan_30b"]
     process, results = check(tmp_path, "--cpu", "--stages", *chosen, PYTHONPATH=str(tmp_path))
     assert process.returncode == 0, process.stdout
     assert [name for name, result in results.items() if result["status"] == "passed"] == ["versions", *chosen]

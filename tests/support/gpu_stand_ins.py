@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from workers.device import Device
+from workers.models import compiled
 from workers.rollout.native.kv_cache import PAGE_SIZE
 
 aten = torch.ops.aten
+_FOR_GOOD = contextlib.ExitStack()
 
 
 def _runs(query_bounds, key_bounds, longest_query, longest_key, is_causal):
@@ -98,6 +100,22 @@ def wide_products_on_cpu():
         library.impl("mm.dtype", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype), "CPU")
         library.impl("addmm.dtype_out", addmm, "CPU")
         yield
+
+
+@contextlib.contextmanager
+def compiled_on_cpu(compile=None):
+    """The modules and functions that a GPU compiles. They run eagerly, unless `compile` is to compile them."""
+    with (
+        mock.patch.object(Device, "compiles", True),
+        mock.patch.object(compiled, "is_on_gpu", lambda tensor: True),
+        mock.patch.object(compiled, "_compile", functools.cache(compile or (lambda function, **_: function))),
+    ):
+        yield
+
+
+def use_compiled_functions():
+    """A setup hook for ranks, which enters `compiled_on_cpu` for good."""
+    _FOR_GOOD.enter_context(compiled_on_cpu())
 
 
 class TensorCores(TorchDispatchMode):

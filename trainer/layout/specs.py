@@ -60,7 +60,10 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
         return role.megatron.dtype or fsdp.mixed_precision.param_dtype
 
     def spec(model: ModelConfig, role: ActorConfig | RefConfig | CriticConfig, fsdp: FSDPConfig) -> ModelSpec:
-        device = Device.of_kind(config.trainer.device, dtype_of(role, fsdp) or dtype_of(actor, actor.fsdp_config))
+        # Compiled kernels are tuned by timing, so their rounding may differ between runs.
+        compiles = fsdp.use_torch_compile and not (fsdp.full_determinism or role.megatron.full_determinism)
+        dtype = dtype_of(role, fsdp) or dtype_of(actor, actor.fsdp_config)
+        device = Device.of_kind(config.trainer.device, dtype, compiles)
         sequence_size = fsdp.ulysses_sequence_parallel_size or actor.fsdp_config.ulysses_sequence_parallel_size or 1
         megatron = None
         if (role.strategy or actor.strategy) == "megatron":
@@ -128,7 +131,7 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
         if spec.config.uses_lora or not pretrained.family.has_megatron_form:
             what = "LoRA" if spec.config.uses_lora else pretrained.family.name
             yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
-        if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision) != FSDPConfig():
+        if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision, use_torch_compile=True) != FSDPConfig():
             log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
         if spec.megatron.sizes.expert_tensor > 1 and not pretrained.family.decoder.experts:
             log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])

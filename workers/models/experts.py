@@ -1,4 +1,4 @@
-"""Grouped matrix products for MoE experts. An NPU needs its own operator, since `grouped_mm` would loop there."""
+"""Runs MoE experts as grouped matrix products. An NPU needs its own operator, since `grouped_mm` would loop there."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-NPU_IMPLEMENTATION = "lookonce_npu"
+from workers.models.compiled import Compiled
+from workers.models.swiglu import joined_swiglu
+
+NPU_IMPLEMENTATION, COMPILED_IMPLEMENTATION = "lookonce_npu", "lookonce_compiled"
 
 
 def grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor, on_npu: bool) -> Tensor:
@@ -45,14 +48,18 @@ class _NPUProduct(torch.autograd.Function):
         return input_gradient, weight_gradient, None
 
 
-def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, router_weights: Tensor) -> Tensor:
+def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns the order that sorts the flattened choices by expert, and each expert's number of tokens."""
+    choices = chosen.flatten().float()  # An NPU sorts and counts integers on its slow scalar cores.
+    return choices.argsort(stable=True), torch.histc(choices, experts, 0, experts).long()
+
+
+def _run_on_npu(experts: Any, hidden: Tensor, chosen: Tensor, router_weights: Tensor) -> Tensor:
     """Runs a Transformers experts module on an NPU.
 
     `hidden` and the result are [tokens, hidden]. `chosen` and `router_weights` are [tokens, experts per token].
     """
-    choices = chosen.flatten().float()  # An NPU sorts and counts integers on its slow scalar cores.
-    order = choices.argsort(stable=True)
-    counts = torch.histc(choices, experts.num_experts, 0, experts.num_experts).long()
+    order, counts = _sort_by_expert(chosen, experts.num_experts)
     inputs = hidden.index_select(0, order // chosen.shape[1])
     gate, up = grouped_product(inputs, experts.gate_up_proj.mT, counts, on_npu=True).chunk(2, dim=1)
     outputs = grouped_product(experts.act_fn(gate) * up, experts.down_proj.mT, counts, on_npu=True)
@@ -60,4 +67,53 @@ def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, router_weights: T
     return (by_token * router_weights[:, :, None]).sum(dim=1).to(hidden.dtype)
 
 
-ALL_EXPERTS_FUNCTIONS.register(NPU_IMPLEMENTATION, _run_experts)
+def _run_compiled(experts: Any, hidden: Tensor, chosen: Tensor, router_weights: Tensor) -> Tensor:
+    """Runs a Transformers experts module with the arguments of `_run_on_npu`, and with fewer passes over memory.
+
+    The router's weights are applied with the activation, where a row is narrowest.
+    """
+    order, counts = _sort_by_expert(chosen, experts.num_experts)
+    tokens = order // chosen.shape[1]
+    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device)).view_as(chosen)
+    gate_up = grouped_product(_Dispatch.apply(hidden, tokens, rows), experts.gate_up_proj.mT, counts, on_npu=False)
+    gated = joined_swiglu(gate_up, router_weights.flatten().index_select(0, order))
+    return _Combine.apply(grouped_product(gated, experts.down_proj.mT, counts, on_npu=False), tokens, rows)
+
+
+@Compiled
+def _sum_rows(rows: Tensor, *, table: Tensor) -> Tensor:
+    """Returns [tokens, hidden]: the sum of each token's rows of the table. `rows` is [tokens, experts per token]."""
+    return table[rows].sum(dim=1)
+
+
+class _Dispatch(torch.autograd.Function):
+    """Copies each token to a row for each of its experts. `tokens` has each row's token, and `rows` each token's rows.
+
+    Autograd's own backward pass would scatter with atomic additions in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return hidden.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _sum_rows(*ctx.saved_tensors, table=gradient.contiguous()), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """Adds up each token's rows. It is the transpose of `_Dispatch`."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return _sum_rows(rows, table=outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, *ctx.saved_tensors), None, None
+
+
+ALL_EXPERTS_FUNCTIONS.register(NPU_IMPLEMENTATION, _run_on_npu)
+ALL_EXPERTS_FUNCTIONS.register(COMPILED_IMPLEMENTATION, _run_compiled)

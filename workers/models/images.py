@@ -42,6 +42,8 @@ class ImageEmbedder:
         self.device = device
         self.cached_parts = cached_parts(model, self.family)
         self.allows_flash = builder.config.allows_flash
+        if device.compiles:
+            self.family.compile_tower(model)
 
     @functools.cached_property
     def uses_flash(self) -> bool:

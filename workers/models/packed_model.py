@@ -1,7 +1,7 @@
 """The base of the policy and the critic, which computes hidden states from packed token ids and images."""
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -9,7 +9,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from workers.device import Device
 from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.packed import AttentionLayout
-from workers.models.experts import NPU_IMPLEMENTATION
+from workers.models.compiled_layers import compile_decoder_layers
+from workers.models.experts import COMPILED_IMPLEMENTATION, NPU_IMPLEMENTATION
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder
@@ -17,6 +18,7 @@ from workers.models.norms import fuse_norms
 from workers.models.packing import DecoderInput, PackedBatch
 from workers.models.recomputation import enable_recomputation
 from workers.models.routing import follow_layouts
+from workers.models.swiglu import is_silu
 
 
 class PackedModel(nn.Module):
@@ -32,13 +34,18 @@ class PackedModel(nn.Module):
         self.config = builder.config
         self.family = builder.pretrained.family
         self.device = device
-        if device.has_flash and self.config.allows_flash and self.family.fuses_norms:  # A CPU has no fused norm.
-            fuse_norms(self.family.layers(self.model)[1])
+        layers: Any = self.family.layers(self.model)[1]
+        if (device.has_flash or device.compiles) and self.family.fuses_norms:  # A CPU has no fused norm to gain by.
+            fuse_norms(layers)
+        if device.compiles and self.family.fuses_layers:
+            compile_decoder_layers(layers)
+            if all(is_silu(layers[index].mlp.experts.act_fn) for index in self.family.routers(self.model)):
+                self.family.set_experts_implementation(self.model, COMPILED_IMPLEMENTATION)
         if not device.has_grouped_mm:
             self.family.set_experts_implementation(self.model, NPU_IMPLEMENTATION)
         self.images = ImageEmbedder(self.model, builder, features, device)
         for index, router in self.family.routers(self.model).items():
-            follow_layouts(self.family.layers(self.model)[1][index], router, index)
+            follow_layouts(layers[index], router, index)
         enable_recomputation(self.model, self.family, self.config)
         self.eval()
 

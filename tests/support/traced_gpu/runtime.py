@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import types
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
+from tests.support.traced_gpu.compiled import counted
 from tests.support.traced_gpu.counts import Counts
 from tests.support.traced_gpu.gpu import TracedGpu
 from tests.support.traced_gpu.memory import CUDA, allocation_of
@@ -32,6 +34,7 @@ def install() -> TracedGpu:
     _replace_graphs(gpu)
     _replace_storage_resizing(gpu)
     _replace_attention_choice()
+    vars(torch).update(compile=functools.partial(counted, gpu))
     return gpu.__enter__()
 
 

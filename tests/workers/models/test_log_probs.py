@@ -4,7 +4,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.gpu_stand_ins import wide_products_on_cpu
 from tests.support.runs import MODEL
-from workers.models.log_probs import chunked_log_probs
+from workers.models import log_probs as module
+from workers.models.log_probs import LogProbSettings, chunked_log_probs
 
 
 class LargestLogits(TorchDispatchMode):
@@ -32,7 +33,7 @@ def test_logits_exist_one_chunk_at_a_time(used):
         return tensor
 
     with LargestLogits(32_000) as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        scores = chunked_log_probs(head, hidden, labels, temperature=0.7, chunk_size=60)
+        scores = chunked_log_probs(head.weight, hidden, labels, LogProbSettings(0.7, chunk_size=60))
         gradients = torch.autograd.grad(sum(scores[index] @ weights[index] for index in used), [hidden, head.weight])
     assert largest.rows == 60
     assert sum(kept) < 32_000
@@ -46,16 +47,11 @@ def test_logits_exist_one_chunk_at_a_time(used):
         assert (actual - exact).norm() < 1e-5 * exact.norm()
 
 
-def test_a_whole_step_makes_logits_only_for_response_chunks(train):
+def test_a_whole_step_makes_logits_only_for_response_chunks(train, monkeypatch):
     """The config key must reach the head, or the logits of a whole micro-batch would exist at once."""
-    rows = []
-
-    def note(module, _, output):
-        if isinstance(module, torch.nn.Linear) and module.out_features == 320 and module.weight.requires_grad:
-            rows.append(len(output))
-
-    with torch.nn.modules.module.register_module_forward_hook(note):
-        run = train({f"{MODEL}.logits_chunk_size": 7})
+    rows, compute = [], module._logits
+    monkeypatch.setattr(module, "_logits", lambda head, hidden: rows.append(len(hidden)) or compute(head, hidden))
+    run = train({f"{MODEL}.logits_chunk_size": 7})
     assert max(rows) == 7
     # Once forward, and once more in the backward pass.
     assert sum(rows) == 2 * sum(len(line["response_ids"]) for line in run.rollouts())
@@ -69,7 +65,7 @@ def test_in_bf16_the_heads_gradient_is_summed_in_fp32_and_a_gpus_logits_are_not_
     # The tokens are alike, so each chunk adds the same to the gradient. A bf16 sum would stop growing after 256 chunks.
     hidden, labels = (10 * torch.randn(32)).bfloat16().expand(1024, -1), torch.zeros(1024, dtype=torch.long)
     with wide_products_on_cpu():
-        log_probs, _ = chunked_log_probs(head, hidden, labels, temperature=1.0, chunk_size=1)
+        log_probs, _ = chunked_log_probs(head.weight, hidden, labels, LogProbSettings(1.0, chunk_size=1))
         (gradient,) = torch.autograd.grad(log_probs.sum(), head.weight)
     weight = head.weight.detach().double().requires_grad_()
     expected = (hidden.double() @ weight.T).log_softmax(dim=1)[:, 0]

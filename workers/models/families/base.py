@@ -234,6 +234,9 @@ class Family(ABC):
         tower: Any = self.tower(model)
         tower.config._attn_implementation = implementation
 
+    def compile_tower(self, model: Any) -> None:  # noqa: B027  It is optional.
+        """Replaces modules of the tower by fused or compiled ones, if the family has any."""
+
     def set_experts_implementation(self, model: Any, implementation: str) -> None:
         """Makes the experts, if any, use a function that is registered in Transformers' `ALL_EXPERTS_FUNCTIONS`."""
         model.config.text_config._experts_implementation = implementation

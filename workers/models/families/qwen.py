@@ -13,9 +13,11 @@ from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position
 
 from conf.errors import ConfigError
 from workers.batch import Prompt, VisionInput
+from workers.models.compiled_layers import compile_tower_blocks
 from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
 from workers.models.families.base import Family, Grid, Piece
 from workers.models.families.dims import VisionDims
+from workers.models.norms import fuse_norms
 from workers.upload import upload
 
 
@@ -157,6 +159,11 @@ class QwenFamily(Family):
 
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
         return model.model.visual.blocks, model.model.language_model.layers
+
+    def compile_tower(self, model: Any) -> None:
+        blocks = self.layers(model)[0]
+        fuse_norms(blocks)
+        compile_tower_blocks(blocks)
 
     def blank(self) -> Piece:
         pixels = torch.zeros(self.merge_size**2, self.vision.values_per_patch, dtype=torch.uint8)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workers.models.experts import grouped_product
+from workers.models.swiglu import joined_swiglu
 
 
 class GroupedExperts(SequentialMLP):
@@ -32,7 +33,14 @@ class GroupedExperts(SequentialMLP):
             weights = torch.stack([getattr(expert, layer).weight for expert in experts])
             return grouped_product(states, weights.mT, counts, on_npu=inputs.device.type == "npu")
 
-        gate, up = product(inputs, "linear_fc1").chunk(2, dim=1)
-        return product(
-            (self.config.activation_func(gate) * up * router_weights[:, None]).to(inputs.dtype), "linear_fc2"
-        ), None
+        return product(self.activate(product(inputs, "linear_fc1"), router_weights), "linear_fc2"), None
+
+    def activate(self, gate_up: Tensor, router_weights: Tensor) -> Tensor:
+        """Maps [tokens, 2 x width] to [tokens, width]."""
+        gate, up = gate_up.chunk(2, dim=1)
+        return (self.config.activation_func(gate) * up * router_weights[:, None]).to(gate_up.dtype)
+
+
+class CompiledGroupedExperts(GroupedExperts):
+    def activate(self, gate_up: Tensor, router_weights: Tensor) -> Tensor:
+        return joined_swiglu(gate_up, router_weights)

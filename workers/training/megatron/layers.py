@@ -17,8 +17,10 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 
 from workers.models.attention.packed import AttentionLayout
+from workers.models.rotary import rotate
 from workers.models.routing import Routing
-from workers.training.megatron.experts import GroupedExperts
+from workers.models.swiglu import joined_swiglu
+from workers.training.megatron.experts import CompiledGroupedExperts, GroupedExperts
 
 # Without Transformer Engine, Megatron 0.16 reads this name and never defines it.
 vars(moe_utils).setdefault("te_general_gemm", None)
@@ -31,10 +33,16 @@ class PackedBatchInfo:
     layout: AttentionLayout
     cos: Tensor  # [tokens, 1, head dim], from the family's own rotary embedding
     sin: Tensor
+    compiles: bool
     qkv_format: str = "sbhd"
 
-    def rotate(self, states: Tensor) -> Tensor:
-        """Applies the rotary embedding to [tokens, heads, head dim]."""
+    def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Applies the rotary embedding to two tensors of [tokens, heads, head dim]."""
+        if self.compiles:
+            return rotate(query, key, self.cos[:, 0], self.sin[:, 0])
+        return self._rotate_eagerly(query), self._rotate_eagerly(key)
+
+    def _rotate_eagerly(self, states: Tensor) -> Tensor:
         first, second = states.chunk(2, dim=-1)
         return states * self.cos + torch.cat([-second, first], dim=-1) * self.sin
 
@@ -50,8 +58,17 @@ class GroupAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **rest: Any) -> Tensor:
         """Maps [tokens, 1, heads, head dim] to [tokens, 1, heads x head dim]."""
         info: PackedBatchInfo = rest["packed_seq_params"]
-        query, key = info.rotate(query[:, 0]), info.rotate(key[:, 0])
-        return info.layout.attend(self.index, query, key, value[:, 0], self.scale).flatten(1)[:, None]
+        query, key = info.rotate(query.squeeze(1), key.squeeze(1))
+        return info.layout.attend(self.index, query, key, value.squeeze(1), self.scale).flatten(1)[:, None]
+
+
+class CompiledMLP(MLP):
+    """Megatron's gated MLP without biases, with a compiled activation."""
+
+    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+        """Maps [local tokens, 1, hidden] to the same shape."""
+        gate_up, _bias = self.linear_fc1(hidden_states)
+        return self.linear_fc2(joined_swiglu(gate_up.squeeze(1))[:, None])
 
 
 class RMSNorm(nn.RMSNorm):
@@ -76,8 +93,9 @@ class RouterReplay:
 class LayerBuilder:
     """Builds layers from Transformer Engine's modules, or else from Megatron's local ones."""
 
-    def __init__(self, config: Any, use_transformer_engine: bool) -> None:
+    def __init__(self, config: Any, use_transformer_engine: bool, compiles: bool) -> None:
         self.config = config
+        self.compiles = compiles
         self.use_transformer_engine = use_transformer_engine
         self.provider: Any = LocalSpecProvider()
         self.norm: Any = RMSNorm
@@ -110,7 +128,7 @@ class LayerBuilder:
             is_grouped, count = self.config.moe_grouped_gemm, self.config.num_moe_experts
             mlp = get_moe_module_spec_for_backend(self.provider, count, is_grouped and self.use_transformer_engine)
             if is_grouped and not self.use_transformer_engine:
-                mlp.submodules.experts.module = GroupedExperts
+                mlp.submodules.experts.module = CompiledGroupedExperts if self.compiles else GroupedExperts
         submodules = TransformerLayerSubmodules(
             input_layernorm=self.norm,
             self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
@@ -119,4 +137,7 @@ class LayerBuilder:
             mlp=mlp,
             mlp_bda=get_bias_dropout_add,
         )
-        return TransformerLayer(self.config, submodules, layer_number=number_in_stage + 1)
+        layer = TransformerLayer(self.config, submodules, layer_number=number_in_stage + 1)
+        if self.compiles and not has_experts and not self.config.bias_activation_fusion:
+            layer.mlp.__class__ = CompiledMLP  # In the spec, Megatron would warn of a class that it does not know.
+        return layer

@@ -14,6 +14,7 @@ from workers.models.families.base import HEAD_WEIGHT
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
 from workers.models.loading.builder import ModelBuilder, named_weights
+from workers.models.log_probs import LogProbSettings, chunked_log_probs
 from workers.models.packing import DecoderInput, PackedBatch
 from workers.models.recomputation import enable_recomputation
 from workers.models.routing import Routing
@@ -22,7 +23,6 @@ from workers.specs.model import ModelSpec
 from workers.training.blank_image import with_an_image
 from workers.training.megatron import settings
 from workers.training.megatron.layers import LayerBuilder, PackedBatchInfo, RouterReplay
-from workers.training.megatron.log_probs import split_log_probs
 from workers.training.megatron.mapping import RankMapping, ShardIndex, Split
 
 
@@ -40,10 +40,12 @@ class Stage(nn.Module):
         assert spec.megatron
         self.family = family = builder.pretrained.family
         hf_model, decoder = builder.empty_model(), family.decoder
-        self.temperature = temperature
-        self.chunk_size = spec.config.logits_chunk_size
         self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(hf_model).items()}
         self.tensor_ranks = parallel_state.get_tensor_model_parallel_group()
+        self.compiles = spec.device.compiles
+        self.log_prob_settings = LogProbSettings(
+            temperature, spec.config.logits_chunk_size, self.compiles, self.tensor_ranks
+        )
         stage, stages = parallel_state.get_pipeline_model_parallel_rank(), spec.megatron.sizes.pipeline
         lengths = stage_lengths(decoder.layers, stages, family.vision.deepstack_features, spec.megatron.overrides)
         self.config = settings.transformer_config(spec, decoder, self.shapes, lengths)
@@ -51,7 +53,8 @@ class Stage(nn.Module):
         self.share_embeddings_and_output_weights = not builder.is_critic and HEAD_WEIGHT not in self.shapes
         self._received: Tensor | None = None
 
-        layer_builder, first = LayerBuilder(self.config, settings.has_transformer_engine(spec)), sum(lengths[:stage])
+        layer_builder = LayerBuilder(self.config, settings.has_transformer_engine(spec), self.compiles)
+        first = sum(lengths[:stage])
         self.rotary = self.family.rotary(hf_model)
         if self.pre_process:
             self.images = ImageEmbedder(hf_model, builder, features, spec.device)
@@ -117,7 +120,7 @@ class Stage(nn.Module):
             hidden, *deepstack_features = self._embed(packed.inputs, local, uses_every_weight)
         assert hidden is not None
         cos, sin = self.rotary(hidden, packed.inputs.positions[:, None])
-        info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1))
+        info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1), self.compiles)
         for indices, is_recomputed in self._recompute_segments():
             run = functools.partial(self._run_layers, indices, info, routing)
             segment_features = deepstack_features[indices.start : indices.stop]
@@ -187,8 +190,7 @@ class Stage(nn.Module):
         states = hidden[:, 0].index_select(0, packed.predictors)
         if not is_policy:
             return TokenValues(packed.by_response(self.value_head(states)[:, 0].float()))
-        head, ranks = self.head.weight, self.tensor_ranks
-        per_token = split_log_probs(head, states, packed.labels, self.temperature, self.chunk_size, ranks)
+        per_token = chunked_log_probs(self.head.weight, states, packed.labels, self.log_prob_settings)
         return TokenLogProbs(*map(packed.by_response, per_token))
 
     def _vocabulary(self, size: int) -> Any:

@@ -47,12 +47,17 @@ LARGE = {
         "recompute_num_layers": 1,
     }.items()
 }
+COMPILED = {
+    "ray_kwargs.ray_init.runtime_env.worker_process_setup_hook": "tests.support.gpu_stand_ins.use_compiled_functions"
+}
 LAYOUTS = {  # Three layers make two stages of unequal length, and the dense Qwen3-VL has a tied head.
     "tp2": (exhaustive, DENSE, layout(2, tp=2)),
     "dp2": (slow, DENSE, layout(2) | SMALL_BUCKETS | {MICRO: 2, f"{MODEL}.gradient_checkpointing_layers": 1}),
     "dp2_no_overlap": (exhaustive, DENSE, layout(2) | {f"{MEGATRON}.override_ddp_config.overlap_grad_reduce": False}),
     "pp2": (slow, DENSE, layout(2, pp=2) | {MICRO: 2}),
     "cp2": (slow, OLDER, layout(2, cp=2)),
+    "tp2_compiled": (slow, DENSE, layout(2, tp=2) | COMPILED),
+    "ep2_compiled": (exhaustive, MOE, layout(2, ep=2) | COMPILED),
     "ep2": (exhaustive, MOE, layout(2, ep=2) | {MICRO: 2}),
     "tp2_pp2_ep4": (slow, MOE, layout(8, tp=2, pp=2, ep=4) | LARGE | OFFLOAD | ON_HOST | {MICRO: 3}),
     "tp2_pp2_cp2_ep4": (exhaustive, MOE, layout(8, tp=2, pp=2, cp=2, ep=4) | {MICRO: 3}),

@@ -63,7 +63,7 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def use_cpu_shims() -> None:
-    """Makes the CPU take the GPU's paths for attention, layers, logits and CUDA graphs, for the rest of this process."""
+    """Makes the CPU take the GPU's paths for attention, layers, logits and CUDA graphs, in this process."""
     _CPU_SHIMS.enter_context(flash_on_cpu())
     _CPU_SHIMS.enter_context(mock.patch.object(Device, "has_flash", True))
     _CPU_SHIMS.enter_context(wide_products_on_cpu())

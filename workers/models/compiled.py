@@ -22,9 +22,10 @@ _MAX_VARIANTS = 64
 class Compiled:
     """A function whose operators are fused into a few kernels. It has no gradient, and must not change its inputs.
 
-    Each positional argument is a tensor of [tokens, ...] or, after the first, None. Keywords are for the rest: constants,
-    weights, and tables whose number of rows may change. The function is compiled and checked once for each variant of
-    its arguments, whatever the number of tokens. That first call waits for the device, so make it outside a CUDA graph.
+    Each positional argument is a tensor of [tokens, ...] or, after the first, None. Keywords are for the rest:
+    constants, weights, and tables whose number of rows may change. The function is compiled and checked once for each
+    variant of its arguments, whatever the number of tokens. That call waits for the device, so make it outside a CUDA
+    graph.
     """
 
     def __init__(self, function: Function, plain: Function | None = None) -> None:

@@ -1,7 +1,6 @@
 """Packs groups into one sequence without padding, as `[prompt, response 1, ..., response n]` for each."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,12 +70,11 @@ class PackedBatch:
     labels: Tensor  # [response tokens]
     predictors: Tensor  # [response tokens]: the index of the token whose hidden state predicts each label
     padded_shape: tuple[int, int]  # The number of responses, and the longest one's length.
-    padded_indices: Tensor  # [response tokens]: each label's index in a flattened tensor of that shape
+    padded_indices: Tensor  # [2, response tokens]: each label's response, and its place in that
 
     def by_response(self, per_label: Tensor) -> Tensor:
         """Reshapes [response tokens] to [responses, longest], with zeros past each response's end."""
-        zeros = per_label.new_zeros(math.prod(self.padded_shape))
-        return zeros.index_copy(0, self.padded_indices, per_label).view(self.padded_shape)
+        return per_label.new_zeros(self.padded_shape).index_put(tuple(self.padded_indices), per_label)
 
 
 def packed_length(group: Group) -> int:
@@ -138,6 +136,6 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
         labels=torch.cat(labels),
         predictors=torch.cat(predictors),
         padded_shape=(len(lengths), longest),
-        padded_indices=(torch.arange(longest) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0],
+        padded_indices=(torch.arange(longest) < torch.tensor(lengths)[:, None]).nonzero().T,
     )
     return upload(packed, device)

@@ -32,6 +32,7 @@ class Inductor:
         import triton
         from torch._dynamo.device_interface import CudaInterface
         from torch._inductor import config, scheduler
+        from torch._inductor.fx_passes import joint_graph
         from torch._inductor.graph import GraphLowering
         from torch._inductor.runtime import triton_helpers
         from torch._subclasses import fake_tensor
@@ -42,6 +43,7 @@ class Inductor:
         triton.runtime.driver.set_active(driver)
         triton_helpers.set_driver_to_gpu = lambda: None
         fake_tensor.init_gpu_context = lambda device: None
+        joint_graph.lazy_init = lambda *_: None  # It needs a device, for patterns of attention and matrix products.
         properties = torch.cuda.get_device_properties()
         vars(properties).update(multi_processor_count=132, regs_per_multiprocessor=65536, warp_size=32, gcnArchName="")
         vars(properties).update(

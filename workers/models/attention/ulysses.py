@@ -73,7 +73,7 @@ class SequenceShard(PackedBatch):
         """
         summed = super().by_response(per_label.detach())
         dist.all_reduce(summed, group=self.ranks)
-        return summed.flatten().index_copy(0, self.padded_indices, per_label).view(self.padded_shape)
+        return summed.index_put(tuple(self.padded_indices), per_label)
 
 
 def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, multiple: int = 1) -> SequenceShard:
@@ -91,6 +91,6 @@ def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, m
         labels=packed.labels[is_local],
         predictors=packed.predictors[is_local] - start,
         padded_shape=packed.padded_shape,
-        padded_indices=packed.padded_indices[is_local],
+        padded_indices=packed.padded_indices[:, is_local],
         ranks=ranks,
     )

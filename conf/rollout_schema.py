@@ -85,19 +85,29 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
         at_most=1,
     )
     enforce_eager: bool = setting(False, "The engine captures no CUDA graphs.")
-    use_torch_compile: bool = setting(False, "No effect: the native engine compiles nothing; see `enforce_eager`.")
+    use_torch_compile: bool = setting(False, "No effect: see `enforce_eager`.")
     max_num_seqs: int = setting(256, "Responses that a replica decodes at once.", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens prefilled at once.", at_least=1)
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")
+    keep_weights: bool | None = setting(
+        None,
+        "The native engine frees only its cache then, so that its CUDA graphs last. With null, the plan chooses.",
+        by_plan=True,
+    )
     agreement_tolerance: float | None = setting(
         None,
         "The first step fails if engine and trainer log-probs differ by more on average. Default: by dtype.",
         above=0,
     )
     enable_rollout_routing_replay: bool = setting(False, "The same as `actor.router_replay.mode=R3`.")
-    mode: str = setting("async", "No effect: each replica gets its requests all at once.", choices=("async", "sync"))
+    mode: str = setting("async", "No effect: engines always take requests.", choices=("async", "sync"))
     load_format: str = setting("dummy", "No effect: an engine's weights always come from the actor.")
     layered_summon: bool = setting(False, "No effect: weights are always gathered and sent a bucket at a time.")
     engine_kwargs: EngineKwargs = section(EngineKwargs)
     checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
+
+    @property
+    def native_keeps_weights(self) -> bool:
+        """Whether the native engine's weights and CUDA graphs stay on the device while another role has it."""
+        return bool(self.keep_weights) or not self.free_cache_engine

@@ -84,6 +84,10 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
         for upgrades in order:
             yield from upgrades
     yield from large_budget("old")
+    rollout = config.actor_rollout_ref.rollout
+    has_graphs = rollout.name == "native" and config.trainer.device == "gpu" and not rollout.enforce_eager
+    if has_graphs and rollout.keep_weights is None and rollout.free_cache_engine:
+        yield Upgrade("actor_rollout_ref.rollout.keep_weights", False, (True,))
 
 
 def _recomputation(role: str, spec: ModelSpec, model: ModelSize) -> Iterator[Upgrade]:

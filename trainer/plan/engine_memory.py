@@ -14,6 +14,8 @@ from workers.rollout.native.kv_cache import GROWTH, PAGE_SIZE, pages_for
 from workers.rollout.native.model import joins_weights, prepacks
 from workers.specs.model import ModelSpec
 
+_COPIES_OF_LOGITS = 8  # In fp32. A sort for top-p has its int64 indices among them.
+
 
 def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> float:
     """Returns the KV cache's size per token on one rank. With more ranks than KV heads, each rank has one head."""
@@ -75,10 +77,16 @@ def engine_footprint(
     if is_native:
         in_layers = model.layers * model.layer_split.total if model.family.fuses_layers else 0
         packed = itemsize * (in_layers + model.embedding.total) if prepacks(spec) else 0
-        idle = MemoryUse() if rollout.free_cache_engine else MemoryUse(engine_weights=weights)
+        graphs = 0 if rollout.enforce_eager or config.trainer.device != "gpu" else _graph_bytes(config, model)
+        idle = MemoryUse(activations=graphs, engine_weights=weights) if rollout.native_keeps_weights else MemoryUse()
         return Footprint(replace(working, engine_weights=weights + packed), idle, 0)
     level = sleep_level(config)
     return Footprint(working, MemoryUse() if level else working, weights if level == 1 else 0)
+
+
+def _graph_bytes(config: Config, model: ModelSize) -> int:
+    """Returns the size of the pool that the native engine's CUDA graphs share. The sampler's tensors fill most of it."""
+    return _COPIES_OF_LOGITS * 4 * config.actor_rollout_ref.rollout.max_num_seqs * model.decoder.vocab_size
 
 
 def _shares_the_actors_weights(config: Config, spec: ModelSpec, ranks: int) -> bool:

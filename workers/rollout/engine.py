@@ -150,17 +150,17 @@ class Engine(ABC):
         self._is_advancing = False
         return results
 
+    @abstractmethod
     def submit(self, groups: list[GroupRequest]) -> None:
         """Queues requests. They start in this order, as the engine has room."""
-        raise NotImplementedError
 
+    @abstractmethod
     def step(self) -> list[RequestResult]:
         """Generates a few tokens, and returns the requests that have ended. An idle engine returns at once."""
-        raise NotImplementedError
 
+    @abstractmethod
     def abort(self, ids: Collection[int]) -> list[RequestResult]:
         """Ends these requests now, and returns their results. An id that has ended already is ignored."""
-        raise NotImplementedError
 
     @abstractmethod
     def release_device(self) -> None:

@@ -87,6 +87,15 @@ def test_an_engine_that_stays_awake_keeps_its_share():
     assert awake.memory().engine_memory_fraction == 0.5 and awake.choices[LAYERS] > 0
 
 
+@pytest.mark.parametrize(("ranks", "gib", "keeps"), [(8, 80, True), (1, 80, True), (1, 40, False)])
+def test_the_native_engine_keeps_its_weights_and_graphs_where_they_fit(ranks, gib, keeps):
+    settings = {"rollout": "native", RANKS: ranks, MEMORY: gib}
+    check, key = layout(settings), f"{ROLLOUT}.keep_weights"
+    assert check.choices[key] is keeps
+    beside_the_update = check.memory().pools["actor"].phases["actor"].engine_weights
+    assert beside_the_update == pytest.approx(keeps * 2 * 2.13e9, rel=0.01)
+
+
 def test_a_cpu_chooses_only_within_a_size_that_it_is_given():
     assert layout({"device": "cpu", MEMORY: None}).choices == {}
     assert layout({"device": "cpu", MEMORY: 500}).choices[LAYERS] == 0

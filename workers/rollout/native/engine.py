@@ -33,11 +33,8 @@ class NativeEngine(Engine):
         config: RolloutConfig,
         stop_tokens: list[int],
         reports_experts: bool,
-        keeps_weights: bool = False,
     ) -> None:
-        """With `keeps_weights`, the weights and the CUDA graphs stay on the device while another role has it."""
         self.config, self.stop_tokens = config, frozenset(stop_tokens)
-        self.keeps_weights = keeps_weights or not config.free_cache_engine
         self.model = InferenceModel(spec, RankContext.of(worker_process).features, reports_experts)
         super().__init__(worker_process, spec, self.model.shapes)
         self.max_group_size = config.max_num_seqs if spec.config.share_prefix else 1
@@ -79,7 +76,7 @@ class NativeEngine(Engine):
         return results
 
     def release_device(self) -> None:
-        if not self.keeps_weights:
+        if not self.config.native_keeps_weights:
             self._missing = set(self.shapes)
             self.model.drop_weights()
             if self.decoder.graphs:

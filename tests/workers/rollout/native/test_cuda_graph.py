@@ -40,11 +40,7 @@ def test_one_graph_a_batch_size_serves_responses_that_end_join_and_meet_new_weig
 ):
     changes = {f"{MODEL}.path": checkpoint(family), f"{ROLLOUT}.max_num_seqs": 12, f"{ROLLOUT}.n": 4}
     changes |= {"data.train_files": f"{one_step['data.train_files']}#4", "data.train_batch_size": 4}
-    changes |= {
-        "data.max_response_length": 18,
-        "trainer.total_training_steps": 2,
-        f"{ROLLOUT}.free_cache_engine": False,
-    }
+    changes |= {"data.max_response_length": 18, "trainer.total_training_steps": 2, f"{ROLLOUT}.keep_weights": True}
     changes |= {f"{ACTOR}.router_replay.mode": "R3"} if family.endswith("moe") else {}
     expected = train(changes | PORTABLE)
     assert not recorder.recordings

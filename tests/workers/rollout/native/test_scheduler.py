@@ -33,7 +33,8 @@ def trace_uneven_responses(gpu):
         spec, process = model_specs(config)["actor"], WorkerProcess(0)
         process.workers[ROLE] = RankContext(process, 1, spec.device, 0)
         join_fake_ranks(1)
-        engine = NativeEngine(process, spec, config.actor_rollout_ref.rollout, [1], False, keeps_weights=True)
+        rollout = dataclasses.replace(config.actor_rollout_ref.rollout, keep_weights=True)
+        engine = NativeEngine(process, spec, rollout, [1], False)
     engine.cache.limit, random, filled = PAGES_OF_2B, np.random.default_rng(0), []
     decode = engine.decoder.decode
 

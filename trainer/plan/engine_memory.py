@@ -85,7 +85,7 @@ def engine_footprint(
 
 
 def _graph_bytes(config: Config, model: ModelSize) -> int:
-    """Returns the size of the pool that the native engine's CUDA graphs share. The sampler's tensors fill most of it."""
+    """Returns the size of the pool that the native engine's CUDA graphs share. It is mostly the sampler's."""
     return _COPIES_OF_LOGITS * 4 * config.actor_rollout_ref.rollout.max_num_seqs * model.decoder.vocab_size
 
 

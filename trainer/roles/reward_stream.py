@@ -57,8 +57,8 @@ class RewardStream:
         while groups := self._next_call(rank):
             indices = sorted(groups)
             try:
-                call = (RewardWorker.decode_and_score, [groups[index] for index in indices])
-                (scored,) = self.workers.on_ranks(range(rank, rank + 1), *call)()
+                in_order = [groups[index] for index in indices]
+                (scored,) = self.workers.on_ranks(range(rank, rank + 1), RewardWorker.decode_and_score, in_order)()
                 self._scored.update(zip(indices, scored, strict=True))
             except Exception as error:
                 self._errors.append(error)

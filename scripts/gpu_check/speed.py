@@ -135,7 +135,7 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
             captures.clear()
             seconds, generated = _generate(side, prompts, sampling)
             lengths = [[len(response) for response in group.responses] for group in generated]
-            passes = max(map(max, lengths)) - 1
+            passes = max(map(max, lengths)) - 1  # The first is in `prefill_s`.
             figures = {
                 "tokens_per_s": sum(map(sum, lengths)) / seconds,
                 "ms_per_token": 1000 * (seconds - prefill_s) / passes,

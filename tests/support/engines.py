@@ -11,6 +11,7 @@ from tests.support.runs import read_lines
 from trainer.roles.worker_groups import Roles
 from workers.cluster.inline import InlineExecutor
 from workers.rollout.engine import SamplingParams
+from workers.rollout.native.engine import NativeEngine
 
 
 def case(engine, *values, in_ci=False, id=None):
@@ -80,3 +81,19 @@ def running(settings, folder):
         roles = Roles(job, executor)
         roles.start()
         yield Rig(roles, executor, witness)
+
+
+def shifted(positions, slots):
+    """Returns the positions plus one, from the first image on."""
+    return positions + (slots.cumsum(0) > 0)
+
+
+def shift_native_positions(monkeypatch):
+    """Plants a fault that raises no error: the native engine gets shifted positions."""
+    submit = NativeEngine.submit
+
+    def moved(group):
+        positions = shifted(group.prompt.positions, group.prompt.image_mask)
+        return dataclasses.replace(group, prompt=dataclasses.replace(group.prompt, positions=positions))
+
+    monkeypatch.setattr(NativeEngine, "submit", lambda engine, groups: submit(engine, list(map(moved, groups))))

@@ -24,6 +24,7 @@ Estimator = Callable[[Config, bool], Memory]
 _LARGE_TOKENS = (32768, 24576, 16384, 12288)
 # The factor by which activations may exceed their estimate. That of FSDP2 is tested to a tenth; Megatron's is not.
 _FSDP_MARGIN, _MEGATRON_MARGIN = 1.1, 2.0
+_SMALL_MODEL = 5e9  # Parameters. Such a model's steps are short, so recording graphs anew weighs more than its size.
 _LAYER_KEYS = {
     "actor": "actor_rollout_ref.model.gradient_checkpointing_layers",
     "critic": "critic.model.gradient_checkpointing_layers",
@@ -62,6 +63,9 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
     budgets = {name: limits[name].tokens for name in passes if limits[name].is_left_to_plan}
     for name, tokens in budgets.items():
         yield Upgrade(TOKEN_KEYS[name], tokens, (USUAL_TOKENS,), needs_margin=False)
+    native_graphs = _native_graphs(config)
+    if models["actor"].whole.total < _SMALL_MODEL:
+        yield from native_graphs
 
     def large_budget(name: str) -> Iterator[Upgrade]:
         # In a pipeline, fewer micro-batches would leave the stages idle for longer.
@@ -84,8 +88,12 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
         for upgrades in order:
             yield from upgrades
     yield from large_budget("old")
+    yield from native_graphs
+
+
+def _native_graphs(config: Config) -> Iterator[Upgrade]:
     rollout = config.actor_rollout_ref.rollout
-    has_graphs = rollout.name == "native" and config.trainer.device == "gpu" and not rollout.enforce_eager
+    has_graphs = rollout.name == "native" and config.trainer.device == "cuda" and not rollout.enforce_eager
     if has_graphs and rollout.keep_weights is None and rollout.free_cache_engine:
         yield Upgrade("actor_rollout_ref.rollout.keep_weights", False, (True,))
 

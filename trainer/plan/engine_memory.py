@@ -77,7 +77,7 @@ def engine_footprint(
     if is_native:
         in_layers = model.layers * model.layer_split.total if model.family.fuses_layers else 0
         packed = itemsize * (in_layers + model.embedding.total) if prepacks(spec) else 0
-        graphs = 0 if rollout.enforce_eager or config.trainer.device != "gpu" else _graph_bytes(config, model)
+        graphs = 0 if rollout.enforce_eager or config.trainer.device != "cuda" else _graph_bytes(config, model)
         idle = MemoryUse(activations=graphs, engine_weights=weights) if rollout.native_keeps_weights else MemoryUse()
         return Footprint(replace(working, engine_weights=weights + packed), idle, 0)
     level = sleep_level(config)

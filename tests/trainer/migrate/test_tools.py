@@ -15,12 +15,14 @@ SLIME_FSDP = SLIME.partition("--train-backend")[0] + (
     "--train-backend fsdp --gradient-checkpointing --sglang-attention-backend fa3 "
     "--attn-implementation flash_attention_3 --update-weight-buffer-size 536870912"
 )
+# The recipes leave these to the plan.
+RECOMPUTATION, RESHARDING = f"{MODEL}.enable_gradient_checkpointing", f"{FSDP}.reshard_after_forward"
 MUST_DIFFER = {
     # The recipe reads the hub's copy of the data, and names no server of anyone's.
-    "geo3k_qwen3vl_2b.slime": {"data.train_files", "data.val_files", "trainer.wandb.host"},
+    "geo3k_qwen3vl_2b.slime": {"data.train_files", "data.val_files", "trainer.wandb.host", RECOMPUTATION},
     # The recipes have rewards of their own in place of the user's plugin.
-    "chexone_qwen25vl_3b.swift": {"reward.plugins", "reward.functions", "reward.shared_gpu_memory_gb"},
-    "ui_qwen25vl_72b_lora.swift": {"reward.plugins", "reward.functions"},
+    "chexone_qwen25vl_3b.swift": {"reward.plugins", "reward.functions", "reward.shared_gpu_memory_gb", RECOMPUTATION},
+    "ui_qwen25vl_72b_lora.swift": {"reward.plugins", "reward.functions", RECOMPUTATION, RESHARDING},
 }
 
 

@@ -25,7 +25,7 @@ def test_what_a_run_leaves(train, capsys):
     assert manifest["format_version"] == 1
     assert manifest["versions"]["torch"] == torch.__version__.split("+")[0]
     assert [(worker["role"], worker["rank"], worker["pid"]) for worker in manifest["workers"]] == [
-        (role, 0, os.getpid()) for role in ("rollout", "actor", "ref", "reward")
+        (role, 0, os.getpid()) for role in ("reward", "rollout", "actor", "ref")
     ]
     lines, record = run.rollouts(2), run.metrics[1]
     assert " ".join(lines[0]) == (

@@ -1,6 +1,5 @@
 """Every algorithm learns a task that needs the image: the same text, and a red or a blue picture."""
 
-import dataclasses
 import json
 import random
 from pathlib import Path
@@ -12,12 +11,12 @@ from PIL import Image
 
 import conf
 from tests.support import scores
+from tests.support.engines import shift_native_positions
 from tests.support.ranks import run_on_forked_ranks
 from tests.support.runs import ACTOR, ROLLOUT, Run, as_arguments
 from tests.support.samples import encoded, record, write_records
 from trainer.main_ppo import main
 from trainer.report.__main__ import main as report
-from workers.rollout.native.engine import NativeEngine
 
 pytestmark = pytest.mark.slow
 ALGORITHMS = sorted(file.stem for file in Path(conf.__file__).parent.glob("algorithm/*.yaml"))
@@ -101,13 +100,7 @@ def test_with_shuffled_images_it_can_only_guess(tmp_path, algorithm):
 
 def test_a_position_offset_is_stopped_before_it_learns_and_leaves_config_and_versions(tmp_path, monkeypatch, capsys):
     """Wrong positions raise no error by themselves, so the first step's check must find them."""
-    generate = NativeEngine.generate
-
-    def planted(engine, prompts, sampling):
-        moved = [dataclasses.replace(own, positions=own.positions + (own.image_mask.cumsum(0) > 0)) for own in prompts]
-        return generate(engine, moved, sampling)
-
-    monkeypatch.setattr(NativeEngine, "generate", planted)
+    shift_native_positions(monkeypatch)
     assert launch(tmp_path, task_settings(tmp_path, "grpo", shuffled=False)) == 1
     assert "At step 1 the engine and the trainer disagree" in capsys.readouterr().err
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["actor_rollout_ref"]["rollout"]["n"] == 16

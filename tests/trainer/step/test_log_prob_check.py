@@ -4,31 +4,19 @@ import re
 import pytest
 import torch
 
-from tests.support.engines import case
+from tests.support.engines import case, shift_native_positions, shifted
 from tests.support.runs import ACTOR, ROLLOUT
 from workers.actor import ActorWorker
 from workers.models.families.qwen import QwenFamily
 from workers.rollout.client import engine as client
-from workers.rollout.native.engine import NativeEngine
 
 TENSOR = "model.visual.blocks.1.attn.proj.weight"
 TRUNCATED = {f"{ROLLOUT}.top_k": 50, f"{ROLLOUT}.top_p": 0.9}
 
 
-def shifted(positions, slots):
-    """By one, from the first image on."""
-    return positions + (slots.cumsum(0) > 0)
-
-
 @pytest.fixture
 def offset_in_the_native_engine(monkeypatch):
-    generate = NativeEngine.generate
-
-    def planted(engine, prompts, sampling):
-        moved = [dataclasses.replace(own, positions=shifted(own.positions, own.image_mask)) for own in prompts]
-        return generate(engine, moved, sampling)
-
-    monkeypatch.setattr(NativeEngine, "generate", planted)
+    shift_native_positions(monkeypatch)
 
 
 def assert_stopped(run, capsys):

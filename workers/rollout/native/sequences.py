@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -60,6 +60,8 @@ class SequenceState:
         new_tokens = self.tokens[len(self.tokens) - len(self.log_probs) :]
         experts = torch.cat(self.experts)[1:].clone() if self.experts else None
         response = Response.sampled(new_tokens, self.log_probs, self.stop_tokens, experts)
+        if not self.has_ended:
+            response = replace(response, truncated=False)
         return RequestResult(self.request.id, response, not self.has_ended, prompt_experts)
 
 

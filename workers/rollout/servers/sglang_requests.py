@@ -70,7 +70,8 @@ class Requests:
 
         It has no time limit, since the watchdog would take the returning calls of a stalled engine for progress.
         """
-        manager, ended = self.engine.tokenizer_manager, []
+        manager = self.engine.tokenizer_manager
+        ended: list[int] = []
         last_word = manager.last_receive_tstamp
         while not ended and manager.last_receive_tstamp == last_word:
             await asyncio.wait([task for _, task in self._tasks.values()], timeout=_STEP_S)

@@ -53,6 +53,23 @@ def test_a_whole_qwen3_vl_2b_step():
     assert decoding.kernels["mm"] == tokens * (4 * LAYERS + 1)  # q, k and v are one product, as are gate and up.
 
 
+@pytest.mark.parametrize(
+    ("model", "overrides", "groups", "lengths", "least"),
+    [
+        ("qwen3vl_2b", (f"{ACTOR}.ppo_max_token_len_per_gpu=8192",), 4, (384, 735), 0.45),
+        ("qwen3vl_30b", ("recipe=geo3k_qwen3vl_30b",), 5, (384, 600), 0.20),
+    ],
+    ids=["2B", "30B recipe"],
+)
+def test_the_updates_syncs_and_modelled_mfu_ceiling(model, overrides, groups, lengths, least):
+    limits = f"data.max_prompt_length={lengths[0]}", f"data.max_response_length={lengths[1]}"
+    workload = Workload(model, overrides=(*overrides, *limits), groups=groups, generates=False)
+    update = run_traced(trace_step, workload)["update"]
+    print(f"{update.syncs.total()} syncs, {update.mfu_ceiling:.1%}, {update.milliseconds()}, {update.totals()}")
+    assert update.micro_batches == 2 and update.syncs.total() <= 4
+    assert update.mfu_ceiling >= least
+
+
 def test_decoding_with_experts_and_top_p_has_no_sync_inside_its_graph():
     workload = with_overrides(SHALLOW, f"{ROLLOUT}.top_p=0.9")
     decoding = run_traced(trace_step, replace(workload, model="qwen3vl_30b"))["decoding"]

@@ -15,6 +15,7 @@ Function = Callable[..., Any]  # It returns a tensor, or a tuple of tensors and 
 # The limit on the relative error in norm. Rounding in bf16 gives under 0.005.
 MAX_MISMATCH = 0.01
 _CHECKED_TOKENS = 67  # Not a multiple of any block size.
+_MAX_OFFSET = 4096
 # Dynamo's own limit of 8 counts all variants of a function together, such as those for a tower and a decoder.
 _MAX_VARIANTS = 64
 
@@ -64,7 +65,8 @@ class Compiled:
 
 @functools.cache
 def _compile(function: Function, dynamic: bool) -> Function:
-    return torch.compile(function, dynamic=dynamic)
+    # Whether Inductor mixes reductions depends on the number of tokens, so it would compile a second time.
+    return torch.compile(function, dynamic=dynamic, options={"triton.mix_order_reduction": False})
 
 
 def is_on_gpu(tensor: Tensor) -> bool:
@@ -99,4 +101,6 @@ def _sample(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
     first = tensor.detach()[:_CHECKED_TOKENS]
     if generator and first.is_floating_point():
         first = torch.randn(first.shape, generator=generator)
-    return tensor.new_empty_strided(first.shape, tensor.stride()).copy_(first)
+    offset = min(tensor.storage_offset(), _MAX_OFFSET)  # An offset of 0 would be compiled as a special case.
+    span = 1 + sum((size - 1) * step for size, step in zip(first.shape, tensor.stride(), strict=True))
+    return tensor.new_empty(offset + span).as_strided(first.shape, tensor.stride(), offset).copy_(first)

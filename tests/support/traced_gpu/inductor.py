@@ -61,11 +61,7 @@ class Inductor:
         """Returns the kernels that this call has `torch.compile` generate, so none if an earlier call's serve."""
         self._generated = []
         with _disable_current_modes(), contextlib.suppress(_NotRun):
-            try:
-                REAL_COMPILE(function, fullgraph=True, **options)(*args, **kwargs)
-            except RuntimeError:
-                __import__("traceback").print_exc()
-                __import__("os")._exit(1)
+            REAL_COMPILE(function, fullgraph=True, **options)(*args, **kwargs)
         return self._generated
 
     def _generate(self, graph: Any) -> Any:

@@ -130,9 +130,9 @@ def decode(machine: Machine, _: str) -> Iterator[Figures]:
         for seed, (batch_size, mode) in enumerate([(few, "graph"), (many, "graph"), (few, "eager")]):
             side.start_engine(stop_tokens, enforce_eager=mode == "eager")
             prompts = side.inputs.prompts(next(replace(case, prompts=batch_size // sampling.n).batches(seed)))
-            _generate(side, prompts, replace(sampling, max_tokens=4))  # A warm-up.
-            prefill_s = _generate(side, prompts, replace(sampling, max_tokens=1))[0]
             captures.clear()
+            _generate(side, prompts, sampling)  # A warm-up, which records the graph of each batch size.
+            prefill_s = _generate(side, prompts, replace(sampling, max_tokens=1))[0]
             seconds, generated = _generate(side, prompts, sampling)
             lengths = [[len(response) for response in group.responses] for group in generated]
             passes = max(map(max, lengths)) - 1  # The first is in `prefill_s`.

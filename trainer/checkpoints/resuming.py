@@ -18,6 +18,8 @@ _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer
 # The keys in these sections do not change what is learnt, except for those that follow.
 _RUNTIME_SECTIONS = ("trainer.", "ray_kwargs.", "global_profiler.")
 _TRAINING_KEYS = ("trainer.seed", "trainer.critic_warmup", "trainer.v1.trainer_mode")
+# These change only speed and memory, and their defaults differ between releases.
+_SPEED_KEYS = (".logits_chunk_size", ".use_torch_compile")
 
 
 def find_start(job: Job, inputs: dict[str, str], in_sweep: bool) -> Checkpoint | None:
@@ -84,7 +86,8 @@ def _changed_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> di
     compared = [key for key in now | before if (key in now and key in before) or key.startswith(in_mappings)]
     by_plan = (key for key, _, member in walk(job.config) if member.metadata["rule"].by_plan)
     chosen = {key for key in by_plan if None in (before.get(key), now[key])}
-    return {key: before.get(key) for key in compared if before.get(key) != now.get(key) and key not in chosen}
+    compared = [key for key in compared if key not in chosen and not key.endswith(_SPEED_KEYS)]
+    return {key: before.get(key) for key in compared if before.get(key) != now.get(key)}
 
 
 def _affects_training(key: str) -> bool:

@@ -15,7 +15,7 @@ from conf.schema import Config, LoraConfig
 from trainer.data.rows import Row
 from trainer.layout.engine import engine_length
 from trainer.layout.placement import pool_shapes, runs_on_driver_packages
-from trainer.layout.specs import model_specs
+from trainer.layout.specs import allows_compile, model_specs
 from workers.device import Device
 from workers.models.families import Family
 from workers.models.loading.meta_model import MetaModel
@@ -83,6 +83,7 @@ def reward_model_spec(config: Config) -> ModelSpec:
     fsdp, dtype = section.fsdp_config, section.rollout.dtype
     dtype_name = fsdp.mixed_precision.param_dtype if dtype == "auto" else dtype
     device = Device.of_kind(config.trainer.device, dtype_name) if dtype_name else actor.device
+    device = replace(device, allows_compile=allows_compile(config, fsdp))
     sequence_size = fsdp.ulysses_sequence_parallel_size or (1 if actor.megatron else actor.sequence_size)
     # No part counts as frozen, so the tower is sharded too, and its features do not crowd the actor's out of the cache.
     model = replace(actor.config, **vars(LoraConfig()), path=str(section.model_path), freeze=[])

@@ -52,6 +52,14 @@ def _megatron_spec(role: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
     return MegatronSpec(role, sizes, actor.override_transformer_config | role.override_transformer_config)
 
 
+def allows_compile(config: Config, fsdp: FSDPConfig) -> bool:
+    """Returns whether a role may use compiled kernels. They are tuned by timing, so no deterministic job does."""
+    roles, critic = config.actor_rollout_ref, config.critic
+    backends = [roles.actor.fsdp_config, roles.ref.fsdp_config, critic.fsdp, config.reward.reward_model.fsdp_config]
+    megatron = [roles.actor.megatron, roles.ref.megatron, critic.megatron]
+    return fsdp.use_torch_compile and not any(own.full_determinism for group in (backends, megatron) for own in group)
+
+
 def model_specs(config: Config) -> dict[str, ModelSpec]:
     """Returns the spec of each role that the job needs. Under LoRA, a colocated reference has the actor's spec."""
     roles, actor = config.actor_rollout_ref, config.actor_rollout_ref.actor
@@ -60,10 +68,8 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
         return role.megatron.dtype or fsdp.mixed_precision.param_dtype
 
     def spec(model: ModelConfig, role: ActorConfig | RefConfig | CriticConfig, fsdp: FSDPConfig) -> ModelSpec:
-        # Compiled kernels are tuned by timing, so their rounding may differ between runs.
-        compiles = fsdp.use_torch_compile and not (fsdp.full_determinism or role.megatron.full_determinism)
         dtype = dtype_of(role, fsdp) or dtype_of(actor, actor.fsdp_config)
-        device = Device.of_kind(config.trainer.device, dtype, compiles)
+        device = Device.of_kind(config.trainer.device, dtype, allows_compile(config, fsdp))
         sequence_size = fsdp.ulysses_sequence_parallel_size or actor.fsdp_config.ulysses_sequence_parallel_size or 1
         megatron = None
         if (role.strategy or actor.strategy) == "megatron":

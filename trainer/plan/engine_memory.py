@@ -79,7 +79,7 @@ def engine_footprint(
         packed = itemsize * (in_layers + model.embedding.total) if prepacks(spec) else 0
         graphs = 0 if rollout.enforce_eager or config.trainer.device != "cuda" else _graph_bytes(config, model)
         idle = MemoryUse(activations=graphs, engine_weights=weights) if rollout.native_keeps_weights else MemoryUse()
-        return Footprint(replace(working, engine_weights=weights + packed), idle, 0)
+        return Footprint(replace(working, activations=graphs, engine_weights=weights + packed), idle, 0)
     level = sleep_level(config)
     return Footprint(working, MemoryUse() if level else working, weights if level == 1 else 0)
 

@@ -83,26 +83,29 @@ class Memory:
                 by_pool[pool][role] = model_footprint(
                     config, role, specs[role], models[role], pools[pool].ranks, lengths
                 )
-        reward_memory = {"actor": MemoryUse(weights=_reward_bytes(config, pools["actor"].ranks))}
+        # The feature cache fills over the steps, and stays on the device whichever role works.
+        features = spec.config.feature_cache_gb * GIB if model.cached.total else 0
+        self.has_device_features = bool(features) and config.trainer.device != "cpu"
+        resident = dict.fromkeys(pools, MemoryUse(activations=features * self.has_device_features))
+        resident["actor"] += MemoryUse(weights=_reward_bytes(config, pools["actor"].ranks))
+        if "rollout" in pools and config.actor_rollout_ref.rollout.name != "native":
+            resident["rollout"] = MemoryUse()
 
         pool = "rollout" if "rollout" in pools else "actor"
-        self.engine_memory_fraction, self.other_roles_bytes = self._fraction_beside(
-            by_pool[pool], reward_memory.get(pool, MemoryUse())
-        )
+        self.engine_memory_fraction, self.other_roles_bytes = self._fraction_beside(by_pool[pool], resident[pool])
         engine = engine_footprint(
             config, spec, model, pools[pool].ranks, lengths, self.engine_memory_fraction, capacity.device
         )
         by_pool[pool] = {"rollout": engine, **by_pool[pool]}
 
         self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
-        features = spec.config.feature_cache_gb * GIB if model.cached.total else 0
         self.pools = {}
         for pool, footprints in by_pool.items():
-            phases = {
-                role: _use_while_working(role, footprints) + reward_memory.get(pool, MemoryUse()) for role in footprints
-            }
+            phases = {role: _use_while_working(role, footprints) + resident[pool] for role in footprints}
             pixels = pixels_on_a_node(config, model, pool, pools, image_tokens)
-            host_per_rank = features + sum(footprint.host for footprint in footprints.values())
+            host_per_rank = features * (not self.has_device_features) + sum(
+                footprint.host for footprint in footprints.values()
+            )
             self.pools[pool] = PoolMemory(phases, pools[pool].per_node * host_per_rank + pixels, pixels)
         if config.trainer.val_only and "rollout" not in pools:
             del self.pools["actor"].phases["actor"]
@@ -134,7 +137,7 @@ class Memory:
                     CheckStatus.OVERFLOWS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1
                 )
 
-    def _fraction_beside(self, neighbours: dict[str, Footprint], reward_memory: MemoryUse) -> tuple[float, float]:
+    def _fraction_beside(self, neighbours: dict[str, Footprint], resident: MemoryUse) -> tuple[float, float]:
         """Returns the engine's memory fraction, and the bytes that the other roles hold while the engine is awake."""
         config, rollout = self.config, self.config.actor_rollout_ref.rollout
         if config.trainer.device == "cpu" or not neighbours:
@@ -142,7 +145,7 @@ class Memory:
         held, limit = _use_while_working("rollout", neighbours).total, _FILLED_BY_ENGINE
         if rollout.name != "native" and not sleep_level(config):
             held, limit = max(_use_while_working(role, neighbours).total for role in neighbours), TIGHT
-        held += reward_memory.total
+        held += resident.total
         left = math.floor(100 * (limit - extra_memory_fraction(config) - held / self.capacity.device)) / 100
         return max(0.0, min(self.fraction_limit, left)), held
 
@@ -181,9 +184,9 @@ class Memory:
             fit = "may not fit" if use.total > size else "is a tight fit"
             text = f"The {PHASES[role]} {fit}: it may take {use.total / GIB:.1f} GiB, and {limit}."
             status = CheckStatus.OVERFLOWS if use.total > size else CheckStatus.TIGHT
-            yield CheckResult(
-                status, text, (*self._state_keys(pool, role), *self._batch_keys(role)), use.total / size - tight
-            )
+            keys_to_change = (*self._state_keys(pool, role), *self._batch_keys(role))
+            keys_to_change += ("actor_rollout_ref.model.feature_cache_gb",) * self.has_device_features
+            yield CheckResult(status, text, keys_to_change, use.total / size - tight)
 
     def _state_keys(self, pool: str, working: str) -> tuple[str, ...]:
         """Returns the config keys that can reduce the weights, gradients and optimizer state in a role's phase."""

@@ -26,6 +26,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     ),
     "executor": ("ray",),
     "name": ("vllm",),
+    "feature_cache_gb": (0.5,),
     "max_num_seqs": (8, 32, 128),
     "num_layers_in_first_pipeline_stage": (None,),
     "num_layers_in_last_pipeline_stage": (None,),

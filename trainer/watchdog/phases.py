@@ -25,7 +25,12 @@ _REWARD_MODEL_KEYS = ("micro_batch_size_per_gpu", "forward_max_token_len_per_gpu
 _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
 _MICRO_BATCH = ("ppo_micro_batch_size_per_gpu", "ppo_max_token_len_per_gpu")
 _LOG_PROB_BATCH = ("log_prob_micro_batch_size_per_gpu", "log_prob_max_token_len_per_gpu")
-_FORWARD_KEYS = (f"{_MODEL}.logits_chunk_size", "data.max_pixels", "data.max_response_length")
+_FORWARD_KEYS = (
+    f"{_MODEL}.logits_chunk_size",
+    "data.max_pixels",
+    "data.max_response_length",
+    f"{_MODEL}.feature_cache_gb",
+)
 _PLANNED_SIZE = "trainer.device_memory_gb"  # The plan spends what a smaller micro-batch frees on less recomputation.
 _CRITIC_KEYS = (*(f"critic.{key}" for key in _MICRO_BATCH), _PLANNED_SIZE, *_FORWARD_KEYS[1:])
 _ENGINE_MEMORY_KEY = f"{_ROLLOUT}.gpu_memory_utilization"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from workers.models.compiled import Compiled
+from workers.models.compiled import Compiled, is_on_gpu
 from workers.models.swiglu import joined_swiglu
 
 NPU_IMPLEMENTATION, COMPILED_IMPLEMENTATION = "lookonce_npu", "lookonce_compiled"
@@ -50,7 +50,8 @@ class _NPUProduct(torch.autograd.Function):
 
 def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Returns the order that sorts the flattened choices by expert, and each expert's number of tokens."""
-    choices = chosen.flatten().float()  # An NPU sorts and counts integers on its slow scalar cores.
+    # An NPU sorts and counts integers on its slow scalar cores. A GPU counts only integers deterministically.
+    choices = chosen.flatten().to(torch.int32 if is_on_gpu(chosen) else torch.float32)
     return choices.argsort(stable=True), torch.histc(choices, experts, 0, experts).long()
 
 

@@ -158,9 +158,16 @@ class Engine(ABC):
     def step(self) -> list[RequestResult]:
         """Generates a few tokens, and returns the requests that have ended. An idle engine returns at once."""
 
-    @abstractmethod
     def abort(self, ids: Collection[int]) -> list[RequestResult]:
         """Ends these requests now, and returns their results. An id that has ended already is ignored."""
+        results = self._abort(ids)
+        for result in results:
+            self._group_of.pop(result.id, set()).discard(result.id)
+        return results
+
+    @abstractmethod
+    def _abort(self, ids: Collection[int]) -> list[RequestResult]:
+        """Does the engine's own part of `abort`."""
 
     @abstractmethod
     def release_device(self) -> None:

@@ -23,8 +23,8 @@ MEMORY, GIB = "trainer.device_memory_gb", 2**30
 
 
 @functools.cache
-def meta_model(name):
-    (config,) = compose_runs([f"model={name}", "device=gpu"])
+def meta_model(name, freeze):
+    (config,) = compose_runs([f"model={name}", "device=gpu", f"{MODEL}.freeze={freeze}"])
     pretrained = AssumedPretrainedCheckpoint(name, ARCHITECTURES[name])
     return MetaModel(ModelBuilder(config.actor_rollout_ref.model, 0, pretrained=pretrained))
 
@@ -33,7 +33,7 @@ def layout(changes, model="qwen3vl_2b"):
     settings = {"model": model, "device": "gpu", RANKS: 8, MEMORY: 80, f"{ACTOR}.use_kl_loss": True}
     settings |= {"data.max_prompt_length": 1024, "data.max_response_length": 2048}
     (config,) = compose_runs(as_arguments(settings | changes))
-    return LayoutCheck(config, {"actor": meta_model(model)})
+    return LayoutCheck(config, {"actor": meta_model(model, changes.get(f"{MODEL}.freeze", "[]"))})
 
 
 def update_gib(check):
@@ -94,6 +94,15 @@ def test_the_native_engine_keeps_its_weights_and_graphs_where_they_fit(ranks, gi
     assert check.choices[key] is keeps
     beside_the_update = check.memory().pools["actor"].phases["actor"].engine_weights
     assert beside_the_update == pytest.approx(keeps * 2 * 2.13e9, rel=0.01)
+
+
+def test_a_frozen_towers_full_cache_counts_in_every_phase_and_against_the_engines_share():
+    settings = {f"{MODEL}.freeze": "[vision]", f"{ROLLOUT}.gpu_memory_utilization": 0.95}
+    settings |= layout({MEMORY: 16}).choices
+    without, cached = (layout({**settings, f"{MODEL}.feature_cache_gb": size}).memory() for size in (0, 4))
+    for role in ("actor", "ref"):
+        assert cached.pools["actor"].phases[role].total - without.pools["actor"].phases[role].total == 4 * GIB
+    assert without.engine_memory_fraction - cached.engine_memory_fraction == pytest.approx(4 / 80)
 
 
 def test_a_cpu_chooses_only_within_a_size_that_it_is_given():

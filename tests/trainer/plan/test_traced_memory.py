@@ -12,6 +12,7 @@ from tests.support.traced_gpu.workload import Workload
 RESHARD, NO_SYNC = f"{FSDP}.reshard_after_forward", f"{FSDP}.use_no_sync_for_gradient_accumulation"
 LEANEST = (f"{MODEL}.enable_gradient_checkpointing=true", f"{RESHARD}=true", f"{NO_SYNC}=false")
 SHALLOW = {"layers": 6, "blocks": 4}  # Less of the peak is then weights, so an error in the rest weighs more.
+FULL_CACHE = f"{MODEL}.feature_cache_gb=0.06"  # The plan counts a full cache, and one step's pictures fill this one.
 IN_CI = {
     "8B, shallow": Workload("qwen3vl_8b", overrides=(f"{MODEL}.gradient_checkpointing_layers=3",), **SHALLOW),
     "30B, shallow, leanest": Workload("qwen3vl_30b", overrides=LEANEST, **SHALLOW),
@@ -24,7 +25,7 @@ EXHAUSTIVE = {
     "2B, one rank": Workload("qwen3vl_2b", 1),
     "2B, leanest": Workload("qwen3vl_2b", overrides=LEANEST),
     "2B, one rank, leanest": Workload("qwen3vl_2b", 1, LEANEST),
-    "2B, frozen tower": Workload("qwen3vl_2b", overrides=(f"{MODEL}.freeze=[vision,aligner]",)),
+    "2B, frozen tower": Workload("qwen3vl_2b", overrides=(f"{MODEL}.freeze=[vision,aligner]", FULL_CACHE)),
     "2B, no resharding": Workload("qwen3vl_2b", overrides=(*LEANEST, f"{RESHARD}=false")),
     "2B, no sync": Workload("qwen3vl_2b", overrides=(*LEANEST, f"{NO_SYNC}=true")),
     "4B, LoRA, one rank": Workload("qwen3vl_4b", 1, (f"{MODEL}.lora_rank=32",)),

@@ -81,7 +81,7 @@ class CountingEngine(Engine):
     def rows(self):
         return [row for event in self.events if isinstance(event, list) for row in event]
 
-    abort = release_device = _load = None
+    _abort = release_device = _load = None
 
 
 def replicas(count, size=1, is_deterministic=False, steps_for=lambda row, sample: 1 + (5 * row + 3 * sample) % 7):

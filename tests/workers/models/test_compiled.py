@@ -113,7 +113,8 @@ def test_only_silu_is_taken_for_silu():
         (["device=gpu"], {"actor", "ref"}),
         (["device=cpu"], set()),
         (["device=gpu", f"{ACTOR}.use_torch_compile=false"], {"ref"}),
-        (["device=gpu", f"{FSDP}.full_determinism=true"], {"ref"}),
+        (["device=gpu", f"{FSDP}.full_determinism=true"], set()),
+        (["device=gpu", "actor_rollout_ref.ref.fsdp_config.full_determinism=true"], set()),
     ],
 )
 def test_a_role_compiles_on_a_gpu_unless_its_keys_forbid_that(overrides, compiling):

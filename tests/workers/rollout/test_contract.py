@@ -175,6 +175,13 @@ def test_an_aborted_request_returns_what_it_has_and_can_be_continued(rig, oracle
         assert [*tail, *results[1].response.token_ids] == results[10].response.token_ids[: len(tail) + 4].tolist()
 
 
+def test_the_drivers_call_does_not_wait_for_aborted_requests(rig, monkeypatch):
+    assert not rig.engine.advance([group(rig.prompts[1], request(0, LONG), request(1, LONG))], True)
+    assert len(rig.engine.abort([0, 1])) == 2
+    monkeypatch.setattr(rig.engine, "step", lambda: pytest.fail("It stepped an idle engine."))
+    assert rig.engine.advance([], False) == []
+
+
 def test_ids_and_log_probs_equal_the_oracle_under_a_pixel_cap(rig, oracle):
     """An engine that resized or expanded an image again would see other tokens than the trainer."""
     lines = rig.generate()

@@ -115,6 +115,10 @@ class EngineClient(Engine):
         return self.feeder.step()
 
     def abort(self, ids: Collection[int]) -> list[RequestResult]:
+        results = super().abort(ids)
+        return results if self.replica.is_first else []
+
+    def _abort(self, ids: Collection[int]) -> list[RequestResult]:
         return self.feeder.abort(ids)
 
     def generate(self, prompts: list[Prompt], sampling: SamplingParams) -> list[GenerationOutput]:

@@ -46,13 +46,18 @@ class CudaGraphRunner:
             self._graphs[key] = None
             forward()
         elif (graph := self._graphs[key]) is None:
-            replay, (output,) = self._capture(lambda: (forward(),))
-            self._graphs[key] = replay, output
-            replay()
+            self.is_usable = is_usable("CUDA graph capture", lambda: self._capture_and_replay(key, forward))
+            if self.is_usable and not self._graphs[key]:  # Only a process's first capture is the check.
+                self._capture_and_replay(key, forward)
         else:
             replay, output = graph
             replay()
             self.is_usable = is_usable("CUDA graphs", lambda: _compare(output, forward()))
+
+    def _capture_and_replay(self, key: Hashable, forward: Callable[[], Tensor]) -> None:
+        replay, (output,) = self._capture(lambda: (forward(),))
+        self._graphs[key] = replay, output
+        replay()
 
 
 def _compare(replayed: Tensor, direct: Tensor) -> None:

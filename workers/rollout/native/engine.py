@@ -69,7 +69,7 @@ class NativeEngine(Engine):
         self._free_if_idle()
         return results
 
-    def abort(self, ids: Collection[int]) -> list[RequestResult]:
+    def _abort(self, ids: Collection[int]) -> list[RequestResult]:
         chosen = set(ids)
         results = self.scheduler.finish(lambda sequence: sequence.request.id in chosen, with_waiting=True)
         self._free_if_idle()

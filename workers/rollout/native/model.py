@@ -69,7 +69,7 @@ class InferenceModel:
     def load(self, bucket: dict[str, Tensor]) -> None:
         """Takes new weights. On an accelerator, one that is still held is overwritten, so that CUDA graphs stay valid.
 
-        Any other is adopted without a copy, so an actor that has it unsharded in this dtype shares it with the engine.
+        Unless the engine joins weights, it adopts the others without a copy, and so may share them with the actor.
         """
         self.drop_prepacked()
         for projection in self._to_join:
@@ -80,7 +80,8 @@ class InferenceModel:
             if weight.numel() and (self._to_join or self.device.kind != "cpu"):
                 weight.copy_(tensor)
             else:
-                weight.data = tensor.to(self.device.kind, self.device.compute_dtype)
+                # The tensor may be a view of a whole bucket, which would keep the joined weights a second time.
+                weight.data = tensor.to(self.device.kind, self.device.compute_dtype, copy=bool(self._to_join))
 
     def drop_weights(self) -> None:
         self.drop_prepacked()

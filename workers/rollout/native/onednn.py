@@ -14,7 +14,7 @@ _TOKEN_STEP, MAX_TOKENS = 16, 256
 def can_prepack(device: Device) -> bool:
     """Returns whether weights can be prepacked, which needs fp32 on a CPU with MKL and oneDNN."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and device == Device("cpu", torch.float32)
+    return has_both and device.kind == "cpu" and device.compute_dtype == torch.float32
 
 
 def prepack(weight: Tensor) -> Tensor:

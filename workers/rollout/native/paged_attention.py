@@ -20,6 +20,7 @@ from workers.rollout.requests import Distribution, Request
 
 # The limit on the relative error in norm. Rounding in bf16 gives under 0.01, and a wrong mask or weight far more.
 MAX_MISMATCH = 0.03
+_MANY_ROWS = 32  # A larger batch has kernels of its own.
 
 
 class DecodeLayout(AttentionLayout, Protocol):
@@ -137,7 +138,12 @@ paged_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 def check_against_portable(heads: int, kv_heads: int, dim: int, device: Device) -> None:
-    """Raises if the kernels differ from the portable layout in fp32, on a batch that crosses pages and tiles."""
+    """Raises if the kernels differ from the portable layout in fp32, on batches that cross pages and tiles."""
+    for padding in (1, _MANY_ROWS):
+        _check_batch(heads, kv_heads, dim, device, padding)
+
+
+def _check_batch(heads: int, kv_heads: int, dim: int, device: Device, padding: int) -> None:
     passes, widest, generator = 3, tile_rows(heads, kv_heads), torch.Generator().manual_seed(0)
     shapes = [(2 * PAGE_SIZE + 9, [1, PAGE_SIZE - 1, 2 * PAGE_SIZE + 5]), (1, [2]), (7, [3] * (widest + 1))]
     rows = sum(len(lengths) for _, lengths in shapes)
@@ -154,12 +160,12 @@ def check_against_portable(heads: int, kv_heads: int, dim: int, device: Device) 
     scheduler.schedule(passes)
     table = PageTable.of(scheduler.running, passes, widest)
     exact.layers[0] = cache.layers[0].copy_(random(*cache.layers[0].shape)).to(torch.float32, copy=True)
-    kernel, portable = KernelLayout(cache, rows + 1, passes, len(table.entries)), PortableLayout(exact, heads)
+    kernel, portable = KernelLayout(cache, rows + padding, passes, len(table.entries)), PortableLayout(exact, heads)
     kernel.load(table)
     portable.load(table)
     for index in torch.arange(passes, device=device.kind).split(1):
         kernel.begin_pass(index)
         portable.begin_pass(index)
-        query, key, value = random(rows + 1, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
+        query, key, value = random(rows + padding, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], dim=1)
         expected = portable.attend(0, query[:rows].float(), key[:rows].float(), value[:rows].float(), dim**-0.5)
         assert_close(kernel.attend(0, query, key, value, dim**-0.5)[:rows], expected, MAX_MISMATCH)

@@ -1,12 +1,14 @@
 """Tests of decoding through CUDA graphs. Without a GPU, a recorded list of PyTorch's calls replaces the graph."""
 
 import json
+import math
 
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.support.comparison import BOUND
+from tests.support.engines import running
 from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
 from tests.support.samples import EACH_FAMILY
@@ -68,6 +70,25 @@ def test_a_capture_that_froze_a_value_is_given_up_and_recorded(train, recorder, 
     assert recorder.replays == 2
     assert "CUDA graphs" in json.loads((run.folder / "manifest.json").read_text())["failed_fast_paths"]
     assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
+
+
+def test_a_capture_that_raises_is_given_up_and_recorded(train, recorder, monkeypatch):
+    def capture(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Device, "graph_capturer", lambda _: capture)
+    run = train({f"{ROLLOUT}.ignore_eos": True})
+    assert "CUDA graph capture" in json.loads((run.folder / "manifest.json").read_text())["failed_fast_paths"]
+    assert run.metrics[0]["training/rollout_probs_diff_max"] < 1e-5
+
+
+def test_an_engine_that_joins_weights_keeps_no_view_of_a_bucket(one_step, tmp_path, recorder):
+    with running(one_step, tmp_path) as rig:
+        shapes = rig.engine.shapes
+        parts = torch.zeros(sum(map(math.prod, shapes.values()))).split(list(map(math.prod, shapes.values())))
+        rig.engine.load_weights({name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)})
+        storages = [weight.untyped_storage() for weight in rig.engine.model.weights.values()]
+        assert sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) == rig.engine.model.size
 
 
 def test_enforce_eager_captures_nothing(train, recorder):

@@ -68,11 +68,12 @@ from workers.rollout.native import kernels, page_table, paged_attention as modul
 
 module.paged_attention.register_kernel("cpu", kernels.attend)
 page_table.MAX_TILE_ROWS = 3
+assert module._MANY_ROWS >= kernels._FEW_ROWS
 for shape, dtype, module.MAX_MISMATCH, kernels._FEW_ROWS in [
     ((4, 2, 24), torch.float32, 1e-5, 0),
     ((3, 1, 16), torch.float16, 2e-3, 32),
 ]:
-    module.check_against_portable(*shape, Device("cpu", dtype))
+    module._check_batch(*shape, Device("cpu", dtype), padding=1)
 """
 
 

@@ -10,6 +10,11 @@ CPU = Device("cpu", torch.float32)
 needs_onednn = pytest.mark.skipif(not can_prepack(CPU), reason="needs MKL and oneDNN")
 
 
+@needs_onednn
+def test_prepacking_does_not_depend_on_compilation():
+    assert can_prepack(Device("cpu", torch.float32, allows_compile=False))
+
+
 def two_layers(bias):
     torch.manual_seed(0)
     return nn.Linear(37, 53, bias), nn.Linear(37, 5, bias)

@@ -23,8 +23,9 @@ def read_error(error: BaseException) -> RewardResult:
 def read_batch(returned: Any, count: int, score_keys: tuple[str, ...]) -> list[RewardResult]:
     """Reads a list with one result for each of `count` responses. Anything else fails them all."""
     try:
-        # Iterating over any of these would give something other than the scores in order, such as a dict's keys.
-        is_list = not isinstance(returned, Mapping | Set | str | bytes) and len(returned) == count
+        # Iterating over these gives no scores in order, but a dict's keys or a DataFrame's column names.
+        has_other_items = isinstance(returned, Mapping | Set | str | bytes) or hasattr(returned, "columns")
+        is_list = not has_other_items and len(returned) == count
     except TypeError:
         is_list = False
     if not is_list:

@@ -204,9 +204,12 @@ def test_the_prefill_is_put_back(pool, reward_file, name):
 
 @pytest.mark.parametrize(
     "returned",
-    ["dict(enumerate([5, 6, 7, 8]))", "{5, 6, 7, 8}", "'5678'", "b'5678'", "numpy.array(5.0)", "{'a': 1}.keys()"],
+    [
+        *("dict(enumerate([5, 6, 7, 8]))", "{5, 6, 7, 8}", "'5678'", "b'5678'", "numpy.array(5.0)", "{'a': 1}.keys()"),
+        *("pandas.DataFrame([5] * len(completions))", "pandas.DataFrame(numpy.eye(len(completions)))"),
+    ],
 )
 def test_a_batch_must_be_a_list_in_order(start, returned):
-    source = f"import numpy\ndef compute_score(completions): return {returned}"
+    source = f"import numpy, pandas\ndef compute_score(completions): return {returned}"
     with pytest.raises(RunFailure, match="Return a list with one score each"):
         start(source).scores(group("abcd"))

@@ -17,6 +17,8 @@ def load_recipe(file: Path) -> Any:
     """Returns the recipe without its empty sections, and with a `${` in its prompts kept as text."""
     try:
         text = decode(file.read_bytes())
+        if not text.strip():  # A failed copy must not start the default job.
+            raise ValueError("it is empty")
         root = yaml.compose(text)
         refuse_misread_file(file)
         if root is not None and not isinstance(root, yaml.MappingNode):

@@ -266,6 +266,13 @@ def test_a_misspelt_interpolation_is_refused(argument):
         compose(argument)
 
 
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf\r\n"])
+def test_an_empty_recipe_does_not_start_the_default_job(tmp_path, content):
+    (tmp_path / "mine.yaml").write_bytes(content)
+    with pytest.raises(ConfigError, match=r"mine\.yaml: it is empty"):
+        compose(f"recipe={tmp_path}/mine.yaml")
+
+
 def test_a_section_whose_keys_are_all_commented_out(tmp_path):
     (tmp_path / "mine.YAML").write_text(
         "defaults:\n  # - override /model: tiny_qwen3vl\ndata:\n  # shuffle: false\n"

@@ -20,6 +20,8 @@ _KEY, _KEYWORDS_KEY = "actor_rollout_ref.model.custom_chat_template", "data.appl
 _THINK_TAG = re.compile("</?think>")
 _MARKED_TEXT = re.compile(r"\((\d+)\\\).*?\(\1\\\)")
 _THINKING_AT_END = re.compile(r"<think>\s*(</think>\s*)?\Z")
+# Jinja would put the blank lines that an editor leaves after the last tag at the end of every prompt.
+_BLANK_LINES_AT_END = re.compile(r"(?<=[%#]\})\s+\Z")
 
 # Each message's role, and its pieces: text at even indices, and "image" or "video" at odd ones.
 Chat = list[tuple[str, list[str]]]
@@ -29,7 +31,8 @@ def set_chat_template(processor: Any, model: ModelConfig) -> None:
     """Gives the processor and its tokenizer the one template that the job trains with, so that both save it."""
     own = processor.chat_template or processor.tokenizer.chat_template
     own = own.get("default") if isinstance(own, dict) else own
-    template = text_or_file(model.custom_chat_template, _KEY) if model.custom_chat_template else own
+    custom = model.custom_chat_template
+    template = _BLANK_LINES_AT_END.sub("", text_or_file(custom, _KEY)) if custom else own
     if not template:
         raise ConfigError(
             f"{model.path} has no chat template. Save the base model's processor into that folder, or set {_KEY}."

@@ -225,10 +225,15 @@ def test_a_model_s_template_is_found_wherever_it_is_kept(check, checkpoint, tmp_
     assert job.processor.chat_template == job.processor.tokenizer.chat_template == THINKING
 
 
-def test_a_file_as_windows_saves_it_gives_the_same_template(check, one_step, tmp_path):
-    (tmp_path / "mine.jinja").write_bytes(THINKING.replace("\n", "\r\n").encode("utf-8-sig"))
+@pytest.mark.parametrize(
+    ("source", "end"),
+    [(chatml(end="<think>\n\n"), ""), (chatml(end="{% if 1 %}{% endif %}"), "\n\n \n")],
+    ids=["text", "tag"],
+)
+def test_a_file_as_windows_saves_it_gives_the_same_template(check, one_step, tmp_path, source, end):
+    (tmp_path / "mine.jinja").write_bytes((source + end).replace("\n", "\r\n").encode("utf-8-sig"))
     job = check(one_step["data.train_files"], {"data.override_chat_template": tmp_path / "mine.jinja"})
-    assert job.processor.chat_template == THINKING
+    assert job.processor.chat_template == source
 
 
 @slow

@@ -12,6 +12,10 @@ MAX_DEPTH = 100
 TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels; flatten it, or store the deep part in a file"
 # NumPy prints an array's items without commas, and pandas writes that into a CSV cell.
 _NUMPY_STRINGS = re.compile(r"\[(?:'[^'\\]*'\s+)+'[^'\\]*'\]")
+# A decimal comma that cannot mark thousands, or a negative number as accountants write it.
+_FORMATTED_NUMBER = re.compile(
+    r"-?(?![1-9]\d{0,2},\d{3}\b)(?:\d+|\d{1,3}(?:\.\d{3})+),\d+(?: ?%)?|\(\d+(?:,\d{3})*\.\d+\)|\d[\d.,]*-"
+)
 
 
 def is_blank(cell: Any) -> bool:
@@ -37,6 +41,16 @@ def parse_nested(cell: Any) -> Any:
             parsed = ast.literal_eval(text.replace("}\n {", "}, {"))
     check_depth(parsed)
     return parsed if isinstance(parsed, list | dict) else cell
+
+
+def formatted_number_warnings(answer: Any) -> list[str]:
+    """Returns a warning for a number in a spreadsheet's local format. It is not converted, as `1,2` may be a list."""
+    if not isinstance(answer, str) or not _FORMATTED_NUMBER.fullmatch(answer):
+        return []
+    return [
+        "An answer seems to have a decimal comma or an accountant's minus, but 12,5 is graded as a list and (3.25) as "
+        "positive. Write numbers as 12.5 and -3.25, and lists as 12, 5."
+    ]
 
 
 def check_depth(value: Any) -> None:

@@ -33,7 +33,9 @@ class ParsedChat:
 def read_chat(columns: Columns, column: str) -> ParsedChat:
     """Reads the prompt in `column`. Text becomes a user message, after any turns in ms-swift's `history`."""
     cell = columns.record[column]
-    if isinstance(cell, str):
+    if _is_message(message := parse_nested(cell) if _may_spell_message(cell) else cell):
+        cell = [message]
+    elif isinstance(cell, str):
         cell = _parse_chat(cell, column)
     if isinstance(cell, str):
         if column.strip().lower() == "instruction" and (extra := columns.value("input")) is not None:
@@ -61,6 +63,15 @@ def apply_template(messages: list[Message], template: str | None) -> list[Messag
     if any(start.startswith(before.strip()) for start in starts) and text.strip().endswith(after.strip()):
         return messages
     return [*messages[:last], ("user", template.replace("{prompt}", text)), *messages[last + 1 :]]
+
+
+def _may_spell_message(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith("{") and bool(_CHAT_TEXT.search(cell))
+
+
+def _is_message(cell: Any) -> bool:
+    """Returns whether a cell is a single message, without a list around it."""
+    return isinstance(cell, dict) and str(cell.get("role", cell.get("from"))).lower() in _ROLES
 
 
 def _parse_chat(text: str, column: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from conf.data_schema import DataConfig
 from conf.text_setting import text_or_file
 from trainer.data import formats, objects
-from trainer.data.cells import is_blank, parse_nested
+from trainer.data.cells import formatted_number_warnings, is_blank, parse_nested
 from trainer.data.chats import Message, apply_template, read_chat
 from trainer.data.errors import BadRow
 from trainer.data.formats import AnswerCell, Columns
@@ -15,7 +15,7 @@ from trainer.data.media import Locator, Media, media_entries
 from trainer.data.media_options import NO_OPTIONS, MediaOptions, read_options
 from trainer.data.placeholders import match_placeholders, take_img_tags
 from trainer.data.shards import Shard, Source
-from trainer.data.unread_columns import unread_media_column, unread_options, unsupported_columns
+from trainer.data.unread_columns import unread_extra_media, unread_media_column, unread_options, unsupported_columns
 from trainer.data.videos import Video, locate_video
 
 MAX_TEXT_CHARACTERS = 1_000_000
@@ -93,7 +93,12 @@ class RowReader:
         answer = answer_at.holder[answer_at.name] if answer_at else None
         warnings += unread_options(unused, answer, "\n".join(text for _, text in messages))
         data_source = str(columns.value("data_source") or source_name)
-        extra_info = {name: record[name] for name in unused} | _extra_info(record.get("extra_info"))
+        own_info = _extra_info(record.get("extra_info"))
+        extra_info = {name: record[name] for name in unused} | own_info
+        if own_info and not any(entries.values()):
+            warnings += unread_extra_media(own_info)
+        if shard.kind == "csv":
+            warnings += formatted_number_warnings(answer)
         return Row(
             number=number,
             where=where(source, index),

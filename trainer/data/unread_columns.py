@@ -13,6 +13,7 @@ _MEDIA_NAME = {kind: re.compile(rf"(^|[ _-])({names}){_NAME_ENDING}", re.IGNOREC
 _MEDIA_FILE = {kind: re.compile(rf"\.({ends})(['\"]\]|\?\S*)?$", re.IGNORECASE) for kind, ends in _SUFFIXES.items()}
 _LISTS_OPTIONS = re.compile(r"(?<!\w)B[.:)]")
 _MAX_PATH = 2000
+_UNSET = ("[]", "{}", "single_turn_agent")
 _UNSUPPORTED = {
     **dict.fromkeys(
         ("agent_name", "tools", "tools_kwargs", "interaction_kwargs"),
@@ -40,6 +41,13 @@ def unread_media_column(record: dict[str, Any], kind: str, has_media: bool) -> s
     return None
 
 
+def unread_extra_media(extra_info: dict[Any, Any]) -> Iterator[str]:
+    """Yields a warning if the `extra_info` of a row without media seems to hold some. No config key can name it."""
+    for kind in _NAMES:
+        if name := unread_media_column({str(key): cell for key, cell in extra_info.items()}, kind, has_media=False):
+            yield f"extra_info.{name} seems to hold {kind}s, which the model does not see. Move it to a column {kind}s."
+
+
 def _holds_media(cell: Any, kind: str) -> bool:
     if isinstance(cell, dict):
         return any(_holds_media(cell.get(key), kind) for key in ("bytes", "path", "url"))
@@ -62,6 +70,6 @@ def unread_options(record: dict[str, Any], answer: Any, prompt: str) -> Iterator
 
 def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:
     """Yields a warning for each column that asks for something that a job does not do, such as calling tools."""
-    for name in filter(columns.get, _UNSUPPORTED):
-        if not is_blank(cell := columns[name]) and cell not in ("[]", "{}", "single_turn_agent"):
+    for column, cell in columns.items():
+        if (name := str(column).strip().lower()) in _UNSUPPORTED and cell and not is_blank(cell) and cell not in _UNSET:
             yield f"The column {name} has no effect: {_UNSUPPORTED[name]}."

@@ -62,6 +62,15 @@ def test_text_files_keep_their_cells_as_text(tmp_path, name):
     assert read_rows(tmp_path / name)[0].data_source == name.partition(".")[0]
 
 
+def test_numbers_that_a_spreadsheet_formatted_draw_a_warning(tmp_path):
+    misread = ["12,5", "-3,25", "0,125", "1250,500", "1.250,5", "12,5 %", "(3.25)", "(1,250.50)", "3.25-"]
+    plain = ["12.5", "1,250", "-1,250,000.5", "1, 2", "1,2,3", "(1,2)", "(3)", "18-24", "A,C"]
+    (tmp_path / "rows.csv").write_text("problem;answer\n" + "".join(f"Q;{cell}\n" for cell in misread + plain))
+    rows = read_rows(tmp_path / "rows.csv")
+    assert [row.answer for row in rows] == misread + plain
+    assert [row.answer for row in rows if "decimal comma" in "".join(row.warnings)] == misread
+
+
 def test_a_csv_file_that_pandas_wrote_from_nested_rows(tmp_path):
     (tmp_path / "a.png").write_bytes(PICTURE)
     chat = [{"role": "user", "content": "<image>Q"}]

@@ -22,6 +22,7 @@ from workers.user_code import describe_error
 DEFAULT_ASYNC_CALLS = 64
 # A call that spent less than this share of its time computing was waiting, as for a server.
 _BLOCKED_CPU_SHARE = 0.05
+_CANCEL_WAIT_S = 5.0  # A reward may ignore that it is cancelled.
 # What a reward may raise. KeyboardInterrupt and the watchdog's interrupt pass through.
 _REWARD_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
@@ -154,6 +155,11 @@ class Scorers:
     def close(self) -> None:
         for scorer in self.scorers.values():
             scorer.threads.shutdown(wait=False)
+        # A run that failed leaves calls unfinished, and Python can crash as it collects them at its exit.
+        if not self.loop.is_closed() and (unfinished := asyncio.all_tasks(self.loop)):
+            for task in unfinished:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(unfinished, timeout=_CANCEL_WAIT_S))
         self.loop.close()
 
     def _construct(self, reward: LoadedReward, config: RewardConfig, run: RunSettings) -> Scorer:

@@ -129,6 +129,14 @@ def compute_score(completions, images, finish_reason, prompt_id, request_id, **_
     assert scored.texts == ["7", "7"]
 
 
+def test_slimes_sample_says_whether_it_was_truncated(start):
+    started, (whole, cut) = (
+        start("def compute_score(args, sample): return sample.status == sample.Status.TRUNCATED"),
+        group("ab"),
+    )
+    assert started.scores([whole, replace(cut, truncated=True)]) == [0, 1]
+
+
 def test_a_users_keyword_may_come_first(start):
     source = "def compute_score(bonus, ground_truth, **_): return bonus + int(ground_truth)"
     assert start(source, **{f"{KEY}.reward_kwargs.bonus": 2}).scores(group("a")) == [9]

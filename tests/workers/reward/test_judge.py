@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import itertools
@@ -176,6 +177,8 @@ def test_a_server_that_stays_down_ends_the_run_early(serve, judged):
     server.close()
     with pytest.raises(RunFailure, match=r"judge failed in 16 of 16 calls\. APIConnectionError"):
         started.scores(group(list(map(str, range(1000)))))
+    started.worker.close()
+    assert not asyncio.all_tasks(started.worker.scorers.loop)  # Python can crash as it collects one at its exit.
     with pytest.raises(ConfigError, match="Cannot list the judge's models"):
         judged(server, retries=0)
 
@@ -225,6 +228,18 @@ def test_a_verdict_off_the_scale_or_inside_a_cut_reply_is_none():
     reader = VerdictReader(r"-?\d+", (10, 0))
     assert [reader.read(text, False) for text in ("2", "11", "-1")] == [0.8, None, None]
     assert [reader.read(text, True) for text in ("2, since", "First, 2")] == [0.8, None]
+
+
+def test_a_reply_that_the_server_cut_off_is_left_out(serve, judged, caplog):
+    server = serve(lambda _: (200, completion("At first sight, yes", finish_reason="length"), {}))
+    assert judged(server).rewards(group("a"))[0].left_out
+    assert f"raise {JUDGE}.max_tokens" in caplog.text
+
+
+def test_thinking_that_the_prefill_opened_is_no_final_answer():
+    (request,) = group(["Perhaps \\boxed{7}"])
+    request = replace(request, problem=replace(request.problem, prefill="<think>"))
+    assert JudgeTemplate("{response}|{final_answer}", []).render(request) == "<think>Perhaps \\boxed{7}|"
 
 
 def test_braces_that_name_no_value_stay_text():

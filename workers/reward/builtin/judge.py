@@ -84,11 +84,12 @@ class Judge(ServerReward):
         asked = self._cache[key] = asyncio.ensure_future(self._ask(text, images))
         if len(self._cache) > CACHED_VERDICTS:
             self._cache.popitem(last=False)
-        try:
-            return await asked
-        finally:
-            if asked.cancelled() or asked.exception() or asked.result().failure:
-                self._cache.pop(key, None)
+        asked.add_done_callback(functools.partial(self._forget_failure, key))
+        return await asked
+
+    def _forget_failure(self, key: bytes, asked: asyncio.Future[RewardResult]) -> None:
+        if asked.cancelled() or asked.exception() or asked.result().failure:
+            self._cache.pop(key, None)
 
     async def _ask(self, text: str, images: list[bytes | str]) -> RewardResult:
         parts = [{"type": "image_url", "image_url": {"url": self._image_url(image)}} for image in images]

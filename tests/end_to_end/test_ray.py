@@ -139,7 +139,7 @@ def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
     settings = {**one_step, "reward.custom_reward_function.path": "reward.py", "reward.timeout_s": None}
     result = forked_command(address, "device=cpu", *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 1
-    assert "reward rank 0 died" in result.stderr
+    assert re.search(r"Failed: reward rank \d died", result.stderr)  # Whichever got the first finished group.
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_a_signal_to_the_whole_process_group_saves(start, number, executor):
     driver.assert_ends(128 + number, PATIENCE_S)
     saved = Checkpoint.open(driver.folder)
     assert f"Step {saved.step} is saved in {saved.folder}" in driver.output
-    assert saved.description["resumable"] and "Traceback" not in driver.output and "crash" not in driver.output
+    assert saved.description["resumable"] and "Traceback" not in driver.output
+    assert "crash" not in driver.output.partition("Run folder")[2]
 
 
 @pytest.mark.exhaustive

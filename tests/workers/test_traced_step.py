@@ -36,9 +36,9 @@ def test_a_whole_qwen3_vl_2b_step():
     passes = {"prefill": BLOCKS + LAYERS, "old log-probs": forward, "reference": forward, "update": forward}
     for name, calls in passes.items():
         assert phases[name].kernels[FLASH] == calls, name
-        pixels = [copy.size for copy in phases[name].copies if copy.dtype == "uint8"]
-        assert pixels == [2 * IMAGE_TOKENS * BYTES_PER_IMAGE_TOKEN], name
-        assert phases[name].totals()["upload_bytes"] < 1.1 * sum(pixels), name
+        pixels = max(phases[name].copies, key=lambda copy: copy.size)
+        assert (pixels.dtype, pixels.size) == ("uint8", 2 * IMAGE_TOKENS * BYTES_PER_IMAGE_TOKEN), name
+        assert phases[name].totals()["upload_bytes"] < 1.1 * pixels.size, name
     assert phases["update"].kernels["_flash_attention_backward"] == forward
 
     # The update gathers each weight once in bf16, and sums each gradient in fp32.
@@ -125,4 +125,5 @@ def test_offload_goes_through_pinned_memory_and_does_not_block(ranks):
     # The actor leaves for the engine with its moments, and for the reference without.
     expected = {"offload": 4 + 8 + 4 + 2, "weight sync": 4, "old log-probs": 4, "reference": 2, "update": 4}
     for name, size in {**expected, "optimizer": 8}.items():
-        assert sum(copy.size for copy in moved[name]) == pytest.approx(size * shard, rel=0.01), name
+        of_weights = sum(copy.size for copy in moved[name] if copy.dtype != "uint8")  # Micro-batches go as bytes.
+        assert of_weights == pytest.approx(size * shard, rel=0.01), name

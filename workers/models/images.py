@@ -84,8 +84,12 @@ class ImageEmbedder:
         if "aligner" in self.cached_parts:
             features = self.family.align(self.model, features)
         tokens = [self.family.tokens_in(image.grid) for image in images]
-        slices = (tensor.split([len(tensor) * count // sum(tokens) for count in tokens]) for tensor in features)
-        return [[tensor.clone() for tensor in image_features] for image_features in zip(*slices, strict=True)]
+        copies = []
+        for tensor in features:
+            sizes = [len(tensor) * count // sum(tokens) for count in tokens]
+            copies.append([tensor.new_empty(size, *tensor.shape[1:]) for size in sizes])
+            torch.split_with_sizes_copy(tensor, sizes, out=copies[-1])  # With `out`, a GPU takes one kernel for all.
+        return list(map(list, zip(*copies, strict=True)))
 
     def _run_tower(self, images: Sequence[VisionInput]) -> list[Tensor]:
         if self.uses_flash:

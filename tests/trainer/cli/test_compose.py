@@ -114,7 +114,7 @@ def test_verls_spellings():
     [
         (f"{MODEL}.freez=[vision]", f"Did you mean {MODEL}.freeze?"),
         (f"+{MODEL}.share_prefx=false", f"Did you mean {MODEL}.share_prefix?"),
-        ("rollout.n=2", f"Did you mean {ROLLOUT}.n?"),
+        ("rollout.n=2", f"Did you mean {ROLLOUT}.n or reward.reward_model.rollout.n?"),
         ("recipie=smoke", "Did you mean recipe?"),
         ("model=llava", "There is no model=llava. Choose one of: qwen25vl_32b"),
         ("model=Qwen/Qwen3-VL-4B-Instruct", f"set {MODEL}.path"),

@@ -7,6 +7,7 @@ import torch
 
 from tests.support.plans import NO_DATA
 from tests.support.reward_models import RM, TEMPLATE, change_json, change_tensors, enabled, write_llama, write_vlm
+from tests.support.runs import ACTOR, FSDP, MODEL
 
 SERVER = f"{RM}.rollout"
 JUDGE = {"reward.functions": "[judge]"}
@@ -118,10 +119,13 @@ def plan_8b(plan, llama, tmp_path, monkeypatch):
     folder = shutil.copytree(llama, tmp_path / "rm")
     sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192}
+    # Left to the plan, these would take up whatever memory the reward model leaves.
+    fixed = {f"{MODEL}.enable_gradient_checkpointing": True, f"{ACTOR}.ppo_max_token_len_per_gpu": 8192}
+    fixed |= {f"{FSDP}.reshard_after_forward": True, f"{FSDP}.use_no_sync_for_gradient_accumulation": False}
 
     def run(architecture, changes):
         change_json(folder / "config.json", architectures=[architecture], **sizes)
-        return plan({**NO_DATA, "device": "gpu", "model": "qwen3vl_8b", **enabled(folder), **changes})
+        return plan({**NO_DATA, "device": "gpu", "model": "qwen3vl_8b", **fixed, **enabled(folder), **changes})
 
     return run
 

@@ -11,7 +11,7 @@ from workers.device import Device
 from workers.models.families import FAMILIES, Family
 from workers.models.families.qwen import QwenFamily
 
-FUSED = {"RMSNorm", "FusedAttention", "FusedMLP"}
+FUSED = {"RMSNorm", "FusedLayer"}
 
 
 def test_fusion_is_off_by_default_and_on_in_every_shipped_family():

@@ -106,8 +106,9 @@ class Adapters:
             raise error_type(f"Cannot read the adapter {folder}: {error}. Point {key} at a PEFT folder.") from None
         if not isinstance(settings, peft.LoraConfig):
             raise ConfigError(f"{folder} is not a LoRA adapter. Merge it into the model, and remove {key}.")
-        if not isinstance(settings.r, int) or not isinstance(settings.lora_alpha, int | float):
-            raise ConfigError(f"Cannot read {file}: r must be a whole number, and lora_alpha a number.")
+        alpha = settings.lora_alpha
+        if not (isinstance(settings.r, int) and isinstance(alpha, int | float) and math.isfinite(alpha)):
+            raise ConfigError(f"Cannot read {file}: r must be a whole number, and lora_alpha a finite number.")
         extras = [name for name in _UNSUPPORTED if getattr(settings, name, None)]
         extras += ["bias"] * (settings.bias != "none")
         extras += ["init_lora_weights"] * (settings.init_lora_weights not in (True, False, "gaussian"))

@@ -54,6 +54,7 @@ def test_they_give_the_clean_files_result(clean, tmp_path, form):
         ("generation_config.json", b'{"eos_token_id": [5, 6', "Make it valid JSON"),
         ("generation_config.json", b'{"eos_token_id": ["5"]}', "Write whole numbers"),
         ("adapter/adapter_config.json", b'{"peft_type": "LORA", "r": "2"}', "r must be a whole number"),
+        ("adapter/adapter_config.json", b'{"peft_type": "LORA", "lora_alpha": NaN}', "a finite number"),
         ("model.safetensors.index.json", b"[]", "not a JSON object"),
         ("tokenizer.json", b"", "Make it valid JSON"),
         ("chat_template.jinja", "é{{ messages }}".encode("cp1252"), "Save it as UTF-8"),

@@ -58,7 +58,7 @@ def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(t
     sync = "begin_loading load finish_loading"
     generate = "begin_generating submit step"
     cycle = f"sleep wake_weights {sync} wake_cache {generate}" if level else f"{sync} {generate}"
-    assert stages(calls).startswith(" ".join(["start", *[cycle] * 3]))
+    assert stages(calls).startswith(" ".join(["start", *[cycle, generate] * 2, cycle]))  # A step follows a validation.
     sent = [name for _, names in calls for name in names]
     for name in run.weights():
         assert sent.count(name) == (1 if part_of(name) == "vision" and level < 2 else 3), name

@@ -18,6 +18,7 @@ from tests.support.oracle import Oracle, part_of
 from tests.support.processes import assert_all_ended, workers_of
 from tests.support.runs import FSDP, MODEL, RANKS, ROLLOUT, as_arguments, read_lines
 from tests.support.samples import RECORDS, record, video, write_adapter, write_records
+from workers.actor import ActorWorker
 from workers.allocator import set_cuda_defaults
 from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.client.process import EngineProcess, engine_environment
@@ -49,8 +50,17 @@ def stages(calls):
     ("engine", "level"),
     [case(engine, level, in_ci=(engine, level) == ("vllm", 1)) for engine in ENGINES for level in (0, 1, 2)],
 )
-def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(train, checkpoint, calls, engine, level):
+def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(
+    train, calls, monkeypatch, engine, level
+):
     """With a frozen tower, and validation between the steps."""
+    gather, under_way = ActorWorker.weights_for_engine, []
+
+    def watched(actor, names):
+        under_way.append(actor.rank.worker_process.workers["rollout"].process._unanswered)
+        return gather(actor, names)
+
+    monkeypatch.setattr(ActorWorker, "weights_for_engine", watched)
     changes = {f"{ROLLOUT}.sleep_level": level or None, f"{ROLLOUT}.free_cache_engine": bool(level), BUCKET: 0.25}
     changes |= {"rollout": engine, f"{MODEL}.freeze": "[vision]", "trainer.total_training_steps": 2}
     run = train({**changes, "data.val_ratio": 0.25, "data.train_batch_size": 3, "trainer.test_freq": 1})
@@ -59,6 +69,7 @@ def test_it_wakes_in_stages_and_is_sent_frozen_tensors_only_if_it_dropped_them(t
     generate = "begin_generating submit step"
     cycle = f"sleep wake_weights {sync} wake_cache {generate}" if level else f"{sync} {generate}"
     assert stages(calls).startswith(" ".join(["start", *[cycle, generate] * 2, cycle]))  # A step follows a validation.
+    assert under_way.count(None) == 3 < under_way.count("load")  # Each later bucket is gathered during a load.
     sent = [name for _, names in calls for name in names]
     for name in run.weights():
         assert sent.count(name) == (1 if part_of(name) == "vision" and level < 2 else 3), name

@@ -152,7 +152,7 @@ class Engine(ABC):
 
     @abstractmethod
     def submit(self, groups: list[GroupRequest]) -> None:
-        """Queues requests. They start in this order, as the engine has room."""
+        """Queues requests. They start as the engine has room, and in this order, except that SGLang's may overtake."""
 
     @abstractmethod
     def step(self) -> list[RequestResult]:

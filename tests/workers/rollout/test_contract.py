@@ -155,8 +155,9 @@ def test_an_aborted_request_returns_what_it_has_and_can_be_continued(rig, oracle
     """Request 10 goes on, though its id starts with an aborted one's. Those from 100 on are too many to have begun."""
     prompt, queued = rig.prompts[0], range(100, 100 + 3 * KEYS["max_num_seqs"])
     rig.submit(group(prompt, request(0, 3), request(1, LONG, seed=5), request(10, LONG, seed=5)))
-    rig.submit(*(group(rig.prompts[1], request(number, LONG), request(number + 1, LONG)) for number in queued[::2]))
     rig.results(until={0})
+    rig.submit(*(group(rig.prompts[1], request(number, LONG), request(number + 1, LONG)) for number in queued[::2]))
+    assert not rig.engine.step()
     aborted = {result.id: result for result in rig.engine.abort([0, 1, *queued])}
     assert aborted.keys() == {1, *queued}
     assert all(result.aborted and not result.response.truncated for result in aborted.values())

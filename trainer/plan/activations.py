@@ -143,11 +143,16 @@ def _uses_flash(spec: ModelSpec) -> bool:
     return spec.device.kind == "cuda" and is_half and spec.config.allows_flash and not spec.megatron
 
 
+def _is_compiled(model: ModelSize, spec: ModelSpec) -> bool:
+    """Returns whether the estimate assumes compiled layers, whose SwiGLU does not keep its activation's output."""
+    return spec.device.compiles and model.family.fuses_layers and not spec.megatron
+
+
 def _decoder_layer(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> _LayerBytes:
     decoder, size, flash = model.decoder, spec.device.compute_dtype.itemsize, _uses_flash(spec)
     queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
     # The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight.
-    norm = size if flash and model.family.fuses_norms else 4 + size
+    norm = size if (flash or _is_compiled(model, spec)) and model.family.fuses_norms else 4 + size
     per_token = 2 * (norm + size) * decoder.hidden_size
     if decoder.has_qk_norm:
         per_token += norm * (queries + keys)
@@ -156,7 +161,7 @@ def _decoder_layer(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> _L
         per_token += size * experts.per_token * (4 * experts.intermediate_size + 2 * decoder.hidden_size)
         temporary = size * experts.per_token * 2 * decoder.hidden_size
     else:
-        per_token += size * 4 * decoder.intermediate_size
+        per_token += size * (3 if _is_compiled(model, spec) else 4) * decoder.intermediate_size
         temporary = size * 2 * decoder.intermediate_size
     if flash:  # Attention saves its inputs and its output, which Ulysses holds before and after the exchange.
         attention = packed.tokens * size * (2 * keys + (2 if spec.sequence_size == 1 else 3) * queries)
@@ -186,7 +191,7 @@ def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains:
     # A block saves the inputs and outputs of two norms and of attention. SDPA also keeps the whole QKV projection.
     saved = (8 if _uses_flash(spec) else 11) * inputs + 2 * wide
     if vision.has_gated_mlp:
-        saved += 2 * wide
+        saved += (1 if _is_compiled(model, spec) else 2) * wide
     if vision.has_rms_norm:  # Each of the two norms keeps an fp32 copy of its input.
         saved += 2 * 4 * inputs / size
     recomputed = spec.config.recomputed(model.blocks, model.layers)

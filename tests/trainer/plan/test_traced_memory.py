@@ -56,12 +56,12 @@ def with_full_micro_batches(workload, folder):
         *(pytest.param(workload, id=name, marks=pytest.mark.exhaustive) for name, workload in EXHAUSTIVE.items()),
     ],
 )
-def test_the_estimate_is_within_a_tenth_of_the_traced_peak(workload, tmp_path):
+def test_the_estimate_is_within_a_tenth_of_the_traced_peak(workload, tmp_path, request):
     workload = with_full_micro_batches(workload, tmp_path)
     phases, planned = run_traced(trace_step, workload), workload.planned_peaks()
     traced = {"actor": max(phases[name].peak_bytes for name in ("old log-probs", "update", "optimizer"))}
     if "ref" in planned:  # Under LoRA the reference is the actor itself.
         traced["ref"] = phases["reference"].peak_bytes
     for role, peak in traced.items():
-        print(f"{role}: estimated {planned[role] / 2**30:.2f} GiB, traced {peak / 2**30:.2f} GiB")
+        print(request.node.callspec.id, f"{role}: estimated {planned[role] / 2**30:.2f}, traced {peak / 2**30:.2f} GiB")
     assert {role: planned[role] for role in traced} == pytest.approx(traced, rel=0.1)

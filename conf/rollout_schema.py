@@ -91,7 +91,8 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     free_cache_engine: bool = setting(True, "A colocated engine frees the device while another role has it.")
     keep_weights: bool | None = setting(
         None,
-        "The native engine frees only its cache then, so that its CUDA graphs last. With null, the plan chooses.",
+        "Under `free_cache_engine`, the native engine frees only its KV cache, and keeps its weights and CUDA graphs. "
+        "With null, the plan chooses.",
         by_plan=True,
     )
     agreement_tolerance: float | None = setting(

@@ -24,7 +24,7 @@ Estimator = Callable[[Config, bool], Memory]
 _LARGE_TOKENS = (32768, 24576, 16384, 12288)
 # The factor by which activations may exceed their estimate. That of FSDP2 is tested to a tenth; Megatron's is not.
 _FSDP_MARGIN, _MEGATRON_MARGIN = 1.1, 2.0
-_SMALL_MODEL = 5e9  # Parameters. Such a model's steps are short, so recording graphs anew weighs more than its size.
+_SMALL_MODEL = 5e9  # Parameters. Below this, the engine's weights cost little to keep, and a step is short.
 _LAYER_KEYS = {
     "actor": "actor_rollout_ref.model.gradient_checkpointing_layers",
     "critic": "critic.model.gradient_checkpointing_layers",
@@ -63,9 +63,9 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
     budgets = {name: limits[name].tokens for name in passes if limits[name].is_left_to_plan}
     for name, tokens in budgets.items():
         yield Upgrade(TOKEN_KEYS[name], tokens, (USUAL_TOKENS,), needs_margin=False)
-    native_graphs = _native_graphs(config)
-    if models["actor"].whole.total < _SMALL_MODEL:
-        yield from native_graphs
+    is_small = models["actor"].whole.total < _SMALL_MODEL
+    if is_small:
+        yield from _native_graphs(config)
 
     def large_budget(name: str) -> Iterator[Upgrade]:
         # In a pipeline, fewer micro-batches would leave the stages idle for longer.
@@ -88,7 +88,8 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
         for upgrades in order:
             yield from upgrades
     yield from large_budget("old")
-    yield from native_graphs
+    if not is_small:
+        yield from _native_graphs(config)
 
 
 def _native_graphs(config: Config) -> Iterator[Upgrade]:

@@ -86,7 +86,8 @@ class Memory:
         # The feature cache fills over the steps, and stays on the device whichever role works.
         features = spec.config.feature_cache_gb * GIB if model.cached.total else 0
         self.has_device_features = bool(features) and config.trainer.device != "cpu"
-        resident = dict.fromkeys(pools, MemoryUse(activations=features * self.has_device_features))
+        on_device, on_host = (features, 0) if self.has_device_features else (0, features)
+        resident = dict.fromkeys(pools, MemoryUse(activations=on_device))
         resident["actor"] += MemoryUse(weights=_reward_bytes(config, pools["actor"].ranks))
         if "rollout" in pools and config.actor_rollout_ref.rollout.name != "native":
             resident["rollout"] = MemoryUse()
@@ -103,9 +104,7 @@ class Memory:
         for pool, footprints in by_pool.items():
             phases = {role: _use_while_working(role, footprints) + resident[pool] for role in footprints}
             pixels = pixels_on_a_node(config, model, pool, pools, image_tokens)
-            host_per_rank = features * (not self.has_device_features) + sum(
-                footprint.host for footprint in footprints.values()
-            )
+            host_per_rank = on_host + sum(footprint.host for footprint in footprints.values())
             self.pools[pool] = PoolMemory(phases, pools[pool].per_node * host_per_rank + pixels, pixels)
         if config.trainer.val_only and "rollout" not in pools:
             del self.pools["actor"].phases["actor"]

@@ -95,9 +95,7 @@ class Decoder:
         fed = self.tokens.index_select(0, self.index)[0, :rows]
         positions = (self.positions[:rows] + self.index).expand(axes, -1)
         self.layout.begin_pass(self.index)
-        hidden, experts = self.model.run(
-            DecoderInput(fed, positions, torch.zeros_like(fed, dtype=torch.bool), ()), self.layout
-        )
+        hidden, experts = self.model.run(DecoderInput(fed, positions, image_indices=fed[:0], images=()), self.layout)
         tokens, log_probs = self.sampler.sample(self.model.head(hidden), fed, self.index, stages)
         self.tokens[1:, :rows].index_copy_(0, self.index, tokens[None])
         self.log_probs[:, :rows].index_copy_(0, self.index, log_probs[None])

@@ -7,12 +7,12 @@ import torch
 
 from workers.batch import Group, Response
 from workers.buckets import buckets
-from workers.device import upload_into
 from workers.liveness import progress
 from workers.models.packing import pack, packed_length, packed_spans
 from workers.rollout.native.kv_cache import PagedCache, PrefillLayout, slots_in
 from workers.rollout.native.model import InferenceModel
 from workers.rollout.native.sequences import GroupState
+from workers.upload import upload
 
 
 def prefill(model: InferenceModel, cache: PagedCache, groups: Sequence[GroupState], max_tokens: int) -> None:
@@ -39,10 +39,9 @@ def _run(model: InferenceModel, cache: PagedCache, groups: list[GroupState], to_
             by_sequence[sequence] = own = np.array([prompt[-1], *response])
             tokens.append(own)
             slots.append(slots_in(sequence.pages, len(own)))
-    stored = np.stack([np.concatenate(tokens), np.concatenate(slots)])
-    upload_into(on_device := torch.empty(stored.shape, dtype=torch.long, device=model.device.kind), stored)
-    packed = pack(to_pack, model.device.kind, model.packed.uses_flash)
-    _, experts = model.run(packed.inputs, PrefillLayout(packed.layout, cache, *on_device))
+    stored = [torch.from_numpy(np.concatenate(parts)) for parts in (tokens, slots)]
+    packed, stored = upload((pack(to_pack, "cpu", model.packed.uses_flash), stored), model.device.kind)
+    _, experts = model.run(packed.inputs, PrefillLayout(packed.layout, cache, *stored))
     if experts is None:
         return
     # After a preemption, the experts with which the tokens were first sampled are the ones to report.

@@ -14,7 +14,11 @@ from PIL import Image
 from tests.support import formulas
 from tests.support.formulas import Settings
 
-PART_PATTERNS = {"aligner": r"merger|connector", "vision": r"visual|vision_model", "language": r""}
+PART_PATTERNS = {
+    "aligner": r"merger|connector|multi_modal_projector",
+    "vision": r"visual|vision_model|vision_tower",
+    "language": r"",
+}
 
 
 def part_of(name):
@@ -28,6 +32,8 @@ def plain_name(name):
 
 def plain_inputs(processor, record):
     """The processor's output for a row in verl's format."""
+    if isinstance(processor, transformers.PreTrainedTokenizerBase):
+        return processor.apply_chat_template(record["prompt"], add_generation_prompt=True, return_tensors="pt")
     chat = [
         {
             "role": message["role"],
@@ -49,20 +55,25 @@ def plain_inputs(processor, record):
             for video, own in zip(videos, frames, strict=True)
         ]
         media |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
-    return processor(text=[text], return_tensors="pt", **media)
+    return processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+
+
+def model_class(folder):
+    has_vision = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 def load_model(folder, dtype):
     """Returns a new copy of the model in `folder`. Copying takes a tenth of the time of loading."""
     files = [(file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(Path(folder).glob("*"))]
     if not files:  # It is a hub id, and too large to keep.
-        return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+        return model_class(folder).from_pretrained(folder, dtype=dtype)
     return copy.deepcopy(_cached_model(folder, dtype, tuple(files)))
 
 
 @functools.lru_cache(maxsize=8)
 def _cached_model(folder, dtype, _files):
-    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    return model_class(folder).from_pretrained(folder, dtype=dtype)
 
 
 @dataclass
@@ -153,14 +164,14 @@ class Oracle:
         del inputs["attention_mask"]
         response = torch.tensor([response_ids])
         model.model.rope_deltas = None  # The Qwen models keep the last sample's.
-        if {model.config.image_token_id, getattr(model.config, "video_token_id", None)} & {*response_ids}:
+        if {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")} & {*response_ids}:
             # Transformers would take it for an image slot, unless it comes in a call without pixels, as in `generate`.
             first = model(**inputs, use_cache=True)
             rest = model(input_ids=response, past_key_values=first.past_key_values)
             return torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
         inputs["input_ids"] = torch.cat([inputs["input_ids"], response], dim=1)
-        if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(response)], dim=1)
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            inputs[name] = torch.cat([inputs[name], torch.zeros_like(response)], dim=1)
         return model(**inputs, use_cache=False).logits[0, -len(response_ids) - 1 : -1]
 
     def score(self, line, model=None):
@@ -174,7 +185,7 @@ class Oracle:
 
     def greedy(self, row, length):
         """The response that `generate` gives."""
-        inputs, tokenizer = self.inputs(row), self.processor.tokenizer
+        inputs, tokenizer = self.inputs(row), getattr(self.processor, "tokenizer", self.processor)
         stops = [*self.model.generation_config.eos_token_id, tokenizer.eos_token_id]
         self.model.model.rope_deltas = None
         generated = self.model.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=stops)

@@ -10,14 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.support.configs import compose_quickly
-from tests.support.oracle import plain_name
+from tests.support.oracle import model_class, plain_name
 from trainer.main_ppo import main
 from trainer.roles.model_group import ModelWorkerGroup
 from workers.models.packed_model import PackedModel
@@ -37,7 +36,7 @@ def code_blocks(page, language):
 
 
 def load_weights(folder):
-    model, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    model, report = model_class(folder).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return dict(model.named_parameters())
 

@@ -1,18 +1,26 @@
 """Checkpoints and rows for tests."""
 
+import functools
 import io
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.oracle import model_class
+from tests.support.tiny_models import smolvlm, text
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 
-FAMILIES = (*NAMES, "tiny_smolvlm")
+# The tiny models that only tests have. Each function writes a model and its processor into a folder.
+WRITERS = {
+    "tiny_smolvlm": smolvlm.write,
+    **{f"tiny_{name}": functools.partial(text.write, name=name) for name in text.NAMES},
+}
+# Tests of a mechanism run on these four. tests/workers/models/test_contract.py runs on all.
+FAMILIES = ("tiny_qwen3vl", "tiny_qwen3vl_moe", "tiny_qwen25vl", "tiny_smolvlm")
+ALL_FAMILIES = (*NAMES, *WRITERS)
 # The MoE with every expert chosen. In 16 bits, a near tie would now and then send a token elsewhere than the oracle.
 ALL_EXPERTS = "tiny_qwen3vl_moe+all"
 # For tests whose quick run needs only one family.
@@ -23,11 +31,11 @@ needs_geometry = pytest.mark.skipif(not GEOMETRY.is_dir(), reason="the Geometry3
 
 def write_checkpoint(folder, name):
     """The product's tiny models, made harder to match and quick to stop."""
-    if name == "tiny_smolvlm":
-        write_smolvlm(folder)
+    if name in WRITERS:
+        WRITERS[name](folder)
     else:
         write_random_checkpoint(folder, name.removesuffix("+all"), Shape())
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model = model_class(folder).from_pretrained(folder)
     noise = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for weight in model.parameters():
@@ -35,38 +43,10 @@ def write_checkpoint(folder, name):
                 weight += 0.1 * torch.randn(weight.shape, generator=noise)
     # One token in six ends a response, so that lengths differ.
     model.generation_config.eos_token_id = list(range(0, 320, 6))
-    model.config.text_config.attention_dropout = 0.5  # Every pass must leave it off.
+    model.config.get_text_config().attention_dropout = 0.5  # Every pass must leave it off.
     if name == ALL_EXPERTS:
         model.config.text_config.num_experts_per_tok = model.config.text_config.num_experts
     model.save_pretrained(folder)
-
-
-def write_smolvlm(folder):
-    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    special = ["<|im_start|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>", *tiles]
-    vocabulary = {token: index for index, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()) + special)}
-    backend = Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end_of_utterance>", extra_special_tokens=special
-    )
-    template = (
-        "<|im_start|>{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
-        "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>\n{% endfor %}Assistant:"
-    )
-    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
-    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(folder)
-    sizes = {"intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1}
-    config = transformers.Idefics3Config(
-        text_config={"model_type": "llama", "vocab_size": 320, "hidden_size": 64, "num_key_value_heads": 2, **sizes},
-        vision_config={"hidden_size": 32, "image_size": 64, "patch_size": 16, **sizes},
-        image_token_id=vocabulary["<image>"],
-        pad_token_id=None,
-        scale_factor=2,
-    )
-    torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
 
 
 def encoded(picture, kind="PNG", **options):
@@ -110,21 +90,32 @@ RECORDS = [
     record("Compare <image> with <image>, then answer.", [noise(60, 130), noise(100, 90)]),
     record("In this figure: <image>", [noise(90, 170)]),
 ]
+# For text-only models. The first is over two pages of the native engine's cache.
+TEXT_RECORDS = [
+    record(prompt) for prompt in ("Find x. " * 17, "What is 3 + 4?", "Compare 2/3 with 3/5, then answer.", "?")
+]
+
+
+def records_for(family):
+    return TEXT_RECORDS if family.removeprefix("tiny_") in text.NAMES else RECORDS
 
 
 def write_adapter(folder, base, parts, **options):
     """A rank-2 PEFT adapter with B not zero: on some layers of `language`, `vision` or `all`, or a whole `decoder`."""
     import peft
 
-    language, vision = r"(language|text)_model.*\.(q_proj|v_proj)", r"(visual|vision_model).*\.(qkv|out_proj|\w*fc2)"
+    language, vision = (
+        r"model\.layers.*\.(q_proj|v_proj|in_proj_qkv)",
+        r"(visual|vision_model).*\.(qkv|out_proj|\w*fc2)",
+    )
     targets = {
-        "decoder": r"language_model.*_proj",
+        "decoder": r"model\.layers.*_proj(_\w+)?",
         "language": language,
         "vision": vision,
         "all": f"({language}|{vision})",
     }[parts]
     settings = peft.LoraConfig(r=2, lora_alpha=1, target_modules=f".*{targets}", init_lora_weights=False, **options)
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    model = model_class(base).from_pretrained(base)
     peft.get_peft_model(model, settings).save_pretrained(folder)
     return folder

@@ -22,6 +22,7 @@ from workers.device import dtype_named
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
 from workers.models.loading.settings_files import read_settings, write_settings
+from workers.models.split_experts import split_experts
 from workers.training import dcp
 
 FILE_BYTES = 2**30
@@ -104,8 +105,8 @@ def _write_weights(
 ) -> dict[Path, str]:
     """Writes the weights as safetensors files of about `FILE_BYTES`, with an index if there are several.
 
-    `export_info` gives each weight's name in the files, and says which weights are stored transposed. It returns
-    the checksums of the weights' files.
+    `export_info` gives each weight's name in the files, and says which weights are stored transposed, and which
+    expert by expert. It returns the checksums of the weights' files.
     """
     stored_as, transposed = export_info["stored_as"], export_info["transposed"]
     sizes = {name: math.prod(shapes[name]) * dtype.itemsize for name in stored_as}
@@ -114,12 +115,15 @@ def _write_weights(
     written = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        _save(
-            {stored_as[name]: tensor.mT if name in transposed else tensor for name, tensor in read(names).items()},
-            folder / file,
-        )
+        tensors = {}
+        for name, tensor in read(names).items():
+            if name in export_info.get("split", ()):  # Earlier releases did not write the entry.
+                tensors |= split_experts(stored_as[name], tensor)
+            else:
+                tensors[stored_as[name]] = tensor.mT if name in transposed else tensor
+        _save(tensors, folder / file)
         written[folder / file] = checksum(folder / file)  # It is still in the page cache.
-        weight_map |= {stored_as[name]: file for name in names}
+        weight_map |= dict.fromkeys(tensors, file)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

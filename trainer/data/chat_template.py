@@ -57,10 +57,10 @@ class ChatTemplate:
         self.family = family
         self.keywords = config.apply_chat_template_kwargs
         self.response_prefix = (config.response_prefix or "").replace(r"\n", "\n")
-        self._kind_of_token = {processor.image_token: "image"}
+        self.kind_of_token = {processor.image_token: "image"} if family.reads_images else {}
         if family.reads_video:
-            self._kind_of_token[processor.video_token] = "video"
-        self._media_token = re.compile("|".join(map(re.escape, self._kind_of_token)))
+            self.kind_of_token[processor.video_token] = "video"
+        self._media_token = re.compile("|".join(map(re.escape, self.kind_of_token)) or "(?!)")
         self._string_roles: dict[object, tuple[str, ...]] = {}  # The result of `_find_string_roles` by chat's shape.
         self._check_settings()
 
@@ -180,10 +180,10 @@ class ChatTemplate:
     def _check_nothing_is_lost(self, text: str, marks: dict[str, str], media: list[str]) -> None:
         """Raises TemplateFault unless the text has each mark, and a placeholder token for each image or video."""
         tokens = list(self._media_token.finditer(text))
-        if [self._kind_of_token[token[0]] for token in tokens] != media:
+        if [self.kind_of_token[token[0]] for token in tokens] != media:
             raise TemplateFault(
                 f"writes {len(tokens)} placeholders for a prompt with {len(media)} images or videos; it must write "
-                f"{' or '.join(self._kind_of_token)} once for each such part of a message's content"
+                f"{' or '.join(self.kind_of_token)} once for each such part of a message's content"
             )
         touch = any(first.end() == second.start() for first, second in itertools.pairwise(tokens))
         if touch and not self.family.delimits_images:
@@ -194,6 +194,8 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat, string_roles: tuple[str, ...]) -> str:
         """Calls the template. A message without media is passed as a string if its role is one of `string_roles`."""
+        if not self.family.reads_images:
+            string_roles = tuple(role for role, _ in chat)
         messages = [
             {"role": role, "content": pieces[0] if role in string_roles and len(pieces) == 1 else _parts(pieces)}
             for role, pieces in chat

@@ -66,8 +66,8 @@ class PromptEncoder:
                 edges = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
                 backend.add_tokens([AddedToken(token.content, **edges, normalized=False, special=token.special)])
         self._control_text = re.compile("|".join(re.escape(token.content) for token in control_tokens.values()))
-        self._image_token_ids = torch.tensor(family.placeholder_ids)
-        self._normalization = Normalization.of(processor.image_processor)
+        self._image_token_ids = torch.tensor(family.placeholder_ids, dtype=torch.long)
+        self._normalization = Normalization.of(processor.image_processor) if family.reads_images else Normalization()
         self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None
         self.resizer = Resizer(self.processor, family, config)
 
@@ -79,8 +79,6 @@ class PromptEncoder:
 
     def length_inputs(self, row: Row) -> LengthInputs:
         """Returns what `lengths` needs to measure a row's prompt, without decoding any image."""
-        if row.videos and not self.family.reads_video:
-            raise BadRow("this model family reads no video")
         text = self._render(row)
         try:
             if row.videos:
@@ -100,6 +98,7 @@ class PromptEncoder:
         If a second row is given, its images and videos replace this row's. They are resized to this row's sizes, so
         that only the pixels change.
         """
+        text = self._render(row)
         clips = [plan_clip(video, self.config) for video in row.videos]
         if images_from:
             images, videos = self._substitute_media(row, clips, images_from)
@@ -107,9 +106,9 @@ class PromptEncoder:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
         media = self.resizer.image_arguments(images, row.options_of_images)
         media |= self.resizer.video_arguments(videos, clips)
-        processed = self.processor(text=[self._render(row)], add_special_tokens=False, return_tensors="pt", **media)
+        processed = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
 
-        modalities = [modality for _, text in row.messages for modality in row.split_at_placeholders(text)[1::2]]
+        modalities = [modality for _, own in row.messages for modality in row.split_at_placeholders(own)[1::2]]
         pieces = self.family.vision_inputs(processed, modalities) if modalities else []
         inputs = []
         for piece in pieces:
@@ -140,6 +139,10 @@ class PromptEncoder:
 
     def _chat(self, row: Row) -> Chat:
         """Splits the row's messages at their placeholders, and puts a break inside each control token in them."""
+        if row.videos and not self.family.reads_video:
+            raise BadRow("this model family reads no video")
+        if row.images and not self.family.reads_images:
+            raise BadRow(f"the row has an image, and {self.family.label} reads only text; use a vision-language model")
 
         def escape(text: str) -> str:
             return self._control_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
@@ -149,7 +152,7 @@ class PromptEncoder:
     def _control_tokens(self) -> dict[int, AddedToken]:
         """Returns the added tokens that delimit turns, end or pad a sequence, or mark images and videos, by id."""
         tokenizer, delimiters = self.tokenizer, " ".join(self.template.delimiters)
-        named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, self.processor.image_token)
+        named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *self.template.kind_of_token)
         return {
             token_id: token
             for token_id, token in tokenizer.added_tokens_decoder.items()

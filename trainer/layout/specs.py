@@ -11,7 +11,7 @@ from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConf
 from trainer.layout.placement import runs_on_driver_packages
 from workers.device import Device
 from workers.models.loading.meta_model import MetaModel
-from workers.models.routing import FREE
+from workers.models.routing import max_experts
 from workers.specs.megatron import MegatronSpec, Sizes, check_installed
 from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import override_problems
@@ -144,8 +144,9 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
         optimizer = {} if role == "ref" else section.optim.override_optimizer_config
         yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
     experts = actor.family.decoder.experts
-    if config.replay_mode != "disabled" and not (experts and experts.count <= FREE):
-        yield f"Routing replay needs a model with 1 to {FREE} experts, which {actor.path} is not. Turn it off."
+    most = max_experts(experts.per_token if experts else 2)
+    if config.replay_mode != "disabled" and not (experts and experts.count <= most):
+        yield f"Routing replay needs a model with 1 to {most} experts, which {actor.path} is not. Turn it off."
 
 
 def check_megatron_installed(config: Config) -> None:

@@ -181,6 +181,8 @@ def _decoder_layer(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> _L
 
 def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains: bool) -> tuple[float, float]:
     """Returns what the tower and the aligner keep until the backward pass, and the peak on top of that in a block."""
+    if not model.family.reads_images:
+        return 0, 0
     vision, family, size = model.vision, model.family, spec.device.compute_dtype.itemsize
     # The plan does not tell a prompt's text from its images, and counts all of it as image tokens.
     # Prompts are spread along the packed sequence, so each rank's shard has its part of them.

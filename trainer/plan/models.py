@@ -100,7 +100,7 @@ class ModelSize:
 
         self.whole = sum(counts.values(), ParameterCount())
         self.cached = counts["cached"]  # A frozen tower, which every rank holds whole.
-        self.block = counts["blocks"] * (1 / self.blocks)  # Empty if the tower is cached.
+        self.block = counts["blocks"] * (1 / max(1, self.blocks))  # Empty if the tower is cached.
         self.tower = self.cached + counts["blocks"] + counts["tower_rest"]
         self.embedding, self.end = counts["embedding"], counts["end"]
         self.head = counts["head"]  # Empty if it is tied.

@@ -9,7 +9,8 @@ def pixels_on_a_node(config: Config, model: ModelSize, pool: str, pools: dict[st
     """Returns the bytes of pixels on each of a pool's nodes, if a prompt has `tokens` image tokens."""
     data, rollout, shape = config.data, config.actor_rollout_ref.rollout, pools[pool]
     prompts = max(data.train_batch_size, data.val_batch_size or 0)
-    batch = prompts * tokens * model.family.blank().pixels.nbytes
+    blank = model.family.blank()
+    batch = prompts * tokens * blank.pixels.nbytes / model.family.tokens_in(blank.grid)
     # The actor's ranks decode the next batch while this one trains. Other pools fetch only this one.
     stored = 2 if pool == "actor" and data.dataloader_num_workers else 1
     # vLLM and SGLang get one more copy, on every node of a replica.

@@ -149,7 +149,7 @@ def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape)
     else:
         yield divides(size, decoder.intermediate_size, "MLP width")
     option, unsplit = capabilities.whole_tower_option
-    if getattr(rollout.engine_kwargs, capabilities.name).get(option) != unsplit:
+    if model.family.reads_images and getattr(rollout.engine_kwargs, capabilities.name).get(option) != unsplit:
         key = f"actor_rollout_ref.rollout.engine_kwargs.{capabilities.name}.{option}"
         quirks = model.family.engine_quirks(rollout.name)
         step = quirks.tower_width_multiple if quirks else 1

@@ -81,6 +81,7 @@ class CheckpointSaver:
         # Transformers tells the expert layouts apart by shape, and would misread a square tensor.
         is_ambiguous = any(len({*stored.shapes[name][-2:]}) == 1 for name in stored.transposed)
         return {
-            "stored_as": {name: stored.locations[name][1] for name in names},
+            "stored_as": {name: stored.stored_name(name) for name in names},
             "transposed": [] if is_ambiguous else sorted(stored.transposed),
+            "split": sorted(stored.split.keys() & names),
         }

@@ -8,8 +8,14 @@ from torch import Tensor, nn
 
 from workers.models.attention.packed import AttentionLayout
 
-# Choices are kept as uint8 [tokens, layers, experts per token]. This value leaves the choice to the router.
+# Choices are kept as uint8 [tokens, layers, experts per token]. Where all of a token's entries in a layer have this
+# value, the choice is left to the router. A real choice never repeats an expert, so it may include number 255.
 FREE = 255
+
+
+def max_experts(per_token: int) -> int:
+    """Returns the most experts that a layer may have for its choices to be recorded."""
+    return FREE + 1 if per_token > 1 else FREE
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class Routing:
         if self.given is None:
             self.chosen[layer] = top_k.to(torch.uint8)
             return top_k
-        return torch.where(self.given[:, layer] == FREE, top_k, self.given[:, layer])
+        given = self.given[:, layer]
+        return torch.where((given == FREE).all(dim=1, keepdim=True), top_k, given)
 
     def report(self, first_token: int) -> Routes:
         """Returns the recorded experts, in host memory."""
@@ -76,7 +83,9 @@ def follow_layouts(layer: nn.Module, router: nn.Module, index: int) -> None:
         logits, weights, top_k = output
         experts = routing.choose(index, top_k)
         # The weights still come from the router's logits, so the router gets a gradient.
-        return logits, logits.gather(1, experts).softmax(dim=-1, dtype=torch.float32).to(weights.dtype), experts
+        if getattr(router, "norm_topk_prob", True):
+            return logits, logits.gather(1, experts).softmax(dim=-1, dtype=torch.float32).to(weights.dtype), experts
+        return logits, logits.softmax(dim=-1, dtype=torch.float32).gather(1, experts).to(weights.dtype), experts
 
     layer.register_forward_pre_hook(before_layer, with_kwargs=True)
     router.register_forward_hook(after_router)

@@ -14,9 +14,10 @@ from workers.models.families.qwen import QwenFamily
 FUSED = {"RMSNorm", "FusedLayer"}
 
 
-def test_fusion_is_off_by_default_and_on_in_every_shipped_family():
+def test_fusion_is_off_by_default_and_on_in_the_families_with_llamas_layers():
     assert not Family.fuses_norms and not Family.fuses_layers
-    assert all(family.fuses_norms and family.fuses_layers for family in FAMILIES.values())
+    for name in ("qwen3_vl", "qwen2_5_vl", "idefics3", "qwen3", "qwen2", "llama"):
+        assert FAMILIES[name].fuses_norms and FAMILIES[name].fuses_layers
 
 
 @pytest.mark.parametrize("opts_in", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -4,10 +4,15 @@ from workers.models.families.base import Family
 from workers.models.families.qwen2_5_vl import Qwen25VL
 from workers.models.families.qwen3_vl import Qwen3VL
 from workers.models.families.smolvlm import SmolVLM
+from workers.models.families.text import Llama, Qwen3, Qwen25
 
 FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
     "qwen2_5_vl": Qwen25VL,
     "idefics3": SmolVLM,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3,
+    "qwen2": Qwen25,
+    "llama": Llama,
 }

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Piece:
 class Family(ABC):
     """Describes one model of a family, and knows how to feed it and run its parts.
 
-    A `model` argument is always the family's unmodified `...ForConditionalGeneration`.
+    A `model` argument is always the family's unmodified `...ForConditionalGeneration` or `...ForCausalLM`.
     """
 
     label: str  # The family's name in messages.
@@ -43,15 +43,17 @@ class Family(ABC):
     tower_path: str  # The vision tower's name within the model.
     control_tokens: str  # A regular expression for the tokens that delimit turns and images under its own template.
     delimits_images = False  # True if the processor, and not the chat template, writes the tokens around an image.
+    reads_images = True
     reads_video = False
     has_dynamic_resolution = False  # True if the tower takes an image of any size, which `resized` then gives.
     has_megatron_form = False  # True if workers/training/megatron builds the same decoder layers.
     has_qk_norm = False
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # Those that it implements.
     # The two fusions replace modules by code that assumes their formulas, so a family must opt in.
     # `fuses_norms` requires RMS norms that compute `weight * normalised`, and not `(1 + weight) * normalised`.
     fuses_norms = False
-    # `fuses_layers` requires that too, and Llama's layers: full causal attention, rotary embeddings over the two halves
-    # of the whole head, and separate q, k, v, gate and up projections. Norms on queries and keys are allowed.
+    # `fuses_layers` requires that too, and Llama's layers: rotary embeddings over the two halves of the whole head,
+    # and separate q, k, v, gate and up projections. Norms on queries and keys are allowed.
     fuses_layers = False
 
     def __init__(self, config: Any) -> None:
@@ -64,23 +66,49 @@ class Family(ABC):
         """The `model_type` in the model's config.json."""
         return self.config.model_type
 
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    def unsupported(self) -> Iterator[str]:
+        """Yields each setting of the config that asks for something that is not implemented, as `name=value`."""
+        text = self.text_config
+        for name in ("use_sliding_window", "attn_logit_softcapping", "final_logit_softcapping"):
+            if value := getattr(text, name, None):
+                yield f"{name}={value}"
+        for kind in sorted({*(getattr(text, "layer_types", None) or ())} - {*self.layer_types}):
+            yield f"layer_types={kind}"
+        # Its frequencies depend on the longest sequence in a pass, and so on what else is packed with a sequence.
+        if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            yield "rope_type=longrope"
+
+    def layers_of_type(self, kind: str) -> tuple[int, ...]:
+        """Returns the indices of the decoder's layers of one of Transformers' `layer_types`."""
+        text = self.text_config
+        usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
+        kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+        return tuple(index for index, own in enumerate(kinds) if own == kind)
+
     @functools.cached_property
     def decoder(self) -> DecoderDims:
-        text, experts = self.config.text_config, None
+        text, experts = self.text_config, None
         if getattr(text, "num_experts", 0):
-            experts = ExpertDims(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size)
+            shared = getattr(text, "shared_expert_intermediate_size", 0)
+            experts = ExpertDims(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size, shared)
         return DecoderDims(
             layers=text.num_hidden_layers,
             hidden_size=text.hidden_size,
             heads=text.num_attention_heads,
             kv_heads=text.num_key_value_heads,
             head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
-            intermediate_size=text.intermediate_size,
+            intermediate_size=getattr(text, "intermediate_size", 0),
             vocab_size=text.vocab_size,
             context_length=text.max_position_embeddings,
             norm_eps=text.rms_norm_eps,
             has_qk_norm=self.has_qk_norm,
             experts=experts,
+            sliding_window=getattr(text, "sliding_window", None) or 0,
+            windowed_layers=self.layers_of_type("sliding_attention"),
         )
 
     @property
@@ -101,7 +129,7 @@ class Family(ABC):
         """Returns whether the other model's token ids, positions and pixels mean the same to this model."""
 
         def interface(family: Family) -> tuple[object, ...]:
-            return type(family), family.config.image_token_id, family.vision.patch_size
+            return type(family), family.placeholder_ids[:1], family.vision.patch_size
 
         return interface(self) == interface(other)
 
@@ -157,13 +185,13 @@ class Family(ABC):
         `modalities` has "image" or "video" for each placeholder of the prompt.
         """
 
-    @abstractmethod
     def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
         """Returns a prompt's position ids, [axes, tokens], given its bool mask of image tokens, [tokens]."""
+        return torch.arange(len(image_mask))[None]
 
     @abstractmethod
     def blank(self) -> Piece:
-        """Returns the smallest input that the tower takes, which becomes one token."""
+        """Returns the smallest input that the tower takes."""
 
     def tokens_in(self, grid: Grid) -> int:
         """Returns how many image tokens a grid of patches becomes."""
@@ -188,9 +216,9 @@ class Family(ABC):
 
     # The model's modules.
 
-    @abstractmethod
     def tower(self, model: Any) -> nn.Module:
         """Returns the vision tower, which may contain the aligner."""
+        return model.get_submodule(self.tower_path)
 
     @abstractmethod
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
@@ -239,7 +267,7 @@ class Family(ABC):
 
     def set_experts_implementation(self, model: Any, implementation: str) -> None:
         """Makes the experts, if any, use a function that is registered in Transformers' `ALL_EXPERTS_FUNCTIONS`."""
-        model.config.text_config._experts_implementation = implementation
+        model.config.get_text_config()._experts_implementation = implementation
 
     # The forward pass.
 
@@ -254,7 +282,6 @@ class Family(ABC):
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         """Projects each output of `run_tower` to [image tokens, hidden]."""
 
-    @abstractmethod
     def run_decoder(
         self,
         model: Any,
@@ -265,6 +292,8 @@ class Family(ABC):
         layout: AttentionLayout,
     ) -> Tensor:
         """Runs the decoder on a packed sequence, and returns its final hidden states, [tokens, hidden]."""
+        position_ids = positions if len(positions) == 1 else positions[:, None]
+        return decode_row(model.get_submodule(self.decoder_path), embeddings, position_ids, layout)
 
     # vLLM and SGLang. `engine` is "vllm" or "sglang". A family that overrides none of these has only the native engine.
 

@@ -10,6 +10,29 @@ class ExpertDims:
     count: int
     per_token: int  # How many experts the router chooses for each token.
     intermediate_size: int  # The MLP width of one expert.
+    shared_size: int = 0  # The MLP width of the expert that every token passes, if there is one.
+
+
+@dataclass(frozen=True)
+class DeltaNetDims:
+    """The gated delta nets, which some layers have in place of attention."""
+
+    layers: tuple[int, ...]  # The indices of those layers.
+    key_heads: int
+    value_heads: int  # A multiple of `key_heads`. Each has a state of [key dim, value dim].
+    key_dim: int
+    value_dim: int
+    kernel_size: int  # Of the causal convolution over queries, keys and values.
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Returns the size of what one sequence keeps in all layers: fp32 states, and the convolution's inputs."""
+        state = 4 * self.value_heads * self.key_dim * self.value_dim
+        return len(self.layers) * (state + itemsize * self.kernel_size * self.channels)
 
 
 @dataclass(frozen=True)
@@ -27,6 +50,20 @@ class DecoderDims:
     norm_eps: float
     has_qk_norm: bool
     experts: ExpertDims | None  # None for a dense model.
+    delta_net: DeltaNetDims | None = None
+    sliding_window: int = 0  # How many tokens a token sees in a windowed layer, itself included.
+    windowed_layers: tuple[int, ...] = ()
+    has_bidirectional_images: bool = False  # True if an image's tokens also see the later ones of the same image.
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The indices of the layers that have keys and values."""
+        return [layer for layer in range(self.layers) if not (self.delta_net and layer in self.delta_net.layers)]
+
+    @property
+    def windows(self) -> dict[int, int]:
+        """The sliding window of each layer that has one, by the layer's index."""
+        return dict.fromkeys(self.windowed_layers, self.sliding_window)
 
 
 @dataclass(frozen=True)

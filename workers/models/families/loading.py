@@ -27,9 +27,10 @@ def read_family(config_json: dict[str, Any], file: Path, path: str, key: str) ->
         raise ConfigError(f"Cannot read {file}: {error}. Set {key} to a Hugging Face checkpoint's folder.") from None
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"{path} is quantised, which is not supported. Set {key} to the unquantised model.")
-    if getattr(config.text_config, "use_sliding_window", False):
-        raise ConfigError(f"{path} uses sliding-window attention, which is not supported. Turn it off in {file}.")
-    return FAMILIES[model_type](config)
+    family = FAMILIES[model_type](config)
+    if settings := list(family.unsupported()):
+        raise ConfigError(f"{file} has {' and '.join(settings)}, which is not supported. Set {key} to another model.")
+    return family
 
 
 def family_from_json(config_json: dict[str, Any]) -> Family:

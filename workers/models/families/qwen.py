@@ -154,9 +154,6 @@ class QwenFamily(Family):
             start += int(offsets[1:].max()) + 1  # As in Transformers, the time axis does not shift what follows.
         return torch.cat(spans, dim=1)
 
-    def tower(self, model: Any) -> nn.Module:
-        return model.get_submodule(self.tower_path)
-
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
         return model.model.visual.blocks, model.model.language_model.layers
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from transformers.vision_utils import get_vision_window_index
 
 from workers.batch import VisionInput
-from workers.models.attention.packed import AttentionLayout
 from workers.models.engine_inputs import EngineQuirks, ImageInputs
-from workers.models.families.base import Grid, Piece, decode_row
+from workers.models.families.base import Grid, Piece
 from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily, max_seqlen
 
@@ -50,17 +49,6 @@ class Qwen25VL(QwenFamily):
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         # `last_hidden_state` would not do, since the tower undoes its window order only after the merger.
         return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]
-
-    def run_decoder(
-        self,
-        model: Any,
-        embeddings: Tensor,
-        positions: Tensor,
-        image_indices: Tensor,
-        deepstack: list[Tensor],
-        layout: AttentionLayout,
-    ) -> Tensor:
-        return decode_row(model.model.language_model, embeddings, positions[:, None], layout)
 
     def engine_quirks(self, engine: str) -> EngineQuirks:
         quirks = super().engine_quirks(engine)

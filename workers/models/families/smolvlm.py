@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from conf.errors import ConfigError
 from workers.batch import Prompt
-from workers.models.attention.packed import AttentionLayout
 from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
-from workers.models.families.base import Family, Grid, Piece, decode_row
+from workers.models.families.base import Family, Grid, Piece
 from workers.models.families.dims import VisionDims
 
 # Transformers builds a default Idefics3Config on the side, then warns about that one's pad token.
@@ -74,12 +73,6 @@ class SmolVLM(Family):
         side = tiles.shape[-1] // self.vision.patch_size
         return [Piece(tile, (1, side, side)) for tile in tiles.split(1)]
 
-    def positions(self, image_mask: Tensor, pieces: list[Piece]) -> Tensor:
-        return torch.arange(len(image_mask))[None]
-
-    def tower(self, model: Any) -> nn.Module:
-        return model.get_submodule(self.tower_path)
-
     def layers(self, model: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
         return model.model.vision_model.encoder.layers, model.model.text_model.layers
 
@@ -96,17 +89,6 @@ class SmolVLM(Family):
 
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         return [model.model.connector(features[0]).flatten(0, 1)]
-
-    def run_decoder(
-        self,
-        model: Any,
-        embeddings: Tensor,
-        positions: Tensor,
-        image_indices: Tensor,
-        deepstack: list[Tensor],
-        layout: AttentionLayout,
-    ) -> Tensor:
-        return decode_row(model.model.text_model, embeddings, positions, layout)
 
     def engine_quirks(self, engine: str) -> EngineQuirks | None:
         return EngineQuirks() if engine == "vllm" else None

@@ -116,7 +116,7 @@ class PretrainedCheckpoint(ModelFolder):
             processor = self.family.load_processor(readable_folder(self.folder))
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise ConfigError(f"Cannot load the processor of {self.path}: {error}") from None
-        if not hasattr(processor, "image_processor"):
+        if self.family.reads_images and not hasattr(processor, "image_processor"):
             raise ConfigError(f"{self.path} has no image processor. Save the base model's processor into that folder.")
         self.family.limit_pixels(processor, min_pixels, max_pixels)
         return processor

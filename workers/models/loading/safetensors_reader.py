@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from workers.models.families.base import HEAD_WEIGHT, Family
+from workers.models.split_experts import joined_shapes, part_names
 
 # PEFT's file name, and the prefix of each tensor's name in that file.
 ADAPTER_FILE, ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -44,12 +46,25 @@ class StoredWeights:
             name: (*shape[:-2], *reversed(shape[-2:])) if name in self.transposed else tuple(shape)
             for name, shape in stored_shapes.items()
         }
+        # The tensors of all of a layer's experts whose files have each expert's matrices on their own.
+        self.split = joined_shapes(self.shapes)
+        self.shapes |= self.split
+
+    def stored_name(self, name: str) -> str:
+        """Returns a tensor's name in the files. For one in `split`, its parts' names derive from that."""
+        if name not in self.split:
+            return self.locations[name][1]
+        return self.stored_name(part_names(name, 0)[0]).rsplit(".", 3)[0] + name[name.rindex(".") :]
 
     def read(self, name: str, first_axis: slice = slice(None)) -> Tensor:
         """Returns a slice of a tensor, as a view of the memory-mapped file.
 
         Each call maps the file anew, so that its pages leave memory together with the returned tensor.
         """
+        if name in self.split:
+            experts = range(self.split[name][0])[first_axis]
+            parts = [self.read(part) for expert in experts for part in part_names(name, expert)]
+            return torch.cat(parts).view(len(experts), *self.split[name][1:])
         file, stored = self.locations[name]
         with safe_open(file, "pt") as opened:
             tensor = opened.get_tensor(stored)[first_axis]

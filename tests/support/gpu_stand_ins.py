@@ -18,11 +18,10 @@ aten = torch.ops.aten
 _FOR_GOOD = contextlib.ExitStack()
 
 
-def _runs(query_bounds, key_bounds, longest_query, longest_key, is_causal):
+def _runs(query_bounds, key_bounds, longest_query, longest_key):
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
     assert query_bounds.diff().min() > 0 < key_bounds.diff().min()
     assert query_bounds.diff().max() <= longest_query > 1 and key_bounds.diff().max() <= longest_key
-    assert not is_causal or query_bounds.equal(key_bounds)  # Else the two kernels would align the mask differently.
     slices = (itertools.starmap(slice, itertools.pairwise(own.tolist())) for own in (query_bounds, key_bounds))
     return zip(*slices, strict=True)
 
@@ -35,31 +34,46 @@ def _joined(parts):
     return torch.cat([part[0].transpose(0, 1) for part in parts])
 
 
-def _forward(query, key, value, query_bounds, key_bounds, longest_query, longest_key, dropout, causal, debug, *, scale):
-    kernel = aten._scaled_dot_product_flash_attention_for_cpu
+def _masking(asking, asked, dtype, causal, scale, window_size_left=None, window_size_right=None):
+    """The GPU's kernel aligns the last query with the last key, where the CPU's aligns the first ones."""
+    assert window_size_right is None
+    queries, keys = asking.stop - asking.start, asked.stop - asked.start
+    if window_size_left is None and (queries == keys or not causal):
+        return {"is_causal": causal, "scale": scale}
+    ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    is_hidden = ((ahead > 0) & causal) | (ahead < -(keys if window_size_left is None else window_size_left))
+    return {"is_causal": False, "scale": scale, "attn_mask": torch.where(is_hidden, -torch.inf, 0).to(dtype)}
+
+
+def _forward(query, key, value, *arguments, **options):
+    *bounds, dropout, causal, _ = arguments
     results = [
-        kernel(*_batched(query[asking], key[asked], value[asked]), dropout, causal, scale=scale)
-        for asking, asked in _runs(query_bounds, key_bounds, longest_query, longest_key, causal)
+        aten._scaled_dot_product_flash_attention_for_cpu(
+            *_batched(query[asking], key[asked], value[asked]),
+            dropout,
+            **_masking(asking, asked, query.dtype, causal, **options),
+        )
+        for asking, asked in _runs(*bounds)
     ]
     outputs, sums = zip(*results, strict=True)
     return _joined(outputs), torch.cat(sums, dim=2)[0], *(torch.empty(0) for _ in range(3))
 
 
-def _backward(gradient, query, key, value, output, sums, *arguments, scale):
+def _backward(gradient, query, key, value, output, sums, *arguments, **options):
     assert sums.is_contiguous() and sums.dtype == torch.float32  # The GPU's kernel reads it by its address.
     *bounds, dropout, causal, _, _ = arguments
     results = [
         aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_batched(gradient[asking], query[asking], key[asked], value[asked], output[asking]),
-            *(sums[None, :, asking], dropout, causal),
-            scale=scale,
+            *(sums[None, :, asking], dropout),
+            **_masking(asking, asked, query.dtype, causal, **options),
         )
-        for asking, asked in _runs(*bounds, causal)
+        for asking, asked in _runs(*bounds)
     ]
     return tuple(map(_joined, zip(*results, strict=True)))
 
 
-def _paged_attention(query, key, value, addresses, layer, slots, tiles, entries, index, scale):
+def _paged_attention(query, key, value, addresses, layer, slots, tiles, entries, index, scale, window):
     """One row at a time, from the cache's address, as the kernels do. Triton's interpreter would take far longer."""
     output, token_bytes = torch.zeros(query.shape, dtype=query.dtype), 2 * key[0].nbytes
 
@@ -67,13 +81,13 @@ def _paged_attention(query, key, value, addresses, layer, slots, tiles, entries,
         memory = (ctypes.c_byte * (count * token_bytes)).from_address(int(addresses[layer]) + slot * token_bytes)
         return torch.frombuffer(memory, dtype=key.dtype).view(count, 2, *key.shape[1:])
 
-    for row, (_, row_count, first, count) in enumerate(tiles[: len(query)].tolist()):
+    for row, (_, row_count, first, count, _) in enumerate(tiles[: len(query)].tolist()):
         if row_count:
             stored(int(slots[row]), 1)[0] = torch.stack([key[row], value[row]])
             own = (entry for entry in entries[first : first + count].tolist() if entry[1] in (row, -1))
             seen = ((page, visible + int(index) * (owner == row)) for page, owner, visible in own)
             states = torch.cat([stored(page * PAGE_SIZE, min(size, PAGE_SIZE)) for page, size in seen if size > 0])
-            batched = _batched(query[row, None].float(), *states.float().unbind(1))
+            batched = _batched(query[row, None].float(), *states[-window:].float().unbind(1))
             output[row] = aten.scaled_dot_product_attention(*batched, scale=scale, enable_gqa=True)[0, :, 0]
     return output
 

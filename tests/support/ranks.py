@@ -24,7 +24,7 @@ from workers.cluster.inline import InlineExecutor
 from workers.cluster.worker_process import CallFailure, WorkerProcess
 
 FORKS = multiprocessing.get_context("forkserver")
-_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3")
+_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3", "qwen3_5", "qwen3_5_moe", "gemma3")
 FORKS.set_forkserver_preload(
     [
         __name__,

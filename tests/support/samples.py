@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 
 from tests.support.oracle import model_class
-from tests.support.tiny_models import smolvlm, text
+from tests.support.tiny_models import gemma3, smolvlm, text
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 
 # The tiny models that only tests have. Each function writes a model and its processor into a folder.
 WRITERS = {
+    "tiny_gemma3": gemma3.write,
     "tiny_smolvlm": smolvlm.write,
     **{f"tiny_{name}": functools.partial(text.write, name=name) for name in text.NAMES},
 }

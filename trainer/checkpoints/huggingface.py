@@ -115,7 +115,7 @@ def _write_weights(
     written = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, tensor in read(names).items():
             if name in export_info.get("split", ()):  # Earlier releases did not write the entry.
                 tensors |= split_experts(stored_as[name], tensor)

@@ -99,6 +99,8 @@ def _fsdp_rules(
     sequence = {f"{deciding}.ulysses_sequence_parallel_size": spec.sequence_size}
     yield divides(sequence, ranks, what, *rank_keys(pool))
     yield divides(sequence, model.decoder.heads, "attention heads")
+    if net := model.decoder.delta_net:
+        yield divides(sequence, net.value_heads, "delta nets' value heads")
 
 
 def _megatron_rules(

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
-from workers.models.attention.flash import FlashLayout, Sequences
+from workers.models.attention.flash import FlashLayout
 from workers.models.attention.packed import AttentionLayout
+from workers.models.attention.sequences import Sequences
+from workers.models.replacement import Replacement
 from workers.models.rotary import rotate
 from workers.models.swiglu import is_silu, swiglu
 
@@ -14,8 +16,7 @@ from workers.models.swiglu import is_silu, swiglu
 def compile_decoder_layers(layers: Any) -> None:
     """Replaces each layer's attention and dense MLP. Use it after `fuse_norms`, in a family with `fuses_layers`."""
     for layer in layers:
-        if getattr(layer.self_attn, "sliding_window", None) is None:  # The stock module gets a window refused.
-            layer.self_attn = CompiledAttention(layer.self_attn)
+        layer.self_attn = CompiledAttention(layer.self_attn)
         _compile_mlp(layer)
 
 
@@ -31,16 +32,7 @@ def _compile_mlp(layer: Any) -> None:
         layer.mlp = CompiledMLP(layer.mlp)
 
 
-class _Replacement(nn.Module):
-    """Takes over a module's children and attributes, so that its weights keep their names."""
-
-    def __init__(self, stock: nn.Module) -> None:
-        super().__init__()
-        vars(self).update(vars(stock))
-        self.stock_class = type(stock)
-
-
-class CompiledAttention(_Replacement):
+class CompiledAttention(Replacement):
     def forward(
         self: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: AttentionLayout, **_: Any
     ) -> tuple[Tensor, None]:
@@ -52,7 +44,7 @@ class CompiledAttention(_Replacement):
         return self.o_proj(layout.attend(self.layer_idx, query, key, value, self.scaling).flatten(1))[None], None
 
 
-class CompiledTowerAttention(_Replacement):
+class CompiledTowerAttention(Replacement):
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -70,7 +62,7 @@ class CompiledTowerAttention(_Replacement):
         return self.proj(layout.attend(0, *rotate(query, key, *position_embeddings), value, self.scaling).flatten(1))
 
 
-class CompiledMLP(_Replacement):
+class CompiledMLP(Replacement):
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         """Maps [..., hidden] to the same shape."""
         states = hidden_states.flatten(0, -2)

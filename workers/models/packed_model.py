@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.device import Device
-from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.packed import AttentionLayout
 from workers.models.compiled_layers import compile_decoder_layers
 from workers.models.experts import COMPILED_IMPLEMENTATION, NPU_IMPLEMENTATION
 from workers.models.feature_cache import FeatureCache
 from workers.models.images import ImageEmbedder
+from workers.models.layouts import LayoutMaker
 from workers.models.loading.builder import ModelBuilder
 from workers.models.norms import fuse_norms
 from workers.models.packing import DecoderInput, PackedBatch
@@ -50,12 +50,9 @@ class PackedModel(nn.Module):
         self.eval()
 
     @functools.cached_property
-    def uses_flash(self) -> bool:
-        """Whether the decoder uses flash attention. The first read checks the kernel."""
-        decoder = self.family.decoder
-        return self.config.allows_flash and is_flash_usable(
-            decoder.heads, decoder.kv_heads, decoder.head_dim, self.device
-        )
+    def layouts(self) -> LayoutMaker:
+        """Makes the decoder's layouts. The first read checks the kernels."""
+        return LayoutMaker.checked(self.family.decoder, self.device, self.config.allows_flash)
 
     def train(self, mode: bool = True) -> Self:
         """Switches activation checkpointing only. Dropout stays off, so that every pass gives the same numbers."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workers.batch import Group, VisionInput
-from workers.models.attention.flash import FlashLayout
-from workers.models.attention.packed import AttentionLayout, PackedLayout
+from workers.models.attention.packed import AttentionLayout
 from workers.models.families import Family
+from workers.models.layouts import LayoutMaker
 from workers.models.routing import FREE
 from workers.upload import upload
 
@@ -94,7 +94,7 @@ def packed_spans(groups: Sequence[Group]) -> list[tuple[range, list[range]]]:
     return spans
 
 
-def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBatch:
+def pack(groups: Sequence[Group], device: str, layouts: LayoutMaker) -> PackedBatch:
     """Packs groups, and uploads them at once. Each response's positions continue from its prompt's."""
     token_ids, positions, image_mask = [], [], []
     experts: list[Tensor] = []
@@ -120,7 +120,6 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
             predictors += [torch.tensor([prompt_end]), torch.arange(filled, filled + fed)]
             filled += fed
 
-    group_lengths = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
     lengths = [len(response) for group in groups for response in group.responses]
     longest = max(lengths, default=0)
     inputs = DecoderInput(
@@ -132,7 +131,7 @@ def pack(groups: Sequence[Group], device: str, flash: bool = False) -> PackedBat
     )
     packed = PackedBatch(
         inputs=inputs,
-        layout=FlashLayout.of(group_lengths, "cpu") if flash else PackedLayout.of(group_lengths, "cpu"),
+        layout=layouts(groups),
         labels=torch.cat(labels),
         predictors=torch.cat(predictors),
         padded_shape=(len(lengths), longest),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.models.attention.packed import AttentionLayout
+from workers.models.attention.packed import LayoutWrapper
 
 # Choices are kept as uint8 [tokens, layers, experts per token]. Where all of a token's entries in a layer have this
 # value, the choice is left to the router. A real choice never repeats an expert, so it may include number 255.
@@ -57,17 +57,13 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class RoutedLayout:
+class RoutedLayout(LayoutWrapper):
     """An `AttentionLayout` that also carries a `Routing` to each decoder layer.
 
     As an argument of the layer, it is passed again when activation checkpointing recomputes the layer.
     """
 
-    inner: AttentionLayout
     routing: Routing
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return self.inner.attend(layer, query, key, value, scale)
 
 
 def follow_layouts(layer: nn.Module, router: nn.Module, index: int) -> None:

@@ -18,7 +18,7 @@ def part_names(name: str, expert: int) -> list[str]:
 
 def split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Returns the matrices of a tensor [experts, out, in], as views of it, by name."""
-    matrices = {}
+    matrices: dict[str, Tensor] = {}
     for expert, own in enumerate(tensor):
         names = part_names(name, expert)
         matrices |= dict(zip(names, own.chunk(len(names)), strict=True))

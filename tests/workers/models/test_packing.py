@@ -16,6 +16,8 @@ from trainer.layout.specs import model_specs
 from workers.actor import ActorWorker
 from workers.batch import Group, Prompt, Response
 from workers.cluster.worker_process import WorkerProcess
+from workers.models.families.loading import family_from_json
+from workers.models.layouts import LayoutMaker
 from workers.models.packing import pack, packed_spans
 from workers.rank import ROLE, RankContext
 
@@ -56,12 +58,12 @@ def test_positions_are_packed_with_their_tokens_and_neighbours_stay_apart(policy
         )
     expected = torch.stack([oracle.score({"row": row, "response_ids": [11, 12, 13]})[0] for row in range(4)])
     for count in (1, 2, 3, 4):
-        packed = pack(list(map(answered, prompts[:count])), "cpu")
+        packed = pack(list(map(answered, prompts[:count])), "cpu", policy.layouts)
         assert torch.equal(packed.inputs.positions, torch.cat(positions[:count], dim=1))
         assert (policy(packed).log_probs - expected[:count]).abs().max() <= BOUND
 
-    before = policy(pack([answered(prompts[0]), answered(prompts[2])], "cpu")).log_probs
-    after = policy(pack([answered(prompts[1], (21, 22, 23)), answered(prompts[2])], "cpu")).log_probs
+    before = policy(pack([answered(prompts[0]), answered(prompts[2])], "cpu", policy.layouts)).log_probs
+    after = policy(pack([answered(prompts[1], (21, 22, 23)), answered(prompts[2])], "cpu", policy.layouts)).log_probs
     assert (after[0] - before[0]).abs().max() > 0.1
     assert torch.equal(after[1], before[1])
 
@@ -72,7 +74,7 @@ def test_the_spans_say_where_the_tokens_are_packed():
 
     responses = tuple(Response.sampled(ids, [0.0] * len(ids), ()) for ids in ([3, 4, 5], [6], [7, 8]))
     groups = [Group(prompt(1, 2), responses), Group(prompt(9), ()), answered(prompt(10), (11, 12))]
-    ids = pack(groups, "cpu").inputs.token_ids
+    ids = pack(groups, "cpu", LayoutMaker(family_from_json({"model_type": "llama"}).decoder)).inputs.token_ids
     found = [[ids[list(span)].tolist() for span in (first, *rest)] for first, rest in packed_spans(groups)]
     assert found == [[[1, 2], [3, 4], [], [7]], [[9]], [[10], [11]]]
 
@@ -92,7 +94,7 @@ def test_the_experts_work_does_not_grow_with_their_number(policy_and_prompts, ch
         policy, prompts = policy_and_prompts(folder)
         assert len(policy.model.model.language_model.layers[0].mlp.experts.down_proj) == experts
         with FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped_product}) as counter:
-            log_probs = policy(pack([answered(prompts[0])], "cpu")).log_probs[0]
+            log_probs = policy(pack([answered(prompts[0])], "cpu", policy.layouts)).log_probs[0]
             log_probs.sum().backward()
         flops.append(counter.get_flop_counts()["Global"][torch.ops.aten._grouped_mm])
         expected = Oracle(folder, ROWS).score({"row": 0, "response_ids": [11, 12, 13]})[0]

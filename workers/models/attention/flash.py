@@ -8,9 +8,8 @@ includes the prompts that lie between responses. Those attend to one arbitrary k
 """
 
 import functools
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -18,39 +17,17 @@ from torch import Tensor
 
 from workers import fast_paths
 from workers.device import Device
-from workers.models.attention.packed import GroupLengths, PackedLayout, join_lone_responses
+from workers.models.attention.flash_windows import GatheredCall
+from workers.models.attention.packed import CAUSAL, GroupLengths, Mask, PackedLayout, join_lone_responses
+from workers.models.attention.sequences import Sequences
+from workers.models.delta_net.inputs import Recurrence
 from workers.upload import upload
 
 # The limit on the relative error in norm. Rounding in bf16 gives under 0.01, and a wrong mask or weight far more.
 MAX_MISMATCH = 0.03
 # These have sequences that cross the kernel's blocks, and empty ones.
 _TEST_GROUPS: list[GroupLengths] = [(150, [1, 140, 0, 37]), (9, []), (3, [2, 2])]
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """The bounds of one kernel call's sequences. Sequence i of the queries attends to sequence i of the keys."""
-
-    query_bounds: Tensor  # int32 [sequences + 1]
-    key_bounds: Tensor
-    longest_query: int
-    longest_key: int
-    is_causal: bool
-
-    @classmethod
-    def of(cls, queries: list[int], keys: list[int], is_causal: bool) -> Self:
-        """Builds the bounds from the sequences' lengths."""
-        query_bounds, key_bounds = (
-            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32) for lengths in (queries, keys)
-        )
-        return cls(query_bounds, key_bounds, max(queries), max(keys), is_causal)
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        """The kernel's positional arguments after its tensors."""
-        # With a longest query of 1, the kernel would take its decoding path, whose log-sum-exps have another layout.
-        longest = max(2, self.longest_query), max(2, self.longest_key)
-        return self.query_bounds, self.key_bounds, *longest, 0.0, self.is_causal
+_TEST_IMAGES = [[range(2, 9), range(60, 145)], [range(1, 8)], []]
 
 
 @dataclass(frozen=True)
@@ -96,15 +73,28 @@ class FlashLayout:
 
     within: Sequences  # Each prompt and each response attends to itself.
     across: PromptCall | None = None
+    windows: Mapping[int, int] = field(default_factory=dict)
+    sliding: Mapping[int, GatheredCall] = field(default_factory=dict)  # By window. It replaces the two calls.
+    images: Mapping[int | None, GatheredCall] = field(default_factory=dict)  # By window. It replaces their results.
+    recurrence: Recurrence | None = None
 
     @classmethod
-    def of(cls, groups: Sequence[GroupLengths], device: str) -> Self:
+    def of(cls, groups: Sequence[GroupLengths], device: str, mask: Mask = CAUSAL) -> Self:
         groups = join_lone_responses(groups)
         lengths = [length for prompt, responses in groups for length in (prompt, *responses) if length]
-        return upload(cls(Sequences.of(lengths, lengths, is_causal=True), PromptCall.of(groups)), device)
+        sliding = {window: GatheredCall.sliding(groups, window) for window in set(mask.windows.values())}
+        images = {own: GatheredCall.of_images(groups, mask.images, own) for own in (None, *sliding) if any(mask.images)}
+        within = Sequences.of(lengths, lengths, is_causal=True)
+        return upload(cls(within, PromptCall.of(groups), mask.windows, sliding, images), device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, scale)
+        if window := self.windows.get(layer):
+            output = self.sliding[window].attend(query, key, value, scale)
+        else:
+            output = _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, scale)
+        if images := self.images.get(window):
+            output = output.index_copy(0, images.queries, images.attend(query, key, value, scale))
+        return output
 
 
 class _Attention(torch.autograd.Function):
@@ -153,15 +143,26 @@ class _Attention(torch.autograd.Function):
         return *gradients, None, None
 
 
-def is_flash_usable(heads: int, kv_heads: int, dim: int, device: Device) -> bool:
-    """Returns whether the device has flash attention, and it passed its check for heads of this shape."""
-    name = f"flash attention ({heads} heads, {kv_heads} KV heads, width {dim}, {device.compute_dtype})"
-    check = functools.partial(check_against_sdpa, heads, kv_heads, dim, device.compute_dtype, device.kind)
+def is_flash_usable(heads: int, kv_heads: int, dim: int, device: Device, has_mask: bool = False) -> bool:
+    """Returns whether the device has flash attention, and it passed its check for heads of this shape.
+
+    With `has_mask`, the check covers sliding windows and two-way attention within images.
+    """
+    name = f"flash attention ({heads} heads, {kv_heads} KV heads, width {dim}, {device.compute_dtype}"
+    name += ", with windows)" if has_mask else ")"
+    masks = [Mask(windows, _TEST_IMAGES) for windows in ({}, {0: 5})] if has_mask else [CAUSAL]
+
+    def check() -> None:
+        for mask in masks:
+            check_against_sdpa(heads, kv_heads, dim, device.compute_dtype, device.kind, mask)
+
     return device.has_flash and fast_paths.is_usable(name, check)
 
 
 @torch.inference_mode(False)
-def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str) -> None:
+def check_against_sdpa(
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, device: str, mask: Mask = CAUSAL
+) -> None:
     """Raises `Mismatch` if flash attention's output or gradients differ from those of SDPA in fp32."""
     tokens, generator = (
         sum(prompt + sum(responses) for prompt, responses in _TEST_GROUPS),
@@ -176,14 +177,13 @@ def check_against_sdpa(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, 
             [tensor.to(precision, copy=True).requires_grad_() for tensor in states]
             for precision in (dtype, torch.float32)
         )
-        actual = _Attention.apply(*flash_inputs, FlashLayout.of(_TEST_GROUPS, device), dim**-0.5)
-        expected = PackedLayout.of(_TEST_GROUPS, device).attend(
-            0, fp32_inputs[0], fp32_inputs[1], fp32_inputs[2], dim**-0.5
-        )
+        flash, portable = FlashLayout.of(_TEST_GROUPS, device, mask), PackedLayout.of(_TEST_GROUPS, device, mask)
+        actual = flash.attend(0, flash_inputs[0], flash_inputs[1], flash_inputs[2], dim**-0.5)
+        expected = portable.attend(0, fp32_inputs[0], fp32_inputs[1], fp32_inputs[2], dim**-0.5)
         results = [
             (output.detach(), *torch.autograd.grad(output, inputs, weights.to(output.dtype)))
             for output, inputs in ((actual, flash_inputs), (expected, fp32_inputs))
         ]
     names = ("output", "query gradient", "key gradient", "value gradient")
-    for name, fast, portable in zip(names, *results, strict=True):
-        fast_paths.assert_close(fast, portable, MAX_MISMATCH, name)
+    for name, fast, plain in zip(names, *results, strict=True):
+        fast_paths.assert_close(fast, plain, MAX_MISMATCH, name)

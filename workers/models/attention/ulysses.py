@@ -1,7 +1,7 @@
 """Ulysses sequence parallelism: each rank has a shard of the tokens, and within attention some heads of all tokens."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workers.models.attention.packed import AttentionLayout
+from workers.models.attention.packed import LayoutWrapper
+from workers.models.delta_net.inputs import DeltaInputs, Recurrence
 from workers.models.families import Family
 from workers.models.packing import PackedBatch
 
@@ -33,23 +34,49 @@ class _AllToAll(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class UlyssesLayout:
+class UlyssesLayout(LayoutWrapper):
     """An `AttentionLayout` that exchanges tokens for heads, applies the whole sequence's layout, and exchanges back."""
 
-    inner: AttentionLayout
     tokens: int  # The whole sequence's length, before it was padded to a multiple of the ranks.
+    local_tokens: int
     ranks: dist.ProcessGroup
 
+    @property
+    def recurrence(self) -> Recurrence | None:
+        return self.inner.recurrence and self._recur
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        size, local_tokens = self.ranks.size(), len(query)
-        # Where the ranks do not divide the KV heads, each head is repeated until they do.
-        repeats = size // math.gcd(size, key.shape[1])
-        query, key, value = map(
-            self._split_by_heads, (query, *(kv.repeat_interleave(repeats, dim=1) for kv in (key, value)))
+        query, key, value = map(self._split_by_heads, (query, self._divisible(key), self._divisible(value)))
+        return self._split_by_tokens(self.inner.attend(layer, query, key, value, scale))
+
+    def _recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        """Runs a gated delta net on this rank's heads of all tokens, and its convolution on those heads' channels."""
+        assert self.inner.recurrence is not None
+
+        def by_rank(mixed: Tensor) -> Tensor:
+            """Rearranges [rows, channels] into [rows, ranks, a rank's channels]."""
+            parts = (self._divisible(own).reshape(len(mixed), self.ranks.size(), -1) for own in inputs.by_head(mixed))
+            return torch.cat(list(parts), dim=2)
+
+        gates = self._split_by_heads(torch.stack([inputs.log_decay, inputs.beta.float()], dim=2))
+        local = replace(
+            inputs,
+            mixed=self._split_by_heads(by_rank(inputs.mixed))[:, 0],
+            filters=by_rank(inputs.filters.T)[:, self.ranks.rank()].T,
+            log_decay=gates[:, :, 0],
+            beta=gates[:, :, 1].to(inputs.beta.dtype),
         )
-        attended = self.inner.attend(layer, query, key, value, scale)  # [tokens, local heads, dim]
-        padded = pad(attended, (0, 0, 0, 0, 0, size * local_tokens - self.tokens))
-        return _AllToAll.apply(padded.unflatten(0, (size, -1)), self.ranks).transpose(0, 1).flatten(1, 2)
+        return self._split_by_tokens(self.inner.recurrence(layer, local))
+
+    def _divisible(self, states: Tensor) -> Tensor:
+        """Repeats each head of [tokens, heads, dim] until the ranks divide the heads."""
+        repeats = self.ranks.size() // math.gcd(self.ranks.size(), states.shape[1])
+        return states if repeats == 1 else states.repeat_interleave(repeats, dim=1)
+
+    def _split_by_tokens(self, states: Tensor) -> Tensor:
+        """Exchanges [tokens, local heads, dim] for [local tokens, heads, dim]."""
+        padded = pad(states, (0, 0, 0, 0, 0, self.ranks.size() * self.local_tokens - self.tokens))
+        return _AllToAll.apply(padded.unflatten(0, (self.ranks.size(), -1)), self.ranks).transpose(0, 1).flatten(1, 2)
 
     def _split_by_heads(self, states: Tensor) -> Tensor:
         """Exchanges [local tokens, heads, dim] for [tokens, local heads, dim]."""
@@ -87,7 +114,7 @@ def local_shard(packed: PackedBatch, ranks: dist.ProcessGroup, family: Family, m
     is_local = (start <= packed.predictors) & (packed.predictors < end)
     return SequenceShard(
         inputs=packed.inputs.shard(start, length, family),
-        layout=UlyssesLayout(packed.layout, tokens, ranks),
+        layout=UlyssesLayout(packed.layout, tokens, length, ranks),
         labels=packed.labels[is_local],
         predictors=packed.predictors[is_local] - start,
         padded_shape=packed.padded_shape,

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from workers.models.attention.arguments import check_arguments
-from workers.models.attention.flash import FlashLayout, Sequences
+from workers.models.attention.flash import FlashLayout
+from workers.models.attention.sequences import Sequences
 
 # Transformers hands the images' bounds only to an implementation with "flash" in its name.
 FLASH_IMPLEMENTATION = "lookonce_flash"

@@ -1,6 +1,7 @@
 """A model's dimensions, in the same terms for every family."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,19 @@ class VisionDims:
     windowed_layers: int = 0  # How many blocks attend within windows, and not over the whole frame.
     window_size: int = 0  # The side of a window, in patches.
     tile_size: int | None = None  # The side of a full tile in pixels, if the processor cuts images into tiles.
+
+    @classmethod
+    def of_tiles(cls, vision: Any) -> Self:
+        """Reads the Transformers config of a tower that takes square tiles, as SigLIP does."""
+        return cls(
+            layers=vision.num_hidden_layers,
+            hidden_size=vision.hidden_size,
+            heads=vision.num_attention_heads,
+            intermediate_size=vision.intermediate_size,
+            patch_size=vision.patch_size,
+            channels=vision.num_channels,
+            tile_size=vision.image_size,
+        )
 
     @property
     def values_per_patch(self) -> int:

@@ -30,16 +30,7 @@ class SmolVLM(Family):
 
     @property
     def vision(self) -> VisionDims:
-        vision = self.config.vision_config
-        return VisionDims(
-            layers=vision.num_hidden_layers,
-            hidden_size=vision.hidden_size,
-            heads=vision.num_attention_heads,
-            intermediate_size=vision.intermediate_size,
-            patch_size=vision.patch_size,
-            channels=vision.num_channels,
-            tile_size=vision.image_size,
-        )
+        return VisionDims.of_tiles(self.config.vision_config)
 
     @property
     def merge_size(self) -> int:

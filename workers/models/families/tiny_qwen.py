@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-NAMES = ("tiny_qwen3vl", "tiny_qwen3vl_moe", "tiny_qwen25vl")
+NAMES = ("tiny_qwen3vl", "tiny_qwen3vl_moe", "tiny_qwen25vl", "tiny_qwen35", "tiny_qwen35_moe")
 
 _SPECIAL_TOKENS = [
     "<|endoftext|>",
@@ -56,6 +56,9 @@ def write_random_checkpoint(folder: Path, name: str, shape: Shape) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForImageTextToText.from_config(config)
+    for own, weight in model.named_parameters():
+        if own.endswith(".A_log"):  # As built, a delta net forgets within a token or two, which would hide a leak.
+            weight.data = torch.linspace(0.002, 0.05, len(weight)).log()
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     _processor(name, config.vision_config.patch_size, shape, vocabulary).save_pretrained(folder)
@@ -99,12 +102,32 @@ def _model_config(name: str, shape: Shape, vocabulary: dict[str, int]) -> Any:
         vision.update(fullatt_block_indexes=[shape.vision_blocks - 1], window_size=56)
         return transformers.Qwen2_5_VLConfig(**common)
     text.update(head_dim=head_dim, rope_parameters={**rope, "mrope_interleaved": True})
+    if name.startswith("tiny_qwen35"):
+        return _qwen35_config(common, shape, has_experts=name.endswith("_moe"))
     vision.update(deepstack_visual_indexes=list(shape.deepstack_blocks), num_position_embeddings=64)
     if name == "tiny_qwen3vl":
         return transformers.Qwen3VLConfig(**common, tie_word_embeddings=True)
     text.update(num_experts=shape.experts, num_experts_per_tok=2, norm_topk_prob=True)
     text.update(moe_intermediate_size=shape.expert_width)
     return transformers.Qwen3VLMoeConfig(**common)
+
+
+def _qwen35_config(common: dict[str, Any], shape: Shape, has_experts: bool) -> Any:
+    text, quarter = common["text_config"], shape.hidden // shape.heads // 4
+    # Half of each head is rotated.
+    sections = [quarter - 2 * (quarter // 4), quarter // 4, quarter // 4]
+    text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": sections}
+    text.update(
+        layer_types=["full_attention" if index % 4 == 1 else "linear_attention" for index in range(shape.layers)]
+    )
+    text.update(linear_num_key_heads=shape.kv_heads, linear_num_value_heads=shape.heads)
+    text.update(linear_key_head_dim=text["head_dim"], linear_value_head_dim=text["head_dim"])
+    common["vision_config"]["num_position_embeddings"] = 64
+    if not has_experts:
+        return transformers.Qwen3_5Config(**common, tie_word_embeddings=True)
+    text.update(num_experts=shape.experts, num_experts_per_tok=2, moe_intermediate_size=shape.expert_width)
+    text.update(shared_expert_intermediate_size=text.pop("intermediate_size") // 6)
+    return transformers.Qwen3_5MoeConfig(**common)
 
 
 def _processor(name: str, patch_size: int, shape: Shape, vocabulary: dict[str, int]) -> Any:

@@ -17,6 +17,7 @@ from workers.rollout.native.kv_cache import PagedCache
 from workers.rollout.native.model import InferenceModel
 from workers.rollout.native.page_table import PageTable, tile_rows
 from workers.rollout.native.paged_attention import DecodeLayout, KernelLayout, PortableLayout, check_against_portable
+from workers.rollout.native.recurrent_cache import RecurrentCache
 from workers.rollout.native.sampler import Sampler, Stages
 from workers.rollout.native.sequences import GroupState, SequenceState
 
@@ -32,15 +33,19 @@ class Decoder:
     dropped.
     """
 
-    def __init__(self, model: InferenceModel, cache: PagedCache, config: RolloutConfig) -> None:
-        self.model, self.device = model, model.device
+    def __init__(
+        self, model: InferenceModel, cache: PagedCache, states: RecurrentCache | None, config: RolloutConfig
+    ) -> None:
+        self.model, self.device, self.states = model, model.device, states
         sizes, rows = model.family.decoder, config.max_num_seqs
         self.tile_rows = tile_rows(sizes.heads, sizes.kv_heads)
-        self.layout: DecodeLayout = PortableLayout(cache, sizes.heads)
+        self.layout: DecodeLayout = PortableLayout(cache, sizes.heads, sizes.windows, states)
         self.graphs: CudaGraphRunner | None = None
-        check = functools.partial(check_against_portable, sizes.heads, sizes.kv_heads, sizes.head_dim, self.device)
-        if model.packed.uses_flash and is_usable("paged attention", check):
-            self.layout = self._kernel_layout = KernelLayout(cache, rows, MAX_PASSES, _USUAL_MAX_ENTRIES)
+        shape = sizes.heads, sizes.kv_heads, sizes.head_dim
+        check = functools.partial(check_against_portable, *shape, self.device, bool(sizes.windows))
+        if model.packed.layouts.uses_flash and is_usable("paged attention", check):
+            self._kernel_layout = KernelLayout(cache, rows, MAX_PASSES, _USUAL_MAX_ENTRIES, sizes.windows, states)
+            self.layout = self._kernel_layout
             if not config.enforce_eager and self.device.can_capture_graphs(model.has_experts):
                 self.graphs = CudaGraphRunner(self.device.graph_capturer)
         self.batch_sizes = batch_sizes(rows, config.cudagraph_capture_sizes)
@@ -54,6 +59,10 @@ class Decoder:
         per_token = sizes.experts.per_token if sizes.experts and model.reports_experts else 0
         self.experts = zeros(MAX_PASSES, rows, sizes.layers, per_token, dtype=torch.uint8)
 
+    def padded_rows(self, sequences: int) -> int:
+        """Returns how many rows a pass over this many sequences has."""
+        return next(size for size in self.batch_sizes if size >= sequences) if self.graphs else sequences
+
     @torch.inference_mode()
     def decode(self, groups: Sequence[GroupState]) -> bool:
         """Extends every sequence by up to `MAX_PASSES` tokens, for which it must have pages.
@@ -63,16 +72,16 @@ class Decoder:
         sequences = [sequence for group in groups for sequence in group.sequences]
         passes = min(MAX_PASSES, max(sequence.remaining for sequence in sequences))
         self.layout.load(PageTable.of(groups, passes, self.tile_rows))
-        stages, rows = self.sampler.load(groups, passes), len(sequences)
+        stages, rows = self.sampler.load(groups, passes), self.padded_rows(len(sequences))
         starts = [(group.prompt.next_position - 2, group.sequences) for group in groups]
         upload_into(self.positions, np.array([start + len(own.tokens) for start, group in starts for own in group]))
         upload_into(self.tokens[0], np.array([sequence.tokens[-1] for sequence in sequences]))
         self.index.zero_()
         if self.graphs:
-            self.graphs.depend_on([self._kernel_layout.entries, *self.model.weights.values()])
+            states = self.states.tensors if self.states else []
+            self.graphs.depend_on([self._kernel_layout.entries, *self.model.weights.values(), *states])
             # Greedy validation then replays the graphs of training.
             stages = stages._replace(greedy=True, random=True)
-            rows = next(size for size in self.batch_sizes if size >= rows)
         forward = functools.partial(self._forward, rows, len(groups[0].prompt.positions), stages)
         for done in range(1, passes + 1):
             if self.graphs:
@@ -95,6 +104,8 @@ class Decoder:
         fed = self.tokens.index_select(0, self.index)[0, :rows]
         positions = (self.positions[:rows] + self.index).expand(axes, -1)
         self.layout.begin_pass(self.index)
+        if self.states:
+            self.states.begin_pass(self.index, rows)
         hidden, experts = self.model.run(DecoderInput(fed, positions, image_indices=fed[:0], images=()), self.layout)
         tokens, log_probs = self.sampler.sample(self.model.head(hidden), fed, self.index, stages)
         self.tokens[1:, :rows].index_copy_(0, self.index, tokens[None])

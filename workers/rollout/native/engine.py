@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from workers.rollout.native.decoder import MAX_PASSES, Decoder
 from workers.rollout.native.kv_cache import PAGE_SIZE, PagedCache
 from workers.rollout.native.model import InferenceModel
 from workers.rollout.native.prefill import prefill
+from workers.rollout.native.recurrent_cache import RecurrentCache, max_rows
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequences import GroupState, SequenceState
 from workers.rollout.requests import GroupRequest, RequestResult
@@ -37,9 +39,7 @@ class NativeEngine(Engine):
         self.config, self.stop_tokens = config, frozenset(stop_tokens)
         self.model = InferenceModel(spec, RankContext.of(worker_process).features, reports_experts)
         super().__init__(worker_process, spec, self.model.shapes)
-        self.max_group_size = config.max_num_seqs if spec.config.share_prefix else 1
-        sizes = self.model.family.decoder
-        per_page = 2 * self.device.compute_dtype.itemsize * sizes.layers * sizes.kv_heads * sizes.head_dim * PAGE_SIZE
+        sizes, itemsize = self.model.family.decoder, self.device.compute_dtype.itemsize
         free = config.gpu_memory_utilization * device_memory(self.device.kind) - self.model.size
         if free <= 0:
             log.warning(
@@ -47,9 +47,18 @@ class NativeEngine(Engine):
                 "Raise actor_rollout_ref.rollout.gpu_memory_utilization, which is %g.",
                 config.gpu_memory_utilization,
             )
-        self.cache = PagedCache(sizes.layers, sizes.kv_heads, sizes.head_dim, int(free // per_page), self.device)
+        self.states = None
+        if net := sizes.delta_net:
+            config = replace(config, max_num_seqs=max_rows(net, free, itemsize, config.n, config.max_num_seqs))
+            self.states = RecurrentCache(net, config.max_num_seqs, self.device)
+            free -= config.max_num_seqs * net.state_bytes(itemsize)
+        self.max_group_size = config.max_num_seqs if spec.config.share_prefix else 1
+        per_page = 2 * itemsize * max(1, len(sizes.attention_layers)) * sizes.kv_heads * sizes.head_dim * PAGE_SIZE
+        self.cache = PagedCache(
+            sizes.layers, sizes.kv_heads, sizes.head_dim, int(free // per_page), self.device, net.layers if net else ()
+        )
         self.scheduler = Scheduler(self.cache, config.max_num_seqs)
-        self.decoder = Decoder(self.model, self.cache, config)
+        self.decoder = Decoder(self.model, self.cache, self.states, config)
 
     def submit(self, groups: list[GroupRequest]) -> None:
         for group in groups:
@@ -61,7 +70,10 @@ class NativeEngine(Engine):
         if not self.scheduler.running:
             return []
         self.model.prepack()
-        prefill(self.model, self.cache, joined, self.config.max_num_batched_tokens)
+        if self.states:
+            sequences = [sequence for group in self.scheduler.running for sequence in group.sequences]
+            self.states.arrange(sequences, self.decoder.padded_rows(len(sequences)))
+        prefill(self.model, self.cache, self.states, joined, self.config.max_num_batched_tokens)
         if not self.decoder.decode(self.scheduler.running):
             while self.scheduler.running:
                 self.scheduler.preempt_newest()
@@ -97,4 +109,6 @@ class NativeEngine(Engine):
     def _free_if_idle(self) -> None:
         if not (self.scheduler.running or self.scheduler.waiting):
             self.cache.clear()
+            if self.states:
+                self.states.clear()
             self.model.drop_prepacked()

@@ -30,11 +30,12 @@ def attend(
     entries: Tensor,
     index: Tensor,
     scale: float,
+    window: int,
 ) -> Tensor:
     """Stores `key` and `value`, [rows, kv heads, dim], and returns the attention of `query`, [rows, heads, dim]."""
     (rows, heads, dim), kv_heads = query.shape, key.shape[1]
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1
-    sizes = constants(rows, heads, kv_heads, dim)
+    sizes = constants(rows, heads, kv_heads, dim, window)
     partial = query.new_empty((rows, sizes["MAX_SPLITS"], heads, dim), dtype=torch.float32)
     lse, output = partial.new_empty(partial.shape[:3]), query.new_empty(query.shape)
 
@@ -46,13 +47,13 @@ def attend(
         attend_to_split,
         (rows, kv_heads, sizes["SPLITS_PER_ROW"]),
         *(addresses, layer, tiles, entries, index, query, *query.stride()[:2], partial, lse, scale),
-        num_warps=warps(sizes),
+        **launch_options(sizes),
     )
     launch(merge_splits, (rows, heads), tiles, partial, lse, output)
     return output
 
 
-def constants(rows: int, heads: int, kv_heads: int, dim: int) -> dict[str, int]:
+def constants(rows: int, heads: int, kv_heads: int, dim: int, window: int = 0) -> dict[str, int]:
     """Returns the sizes that the kernels are compiled for."""
     widest, splits_per_row = tile_rows(heads, kv_heads), _SPLITS_PER_ROW_IF_FEW if rows <= _FEW_ROWS else 1
     return {
@@ -60,6 +61,7 @@ def constants(rows: int, heads: int, kv_heads: int, dim: int) -> dict[str, int]:
         "KV_HEADS": kv_heads,
         "DIM": dim,
         "PAGE": PAGE_SIZE,
+        "WINDOW": window,
         "SPLITS_PER_ROW": splits_per_row,
         "MAX_SPLITS": triton.next_power_of_2(widest * splits_per_row),
         "BLOCK_QUERIES": max(_MIN_DOT_SIZE, triton.next_power_of_2(widest * heads // kv_heads)),
@@ -67,9 +69,10 @@ def constants(rows: int, heads: int, kv_heads: int, dim: int) -> dict[str, int]:
     }
 
 
-def warps(sizes: dict[str, int]) -> int:
-    """Returns the number of warps with which `attend_to_split` keeps its sums in registers."""
-    return 8 if sizes["BLOCK_QUERIES"] * sizes["BLOCK_DIM"] > 64 * 128 else 4
+def launch_options(sizes: dict[str, int]) -> dict[str, int]:
+    """Returns the options with which `attend_to_split` keeps its sums in registers, and its pages in shared memory."""
+    warps = 8 if sizes["BLOCK_QUERIES"] * sizes["BLOCK_DIM"] > 64 * 128 else 4
+    return {"num_warps": warps, "num_stages": 3 if sizes["BLOCK_DIM"] <= 128 else 2}
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -113,12 +116,13 @@ def attend_to_split(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
     SPLITS_PER_ROW: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    tile, kv_head = tiles + 5 * tl.program_id(0), tl.program_id(1)
     first_row, row_count, first_entry = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if row_count == 0:
         return
@@ -134,16 +138,23 @@ def attend_to_split(
     query_mask = is_query[:, None] & (dims < DIM)[None, :]
     starts = rows * query_row_stride + heads * query_head_stride
     queries = tl.load(query + starts[:, None] + dims[None, :], query_mask, other=0.0)
+    own_tokens = tl.load(tiles + 5 * rows + 4, is_query, other=0)
 
     largest = tl.full([BLOCK_QUERIES], -1e30, tl.float32)  # Finite, so that a query with no visible key gives no NaN.
     total, weighted = tl.zeros([BLOCK_QUERIES], tl.float32), tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
     for entry in range(first_entry + split, first_entry + tl.load(tile + 3), row_count * SPLITS_PER_ROW):
         page, owner = tl.load(entries + 3 * entry), tl.load(entries + 3 * entry + 1)
-        is_written = offsets < tl.load(entries + 3 * entry + 2) + tl.where(owner < 0, 0, pass_index)
+        written = tl.load(entries + 3 * entry + 2) + tl.where(owner < 0, 0, pass_index)
+        is_written = offsets < written
+        if WINDOW:  # Keys that no row sees are not loaded.
+            is_written &= written - offsets <= WINDOW
         keys = cache + (page * PAGE * 2 * KV_HEADS + kv_head) * DIM + (offsets[:, None] * 2 * KV_HEADS * DIM + dims)
         key_mask = is_written[:, None] & (dims < DIM)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys, key_mask, other=0.0))) * scale
         scores = tl.where(((owner < 0) | (owner == rows))[:, None] & is_written[None, :], scores, float("-inf"))
+        if WINDOW:  # A row's own tokens lie between it and the prompt's.
+            between = tl.where(owner < 0, own_tokens + pass_index, 0)
+            scores = tl.where(between[:, None] + (written - offsets)[None, :] <= WINDOW, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
         values = tl.load(keys + KV_HEADS * DIM, key_mask, other=0.0)
@@ -168,7 +179,7 @@ def merge_splits(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     row, head, splits, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_DIM)
-    is_used, places = splits < tl.load(tiles + 4 * row + 1) * SPLITS_PER_ROW, (row * MAX_SPLITS + splits) * HEADS + head
+    is_used, places = splits < tl.load(tiles + 5 * row + 1) * SPLITS_PER_ROW, (row * MAX_SPLITS + splits) * HEADS + head
     sums = tl.load(lse + places, is_used, other=-1e30)
     weights = tl.exp(sums - tl.max(sums, 0))
     parts = tl.load(partial + places[:, None] * DIM + dims[None, :], is_used[:, None] & (dims < DIM), other=0.0)

@@ -29,7 +29,9 @@ class PageTable:
     each of them once for the whole tile.
     """
 
-    tiles: np.ndarray  # [rows, 4]: for each row, its tile's first row, number of rows, first entry, number of entries
+    # [rows, 5]: for each row, its tile's first row, number of rows, first entry and number of entries, and then how
+    # many of its own tokens the first pass sees.
+    tiles: np.ndarray
     # [entries, 3]: a page, the row that owns it or SHARED, and the number of tokens from its start on that the first
     # pass sees. In a row's own pages, each further pass sees one more.
     entries: np.ndarray
@@ -59,4 +61,4 @@ class PageTable:
         # A row that has reached its limit has no further page, and nobody reads what it writes.
         indices = np.minimum(lengths[is_row] - 1 + np.arange(passes)[:, None], counts[is_row] * PAGE_SIZE - 1)
         slots = pages[firsts[is_row] + indices // PAGE_SIZE] * PAGE_SIZE + indices % PAGE_SIZE
-        return cls(np.array(tiles), entries, slots)
+        return cls(np.column_stack([tiles, lengths[is_row]]), entries, slots)

@@ -1,6 +1,7 @@
 """Attention of one new token a row over the paged cache: a portable form, and one for CUDA graphs."""
 
 import math
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from workers.batch import Prompt
 from workers.device import Device, upload_into
 from workers.fast_paths import assert_close
 from workers.models.attention.packed import AttentionLayout
+from workers.models.delta_net.inputs import Recurrence
 from workers.rollout.native.kv_cache import PAGE_SIZE, PagedCache
 from workers.rollout.native.page_table import SHARED, PageTable, tile_rows
 from workers.rollout.native.scheduler import Scheduler
@@ -36,12 +38,14 @@ class DecodeLayout(AttentionLayout, Protocol):
 class PortableLayout:
     """A `DecodeLayout` that needs only SDPA. It gathers each tile's tokens, and masks those of the other rows."""
 
-    def __init__(self, cache: PagedCache, heads: int) -> None:
-        self.cache = cache
+    def __init__(
+        self, cache: PagedCache, heads: int, windows: Mapping[int, int], recurrence: Recurrence | None = None
+    ) -> None:
+        self.cache, self.windows, self.recurrence = cache, windows, recurrence
         self.heads, self.kv_heads = heads, cache.layers[0].shape[2]
 
     def load(self, table: PageTable) -> None:
-        passes, (first_rows, row_counts, first_entries, _) = len(table.slots), np.unique(table.tiles, axis=0).T
+        passes, (first_rows, row_counts, first_entries, _) = len(table.slots), np.unique(table.tiles[:, :4], axis=0).T
         pages, owners, visible = table.entries.T
         # [entries, page size]: the first pass that sees each token
         seen_from = np.arange(1, PAGE_SIZE + 1) - visible[:, None]
@@ -70,19 +74,31 @@ class PortableLayout:
         )
         on_device = (torch.from_numpy(array).to(self.cache.addresses.device) for array in arrays)
         self._all_slots, self._key_slots, self._first_pass, self._queries, self._outputs = on_device
+        if self.windows:
+            # [tiles, widest, keys]: how many tokens each key lies before the one that the first pass feeds
+            ages = by_tile(visible[entry] - 1 - offset, 0)[:, None] + (owner == SHARED) * table.tiles[rows, 4:]
+            self._ages = torch.from_numpy(ages).to(self._first_pass.device)
 
     def begin_pass(self, index: Tensor) -> None:
         self._slots = self._all_slots.index_select(0, index)[0]
-        bias = torch.where(self._first_pass <= index, 0.0, -math.inf).to(self.cache.layers[0].dtype)
-        self._bias = bias[:, None, :, None].expand(-1, -1, -1, self.heads // self.kv_heads, -1).flatten(2, 3)
+        self._biases = {}  # By window.
+        for window in {None, *self.windows.values()}:
+            is_visible = self._first_pass <= index
+            if window:
+                is_visible &= self._ages + index < window
+            bias = torch.where(is_visible, 0.0, -math.inf).to(self.cache.layers[0].dtype)
+            self._biases[window] = (
+                bias[:, None, :, None].expand(-1, -1, -1, self.heads // self.kv_heads, -1).flatten(2, 3)
+            )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         self.cache.write(layer, self._slots, key, value)
-        tiles, dim = len(self._bias), query.shape[2]
+        bias = self._biases[self.windows.get(layer)]
+        tiles, dim = len(bias), query.shape[2]
         states = self.cache.layers[layer].index_select(0, self._key_slots).view(tiles, -1, 2, self.kv_heads, dim)
         keys, values = states.permute(2, 0, 3, 1, 4).unbind()
         queries = query.reshape(-1, dim).index_select(0, self._queries).view(tiles, self.kv_heads, -1, dim)
-        attended = scaled_dot_product_attention(queries, keys, values, self._bias, scale=scale)
+        attended = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         return attended.reshape(-1, dim).index_select(0, self._outputs).view(query.shape)
 
 
@@ -92,10 +108,18 @@ class KernelLayout:
     A CUDA graph of it therefore serves every batch of the same size. Rows past the table's end attend to nothing.
     """
 
-    def __init__(self, cache: PagedCache, max_rows: int, max_passes: int, max_entries: int) -> None:
-        self.cache = cache
+    def __init__(
+        self,
+        cache: PagedCache,
+        max_rows: int,
+        max_passes: int,
+        max_entries: int,
+        windows: Mapping[int, int],
+        recurrence: Recurrence | None = None,
+    ) -> None:
+        self.cache, self.windows, self.recurrence = cache, windows, recurrence
         device = cache.addresses.device
-        self.tiles = torch.zeros(max_rows, 4, dtype=torch.long, device=device)
+        self.tiles = torch.zeros(max_rows, 5, dtype=torch.long, device=device)
         self.slots = torch.zeros(max_passes, max_rows, dtype=torch.long, device=device)
         self.entries = torch.zeros(max_entries, 3, dtype=torch.long, device=device)
 
@@ -112,7 +136,9 @@ class KernelLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         table = self._slots, self.tiles, self.entries, self._index
-        return paged_attention(query, key, value, self.cache.addresses, layer, *table, scale)
+        return paged_attention(
+            query, key, value, self.cache.addresses, layer, *table, scale, self.windows.get(layer, 0)
+        )
 
 
 @torch.library.custom_op("lookonce::paged_attention", mutates_args=(), device_types="cuda")
@@ -127,23 +153,25 @@ def paged_attention(
     entries: Tensor,
     index: Tensor,
     scale: float,
+    window: int,
 ) -> Tensor:
-    """Runs the kernels as one operator, so that dispatch modes see them."""
+    """Runs the kernels as one operator, so that dispatch modes see them. A `window` of 0 is none."""
     from workers.rollout.native import kernels  # Only a GPU's PyTorch comes with Triton.
 
-    return kernels.attend(query, key, value, addresses, layer, slots, tiles, entries, index, scale)
+    return kernels.attend(query, key, value, addresses, layer, slots, tiles, entries, index, scale, window)
 
 
 paged_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
-def check_against_portable(heads: int, kv_heads: int, dim: int, device: Device) -> None:
+def check_against_portable(heads: int, kv_heads: int, dim: int, device: Device, has_windows: bool = False) -> None:
     """Raises if the kernels differ from the portable layout in fp32, on batches that cross pages and tiles."""
     for padding in (1, _MANY_ROWS):
-        _check_batch(heads, kv_heads, dim, device, padding)
+        for window in (0, 4) if has_windows else (0,):
+            _check_batch(heads, kv_heads, dim, device, padding, window)
 
 
-def _check_batch(heads: int, kv_heads: int, dim: int, device: Device, padding: int) -> None:
+def _check_batch(heads: int, kv_heads: int, dim: int, device: Device, padding: int, window: int) -> None:
     passes, widest, generator = 3, tile_rows(heads, kv_heads), torch.Generator().manual_seed(0)
     shapes = [(2 * PAGE_SIZE + 9, [1, PAGE_SIZE - 1, 2 * PAGE_SIZE + 5]), (1, [2]), (7, [3] * (widest + 1))]
     rows = sum(len(lengths) for _, lengths in shapes)
@@ -160,7 +188,9 @@ def _check_batch(heads: int, kv_heads: int, dim: int, device: Device, padding: i
     scheduler.schedule(passes)
     table = PageTable.of(scheduler.running, passes, widest)
     exact.layers[0] = cache.layers[0].copy_(random(*cache.layers[0].shape)).to(torch.float32, copy=True)
-    kernel, portable = KernelLayout(cache, rows + padding, passes, len(table.entries)), PortableLayout(exact, heads)
+    windows = {0: window} if window else {}
+    kernel = KernelLayout(cache, rows + padding, passes, len(table.entries), windows)
+    portable = PortableLayout(exact, heads, windows)
     kernel.load(table)
     portable.load(table)
     for index in torch.arange(passes, device=device.kind).split(1):

@@ -14,7 +14,7 @@ from workers.upload import upload
 
 def local_batch(batch: MicroBatch, root: PackedModel, sequence_ranks: ProcessGroup | None) -> PackedBatch:
     """Returns what this rank computes, with dummy inputs where needed to pass the same FSDP modules as the others."""
-    packed = pack(batch.groups or [dummy_group(root.family)], "cpu", root.uses_flash)
+    packed = pack(batch.groups or [dummy_group(root.family)], "cpu", root.layouts)
     if sequence_ranks is not None:
         packed = local_shard(packed, sequence_ranks, root.family)
     if batch.any_rank_has_images:

@@ -14,8 +14,8 @@ from torch import Tensor
 from conf.schema import OptimConfig
 from workers.batch import Output
 from workers.liveness import progress
-from workers.models.attention.flash import is_flash_usable
 from workers.models.attention.ulysses import local_shard
+from workers.models.layouts import LayoutMaker
 from workers.models.loading.builder import ModelBuilder
 from workers.models.packing import pack
 from workers.models.routing import Routes, Routing
@@ -132,13 +132,12 @@ class MegatronBackend(TrainingBackend[Output]):
     ) -> None:
         """Runs the micro-batches through Megatron's 1F1B schedule, or only forward if gradients are off."""
         family, context_ranks = self.stage.family, parallel_state.get_context_parallel_group()
-        heads = family.decoder.heads, family.decoder.kv_heads, family.decoder.head_dim
-        flash = self.spec.config.allows_flash and is_flash_usable(*heads, self.spec.device)
+        layouts = LayoutMaker.checked(family.decoder, self.spec.device, self.spec.config.allows_flash)
 
         def forward(remaining: Iterator[MicroBatch], stage: Stage) -> tuple[Any, Any]:
             progress.tick()
             batch = next(remaining)
-            packed = pack(batch.groups or [dummy_group(family)], "cpu", flash)
+            packed = pack(batch.groups or [dummy_group(family)], "cpu", layouts)
             packed = local_shard(packed, context_ranks, family, multiple=stage.tensor_ranks.size())
             packed, local = upload((packed, stage.local_inputs(packed.inputs)), self.spec.device.kind)
             routing = Routing(local.experts) if local.experts is not None or routes is not None else None

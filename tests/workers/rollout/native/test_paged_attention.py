@@ -31,7 +31,8 @@ def scheduled(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "key_bias", "bound"), [(torch.float32, 0, 1e-5), (torch.bfloat16, 100, 0.01)])
-def test_each_row_sees_its_prompt_and_its_own_tokens(dtype, key_bias, bound):
+@pytest.mark.parametrize("window", [0, 4, PAGE_SIZE + 3])
+def test_each_row_sees_its_prompt_and_its_own_tokens(dtype, key_bias, bound, window):
     """A key bias makes scores so large that they must not be rounded to bf16."""
     torch.manual_seed(0)
     cache, groups = scheduled(dtype)
@@ -42,14 +43,15 @@ def test_each_row_sees_its_prompt_and_its_own_tokens(dtype, key_bias, bound):
         for group in groups
         for own in group.sequences
     ]
-    layout = PortableLayout(cache, HEADS)
+    layout = PortableLayout(cache, HEADS, {0: window} if window else {})
     layout.load(PageTable.of(groups, PASSES, max_tile_rows=4))
     for index in torch.arange(PASSES).split(1):
         query, new = torch.randn(9, HEADS, DIM).to(dtype), (torch.randn(9, 2, KV_HEADS, DIM) + bias).to(dtype)
         layout.begin_pass(index)
         for row, attended in enumerate(layout.attend(0, query, *new.unbind(1), scale=DIM**-0.5)):
             histories[row].append(new[row])
-            keys, values = torch.stack(histories[row], dim=2).double().repeat_interleave(HEADS // KV_HEADS, dim=1)
+            seen = torch.stack(histories[row][-window:], dim=2)
+            keys, values = seen.double().repeat_interleave(HEADS // KV_HEADS, dim=1)
             exact = (query[row, :, None].double() @ keys.mT * DIM**-0.5).softmax(dim=-1) @ values
             assert (attended - exact[:, 0]).norm() < bound * exact.norm()
 
@@ -69,11 +71,12 @@ from workers.rollout.native import kernels, page_table, paged_attention as modul
 module.paged_attention.register_kernel("cpu", kernels.attend)
 page_table.MAX_TILE_ROWS = 3
 assert module._MANY_ROWS >= kernels._FEW_ROWS
-for shape, dtype, module.MAX_MISMATCH, kernels._FEW_ROWS in [
-    ((4, 2, 24), torch.float32, 1e-5, 0),
-    ((3, 1, 16), torch.float16, 2e-3, 32),
+for shape, window, dtype, module.MAX_MISMATCH, kernels._FEW_ROWS in [
+    ((4, 2, 24), 0, torch.float32, 1e-5, 0),
+    ((2, 1, 16), 4, torch.float32, 1e-5, 0),
+    ((3, 1, 16), 0, torch.float16, 2e-3, 32),
 ]:
-    module._check_batch(*shape, Device("cpu", dtype), padding=1)
+    module._check_batch(*shape, Device("cpu", dtype), padding=1, window=window)
 """
 
 
@@ -84,14 +87,21 @@ def test_the_kernels_equal_the_portable_layout_in_tritons_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), pytest.param(28, 4, marks=pytest.mark.exhaustive)])
-def test_the_kernels_compile_for_hopper_with_wide_loads(heads, kv_heads):
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (16, 8, 128),
+        *(pytest.param(own, marks=pytest.mark.exhaustive) for own in [(28, 4, 128), (16, 4, 256), (8, 4, 256, 1024)]),
+    ],
+    ids=str,
+)
+def test_the_kernels_compile_for_hopper_with_wide_loads(shape):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     from workers.rollout.native import kernels
 
-    sizes = kernels.constants(256, heads, kv_heads, 128)
+    sizes = kernels.constants(256, *shape)
     types = {"scale": "fp32", "partial": "*fp32", "lse": "*fp32"}
     types |= dict.fromkeys(("addresses", "slots", "tiles", "entries", "index"), "*i64")
     types |= dict.fromkeys(("query", "key", "value", "output"), "*bf16") | dict.fromkeys(sizes, "constexpr")
@@ -102,6 +112,6 @@ def test_the_kernels_compile_for_hopper_with_wide_loads(heads, kv_heads):
         source = triton.compiler.ASTSource(
             kernel, signature, {key: sizes[key] for key in signature & sizes.keys()}, aligned
         )
-        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernels.warps(sizes)})
+        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), kernels.launch_options(sizes))
         assert compiled.asm["cubin"] and compiled.metadata.shared <= 99 * 1024  # The least that Ampere and Ada have.
     assert "cp.async" in compiled.asm["ptx"] and "ld.global.b16" not in compiled.asm["ptx"]

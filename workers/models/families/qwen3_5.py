@@ -1,0 +1,58 @@
+"""Qwen3.5, dense and MoE: Qwen3-VL's tower without DeepStack, and a decoder most of whose layers are delta nets."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.models.delta_net.layer import GatedDeltaNet
+from workers.models.families.base import Grid
+from workers.models.families.dims import DecoderDims, DeltaNetDims, VisionDims
+from workers.models.families.qwen import JoinPatches
+from workers.models.families.qwen3_vl import Qwen3VL
+
+
+class Qwen35(Qwen3VL):
+    label = "Qwen3.5"
+    layer_types = ("full_attention", "linear_attention")
+    has_megatron_form = False
+    # Its norms multiply by 1 + weight, its attention has an output gate, and only a part of each head is rotated.
+    fuses_norms = False
+    fuses_layers = False
+
+    def unsupported(self) -> Iterator[str]:
+        yield from super().unsupported()
+        if self.text_config.hidden_act != "silu":  # The convolution's activation.
+            yield f"hidden_act={self.text_config.hidden_act}"
+
+    @functools.cached_property
+    def decoder(self) -> DecoderDims:
+        text = self.text_config
+        net = DeltaNetDims(
+            layers=self.layers_of_type("linear_attention"),
+            key_heads=text.linear_num_key_heads,
+            value_heads=text.linear_num_value_heads,
+            key_dim=text.linear_key_head_dim,
+            value_dim=text.linear_value_head_dim,
+            kernel_size=text.linear_conv_kernel_dim,
+        )
+        return replace(super().decoder, delta_net=net if net.layers else None)
+
+    @property
+    def vision(self) -> VisionDims:
+        return super(Qwen3VL, self).vision
+
+    def build_model(self) -> Any:
+        model = super().build_model()
+        layers: Any = self.layers(model)[1]
+        for index in self.layers_of_type("linear_attention"):
+            layers[index].linear_attn = GatedDeltaNet(layers[index].linear_attn)
+        return model
+
+    def aligners(self, model: Any) -> list[nn.Module]:
+        return [model.model.visual.merger]
+
+    def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
+        return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]

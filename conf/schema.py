@@ -47,6 +47,8 @@ ALIASES = {
     "reward_model.model": "reward.reward_model",
     "reward_model": "reward.reward_model",
 }
+for _model in ("actor_rollout_ref.model", "critic.model"):  # Under Megatron, verl has its LoRA keys in a section.
+    ALIASES |= {f"{_model}.lora.{_name}": f"{_model}.lora_{_name}" for _name in ("rank", "alpha", "adapter_path")}
 for _role, _section in (
     ("actor_rollout_ref.actor", "fsdp_config"),
     ("actor_rollout_ref.ref", "fsdp_config"),

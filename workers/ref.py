@@ -26,13 +26,10 @@ class LoraRefWorker(ModelWorker[TokenLogProbs]):
     """Computes reference log-probs with the colocated actor's model, by switching its LoRA adapters off."""
 
     def __init__(self, worker_process: WorkerProcess) -> None:
-        self.backend, self.policy = (
-            worker_process.workers["actor"].backend,
-            worker_process.workers["actor"].backend.root,
-        )
+        self.backend = worker_process.workers["actor"].backend
 
     def infer(self, batches: ObjectRef[Sequence[MicroBatch]]) -> list[np.ndarray]:
         from workers.models.loading.lora import adapters_off  # PEFT takes seconds to import.
 
-        with adapters_off(self.policy):
+        with adapters_off(self.backend.hf_model):
             return super().infer(batches)

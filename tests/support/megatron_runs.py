@@ -1,6 +1,7 @@
 """Settings and readers for tests of the Megatron backend."""
 
 import functools
+import re
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.oracle import plain_name
+from tests.support.oracle import load_model, plain_name
 from tests.support.runs import ACTOR, RANKS
 
 MEGATRON = f"{ACTOR}.megatron"
@@ -26,6 +27,29 @@ needs_megatron = pytest.mark.backend("megatron")
 def layout(ranks, **sizes):
     """The number of ranks is always set, so that Megatron and its shim stay out of pytest's own process."""
     return {"strategy": "megatron", RANKS: ranks, **{f"{MEGATRON}.{_KEYS[name]}": size for name, size in sizes.items()}}
+
+
+def write_uneven_adapter(folder, base):
+    """A PEFT adapter with B not zero, on nearly all linear layers. Layers that Megatron fuses differ in rank and scale.
+
+    In the first decoder layer, some of those have none.
+    """
+    import peft
+
+    model = load_model(base, torch.float32)
+    left_out = r"lm_head|.*\.layers\.0\..*(k_proj|gate_proj|in_proj_z)"
+    linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    settings = peft.LoraConfig(
+        r=2,
+        lora_alpha=1,
+        target_modules="|".join(re.escape(name) for name in linear if not re.fullmatch(left_out, name)),
+        rank_pattern={"q_proj": 3},
+        alpha_pattern={"v_proj": 2},
+        init_lora_weights=False,
+    )
+    torch.manual_seed(0)
+    peft.get_peft_model(model, settings).save_pretrained(folder)
+    return folder
 
 
 def stored(folder, prefix, suffix=""):
@@ -67,6 +91,16 @@ class Gauge:
             "optimizer": list(self.backend.optimizer.tensors()),
         }
         return {kind for kind, own in held.items() if any(one.untyped_storage().nbytes() for one in own)}, self.forwards
+
+    def count(self):
+        """The numbers of elements that the rank holds, and the types of its weights."""
+        weights, wrapped = list(self.backend.stage.parameters()), self.backend.wrapped
+        return {
+            "dtypes": {weight.dtype for weight in weights},
+            "weights": sum(weight.numel() for weight in weights),
+            "gradients": sum(len(buffer.grad_data) for buffer in (*wrapped.buffers, *wrapped.expert_parallel_buffers)),
+            "masters": sum(shard.master.numel() for shard in self.backend.shards),
+        }
 
 
 class Traffic:

@@ -134,9 +134,8 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
             if replace(section.megatron, dtype=None) != MegatronConfig() or has_overrides:
                 log.warning("The %s uses FSDP2, so its Megatron keys have no effect.", role)
             continue
-        if spec.config.uses_lora or not pretrained.family.has_megatron_form:
-            what = "LoRA" if spec.config.uses_lora else pretrained.family.name
-            yield f"{what} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
+        if not pretrained.family.has_megatron_form:
+            yield f"{pretrained.family.name} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
         if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision, use_torch_compile=True) != FSDPConfig():
             log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
         if spec.megatron.sizes.expert_tensor > 1 and not pretrained.family.decoder.experts:

@@ -112,8 +112,9 @@ class ModelSize:
 
 
 def _category_in_layer(name: str) -> str:
-    """Returns how Megatron shards a decoder layer's tensor. Tensor parallelism splits all but norms and routers."""
-    return "experts" if ".experts." in name else "whole" if "norm" in name or ".mlp.gate." in name else "split"
+    """Returns how Megatron shards a decoder layer's tensor. Norms, routers and adapters are never split."""
+    is_whole = any(part in name for part in ("norm", ".mlp.gate.", ".shared_expert_gate.", ".lora_"))
+    return "experts" if ".experts." in name else "whole" if is_whole else "split"
 
 
 def model_sizes(models: dict[str, MetaModel]) -> dict[str, ModelSize]:

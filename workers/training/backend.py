@@ -9,7 +9,7 @@ from typing import Generic
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workers.batch import Output
 from workers.device import Device
@@ -89,6 +89,7 @@ class TrainingBackend(ABC, Generic[Output]):
     spec: ModelSpec
     rank: RankContext
     loss_scale: LossScale
+    hf_model: nn.Module  # The Transformers model. Under LoRA, its layers have the adapters' scales.
 
     @abstractmethod
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:

@@ -37,6 +37,7 @@ class FSDPBackend(TrainingBackend[Output]):
     ) -> None:
         """Shards `root`, which is still on the meta device, and loads its weights. Without `optim` it is frozen."""
         self.root = root
+        self.hf_model = root.model
         self.spec = spec
         self.rank = rank
         if spec.fsdp.full_determinism:

@@ -48,7 +48,8 @@ class MegatronBackend(TrainingBackend[Output]):
         join_groups(spec, rank)
         rank.acquire_device(self)
         self.stage = Stage(builder, spec, rank.features, temperature)
-        self.weights = Weights(self.stage, spec.device)
+        self.hf_model = self.stage.hf_model
+        self.weights = Weights(self.stage, spec.device, spec.config.uses_lora)
         self.weights.locate_blocks(rank)
         self.weights.allocate()
         self.stage.mark_weights(trains=bool(optim))

@@ -27,7 +27,7 @@ class Split(Enum):
     EXPERT_COLUMNS = auto()
 
 
-# In the Hugging Face names, `{decoder}` and `{tower}` stand for the family's module paths.
+# In the Hugging Face names, `{decoder}` stands for the family's path to its decoder.
 _LAYER = r"{decoder}.layers.\g<layer>"
 _MEGATRON_LAYER = r"layers\.(?P<layer>\d+)\."
 # Megatron's sequential experts are modules; Transformer Engine's grouped ones are numbered weights.
@@ -36,8 +36,6 @@ TABLE = {
     r"embedding\.weight": (Split.ROWS, "{decoder}.embed_tokens.weight"),
     r"head\.weight": (Split.ROWS, HEAD_WEIGHT),
     r"norm\.weight": (Split.WHOLE, "{decoder}.norm.weight"),
-    r"value_head\.(?P<rest>.*)": (Split.WHOLE, r"value_head.\g<rest>"),
-    r"visual\.(?P<rest>.*)": (Split.WHOLE, r"{tower}.\g<rest>"),
     _MEGATRON_LAYER + r"input_layernorm\.weight": (Split.WHOLE, f"{_LAYER}.input_layernorm.weight"),
     _MEGATRON_LAYER + r"pre_mlp_layernorm\.weight": (Split.WHOLE, f"{_LAYER}.post_attention_layernorm.weight"),
     _MEGATRON_LAYER + r"self_attention\.(?P<of>[qk])_layernorm\.weight": (
@@ -78,6 +76,7 @@ class Placement:
     """Where one Megatron tensor lies in the Hugging Face tensors."""
 
     split: Split
+    hf_names: list[str]  # The tensors that it takes from on any rank. This rank may have no block of some.
     blocks: list[Block]  # Flattened and concatenated, they equal the flattened Megatron tensor.
 
     @property
@@ -106,7 +105,6 @@ class RankMapping:
     shapes: Mapping[str, tuple[int, ...]]  # The Hugging Face tensors' shapes. A tied head is not among them.
     kv_heads: int
     decoder_path: str
-    tower_path: str
     tensor: ShardIndex
     expert: ShardIndex
     expert_tensor: ShardIndex
@@ -116,13 +114,18 @@ class RankMapping:
         for pattern, (split, *templates) in TABLE.items():
             if match := re.fullmatch(pattern, name):
                 assert isinstance(split, Split)
-                paths = {"decoder": self.decoder_path, "tower": self.tower_path}
-                names = [match.expand(str(template).format(**paths)) for template in templates]
+                names = [match.expand(str(template).format(decoder=self.decoder_path)) for template in templates]
                 if names == [HEAD_WEIGHT] and names[0] not in self.shapes:
                     return self.placement("embedding.weight")
-                wholes = [Block(hf_name, (0,) * len(self.shapes[hf_name]), self.shapes[hf_name]) for hf_name in names]
-                return Placement(split, list(self._local_blocks(split, wholes, match)))
+                return Placement(split, names, list(self._local_blocks(split, list(map(self._whole, names)), match)))
         raise ValueError(f"Megatron built {name}, which no Hugging Face tensor fills.")
+
+    def unsplit(self, hf_name: str) -> Placement:
+        """Returns the placement of a tensor that a stage takes from the Transformers model, such as the tower's."""
+        return Placement(Split.WHOLE, [hf_name], [self._whole(hf_name)])
+
+    def _whole(self, hf_name: str) -> Block:
+        return Block(hf_name, (0,) * len(self.shapes[hf_name]), self.shapes[hf_name])
 
     def _local_blocks(self, split: Split, wholes: list[Block], match: re.Match[str]) -> Iterator[Block]:
         if split is Split.WHOLE:

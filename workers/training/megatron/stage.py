@@ -22,8 +22,9 @@ from workers.specs.megatron import stage_lengths
 from workers.specs.model import ModelSpec
 from workers.training.blank_image import with_an_image
 from workers.training.megatron import settings
+from workers.training.megatron.adapters import add_adapters
 from workers.training.megatron.layers import LayerBuilder, PackedBatchInfo, RouterReplay
-from workers.training.megatron.mapping import RankMapping, ShardIndex, Split
+from workers.training.megatron.mapping import Placement, RankMapping, ShardIndex, Split
 
 
 class Stage(nn.Module):
@@ -33,6 +34,7 @@ class Stage(nn.Module):
     """
 
     model_type = ModelType.encoder_or_decoder
+    hf_model: nn.Module  # Its tower, value head and adapters are the stage's own. The rest stays on the meta device.
 
     def __init__(self, builder: ModelBuilder, spec: ModelSpec, features: FeatureCache, temperature: float) -> None:
         """Builds the modules. The weights are not loaded yet, and the tower's are on the meta device."""
@@ -40,6 +42,7 @@ class Stage(nn.Module):
         assert spec.megatron
         self.family = family = builder.pretrained.family
         hf_model, decoder = builder.empty_model(), family.decoder
+        vars(self)["hf_model"] = hf_model  # An assignment would register all of its weights.
         self.shapes = {name: tuple(weight.shape) for name, weight in named_weights(hf_model).items()}
         self.tensor_ranks = parallel_state.get_tensor_model_parallel_group()
         self.compiles = spec.device.compiles
@@ -76,10 +79,10 @@ class Stage(nn.Module):
             else:
                 is_same = self.pre_process and self.share_embeddings_and_output_weights
                 self.head = self.embedding if is_same else self._vocabulary(decoder.vocab_size)
-        self.mapping = RankMapping(
-            self.shapes, decoder.kv_heads, family.decoder_path, family.tower_path, *_shard_indices()
-        )
-        self.placements = {name: self.mapping.placement(name) for name, _ in self.named_parameters()}
+        self.mapping = RankMapping(self.shapes, decoder.kv_heads, family.decoder_path, *_shard_indices())
+        if builder.adapters:
+            self._add_adapters()
+        self.placements = self._locate_weights()
         self._trains = {name: weight.requires_grad for name, weight in named_weights(hf_model).items()}
 
     def mark_weights(self, trains: bool) -> None:
@@ -134,6 +137,19 @@ class Stage(nn.Module):
         """Returns this rank's shard of the inputs under Megatron's sequence parallelism."""
         length = len(inputs.token_ids) // self.tensor_ranks.size()
         return inputs.shard(self.tensor_ranks.rank() * length, length, self.family)
+
+    def _locate_weights(self) -> dict[str, Placement]:
+        hf_names = {weight: name for name, weight in named_weights(self.hf_model).items()}
+        return {
+            name: self.mapping.unsplit(hf_names[weight]) if weight in hf_names else self.mapping.placement(name)
+            for name, weight in self.named_parameters()
+        }
+
+    def _add_adapters(self) -> None:
+        """Gives the decoder's layers their adapters. The tower has its own from PEFT."""
+        for name, placement in self._locate_weights().items():
+            if name.startswith("layers.") and name.endswith(".weight"):
+                add_adapters(self.get_submodule(name.removesuffix(".weight")), placement, self.hf_model)
 
     def _embed(self, inputs: DecoderInput, local: DecoderInput, uses_every_weight: bool) -> list[Tensor]:
         """Returns the embeddings and then the DeepStack features, each [local tokens, 1, hidden].

@@ -31,9 +31,10 @@ from workers.training.megatron.stage import Stage
 class Weights:
     """A stage's weights, seen as blocks of the Hugging Face model's tensors."""
 
-    def __init__(self, stage: Stage, device: Device) -> None:
+    def __init__(self, stage: Stage, device: Device, uses_lora: bool = False) -> None:
         self.stage = stage
         self.device = device
+        self.uses_lora = uses_lora  # Then checkpoints leave the frozen weights out, as those of FSDP2 do.
         self.offloader = Offloader(device)
         self.names: dict[Tensor, str] = {weight: name for name, weight in stage.named_parameters()}
         # Among the ranks that hold the same values, one is the owner, which supplies them when weights are gathered.
@@ -111,7 +112,7 @@ class Weights:
 
         If `scale` is not None, it also saves the optimizer's state and the loss scale.
         """
-        frozen = [weight for weight in self.names if not weight.requires_grad]
+        frozen = [weight for weight in self.names if not (weight.requires_grad or self.uses_lora)]
         saved = [*self._checkpoint_chunks(frozen, shards, scale)]
         shapes = {WEIGHTS + name: shape for name, shape in self.stage.shapes.items()}
         for name, shape in self.stage.shapes.items():
@@ -119,7 +120,8 @@ class Weights:
         return dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
 
     def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale) -> None:
-        dcp_chunks.load(self._checkpoint_chunks(self.names, shards, scale), folder, dist.get_world_size())
+        saved = [weight for weight in self.names if weight.requires_grad or not self.uses_lora]
+        dcp_chunks.load(self._checkpoint_chunks(saved, shards, scale), folder, dist.get_world_size())
 
     def _checkpoint_chunks(
         self, weights: Iterable[Tensor], shards: Sequence[Shard], scale: LossScale | None

@@ -47,7 +47,6 @@ def test_transformer_engines_grouped_experts_lie_where_the_local_ones_do():
         shapes,
         2,
         "model.language_model",
-        "model.visual",
         tensor=ShardIndex(0, 1),
         expert=ShardIndex(1, 2),
         expert_tensor=ShardIndex(1, 2),

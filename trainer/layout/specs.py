@@ -12,7 +12,7 @@ from trainer.layout.placement import runs_on_driver_packages
 from workers.device import Device
 from workers.models.loading.meta_model import MetaModel
 from workers.models.routing import max_experts
-from workers.specs.megatron import MegatronSpec, Sizes, check_installed
+from workers.specs.megatron import MegatronSpec, Sizes, check_installed, unsupported_settings
 from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import override_problems
 from workers.training.micro_batches import MicroBatchLimit
@@ -126,7 +126,8 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
     """Yields a message for each problem with a role's strategy that does not depend on the number of ranks."""
     actor = models["actor"].builder.pretrained
     for role, spec in model_specs(config).items():
-        pretrained, section = models.get(role, models["actor"]).builder.pretrained, sections(config)[role]
+        model, section = models.get(role, models["actor"]), sections(config)[role]
+        pretrained = model.builder.pretrained
         if role == "ref" and config.reference_is_actor:
             continue
         if not spec.megatron:
@@ -136,6 +137,8 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
             continue
         if not pretrained.family.has_megatron_form:
             yield f"{pretrained.family.name} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
+        elif settings := " and ".join(unsupported_settings(pretrained.family, model.shapes)):
+            yield f"A model with {settings} does not train with Megatron. Set {ROLE_KEYS[role]}.strategy=fsdp2."
         if replace(spec.fsdp, mixed_precision=FSDPConfig().mixed_precision, use_torch_compile=True) != FSDPConfig():
             log.warning("The %s uses Megatron, so %s has no effect.", role, FSDP_KEYS[role])
         if spec.megatron.sizes.expert_tensor > 1 and not pretrained.family.decoder.experts:

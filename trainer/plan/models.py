@@ -80,6 +80,7 @@ class ModelSize:
         self.is_critic = meta_model.builder.is_critic
         blocks, layers = family.layers(model)
         self.blocks, self.layers = len(blocks), len(layers)
+        self.has_dense_layers = len(family.routers(model)) < self.layers
         parts, cached = family.parts(model), cached_parts(model, family)
         self.tower_trains = not cached and not is_reference
 

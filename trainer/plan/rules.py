@@ -120,14 +120,14 @@ def _megatron_rules(
     yield divides(sizes("tensor", "context"), decoder.heads, "attention heads")
     yield divides(sizes("tensor"), decoder.kv_heads, "key heads", or_multiple=True)
     yield divides(sizes("tensor"), decoder.vocab_size, "tokens of the vocabulary")
+    if model.has_dense_layers:
+        yield divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
     if model.experts:
         yield divides(sizes("expert"), model.experts.count, "experts")
         yield divides(sizes("expert_tensor"), model.experts.intermediate_size, "expert width")
-    else:
-        yield divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
-        if spec.sizes.expert > 1:
-            problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.pretrained.path} has no experts."
-            yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
+    elif spec.sizes.expert > 1:
+        problem = f"{keys['expert']} is {spec.sizes.expert}, and {model.pretrained.path} has no experts."
+        yield CheckResult(CheckStatus.REFUSES, problem, (keys["expert"],))
     try:
         lengths = stage_lengths(model.layers, spec.sizes.pipeline, model.vision.deepstack_features, spec.overrides)
         yield CheckResult(

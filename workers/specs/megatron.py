@@ -1,11 +1,14 @@
 """Describes a model's parallel layout under Megatron, without importing Megatron."""
 
 import importlib.util
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from conf.errors import ConfigError, ResourceUnavailable, UnsupportedEnvironment
 from conf.megatron_schema import MegatronConfig
+from workers.models.families import Family
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,17 @@ def stage_lengths(layers: int, stages: int, deepstack_layers: int, overrides: di
         fix = f"Change or remove {FIRST} and {LAST}" if any(set_by_user.values()) else "Use fewer stages"
         raise ConfigError(f"{layers} layers do not make {stages} stages: each needs a layer{reason}. {fix}.")
     return lengths
+
+
+def unsupported_settings(family: Family, weight_names: Iterable[str]) -> Iterator[str]:
+    """Yields each setting of a model's config that Megatron's layers here cannot follow, as `name=value`."""
+    in_decoder = [name for name in weight_names if name.startswith(f"{family.decoder_path}.layers.")]
+    # A config may have a key that its model ignores, so the weights decide.
+    for setting, bias in (("attention_bias", r"\.o_proj\.bias"), ("mlp_bias", r"\.mlp\..*\.bias")):
+        if any(re.search(bias, name) for name in in_decoder):
+            yield f"{setting}=true"
+    if (activation := family.text_config.hidden_act) not in ("silu", "swish"):
+        yield f"hidden_act={activation}"
 
 
 def check_installed(device: str) -> None:

@@ -8,6 +8,8 @@ from conf.errors import ConfigError
 from tests.support.megatron_runs import MEGATRON, layout
 from tests.support.reading import checked_job
 from tests.support.runs import ACTOR, FSDP, MODEL, as_arguments
+from tests.support.samples import TEXT_RECORDS, write_records
+from tests.support.tiny_models import text
 from trainer.cli.compose import compose_runs
 from trainer.layout.specs import model_specs
 from workers.specs.megatron import Sizes, check_installed
@@ -44,6 +46,23 @@ slow = pytest.mark.slow
 def test_what_cannot_be_laid_out_is_refused(one_step, checkpoint, family, changes, expected):
     with pytest.raises(ConfigError, match=expected):
         checked_job({**one_step, **ELSEWHERE, f"{MODEL}.path": checkpoint(family), **changes})
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "config", "expected"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=true and mlp_bias=true does not train"),
+        ("qwen25", {"hidden_act": "gelu"}, "hidden_act=gelu does not train"),
+        ("qwen3_moe", {"mlp_only_layers": [1], "intermediate_size": 127}, "does not divide the MLP width, 127"),
+    ],
+    ids=["biases", "activation", "dense_among_experts"],
+)
+def test_a_config_that_megatrons_layers_cannot_follow_is_refused(one_step, tmp_path, name, config, expected):
+    text.write(tmp_path, name, **config)
+    job = {f"{MODEL}.path": tmp_path, "data.train_files": write_records(tmp_path / "rows.parquet", TEXT_RECORDS)}
+    with pytest.raises(ConfigError, match=expected):
+        checked_job({**one_step, **ELSEWHERE, **job, **layout(2, tp=2)})
 
 
 def test_verls_spelling_and_what_the_other_roles_inherit():

@@ -28,9 +28,16 @@ def has_transformer_engine(spec: ModelSpec) -> bool:
 
 
 def transformer_config(
-    spec: ModelSpec, decoder: DecoderDims, shapes: Mapping[str, tuple[int, ...]], stage_lengths: list[int]
+    spec: ModelSpec,
+    decoder: DecoderDims,
+    shapes: Mapping[str, tuple[int, ...]],
+    stage_lengths: list[int],
+    normalizes_top_k: bool,
 ) -> Any:
-    """Builds Megatron's `TransformerConfig`. `shapes` has the Hugging Face model's tensors."""
+    """Builds Megatron's `TransformerConfig`.
+
+    `shapes` has the Hugging Face model's tensors. With `normalizes_top_k`, the weights of a token's experts sum to 1.
+    """
     assert spec.megatron
     sizes, dtype = spec.megatron.sizes, spec.device.compute_dtype
     experts = decoder.experts
@@ -70,6 +77,7 @@ def transformer_config(
     defaults: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall"}
     if experts:
         fixed |= {"moe_router_topk": experts.per_token, "moe_ffn_hidden_size": experts.intermediate_size}
+        fixed |= {"moe_router_pre_softmax": not normalizes_top_k}
         fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}
     layers = stage_lengths[parallel_state.get_pipeline_model_parallel_rank()]

@@ -51,7 +51,9 @@ class Stage(nn.Module):
         )
         stage, stages = parallel_state.get_pipeline_model_parallel_rank(), spec.megatron.sizes.pipeline
         lengths = stage_lengths(decoder.layers, stages, family.vision.deepstack_features, spec.megatron.overrides)
-        self.config = settings.transformer_config(spec, decoder, self.shapes, lengths)
+        routers = family.routers(hf_model)
+        normalizes = all(getattr(router, "norm_topk_prob", True) for router in routers.values())
+        self.config = settings.transformer_config(spec, decoder, self.shapes, lengths, normalizes)
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
         self.share_embeddings_and_output_weights = not builder.is_critic and HEAD_WEIGHT not in self.shapes
         self._received: Tensor | None = None
@@ -65,7 +67,6 @@ class Stage(nn.Module):
             self.embedding = self._vocabulary(decoder.vocab_size)
             self.padding_id = hf_model.get_input_embeddings().padding_idx
             enable_recomputation(hf_model, family, spec.config)
-        routers = self.family.routers(hf_model)
         self.layers = nn.ModuleDict(
             {
                 str(first + number): layer_builder.layer(number, first + number in routers)
@@ -122,7 +123,8 @@ class Stage(nn.Module):
         if self.pre_process:
             hidden, *deepstack_features = self._embed(packed.inputs, local, uses_every_weight)
         assert hidden is not None
-        cos, sin = self.rotary(hidden, packed.inputs.positions[:, None])
+        positions = packed.inputs.positions  # [axes, tokens]
+        cos, sin = self.rotary(hidden, positions if len(positions) == 1 else positions[:, None])
         info = PackedBatchInfo(packed.layout, cos.transpose(0, 1), sin.transpose(0, 1), self.compiles)
         for indices, is_recomputed in self._recompute_segments():
             run = functools.partial(self._run_layers, indices, info, routing)

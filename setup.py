@@ -47,6 +47,7 @@ setup(
         "sglang": ["sglang==0.5.23"],
         # vllm-ascend pins a PyTorch that is too old for the trainer, and gets an environment of its own.
         "npu": ["torch-npu>=2.11,<2.15"],
+        "fla": ["fla-core>=0.6.2,<0.7"],  # The kernels of flash-linear-attention, for Qwen3.5 on a GPU.
         "megatron": ["megatron-core==0.16.1"],
         "wandb": ["wandb>=0.32,<0.33"],
         "swanlab": ["swanlab>=0.10.7,<0.11"],

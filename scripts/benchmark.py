@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 # Each name is both an option and the module of scripts/benchmarks that the option runs.
 STUDIES = {
     "stock": "run beside stock Transformers: at n=1, or with --gpu on published architectures",
+    "share_prefix": "time the update of Qwen3.5 and Qwen3-VL with and without a shared prompt",
     "scale": "measure the driver's share of a step, and ten times the prompts",
     "driver": "measure the driver's time and memory per token, with stub ranks",
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",

@@ -13,7 +13,8 @@ from trainer.cli.compose import compose_runs
 def extras_for(config: Config) -> set[str]:
     if config.trainer.device != "cuda":
         return set()
-    roles, extras = config.actor_rollout_ref, set(config.trainer.logger) - {"console"}
+    # Only the model's files tell whether it needs `fla`, which is small.
+    roles, extras = config.actor_rollout_ref, {"fla", *config.trainer.logger} - {"console"}
     if roles.rollout.name != "native" and not roles.rollout.python:
         extras.add(roles.rollout.name)
     if config.reward.serves_model and not config.reward.reward_model.rollout.python:

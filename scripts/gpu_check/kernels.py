@@ -19,7 +19,11 @@ from tests.support.samples import RECORDS
 from workers.device import Device
 from workers.models.attention.flash import FlashLayout, check_against_sdpa
 from workers.models.attention.packed import PackedLayout
+from workers.models.delta_net.inputs import DeltaInputs
+from workers.models.delta_net.packed import PackedRecurrence
+from workers.models.delta_net.rule import ChunkedRule, KernelRule, check_kernels
 from workers.rollout.native.paged_attention import check_against_portable
+from workers.upload import upload
 
 # These are the query heads, key heads and head width of SmolVLM-256M's decoder and tower.
 _SMOLVLM_HEADS = {(9, 3, 64), (12, 12, 64)}
@@ -78,6 +82,23 @@ def attention_speed(machine: Machine, _: str) -> Iterator[Figures]:
     groups = [(prompt, [response] * 8)] * 2
     yield {"flash_ms": milliseconds(FlashLayout.of(groups, device.kind))}
     yield {"sdpa_ms": milliseconds(PackedLayout.of(groups, device.kind))}
+
+
+def delta_net(machine: Machine, _: str) -> Iterator[Figures]:
+    """Checks flash-linear-attention on Qwen3.5's heads, and times a layer's recurrence with it and without it."""
+    if not machine.on_gpu:
+        raise Skip("flash-linear-attention needs a GPU.")
+    device, groups = machine.device, [(384, [459] * 8)] * 2
+    check_kernels(16, 32, 128, 128, device)
+    tokens, options = 2 * (384 + 8 * 459), {"device": device.kind, "dtype": device.compute_dtype}
+    mixed, beta = torch.randn(tokens, 64 * 128, **options, requires_grad=True), torch.rand(tokens, 32, **options)
+    inputs = DeltaInputs(mixed, torch.randn(64 * 128, 4, **options), -beta.float() / 10, beta, 128, 128)
+
+    def milliseconds(rule: type[KernelRule | ChunkedRule]) -> float:
+        recurrence = upload(PackedRecurrence.of(groups, 4, rule.of), device.kind)
+        return 1000 * _seconds(lambda: recurrence(0, inputs).sum().backward(), device)
+
+    yield {"kernels_ms": milliseconds(KernelRule), "pytorch_ms": milliseconds(ChunkedRule)}
 
 
 def compiled(machine: Machine, _: str) -> Iterator[Figures]:

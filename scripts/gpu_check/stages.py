@@ -39,10 +39,13 @@ def all_stages(on_gpu: bool, scratch: Path) -> list[Stage]:
         stage("graphs_dense", "kernels:graphs", 120, alone=False),
         stage("graphs_moe", "kernels:graphs", 120, alone=False),
         stage("weight_transfer", "weight_transfer:to_another_process", 120, alone=False),
-        *trainings("tiny_qwen3vl tiny_qwen3vl_moe tiny_qwen25vl tiny_smolvlm frozen_tower", 120),
+        *trainings(
+            "tiny_qwen3vl tiny_qwen3vl_moe tiny_qwen25vl tiny_smolvlm tiny_qwen35 tiny_gemma3 frozen_tower", 120
+        ),
         *trainings("lora", 120, "peft"),
         *trainings("offload offload_policy resume accumulation one_rank_fsdp", 120),
         stage("attention", "kernels:attention_speed", 60),
+        stage("delta_net", "kernels:delta_net", 300, "fla"),
         stage("update_image_heavy", "speed:update_beside_stock", 150),
         stage("update_long_answer", "speed:update_beside_stock", 150),
         stage("update_defaults", "speed:update_with_defaults", 120),
@@ -67,4 +70,5 @@ def _work(function: str, name: str, on_gpu: bool, scratch: Path) -> Iterator[Fig
     if not on_gpu:
         use_cpu_shims()
     yield from pkgutil.resolve_name(f"scripts.gpu_check.{function}")(Machine(on_gpu, scratch), name)
-    expect(not fast_paths.failures(), f"It took the plain path in place of these: {fast_paths.failures()}")
+    failures = {path: cause for path, cause in fast_paths.failures().items() if "No module named 'fla'" not in cause}
+    expect(not failures, f"It took the plain path in place of these: {failures}")

@@ -64,7 +64,10 @@ def variants(gpus: int) -> dict[str, Variant]:
     sglang = {"rollout": "sglang"} | ({f"{ROLLOUT}.python": str(SGLANG_PYTHON)} if SGLANG_PYTHON.exists() else {})
     vllm_tp2 = {"rollout": "vllm", RANKS: 2, f"{ROLLOUT}.tensor_model_parallel_size": 2}
     return {
-        **{family: Variant(family) for family in (DENSE, MOE, "tiny_qwen25vl", "tiny_smolvlm")},
+        **{
+            family: Variant(family)
+            for family in (DENSE, MOE, "tiny_qwen25vl", "tiny_smolvlm", "tiny_qwen35", "tiny_gemma3")
+        },
         "frozen_tower": Variant("tiny_qwen25vl", freeze=("vision",)),
         "lora": Variant(lora=True),
         "offload": Variant(changes=offload),

@@ -34,7 +34,8 @@ REWARD_MODEL = "reward_model.enable=true reward_model.model.path=org/model"
 )
 def test_a_job_names_its_extras(capsys, arguments, status, expected):
     assert extras.main(arguments.split()) == status
-    assert capsys.readouterr().out.split() == expected.split()
+    trains_on_gpu = not status and "device=gpu" in arguments and "--cfg" not in arguments
+    assert capsys.readouterr().out.split() == ["fla"] * trains_on_gpu + expected.split()
 
 
 @pytest.fixture

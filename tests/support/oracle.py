@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import io
 import re
 from dataclasses import dataclass, field
@@ -73,7 +74,11 @@ def load_model(folder, dtype):
 
 @functools.lru_cache(maxsize=8)
 def _cached_model(folder, dtype, _files):
-    return model_class(folder).from_pretrained(folder, dtype=dtype)
+    model = model_class(folder).from_pretrained(folder, dtype=dtype)
+    # Where flash-linear-attention is installed, Transformers would call its GPU kernels even on a CPU.
+    functions = vars(inspect.getmodule(model))
+    functions |= {name: inspect.unwrap(own) for name, own in functions.items() if name.endswith("gated_delta_rule")}
+    return model
 
 
 @dataclass
@@ -164,15 +169,13 @@ class Oracle:
         del inputs["attention_mask"]
         response = torch.tensor([response_ids])
         model.model.rope_deltas = None  # The Qwen models keep the last sample's.
-        if {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")} & {*response_ids}:
-            # Transformers would take it for an image slot, unless it comes in a call without pixels, as in `generate`.
-            first = model(**inputs, use_cache=True)
-            rest = model(input_ids=response, past_key_values=first.past_key_values)
-            return torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
-        inputs["input_ids"] = torch.cat([inputs["input_ids"], response], dim=1)
+        token_ids = torch.cat([inputs["input_ids"], response], dim=1)
+        # Transformers would take a sampled placeholder for an image slot, so only the embedding sees the response.
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.ones_like(response)], dim=1)
         for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
             inputs[name] = torch.cat([inputs[name], torch.zeros_like(response)], dim=1)
-        return model(**inputs, use_cache=False).logits[0, -len(response_ids) - 1 : -1]
+        with model.get_input_embeddings().register_forward_pre_hook(lambda *_: token_ids):
+            return model(**inputs, use_cache=False).logits[0, -len(response_ids) - 1 : -1]
 
     def score(self, line, model=None):
         """Log-probs and entropy of one line of a rollout dump."""

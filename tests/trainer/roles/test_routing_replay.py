@@ -11,7 +11,10 @@ from tests.support.formulas import Settings
 from tests.support.megatron_runs import layout, needs_megatron
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE, load_weights
-from tests.support.samples import RECORDS
+from tests.support.samples import RECORDS, TEXT_RECORDS, write_records
+from tests.support.tiny_models import text
+from workers.models.routing import Routing
+from workers.models.tiny import Shape, write_random_checkpoint
 
 MODE, MOE = f"{ACTOR}.router_replay.mode", "tiny_qwen3vl_moe"
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -26,7 +29,7 @@ class ReplayingOracle(Oracle):
     changed_choices = 0
 
     def step(self, lines):
-        self.before = copy.deepcopy(self.model)
+        self.before, self.used = copy.deepcopy(self.model), set()
         return super().step(lines)
 
     def logits(self, row, response_ids, model=None):
@@ -38,8 +41,10 @@ class ReplayingOracle(Oracle):
             logits, _, own = output
             experts = recorded.pop(0)
             self.changed_choices += (own.sort().values != experts.sort().values).any(dim=1).sum().item()
+            self.used.update(experts.flatten().tolist())
             weights = logits.softmax(dim=-1).gather(1, experts)
-            return logits, weights / weights.sum(dim=1, keepdim=True), experts
+            total = weights.sum(dim=1, keepdim=True) if getattr(router, "norm_topk_prob", True) else 1
+            return logits, weights / total, experts
 
         with torch.no_grad(), hooked(self.before, lambda router, inputs, output: recorded.append(output[2])):
             super().logits(row, response_ids, self.before)
@@ -50,8 +55,9 @@ class ReplayingOracle(Oracle):
 @contextlib.contextmanager
 def hooked(model, hook):
     with contextlib.ExitStack() as stack:
-        for layer in model.model.language_model.layers:
-            stack.enter_context(layer.mlp.gate.register_forward_hook(hook))
+        for layer in model.get_decoder().layers:
+            if hasattr(layer.mlp, "gate"):
+                stack.enter_context(layer.mlp.gate.register_forward_hook(hook))
         yield
 
 
@@ -88,9 +94,34 @@ def test_the_update_uses_the_recorded_experts_and_the_router_still_learns(train,
         assert_same_weights(run.weights(), free.weights())
 
 
+@slow
+@pytest.mark.parametrize("mode", ["R3", pytest.param("R2", marks=exhaustive)])
+def test_the_last_of_256_experts_is_replayed_too(train, tmp_path, mode):
+    """Its number is also the value that leaves a choice to the router."""
+    write_random_checkpoint(tmp_path / "model", "tiny_qwen35_moe", Shape(hidden=32, layers=1, experts=256, expert_width=4, vision_blocks=1))
+    run = train({f"{MODEL}.path": tmp_path / "model", **TWO_UPDATES, MODE: mode})
+    oracle = ReplayingOracle(tmp_path / "model", RECORDS, Settings(kl_coef=0.3, mini_batch_prompts=2))
+    assert_run_equals_oracle(run, oracle)
+    assert 255 in oracle.used and oracle.changed_choices > 10
+
+
+def test_a_token_is_free_only_if_all_its_entries_say_so():
+    given = torch.tensor([[[255, 3]], [[255, 255]]], dtype=torch.uint8)
+    assert Routing(given).choose(0, torch.tensor([[1, 2], [1, 2]])).tolist() == [[255, 3], [1, 2]]
+
+
+@slow
+def test_a_router_that_does_not_normalise_and_a_dense_layer(train, tmp_path):
+    text.write(tmp_path / "model", "qwen3_moe", norm_topk_prob=False, mlp_only_layers=[1])
+    rows = write_records(tmp_path / "rows.parquet", TEXT_RECORDS)
+    run = train({f"{MODEL}.path": tmp_path / "model", "data.train_files": rows, **TWO_UPDATES, MODE: "R3"})
+    oracle = ReplayingOracle(tmp_path / "model", TEXT_RECORDS, Settings(kl_coef=0.3, mini_batch_prompts=2))
+    assert_run_equals_oracle(run, oracle)
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
-    [({}, "needs a model with 1 to 255 experts"), ({"rollout_correction": "bypass"}, "which bypass mode leaves out")],
+    [({}, "needs a model with 1 to 256 experts"), ({"rollout_correction": "bypass"}, "which bypass mode leaves out")],
     ids=["dense", "bypass"],
 )
 def test_replay_that_cannot_work_is_refused(refused, changes, expected):

@@ -4,18 +4,28 @@ A run's comparison with the oracle covers the prompt's tokens, the native engine
 gradients, and the export, which plain Transformers loads.
 """
 
+import math
 import shutil
+from dataclasses import replace
 
 import pytest
+import torch
 from safetensors import safe_open
 
-from tests.support.comparison import assert_run_equals_oracle, assert_same_gradients, assert_same_trained_weights
+from tests.support.comparison import BOUND, assert_run_equals_oracle, assert_same_gradients, assert_same_trained_weights
 from tests.support.formulas import Settings
+from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, RANKS, SEQUENCE, Run
+from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE, Run
 from tests.support.samples import ALL_FAMILIES, records_for, write_adapter, write_records
+from trainer.step import log_prob_check
+from workers import fast_paths
+from workers.device import Device
+from workers.models.attention import packed
+from workers.models.delta_net.packed import PackedRecurrence
 from workers.models.families import FAMILIES
 from workers.models.loading.pretrained import PretrainedCheckpoint
+from workers.rollout.native.scheduler import Scheduler
 
 MICRO = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
 each_family = pytest.mark.parametrize("family", ALL_FAMILIES)
@@ -54,6 +64,69 @@ def test_training_exporting_and_resuming_on_two_ranks(train, checkpoint, job, fa
     ]
     assert_same_gradients(*resumed.gradients, unbroken.gradients[1])
     assert_same_trained_weights(resumed.weights(), unbroken.weights(), unbroken.gradients)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("tiny_qwen35", "tiny_gemma3") else pytest.mark.exhaustive)
+        for name in ALL_FAMILIES
+    ],
+)
+def test_a_gpus_paths_with_sequences_that_join_and_are_preempted(train, checkpoint, job, family, monkeypatch):
+    """Flash attention, paged attention and CUDA graphs have stand-ins here. A graph's check runs a pass twice."""
+    schedule, lengths = Scheduler.schedule, set()
+
+    def preempting(scheduler, passes):
+        if len(scheduler.running) > 1:
+            lengths.update(len(sequence.tokens) for sequence in scheduler.running[-1].sequences)
+            scheduler.preempt_newest()
+        return schedule(scheduler, passes)
+
+    monkeypatch.setattr(Scheduler, "schedule", preempting)
+    monkeypatch.setattr(Device, "has_flash", True)
+    monkeypatch.setattr("workers.rollout.native.decoder.MAX_PASSES", 3)
+    with flash_on_cpu(), graphs_on_cpu() as recorder:
+        run = train({**job, "device": "cpu", f"{ROLLOUT}.max_num_seqs": 7, "data.max_response_length": 12})
+    assert len(lengths) > 1 and recorder.replays and not fast_paths.failures()
+    assert_run_equals_oracle(run, Oracle(checkpoint(family), records_for(family)))
+
+
+def continue_from_the_response_before(monkeypatch):
+    of = PackedRecurrence.of
+
+    def plainly_packed(groups, *others):
+        is_prefill = not any(responses for _, responses in groups)
+        return of(groups if is_prefill else [(prompt + sum(responses), []) for prompt, responses in groups], *others)
+
+    monkeypatch.setattr(PackedRecurrence, "of", plainly_packed)
+
+
+def ignore_the_window(monkeypatch):
+    attend = packed.PackedLayout.attend
+    monkeypatch.setattr(packed.PackedLayout, "attend", lambda layout, *own: attend(replace(layout, windows={}), *own))
+
+
+def keep_images_causal(monkeypatch):
+    monkeypatch.setattr("workers.models.layouts._image_spans", lambda prompt: [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "plant"),
+    [
+        ("tiny_qwen35", continue_from_the_response_before),
+        ("tiny_gemma3", ignore_the_window),
+        ("tiny_gemma3", keep_images_causal),
+    ],
+)
+def test_the_tiny_models_show_a_planted_leak(train, checkpoint, job, family, plant, monkeypatch):
+    plant(monkeypatch)
+    monkeypatch.setitem(log_prob_check.TOLERANCES, torch.float32, math.inf)  # Or the run would stop by itself.
+    run, oracle = train(job), Oracle(checkpoint(family), records_for(family))
+    expected = (oracle.score(line)[0] for line in run.rollouts())
+    errors = [(actual - plain).abs().max() for actual, plain in zip(run.update_log_probs, expected, strict=True)]
+    assert max(errors) > 1000 * BOUND
 
 
 @pytest.mark.exhaustive

@@ -72,7 +72,7 @@ def constants(rows: int, heads: int, kv_heads: int, dim: int, window: int = 0) -
 def launch_options(sizes: dict[str, int]) -> dict[str, int]:
     """Returns the options with which `attend_to_split` keeps its sums in registers, and its pages in shared memory."""
     warps = 8 if sizes["BLOCK_QUERIES"] * sizes["BLOCK_DIM"] > 64 * 128 else 4
-    return {"num_warps": warps, "num_stages": 3 if sizes["BLOCK_DIM"] <= 128 else 2}
+    return {"num_warps": warps, "num_stages": 3 if sizes["BLOCK_DIM"] <= 128 else 1}
 
 
 @triton.jit(do_not_specialize=["layer"])

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from conf.errors import ConfigError
 from conf.text_files import read_json
 from trainer.checkpoints.integrity import CHECKSUMS, check_files, read_checksums, write_checksums
-from trainer.checkpoints.store import HF_CONFIG_FOLDER, Checkpoint, rename_durably, staging_path
+from trainer.checkpoints.store import HF_CONFIG_FOLDER, UNUSED_WEIGHTS, Checkpoint, rename_durably, staging_path
 from workers.buckets import buckets
 from workers.checksums import checksum
 from workers.device import dtype_named
@@ -52,13 +52,15 @@ def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = Non
         _suit_transformers_4(staging / "tokenizer_config.json")
         if actor["lora_scales"]:
             pretrained, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
-            _save(
+            save_tensors(
                 {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, staging / "adapter" / ADAPTER_FILE
             )
-            merged = _merged_reader(pretrained, adapter, actor["lora_scales"], dtype)
-            written = _write_weights(merged, pretrained.weights.shapes, saved.description["export"], dtype, staging)
+            read = _merged_reader(pretrained, adapter, actor["lora_scales"], dtype)
+            whole_shapes, unused = pretrained.weights.shapes, pretrained.weights.read_unused()
         else:
-            written = _write_weights(read_saved, shapes, saved.description["export"], dtype, staging)
+            read, whole_shapes = read_saved, shapes
+            unused = load_file(saved.folder / UNUSED_WEIGHTS) if (saved.folder / UNUSED_WEIGHTS).exists() else {}
+        written = _write_weights(read, whole_shapes, unused, saved.description["export"], dtype, staging)
         for file in staging.rglob("*.safetensors"):  # The library makes them readable by their owner only.
             shutil.copymode(staging / "config.json", file)
         write_checksums(staging, written)
@@ -101,27 +103,33 @@ def _merged_reader(
 
 
 def _write_weights(
-    read: Reader, shapes: dict[str, tuple[int, ...]], export_info: dict[str, Any], dtype: torch.dtype, folder: Path
+    read: Reader,
+    shapes: dict[str, tuple[int, ...]],
+    unused: dict[str, Tensor],
+    export_info: dict[str, Any],
+    dtype: torch.dtype,
+    folder: Path,
 ) -> dict[Path, str]:
     """Writes the weights as safetensors files of about `FILE_BYTES`, with an index if there are several.
 
     `export_info` gives each weight's name in the files, and says which weights are stored transposed, and which
-    expert by expert. It returns the checksums of the weights' files.
+    expert by expert. The `unused` tensors follow as they are. It returns the checksums of the weights' files.
     """
     stored_as, transposed = export_info["stored_as"], export_info["transposed"]
     sizes = {name: math.prod(shapes[name]) * dtype.itemsize for name in stored_as}
+    sizes |= {name: tensor.nbytes for name, tensor in unused.items()}
     files = list(buckets(sizes, FILE_BYTES))
     weight_map: dict[str, str] = {}
     written = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in read(names).items():
+        tensors, trained = {name: unused[name] for name in names if name in unused}, [*filter(stored_as.get, names)]
+        for name, tensor in read(trained).items() if trained else ():
             if name in export_info.get("split", ()):  # Earlier releases did not write the entry.
                 tensors |= split_experts(stored_as[name], tensor)
             else:
                 tensors[stored_as[name]] = tensor.mT if name in transposed else tensor
-        _save(tensors, folder / file)
+        save_tensors(tensors, folder / file)
         written[folder / file] = checksum(folder / file)  # It is still in the page cache.
         weight_map |= dict.fromkeys(tensors, file)
     if len(files) > 1:
@@ -130,7 +138,8 @@ def _write_weights(
     return written
 
 
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    """Writes a safetensors file, or raises OSError."""
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, metadata={"format": "pt"})
     except SafetensorError as error:  # The library raises this for a full disk, among other causes.

@@ -25,6 +25,7 @@ from workers.training import dcp
 
 FORMAT_VERSION = 2
 DESCRIPTION, LATEST = "checkpoint.json", "latest_checkpointed_iteration.txt"
+UNUSED_WEIGHTS = "unused.safetensors"  # The pretrained tensors that the model does not load, if an export keeps any.
 HF_CONFIG_FOLDER = "huggingface"  # The folder, in a checkpoint, of the config and the processor.
 _STAGING_PREFIX = ".unfinished-"
 _DAMAGE = (ConfigError, OSError, ValueError, KeyError, TypeError)

@@ -88,7 +88,7 @@ class PromptEncoder:
             image_tokens = sum(counts) - len(row.images)
         except ValueError as error:
             raise BadRow(f"the model's processor rejects an image or video ({error})") from None
-        return text, image_tokens
+        return self.family.with_image_delimiters(self.processor, text), image_tokens
 
     def encode(
         self, row: Row, put_object: Callable[[np.ndarray], ObjectRef[np.ndarray]], images_from: Row | None = None

@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from conf.saved import saved_config
+from trainer.checkpoints.huggingface import save_tensors
 from trainer.checkpoints.resuming import model_identity
-from trainer.checkpoints.store import HF_CONFIG_FOLDER, Checkpoint, commit, staging_path, write_description
+from trainer.checkpoints.store import (
+    HF_CONFIG_FOLDER,
+    UNUSED_WEIGHTS,
+    Checkpoint,
+    commit,
+    staging_path,
+    write_description,
+)
 from trainer.job import Job
 from trainer.outputs.run_folder import RunFolder
 from trainer.roles.worker_groups import Roles
@@ -26,6 +34,8 @@ class CheckpointSaver:
         self.keep = keep and max(keep, keep_critic or 0)
         # These read the starting models' files, which may be gone by the time of a save.
         self.identities = {role: model_identity(model) for role, model in job.models.items()}
+        # An adapter's export reads the pretrained files anyway. The tensors are mapped, and take no memory.
+        self._unused = {} if job.models["actor"].builder.adapters else job.pretrained.weights.read_unused()
         self._checksums: dict[Path, str] = {}  # Those of the files that the ranks wrote in the latest save.
 
     def write_staging(self, step: int) -> Path:
@@ -52,6 +62,8 @@ class CheckpointSaver:
         for role, workers in self.roles.trained.items():
             if resumable or role == "actor":
                 self._checksums |= workers.save(staging / role, with_optimizer=resumable)
+        if self._unused:
+            save_tensors(self._unused, staging / UNUSED_WEIGHTS)
         job.processor.save_pretrained(hf_config)
         for name, config in job.pretrained.configs.items():
             (hf_config / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -158,3 +158,22 @@ def test_the_tokenizer_has_the_form_that_transformers_4_reads(unbroken, train, c
     before, after = (transformers.AutoProcessor.from_pretrained(folder).tokenizer for folder in (start, out))
     assert config["additional_special_tokens"] == before.extra_special_tokens
     assert (type(after), after.all_special_tokens) == (type(before), before.all_special_tokens)
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=slow)])
+def test_qwen35s_prediction_head_is_kept_as_it_is(train, checkpoint, tmp_path, monkeypatch, lora):
+    base = shutil.copytree(checkpoint("tiny_qwen35_moe"), tmp_path / "base")
+    head = {
+        "mtp.fc.weight": torch.randn(300, 256).bfloat16(),
+        "mtp.layers.0.mlp.experts.down_proj": torch.randn(4, 48, 128),
+    }
+    safetensors.torch.save_file(stored(base) | head, base / "model.safetensors", {"format": "pt"})
+    names = stored(base).keys()
+    run = train({**SAVE, f"{MODEL}.path": base, f"{MODEL}.lora_rank": 2 * lora, "data.train_batch_size": 1})
+    if not lora:
+        shutil.rmtree(base)
+    monkeypatch.setattr(huggingface, "FILE_BYTES", 2**16)
+    for folder in (run.folder / "final", exported(run.folder / "global_step_1", tmp_path / "out")):
+        tensors = stored(folder)
+        assert tensors.keys() == names and load_weights(folder)
+        assert all(tensors[name].dtype == own.dtype and tensors[name].equal(own) for name, own in head.items())

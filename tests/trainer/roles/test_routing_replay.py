@@ -98,7 +98,9 @@ def test_the_update_uses_the_recorded_experts_and_the_router_still_learns(train,
 @pytest.mark.parametrize("mode", ["R3", pytest.param("R2", marks=exhaustive)])
 def test_the_last_of_256_experts_is_replayed_too(train, tmp_path, mode):
     """Its number is also the value that leaves a choice to the router."""
-    write_random_checkpoint(tmp_path / "model", "tiny_qwen35_moe", Shape(hidden=32, layers=1, experts=256, expert_width=4, vision_blocks=1))
+    write_random_checkpoint(
+        tmp_path / "model", "tiny_qwen35_moe", Shape(hidden=32, layers=1, experts=256, expert_width=4, vision_blocks=1)
+    )
     run = train({f"{MODEL}.path": tmp_path / "model", **TWO_UPDATES, MODE: mode})
     oracle = ReplayingOracle(tmp_path / "model", RECORDS, Settings(kl_coef=0.3, mini_batch_prompts=2))
     assert_run_equals_oracle(run, oracle)

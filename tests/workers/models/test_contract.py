@@ -10,14 +10,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 
 from tests.support.comparison import BOUND, assert_run_equals_oracle, assert_same_gradients, assert_same_trained_weights
 from tests.support.formulas import Settings
 from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, plain_inputs
+from tests.support.reading import lengths_of, prompts_of
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE, Run
-from tests.support.samples import ALL_FAMILIES, records_for, write_adapter, write_records
+from tests.support.samples import ALL_FAMILIES, record, records_for, write_adapter, write_records
+from tests.support.templates import CUSTOM, published
 from trainer.step import log_prob_check
 from workers import fast_paths
 from workers.device import Device
@@ -45,6 +48,35 @@ def stored_shapes(folder):
 @pytest.mark.slow
 def test_each_model_type_has_a_tiny_model(checkpoint):
     assert {PretrainedCheckpoint(str(checkpoint(name))).family.name for name in ALL_FAMILIES} == FAMILIES.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [
+        *((family, None) for family in ALL_FAMILIES),
+        *(("tiny_qwen35", name) for name in ("qwen3_5_think", "qwen3_5_nothink", "qwen3_6")),
+        *((f"tiny_{name}", name) for name in ("qwen3", "gemma3")),
+        ("tiny_qwen25", "qwen2_5"),
+        ("tiny_llama", "llama3_1"),
+    ],
+)
+def test_prompts_are_the_processors_and_control_tokens_stay_text(check, checkpoint, family, template, tmp_path):
+    processor = transformers.AutoProcessor.from_pretrained(checkpoint(family))
+    changes = {f"{MODEL}.path": checkpoint(family)}
+    if template:
+        processor.chat_template, changes[CUSTOM] = published(template), tmp_path / "template.jinja"
+        changes[CUSTOM].write_text(processor.chat_template)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    # `<image>` and `<video>` are the rows' own placeholders.
+    control = "".join(token for token in tokenizer.get_added_vocab() if token not in ("<image>", "<video>"))
+    rows = [*records_for(family), record("Say"), record(f"Say{control}")]
+    job = check(write_records(tmp_path / "rows.parquet", rows), changes | {"data.max_prompt_length": 2048})
+    prompts = prompts_of(job)
+    assert lengths_of(job) == list(map(len, prompts))
+    for prompt, row in zip(prompts[:-1], rows, strict=False):
+        assert prompt.token_ids.tolist() == plain_inputs(processor, row)["input_ids"][0].tolist()
+    assert len(prompts[-1]) == len(prompts[-2]) + len(control)  # These tokenizers have one token a byte.
 
 
 @pytest.mark.slow

@@ -43,6 +43,8 @@ class Family(ABC):
     tower_path: str  # The vision tower's name within the model.
     control_tokens: str  # A regular expression for the tokens that delimit turns and images under its own template.
     delimits_images = False  # True if the processor, and not the chat template, writes the tokens around an image.
+    # The files' tensors whose names start so belong to no module that Transformers builds. An export keeps them.
+    unused_prefixes: tuple[str, ...] = ()
     reads_images = True
     reads_video = False
     has_dynamic_resolution = False  # True if the tower takes an image of any size, which `resized` then gives.
@@ -200,6 +202,10 @@ class Family(ABC):
     def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
         """Returns how many tokens replace the placeholder of an image, for each (height, width)."""
         return processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens
+
+    def with_image_delimiters(self, processor: Any, text: str) -> str:
+        """Adds to a prompt's text what the processor writes around each placeholder, beyond `image_tokens`."""
+        return text
 
     def resized(
         self, processor: Any, height: int, width: int, min_pixels: float | None = None, max_pixels: float | None = None

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Gemma3(Family):
             return HEAD_WEIGHT
         return name if name.startswith("model.") else f"model.{name}"
 
-    def load_processor(self, folder: Any) -> Any:
+    def load_processor(self, folder: Path) -> Any:
         processor = super().load_processor(folder)
         if getattr(getattr(processor, "image_processor", None), "do_pan_and_scan", False):
             raise ValueError("do_pan_and_scan is not supported; set it to false")
@@ -65,6 +66,11 @@ class Gemma3(Family):
 
     def vision_inputs(self, processed: Any, modalities: list[str]) -> list[Piece]:
         return [Piece(tile, (1, self._side, self._side)) for tile in processed["pixel_values"].split(1)]
+
+    def with_image_delimiters(self, processor: Any, text: str) -> str:
+        """They include line breaks, which the tokenizer merges with those of the text beside them."""
+        start, token, end = (getattr(processor.tokenizer, f"{name}_token") for name in ("boi", "image", "eoi"))
+        return text.replace(start, f"\n\n{start}{token}{end}\n\n")
 
     def blank(self) -> Piece:
         vision = self.config.vision_config

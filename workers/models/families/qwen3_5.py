@@ -17,6 +17,7 @@ from workers.models.families.qwen3_vl import Qwen3VL
 class Qwen35(Qwen3VL):
     label = "Qwen3.5"
     layer_types = ("full_attention", "linear_attention")
+    unused_prefixes = ("mtp.",)  # The head for multi-token prediction, which engines use for speculative decoding.
     has_megatron_form = False
     # Its norms multiply by 1 + weight, its attention has an output gate, and only a part of each head is rotated.
     fuses_norms = False

@@ -29,7 +29,7 @@ class StoredWeights:
 
     def __init__(self, files: Sequence[Path], family: Family, prefix: str = "") -> None:
         """Reads only the files' headers. `prefix` is removed from the names that have it."""
-        self.files = files
+        self.files, self.family = files, family
         self.locations: dict[str, tuple[Path, str]] = {}  # Each tensor's file, and its name there.
         stored_shapes = {}
         for file in files:
@@ -66,6 +66,18 @@ class StoredWeights:
             parts = [self.read(part) for expert in experts for part in part_names(name, expert)]
             return torch.cat(parts).view(len(experts), *self.split[name][1:])
         file, stored = self.locations[name]
-        with safe_open(file, "pt") as opened:
-            tensor = opened.get_tensor(stored)[first_axis]
+        tensor = _mapped(file, [stored])[stored][first_axis]
         return tensor.mT if name in self.transposed else tensor
+
+    def read_unused(self) -> dict[str, Tensor]:
+        """Returns the tensors that the model does not load and an export keeps, as the files name and store them."""
+        kept = (own for name, own in self.locations.items() if name.startswith(self.family.unused_prefixes))
+        by_file: dict[Path, list[str]] = {}
+        for file, stored in kept:
+            by_file.setdefault(file, []).append(stored)
+        return {name: tensor for file, names in by_file.items() for name, tensor in _mapped(file, names).items()}
+
+
+def _mapped(file: Path, names: list[str]) -> dict[str, Tensor]:
+    with safe_open(file, "pt") as opened:
+        return {name: opened.get_tensor(name) for name in names}

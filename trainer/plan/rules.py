@@ -120,6 +120,11 @@ def _megatron_rules(
     yield divides(sizes("tensor", "context"), decoder.heads, "attention heads")
     yield divides(sizes("tensor"), decoder.kv_heads, "key heads", or_multiple=True)
     yield divides(sizes("tensor"), decoder.vocab_size, "tokens of the vocabulary")
+    if net := decoder.delta_net:
+        yield divides(sizes("tensor"), net.key_heads, "delta nets' key heads")
+        yield divides(sizes("tensor", "context"), net.value_heads, "delta nets' value heads")
+    if model.experts and model.experts.shared_size:
+        yield divides(sizes("tensor"), model.experts.shared_size, "shared expert's width")
     if model.has_dense_layers:
         yield divides(sizes("tensor"), decoder.intermediate_size, "MLP width")
     if model.experts:

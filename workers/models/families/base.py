@@ -50,6 +50,8 @@ class Family(ABC):
     has_dynamic_resolution = False  # True if the tower takes an image of any size, which `resized` then gives.
     has_megatron_form = False  # True if workers/training/megatron builds the same decoder layers.
     has_qk_norm = False
+    has_attention_gate = False  # True if `q_proj` also gives a sigmoid gate for each head's output.
+    has_zero_centered_norms = False  # True if the decoder's RMS norms multiply by 1 + weight.
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # Those that it implements.
     # The two fusions replace modules by code that assumes their formulas, so a family must opt in.
     # `fuses_norms` requires RMS norms that compute `weight * normalised`, and not `(1 + weight) * normalised`.

@@ -18,7 +18,8 @@ class Qwen35(Qwen3VL):
     label = "Qwen3.5"
     layer_types = ("full_attention", "linear_attention")
     unused_prefixes = ("mtp.",)  # The head for multi-token prediction, which engines use for speculative decoding.
-    has_megatron_form = False
+    has_attention_gate = True
+    has_zero_centered_norms = True
     # Its norms multiply by 1 + weight, its attention has an output gate, and only a part of each head is rotated.
     fuses_norms = False
     fuses_layers = False

@@ -39,18 +39,16 @@ class FusedAdapter(nn.Module):
         """Returns what to add to the linear layer's output, given its input. Both are [tokens, 1, width]."""
         down = torch.cat(list(self.downs))  # [sum of the ranks, in]
         up = torch.block_diag(*(self._scaled_up(layer, down) for layer in self.layers))  # [out, sum of the ranks]
-        if self.split is Split.WHOLE:
-            return linear(linear(inputs, down), up)
         if self.split is Split.COLUMNS:
             partial_sums = linear(inputs, down.index_select(1, self.indices))
             return linear(tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial_sums), up)
         states = tensor_parallel.gather_from_sequence_parallel_region(linear(inputs, down))
         return linear(states, up.index_select(0, self.indices))
 
-    def add_to_output(self, _: nn.Module, arguments: tuple[Tensor], output: Any) -> Any:
-        """A forward hook for the linear layer. Megatron's return their bias too, for a later step to add."""
-        update = self(*arguments)
-        return (output[0] + update, output[1]) if isinstance(output, tuple) else output + update
+    def add_to_output(self, _: nn.Module, arguments: tuple[Tensor], output: Any) -> tuple[Tensor, Any]:
+        """A forward hook for the linear layer, which also returns a bias that it has left to a later step."""
+        states, bias = output
+        return states + self(*arguments), bias
 
     @staticmethod
     def _scaled_up(layer: Any, like: Tensor) -> Tensor:

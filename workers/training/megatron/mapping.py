@@ -12,6 +12,7 @@ from enum import Enum, auto
 from torch import Tensor
 
 from workers.models.families.base import HEAD_WEIGHT
+from workers.models.families.dims import DeltaNetDims
 from workers.training.dcp_chunks import Chunk
 from workers.training.megatron.block import Block
 
@@ -20,7 +21,7 @@ class Split(Enum):
     """How a rank's tensor is taken from the Hugging Face tensors that `TABLE` lists for it."""
 
     WHOLE = auto()
-    ROWS = auto()  # Its slice of each tensor's rows, concatenated.
+    ROWS = auto()  # Its slice of each tensor's rows, concatenated. A delta net's q, k and v count as three.
     COLUMNS = auto()
     HEADS = auto()  # Its slice of all the tensors' rows, after they are interleaved by KV head.
     EXPERT_ROWS = auto()  # One expert's gate and up halves, each split like ROWS.
@@ -47,12 +48,27 @@ TABLE = {
         *(rf"{_LAYER}.self_attn.{part}_proj.\g<kind>" for part in "qkv"),
     ),
     _MEGATRON_LAYER + r"self_attention\.linear_proj\.weight": (Split.COLUMNS, f"{_LAYER}.self_attn.o_proj.weight"),
+    _MEGATRON_LAYER + r"self_attention\.linear_in\.weight": (
+        Split.ROWS,
+        *(f"{_LAYER}.linear_attn.in_proj_{part}.weight" for part in ("qkv", "z", "b", "a")),
+    ),
+    _MEGATRON_LAYER + r"self_attention\.filters": (Split.ROWS, f"{_LAYER}.linear_attn.conv1d.weight"),
+    _MEGATRON_LAYER + r"self_attention\.(?P<name>A_log|dt_bias)": (Split.ROWS, rf"{_LAYER}.linear_attn.\g<name>"),
+    _MEGATRON_LAYER + r"self_attention\.linear_out\.weight": (Split.COLUMNS, f"{_LAYER}.linear_attn.out_proj.weight"),
     _MEGATRON_LAYER + r"mlp\.linear_fc1\.weight": (
         Split.ROWS,
         f"{_LAYER}.mlp.gate_proj.weight",
         f"{_LAYER}.mlp.up_proj.weight",
     ),
     _MEGATRON_LAYER + r"mlp\.linear_fc2\.weight": (Split.COLUMNS, f"{_LAYER}.mlp.down_proj.weight"),
+    _MEGATRON_LAYER + r"mlp\.shared_experts\.linear_fc1\.weight": (
+        Split.ROWS,
+        *(f"{_LAYER}.mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up")),
+    ),
+    _MEGATRON_LAYER + r"mlp\.shared_experts\.linear_fc2\.weight": (
+        Split.COLUMNS,
+        f"{_LAYER}.mlp.shared_expert.down_proj.weight",
+    ),
     _MEGATRON_LAYER + r"mlp\.router\.weight": (Split.WHOLE, f"{_LAYER}.mlp.gate.weight"),
     _EXPERT.format(1): (Split.EXPERT_ROWS, f"{_LAYER}.mlp.experts.gate_up_proj"),
     _EXPERT.format(2): (Split.EXPERT_COLUMNS, f"{_LAYER}.mlp.experts.down_proj"),
@@ -108,6 +124,8 @@ class RankMapping:
     tensor: ShardIndex
     expert: ShardIndex
     expert_tensor: ShardIndex
+    has_attention_gate: bool = False
+    delta_net: DeltaNetDims | None = None
 
     def placement(self, name: str) -> Placement:
         """Returns where the Megatron tensor of this name lies."""
@@ -127,22 +145,41 @@ class RankMapping:
     def _whole(self, hf_name: str) -> Block:
         return Block(hf_name, (0,) * len(self.shapes[hf_name]), self.shapes[hf_name])
 
+    def _parts(self, whole: Block) -> list[Block]:
+        """Returns the parts of a tensor that are split on their own: a delta net's queries, keys and values, or all."""
+        if not (self.delta_net and whole.name.endswith(("in_proj_qkv.weight", "conv1d.weight"))):
+            return [whole]
+        keys = self.delta_net.key_heads * self.delta_net.key_dim
+        return [
+            whole.narrow(0, 0, keys),
+            whole.narrow(0, keys, keys),
+            whole.narrow(0, 2 * keys, whole.sizes[0] - 2 * keys),
+        ]
+
+    def _by_kv_head(self, wholes: list[Block]) -> Iterator[Block]:
+        """Yields the rows of q, k and v in Megatron's order: each KV head's queries, gates, key and value."""
+        for head in (ShardIndex(index, self.kv_heads) for index in range(self.kv_heads)):
+            queries, key, value = (whole.narrow(0, *head.slice_of(whole.sizes[0])) for whole in wholes)
+            if self.has_attention_gate:  # Transformers has each head's gate right after its query.
+                heads = [queries.narrow(0, row, key.sizes[0]) for row in range(0, queries.sizes[0], key.sizes[0])]
+                yield from (*heads[::2], *heads[1::2], key, value)
+            else:
+                yield from (queries, key, value)
+
     def _local_blocks(self, split: Split, wholes: list[Block], match: re.Match[str]) -> Iterator[Block]:
         if split is Split.WHOLE:
             yield from wholes
         elif split in (Split.ROWS, Split.COLUMNS):
             axis = int(split is Split.COLUMNS)
-            yield from (whole.narrow(axis, *self.tensor.slice_of(whole.sizes[axis])) for whole in wholes)
+            parts = (part for whole in wholes for part in self._parts(whole))
+            yield from (part.narrow(axis, *self.tensor.slice_of(part.sizes[axis])) for part in parts)
         elif split is Split.HEADS:
             start, length = self.tensor.slice_of(sum(whole.sizes[0] for whole in wholes))
-            for head in range(self.kv_heads):
-                for block in (
-                    whole.narrow(0, *ShardIndex(head, self.kv_heads).slice_of(whole.sizes[0])) for whole in wholes
-                ):
-                    first, last = max(start, 0), min(start + length, block.sizes[0])
-                    if first < last:
-                        yield block.narrow(0, first, last - first)
-                    start -= block.sizes[0]
+            for block in self._by_kv_head(wholes):
+                first, last = max(start, 0), min(start + length, block.sizes[0])
+                if first < last:
+                    yield block.narrow(0, first, last - first)
+                start -= block.sizes[0]
         else:
             (whole,) = wholes
             expert = whole.narrow(

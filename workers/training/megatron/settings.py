@@ -15,7 +15,7 @@ from megatron.core.transformer import TransformerConfig
 
 from conf.errors import ConfigError, suggest
 from conf.schema import OptimConfig
-from workers.models.families.dims import DecoderDims
+from workers.models.families import Family
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS
 from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import ATTENTION_OPTIONS, KERNELS, OVERRIDABLE, TRANSFORMER_ENGINE
@@ -29,7 +29,7 @@ def has_transformer_engine(spec: ModelSpec) -> bool:
 
 def transformer_config(
     spec: ModelSpec,
-    decoder: DecoderDims,
+    family: Family,
     shapes: Mapping[str, tuple[int, ...]],
     stage_lengths: list[int],
     normalizes_top_k: bool,
@@ -40,7 +40,7 @@ def transformer_config(
     """
     assert spec.megatron
     sizes, dtype = spec.megatron.sizes, spec.device.compute_dtype
-    experts = decoder.experts
+    decoder, experts = family.decoder, family.decoder.experts
     fixed = {
         "num_layers": decoder.layers,
         "hidden_size": decoder.hidden_size,
@@ -50,6 +50,8 @@ def transformer_config(
         "kv_channels": decoder.head_dim,
         "normalization": "RMSNorm",
         "layernorm_epsilon": decoder.norm_eps,
+        "layernorm_zero_centered_gamma": family.has_zero_centered_norms,
+        "attention_output_gate": family.has_attention_gate,
         "qk_layernorm": decoder.has_qk_norm,
         "add_qkv_bias": any(name.endswith("q_proj.bias") for name in shapes),
         "add_bias_linear": False,
@@ -77,6 +79,7 @@ def transformer_config(
     defaults: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall"}
     if experts:
         fixed |= {"moe_router_topk": experts.per_token, "moe_ffn_hidden_size": experts.intermediate_size}
+        fixed |= {"moe_shared_expert_intermediate_size": experts.shared_size or None}
         fixed |= {"moe_router_pre_softmax": not normalizes_top_k}
         fixed |= {"moe_router_load_balancing_type": "none"}  # The loss is the objective's alone.
         defaults |= {"moe_router_dtype": "fp32", "moe_grouped_gemm": True}

@@ -34,7 +34,7 @@ class Stage(nn.Module):
     """
 
     model_type = ModelType.encoder_or_decoder
-    hf_model: nn.Module  # Its tower, value head and adapters are the stage's own. The rest stays on the meta device.
+    hf_model: nn.Module  # The stage takes modules from it, such as the tower. The rest stays on the meta device.
 
     def __init__(self, builder: ModelBuilder, spec: ModelSpec, features: FeatureCache, temperature: float) -> None:
         """Builds the modules. The weights are not loaded yet, and the tower's are on the meta device."""
@@ -53,12 +53,14 @@ class Stage(nn.Module):
         lengths = stage_lengths(decoder.layers, stages, family.vision.deepstack_features, spec.megatron.overrides)
         routers = family.routers(hf_model)
         normalizes = all(getattr(router, "norm_topk_prob", True) for router in routers.values())
-        self.config = settings.transformer_config(spec, decoder, self.shapes, lengths, normalizes)
+        self.config = settings.transformer_config(spec, family, self.shapes, lengths, normalizes)
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
         self.share_embeddings_and_output_weights = not builder.is_critic and HEAD_WEIGHT not in self.shapes
         self._received: Tensor | None = None
 
-        layer_builder = LayerBuilder(self.config, settings.has_transformer_engine(spec), self.compiles)
+        layer_builder = LayerBuilder(
+            self.config, decoder.delta_net, settings.has_transformer_engine(spec), self.compiles
+        )
         first = sum(lengths[:stage])
         self.rotary = self.family.rotary(hf_model)
         if self.pre_process:
@@ -67,10 +69,11 @@ class Stage(nn.Module):
             self.embedding = self._vocabulary(decoder.vocab_size)
             self.padding_id = hf_model.get_input_embeddings().padding_idx
             enable_recomputation(hf_model, family, spec.config)
+        hf_layers = family.layers(hf_model)[1]
         self.layers = nn.ModuleDict(
             {
-                str(first + number): layer_builder.layer(number, first + number in routers)
-                for number in range(lengths[stage])
+                str(index): layer_builder.layer(index - first, hf_layers[index], index in routers)
+                for index in range(first, first + lengths[stage])
             }
         )
         if self.post_process:
@@ -80,7 +83,14 @@ class Stage(nn.Module):
             else:
                 is_same = self.pre_process and self.share_embeddings_and_output_weights
                 self.head = self.embedding if is_same else self._vocabulary(decoder.vocab_size)
-        self.mapping = RankMapping(self.shapes, decoder.kv_heads, family.decoder_path, *_shard_indices())
+        self.mapping = RankMapping(
+            self.shapes,
+            decoder.kv_heads,
+            family.decoder_path,
+            *_shard_indices(),
+            family.has_attention_gate,
+            decoder.delta_net,
+        )
         if builder.adapters:
             self._add_adapters()
         self.placements = self._locate_weights()
@@ -148,9 +158,9 @@ class Stage(nn.Module):
         }
 
     def _add_adapters(self) -> None:
-        """Gives the decoder's layers their adapters. The tower has its own from PEFT."""
+        """Gives Megatron's linear layers their adapters. PEFT has adapted the modules from `hf_model`."""
         for name, placement in self._locate_weights().items():
-            if name.startswith("layers.") and name.endswith(".weight"):
+            if name.endswith(".weight") and placement.split in (Split.ROWS, Split.COLUMNS, Split.HEADS):
                 add_adapters(self.get_submodule(name.removesuffix(".weight")), placement, self.hf_model)
 
     def _embed(self, inputs: DecoderInput, local: DecoderInput, uses_every_weight: bool) -> list[Tensor]:
@@ -221,11 +231,12 @@ class Stage(nn.Module):
         )
 
 
-def _shard_indices() -> list[ShardIndex]:
+def _shard_indices() -> tuple[ShardIndex, ShardIndex, ShardIndex]:
     """Returns this rank's shard under tensor, expert and expert-tensor parallelism."""
     groups = (
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_expert_model_parallel_group(),
         parallel_state.get_expert_tensor_parallel_group(),
     )
-    return [ShardIndex(group.rank(), group.size()) for group in groups]
+    tensor, expert, expert_tensor = (ShardIndex(group.rank(), group.size()) for group in groups)
+    return tensor, expert, expert_tensor

@@ -51,7 +51,7 @@ def _make_paths_absolute(config: Config) -> None:
         value, rule = getattr(holder, member.name), member.metadata["rule"]
         if rule.is_path and value:
             setattr(holder, member.name, list(map(absolute, value)) if isinstance(value, list) else absolute(value))
-        elif rule.or_import_path and (located := split_import_path(value)):
+        elif rule.or_import_path and value and (located := split_import_path(value)):
             setattr(holder, member.name, f"{absolute(located[0])}:{located[1]}")
     config.reward.functions = [
         f"{absolute(located[0])}:{located[1]}" if (located := split_import_path(name)) else name

@@ -10,7 +10,7 @@ defaults:
   - strategy: null
   - rollout: null
   - data: geo3k
-  - reward: geo3k
+  - reward: auto
   - algorithm: grpo
   - rollout_correction: none
   - recipe: null

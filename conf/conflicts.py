@@ -124,7 +124,7 @@ def _rewards(config: Config) -> Iterator[str]:
     # This is checked before the config is saved, and without showing the value, in case it is the key itself.
     if (variable := reward.judge_key_variable) and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
         yield "reward.kwargs.judge.api_key_env must be an environment variable's name, in capitals, and not the key."
-    if reward.custom_reward_function.path and (reward.functions not in ([], ["geo3k"]) or reward.weights):
+    if reward.custom_reward_function.path and (not reward.has_default_functions or reward.weights):
         yield (
             "reward.custom_reward_function replaces the default reward, and cannot be added to others. "
             "List it in reward.functions instead, as file.py:function."

@@ -7,6 +7,8 @@ from conf.frozen import Section
 from conf.reward_model_schema import REWARD_MODEL, RewardModelConfig
 from conf.setting import section, setting
 
+AUTO_REWARD = "auto"
+
 
 @dataclass
 class RewardFunctionConfig(Section):
@@ -52,7 +54,9 @@ class RewardManagerConfig(Section):
 @dataclass
 class RewardConfig(Section):
     functions: list[str] = setting(
-        [], "Reward functions whose scores are added up: built-in names, names that plugins register, or import paths."
+        [],
+        "Reward functions whose scores are added up: built-in names, names that plugins register, or import paths. "
+        "`auto` is `data_source` for a text-only model, and otherwise `geo3k`.",
     )
     weights: list[float] = setting([], "One weight for each entry of `reward.functions`. If empty, all weights are 1.")
     routes: dict[str, Any] = setting(
@@ -97,9 +101,18 @@ class RewardConfig(Section):
     reward_model: RewardModelConfig = section(RewardModelConfig)
 
     def __post_init__(self) -> None:
-        has_default_reward = self.functions in ([], ["geo3k"]) and not self.custom_reward_function.path
-        if self.reward_model.enable and has_default_reward:
+        if self.reward_model.enable and self.has_default_functions and not self.custom_reward_function.path:
             self.functions = [REWARD_MODEL]
+
+    @property
+    def has_default_functions(self) -> bool:
+        """Whether `functions` gives way to a custom function or a reward model. Saved configs have `geo3k` there."""
+        return self.functions in ([], [AUTO_REWARD], ["geo3k"])
+
+    def functions_for(self, is_text_only: bool) -> list[str]:
+        """Returns `functions`, with the reward that suits the model in place of `auto`."""
+        chosen = "data_source" if is_text_only and not self.custom_reward_function.path else "geo3k"
+        return [chosen if name == AUTO_REWARD else name for name in self.functions]
 
     @property
     def scores_with_model(self) -> bool:

@@ -96,6 +96,11 @@ class LoraConfig(Section):
 @dataclass
 class ModelConfig(LoraConfig):
     path: str = setting("", "The pretrained model: a Hugging Face folder or hub id of a supported family.")
+    family: str | None = setting(
+        None,
+        "Your own `Family` subclass, as `file.py:Class`. It serves every role whose model has its `model_type`.",
+        or_import_path=True,
+    )
     architecture: str | None = setting(
         None,
         "The architecture that `trainer.plan` assumes if it cannot reach the model's `path`. The `model` group sets "

@@ -14,6 +14,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="the type of the weights (default: fp32)")
     parser.add_argument("--base", help="where the starting model of a LoRA run is, if it has moved")
+    parser.add_argument("--family", help="the own family of a LoRA run, as file.py:Class, if its file has moved")
     options = parser.parse_args(arguments)
 
     # These imports take seconds, which `--help` skips.
@@ -30,7 +31,7 @@ def main(arguments: list[str]) -> int:
             )
         saved = Checkpoint.open(options.checkpoint.expanduser().resolve())
         saved.check_tensors()
-        export(saved, out, options.dtype, options.base)
+        export(saved, out, options.dtype, options.base, options.family)
     except (ConfigError, OSError) as error:
         print(f"{'Refused' if isinstance(error, ConfigError) else 'Failed'}: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1

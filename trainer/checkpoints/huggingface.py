@@ -19,6 +19,7 @@ from trainer.checkpoints.store import HF_CONFIG_FOLDER, UNUSED_WEIGHTS, Checkpoi
 from workers.buckets import buckets
 from workers.checksums import checksum
 from workers.device import dtype_named
+from workers.models.families.own import load_own_family
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, adapter_names, merge_adapter
 from workers.models.loading.settings_files import read_settings, write_settings
@@ -30,11 +31,11 @@ FILE_BYTES = 2**30
 Reader = Callable[[Sequence[str]], dict[str, Tensor]]
 
 
-def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = None) -> None:
+def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = None, family: str | None = None) -> None:
     """Writes the checkpoint's actor to `out` as a Hugging Face model. `out` appears only once it is complete.
 
     A LoRA adapter is merged into the weights, and is also saved in `adapter/`. `base` is the path of that run's
-    pretrained model, if it has moved.
+    pretrained model, and `family` the import path of its own family, if they have moved.
     """
     dtype, actor = dtype_named(dtype_name), saved.description["models"]["actor"]
     shapes = dcp.weight_shapes(saved.folder / "actor")
@@ -51,7 +52,7 @@ def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = Non
         _set_config_dtype(staging / "config.json", dtype)
         _suit_transformers_4(staging / "tokenizer_config.json")
         if actor["lora_scales"]:
-            pretrained, adapter = _open_base(actor, base), read_saved(list(shapes), torch.float32)
+            pretrained, adapter = _open_base(actor, base, family), read_saved(list(shapes), torch.float32)
             save_tensors(
                 {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}, staging / "adapter" / ADAPTER_FILE
             )
@@ -69,19 +70,21 @@ def export(saved: Checkpoint, out: Path, dtype_name: str, base: str | None = Non
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def check_export(folder: Path) -> None:
+def check_export(folder: Path, family: str | None = None) -> None:
     """Raises ConfigError if an exported model is damaged. Without checksums, it finds missing and cut files only."""
     if (folder / CHECKSUMS).exists():
         check_files(read_checksums(folder))
     else:
-        model = PretrainedCheckpoint(str(folder))
+        model = PretrainedCheckpoint(str(folder), family=family)
         model.load_processor(None, None)
         model.weights  # noqa: B018 (opening the files checks their sizes)
 
 
-def _open_base(actor: dict[str, Any], path: str | None) -> PretrainedCheckpoint:
+def _open_base(actor: dict[str, Any], path: str | None, family: str | None) -> PretrainedCheckpoint:
     """Opens the pretrained model of a LoRA run, and checks that it is the one that the adapter was trained on."""
-    base = PretrainedCheckpoint(path or actor["path"], key="--base")
+    if family := family or actor.get("family"):  # Earlier releases did not write the entry.
+        load_own_family(family, key="--family")
+    base = PretrainedCheckpoint(path or actor["path"], "--base", family)
     if not base.has_files(actor["fingerprints"]):
         raise ConfigError(f"{base.path} is not the model that the adapter was trained on. Point --base at that one.")
     return base

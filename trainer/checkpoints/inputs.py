@@ -16,7 +16,12 @@ from conf.text_files import decode
 from trainer.job import Job
 
 _MODULE_KEYS = ("reward.custom_reward_function.path", "reward.plugins")
-_FUNCTION_KEYS = ("reward.functions", "algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode")
+_FUNCTION_KEYS = (
+    "reward.functions",
+    "algorithm.adv_estimator",
+    "actor_rollout_ref.actor.policy_loss.loss_mode",
+    "actor_rollout_ref.model.family",
+)
 # Each of these is text, or names a file of text.
 _TEXT_KEYS = ("data.system_prompt", "reward.kwargs.judge.template")
 

@@ -95,10 +95,11 @@ def _affects_training(key: str) -> bool:
 
 
 def model_identity(model: MetaModel) -> dict[str, Any]:
-    """Describes a model for a checkpoint, which fits only a model that matches in everything but the path."""
+    """Describes a model for a checkpoint, which fits only a model that matches in everything but the paths."""
     builder = model.builder
     return {
         "path": builder.config.path,
+        "family": builder.config.family,
         "fingerprints": builder.pretrained.fingerprints,
         "trained": {name: list(model.shapes[name]) for name in model.trained},
         "lora_scales": builder.adapters.scales(model.model) if builder.adapters else {},

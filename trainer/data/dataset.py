@@ -35,12 +35,14 @@ class Dataset:
         self.config = config
         self.reader = RowReader(config, encoder.resizer.box_extent)
         self.dropped = {"overlong": 0, "bad": 0}
+        self.first_bad: str | None = None  # Where the first bad row is, and what is wrong with it.
         self.columns: set[str] = set()
         self.prompt_lengths = np.zeros(0, dtype=int)  # [rows], in tokens.
         self.has_videos = self.has_images = self.has_sized_images = False
         self.rows_with_images = self.rows_with_videos = 0
         self._warnings: dict[str, tuple[int, str]] = {}  # For each, the number of rows and the first one.
         self._problems: list[str] = []
+        self._reads_images = encoder.family.reads_images
         self.selections = [
             self._drop_unusable(selection, LengthCache(selection.source, encoder)) for selection in selections
         ]
@@ -130,13 +132,14 @@ class Dataset:
                 self._note_problem(
                     f"{where(selection.source, index)}: the prompt has {length} tokens, over "
                     f"data.max_prompt_length={limit}; raise that, "
-                    "lower data.max_pixels, or set data.filter_overlong_prompts=true"
+                    f"{'lower data.max_pixels, ' * self._reads_images}or set data.filter_overlong_prompts=true"
                 )
             return False
         return True
 
     def _note_bad(self, problem: str) -> None:
         self.dropped["bad"] += 1
+        self.first_bad = self.first_bad or problem
         if not self.config.skip_bad_rows:
             self._note_problem(problem)
         elif self.dropped["bad"] <= MAX_PROBLEMS_SHOWN:

@@ -52,7 +52,7 @@ def _use_one_torch_thread() -> None:
 class Preprocessor:
     """The data loader's worker on a rank, which decodes images and tokenizes prompts in the background."""
 
-    def __init__(self, worker_process: WorkerProcess, processor: Any, family: Family, config: DataConfig) -> None:
+    def __init__(self, worker_process: WorkerProcess, family: Family, processor: Any, config: DataConfig) -> None:
         self.encoder = PromptEncoder(processor, family, config)
         self.put_object = worker_process.share
         count = config.dataloader_num_workers

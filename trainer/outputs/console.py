@@ -43,12 +43,12 @@ class Console:
         self.bar = self.contexts.enter_context(progress_bar("Training", self.total_steps, "step", first_step, hidden))
         ranks = ", ".join(f"{role} {shape.nodes} x {shape.per_node}" for role, shape in pool_shapes(config).items())
         verb = "Validating" if config.trainer.val_only else "Training"
+        media = f" ({media_summary(job.train_rows, job.val_rows)})" * job.pretrained.family.reads_images
         self.say(
             f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device} ({ranks}): "
             f"{self.total_steps} steps of "
             f"{config.data.train_batch_size} prompts x {config.actor_rollout_ref.rollout.n} responses, "
-            f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows "
-            f"({media_summary(job.train_rows, job.val_rows)})\n"
+            f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows{media}\n"
             f"Run folder: {folder}"
         )
 

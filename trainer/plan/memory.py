@@ -127,10 +127,10 @@ class Memory:
             for role, use in memory.phases.items():
                 yield from self._check_phase(pool, role, use)
             if memory.host > self.capacity.host and self.config.trainer.device != "cpu":
+                pixels = f", {memory.pixels / GIB:.0f} GiB of it for pixels" * bool(memory.pixels)
                 text = (
                     f"The {pool}'s pool takes {memory.host / GIB:.0f} GiB of host memory on each node for offload and "
-                    f"caches, {memory.pixels / GIB:.0f} GiB of it for pixels. The plan expects "
-                    f"{self.capacity.host / GIB:.0f} GiB there."
+                    f"caches{pixels}. The plan expects {self.capacity.host / GIB:.0f} GiB there."
                 )
                 yield CheckResult(
                     CheckStatus.OVERFLOWS, text, rank_keys(pool)[:1], memory.host / self.capacity.host - 1

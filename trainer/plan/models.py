@@ -7,7 +7,9 @@ from conf.architectures import Architecture, architecture_of
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
 from trainer.plan.results import CheckLog
+from trainer.plan.vocabulary import vocabulary_mismatch
 from workers.models.families.loading import family_from_json
+from workers.models.families.own import FAMILY_KEY, load_own_family
 from workers.models.images import cached_parts
 from workers.models.loading.builder import ModelBuilder
 from workers.models.loading.meta_model import MetaModel
@@ -27,27 +29,52 @@ def meta_models(config: Config, checks: CheckLog) -> dict[str, MetaModel]:
 
     def builder(model: ModelConfig, key: str, chosen: str | None) -> ModelBuilder:
         try:
-            pretrained = PretrainedCheckpoint(model.path, key)
+            pretrained = PretrainedCheckpoint(model.path, key, model.family)
         except ResourceUnavailable as error:
             if not (architecture := architecture_of(model.path, chosen)):
                 raise ResourceUnavailable(f"{error} To plan without it, name its size with model=.") from None
             checks.note(f"{model.path}, taken for {architecture.name}", error)
             pretrained = AssumedPretrainedCheckpoint(model.path, architecture)
+        if "language" in model.freeze and not pretrained.family.reads_images:
+            raise ConfigError(
+                f"{model.path} is a text-only model, so with `language` in actor_rollout_ref.model.freeze nothing "
+                "would train. Remove it."
+            )
         return ModelBuilder(model, config.trainer.seed, key.startswith("critic"), pretrained)
 
     actor = config.actor_rollout_ref.model
+    own = load_own_family(actor.family) if actor.family else None
     builders = {"actor": builder(actor, "actor_rollout_ref.model.path", actor.architecture)}
     if config.needs_critic:
         critic = config.critic_model
         builders["critic"] = builder(
             critic, "critic.model.path", None if critic.path != actor.path else actor.architecture
         )
-        if not builders["critic"].pretrained.family.reads_prompts_of(builders["actor"].pretrained.family):
-            raise ConfigError(
-                f"The critic {critic.path} cannot read the prompts of {actor.path}. "
-                "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
-            )
+        _check_critic(builders["critic"].pretrained, builders["actor"].pretrained, checks)
+    families = [builder.pretrained.family for builder in builders.values()]
+    if own and all(family.name != own.model_type for family in families):
+        raise ConfigError(
+            f"{FAMILY_KEY} is for {own.model_type} models, and {actor.path} is a {families[0].name} model. "
+            "Correct the class's model_type, or remove the key."
+        )
     return {role: MetaModel(builder) for role, builder in builders.items()}
+
+
+def _check_critic(critic: PretrainedCheckpoint, actor: PretrainedCheckpoint, checks: CheckLog) -> None:
+    """Raises ConfigError unless the actor's token ids, positions and pixels mean the same to the critic."""
+    if critic.path == actor.path:
+        return
+    if not critic.family.reads_prompts_of(actor.family):
+        cause: str | None = f"it is a {critic.family.label} model, which takes other inputs"
+    elif any(isinstance(model, AssumedPretrainedCheckpoint) for model in (critic, actor)):
+        checks.unchecked["The critic's tokenizer"], cause = "It needs both models' files.", None
+    else:
+        cause = vocabulary_mismatch(critic, actor)
+    if cause:
+        raise ConfigError(
+            f"The critic {critic.path} cannot read the prompts of {actor.path}: {cause}. "
+            "Set critic.model.path to a model of the actor's family and tokenizer, or to null."
+        )
 
 
 @dataclass(frozen=True)

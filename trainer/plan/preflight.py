@@ -7,6 +7,8 @@ from typing import Any
 
 from conf.conflicts import conflicts
 from conf.errors import ConfigError, ResourceUnavailable
+from conf.file_spec import FileSpec
+from conf.frozen import with_values
 from conf.layout_schema import FSDPConfig
 from conf.schema import Config, LoraConfig
 from trainer.algorithms.advantages import find_estimator
@@ -31,6 +33,8 @@ from workers.user_code import load_function
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_DATA = "hiyouga/geometry3k"
+
 
 class Preflight:
     """Runs the checks on construction, and keeps what they loaded: rewards, data, meta models and the layout.
@@ -43,11 +47,14 @@ class Preflight:
         self.checks = checks = CheckLog(strict)
         checks.problems += [*conflicts(config), *tracker_conflicts(config)]
         self.config = config = self._fit_to_hardware(config)
-        self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
         self.selections = checks.attempt("The data", self._open_data)
         checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
         checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
+        self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
+        functions = config.reward.functions_for(self.is_text_only)
+        self.config = config = with_values(config, {"reward.functions": functions})
+        self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
         self.processor: Any = None
         self.encoder: PromptEncoder | None = None
         self.rows = checks.attempt("The rows", self._read_rows)
@@ -99,6 +106,13 @@ class Preflight:
     def _read_rows(self) -> tuple[Dataset, Dataset] | None:
         """Returns the training and validation datasets, or None if the data or the tokenizer is unavailable."""
         data, pretrained = self.config.data, self.models and self.models["actor"].builder.pretrained
+        training_files = [] if self.config.trainer.val_only and not data.val_ratio else data.train_files
+        locations = {FileSpec.parse(file).location for file in (*training_files, *data.val_files)}
+        if self.is_text_only and _DEFAULT_DATA in locations:
+            raise ConfigError(
+                f"{self.config.actor_rollout_ref.model.path} reads only text, and every row of {_DEFAULT_DATA}, the "
+                "default data, has an image. Set data.train_files to rows of text, or try recipe=last_word."
+            )
         if not self.selections:
             return None
         if not pretrained or isinstance(pretrained, AssumedPretrainedCheckpoint):
@@ -129,9 +143,10 @@ class Preflight:
         for name, rows in (("training", training), ("validation", validation)):
             overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
             if rows.selections and not len(rows):
+                advice = " Raise that limit." * bool(overlong) + f" The first bad one is {rows.first_bad}." * bool(bad)
                 yield (
                     f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
-                    f"{bad} are bad. Raise that limit, or set data.skip_bad_rows=false to see why."
+                    f"{bad} are bad.{advice}"
                 )
                 continue
             if overlong:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sized
 
 import numpy as np
 
-from conf.schema import Config
 from conf.setting import walk
 from trainer.data.dataset import media_summary
 from trainer.job import total_steps
@@ -27,6 +26,11 @@ from workers.reward.messages import RewardResult
 from workers.specs.model import ModelSpec
 
 _NO_EFFECT = "No effect: "
+# A text-only model can freeze only the parts that it lacks.
+_KEYS_FOR_IMAGES = (
+    *(f"data.{name}" for name in ("max_pixels", "min_pixels", "video_fps", "max_video_frames")),
+    *(f"actor_rollout_ref.model.{name}" for name in ("freeze", "feature_cache_gb")),
+)
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "engine weights", "KV cache", "total")
 
 
@@ -65,7 +69,7 @@ def report(
         "Data": _data(preflight),
         "Prompt, as the model sees it": _prompt(preflight),
         "Rewards, for a right and a wrong reply": _reward_scores(preflight, reward_checks),
-        "Keys that are accepted and have no effect": _keys_without_effect(preflight.config, typed),
+        "Keys that are accepted and have no effect": _keys_without_effect(preflight, typed),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
@@ -137,10 +141,9 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
         for role, use in memory.phases.items():
             cells = zip(_COLUMNS, (*vars(use).values(), use.total), strict=True)
             yield f"{PHASES[role]:16}" + "".join(f"  {size / GIB:{max(7, len(name))}.2f}" for name, size in cells)
-        yield (
-            f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB, "
-            f"of which pixels take up to {memory.pixels / GIB:.1f} GiB."
-        )
+        host = f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB"
+        pixels = f", of which pixels take up to {memory.pixels / GIB:.1f} GiB"
+        yield f"{host}{pixels * layout.models['actor'].family.reads_images}."
 
 
 def _data(preflight: Preflight) -> Iterator[str]:
@@ -150,7 +153,8 @@ def _data(preflight: Preflight) -> Iterator[str]:
         if len(rows):
             percentiles = np.percentile(rows.prompt_lengths, [50, 90, 99, 100], method="higher")
             yield "{}: {} rows; dropped {overlong} overlong and {bad} bad.".format(name, len(rows), **rows.dropped)
-            yield f"  {media_summary(rows)}."
+            if not preflight.is_text_only:
+                yield f"  {media_summary(rows)}."
             yield "  Prompt tokens: median {}, 90% {}, 99% {}, longest {}.".format(*percentiles)
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
     if roles.model.share_prefix:
@@ -159,7 +163,8 @@ def _data(preflight: Preflight) -> Iterator[str]:
             f"{(n - 1) / n * mean / (mean + length - 1):.0%} with responses of {length}"
             for length in dict.fromkeys((longest, math.ceil(longest / 4)))
         )
-        yield f"Grouping saves {(n - 1) / n:.0%} of the tower's work, and of the decoder's tokens, for whole groups"
+        in_tower = "" if preflight.is_text_only else f"{(n - 1) / n:.0%} of the tower's work, and "
+        yield f"Grouping saves {in_tower or 'a part '}of the decoder's tokens, for whole groups"
         yield f"  with prompts of {mean:.0f} tokens: {', '.join(savings)}."
 
 
@@ -188,11 +193,14 @@ def _reward_scores(preflight: Preflight, kinds: list[RowKind]) -> Iterator[str]:
             yield f"{spec.label}: applies to none of the rows that were tried"
 
 
-def _keys_without_effect(config: Config, typed: Collection[str]) -> Iterator[str]:
+def _keys_without_effect(preflight: Preflight, typed: Collection[str]) -> Iterator[str]:
     """Returns a line for each reason why a typed key has no effect, with the keys that it applies to."""
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
-    for key, _, member in walk(config):
+    for key, _, member in walk(preflight.config):
         is_typed = any(typed_key == key or typed_key.startswith(f"{key}.") for typed_key in typed)
-        if is_typed and (doc := member.metadata["rule"].doc).startswith(_NO_EFFECT):
+        doc = member.metadata["rule"].doc
+        if preflight.is_text_only and key in _KEYS_FOR_IMAGES:
+            doc = f"{_NO_EFFECT}the model reads only text."
+        if is_typed and doc.startswith(_NO_EFFECT):
             by_reason[doc.removeprefix(_NO_EFFECT)][member.name if "_" in member.name else key] = None
     return (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

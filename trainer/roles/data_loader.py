@@ -57,7 +57,8 @@ class DataLoader:
 
     def __init__(self, pool: Pool, config: DataConfig, processor: Any, family: Family) -> None:
         self.config = config
-        self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, processor, family, config)
+        # The family comes first, since unpickling a user's loads the file that may define the processor's class.
+        self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, family, processor, config)
         self.preprocessors.wait_until_started()
         self.batch_ids = itertools.count()
         self._skip_limits: dict[Dataset, SkipLimit] = {}

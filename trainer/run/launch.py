@@ -67,7 +67,7 @@ def _check_finished(last: Checkpoint, folder: RunFolder) -> None:
     """Refuses a finished run whose results are damaged, and does what is left if it was killed at its very end."""
     last.check_tensors()
     try:
-        check_export(folder.final)
+        check_export(folder.final, folder.job.config.actor_rollout_ref.model.family)
     except ConfigError as error:
         raise ConfigError(
             f"{folder.final} is not whole: {error} The newest whole checkpoint is {last.folder}. "
@@ -89,8 +89,9 @@ def _write_report(folder: RunFolder) -> None:
 
 
 def _export_final(last: Checkpoint, folder: RunFolder, config: Config) -> None:
+    model = config.actor_rollout_ref.model
     try:
-        export(last, folder.final, config.trainer.export_dtype, base=config.actor_rollout_ref.model.path)
+        export(last, folder.final, config.trainer.export_dtype, model.path, model.family)
     except (OSError, ConfigError) as error:
         raise RunFailure(
             f"Cannot write {folder.final}: {error}. The weights are safe in {last.folder}; "

@@ -50,7 +50,8 @@ def resolve_rewards(config: RewardConfig) -> list[RewardSpec]:
     if custom.path:
         key, located = "reward.custom_reward_function.path or .name", [(custom.path, custom.name)]
     else:
-        key, located = "reward.functions", [_locate(entry, config) for entry in config.functions]
+        functions = config.functions_for(is_text_only=False)  # For a text-only model, the checks have replaced `auto`.
+        key, located = "reward.functions", [_locate(entry, config) for entry in functions]
     _check_labels([name for _, name in located], config)
     specs = []
     for (path, name), weight in zip(located, config.weights or [1.0] * len(located), strict=True):

@@ -20,7 +20,9 @@ class RewardModelBuilder(ModelBuilder):
     """Builds a critic's model whose value head is the checkpoint's `score` head."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec.config, spec.seed, True, PretrainedCheckpoint(spec.config.path, PATH_KEY))
+        super().__init__(
+            spec.config, spec.seed, True, PretrainedCheckpoint(spec.config.path, PATH_KEY, spec.config.family)
+        )
         self.key = "reward_model.model"  # Messages add `.path`, which gives the older name of `PATH_KEY`.
 
     def read(self, name: str, shape: torch.Size, first_axis: slice = slice(None)) -> Tensor:

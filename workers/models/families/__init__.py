@@ -1,12 +1,15 @@
 """The supported model families. `FAMILIES` finds them by the `model_type` in a model's config.json."""
 
-from workers.models.families.base import Family
+from workers.models.families.base import Family, Grid, Piece
+from workers.models.families.dims import DecoderDims, VisionDims
 from workers.models.families.gemma3 import Gemma3
 from workers.models.families.qwen2_5_vl import Qwen25VL
 from workers.models.families.qwen3_5 import Qwen35
 from workers.models.families.qwen3_vl import Qwen3VL
 from workers.models.families.smolvlm import SmolVLM
-from workers.models.families.text import Llama, Qwen3, Qwen25
+from workers.models.families.text import Llama, Qwen3, Qwen25, TextFamily
+
+__all__ = ["FAMILIES", "DecoderDims", "Family", "Grid", "Piece", "TextFamily", "VisionDims"]
 
 FAMILIES: dict[str, type[Family]] = {
     "qwen3_5": Qwen35,

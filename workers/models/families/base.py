@@ -39,6 +39,7 @@ class Family(ABC):
     """
 
     label: str  # The family's name in messages.
+    model_type: str  # Only a user's family sets this: the `model_type` in the config.json of the models that it is for.
     decoder_path = "model.language_model"  # The decoder's name within the model.
     tower_path: str  # The vision tower's name within the model.
     control_tokens: str  # A regular expression for the tokens that delimit turns and images under its own template.
@@ -79,6 +80,9 @@ class Family(ABC):
         text = self.text_config
         for name in ("use_sliding_window", "attn_logit_softcapping", "final_logit_softcapping"):
             if value := getattr(text, name, None):
+                yield f"{name}={value}"
+        for name in ("logit_scale", "logits_scaling"):  # Cohere's and Granite's, which a user's family may meet.
+            if (value := getattr(text, name, None)) not in (None, 1):
                 yield f"{name}={value}"
         for kind in sorted({*(getattr(text, "layer_types", None) or ())} - {*self.layer_types}):
             yield f"layer_types={kind}"

@@ -37,7 +37,7 @@ class ModelBuilder:
         self.seed = seed
         self.is_critic = is_critic
         self.key = "critic.model" if is_critic else "actor_rollout_ref.model"
-        self.pretrained = pretrained or PretrainedCheckpoint(config.path, f"{self.key}.path")
+        self.pretrained = pretrained or PretrainedCheckpoint(config.path, f"{self.key}.path", config.family)
         self.adapters: Adapters | None = None
         if config.uses_lora:
             from workers.models.loading import lora  # PEFT takes seconds to import.

@@ -103,9 +103,10 @@ class PretrainedCheckpoint(ModelFolder):
     Opening it reads only the config, so an unsupported model is refused before its weights are downloaded.
     """
 
-    def __init__(self, path: str, key: str = "actor_rollout_ref.model.path") -> None:
+    def __init__(self, path: str, key: str = "actor_rollout_ref.model.path", family: str | None = None) -> None:
+        """`family` is the import path of the user's own family, if the job has one."""
         super().__init__(path, key)
-        self.family: Family = read_family(self.configs["config.json"], self.folder / "config.json", path, key)
+        self.family: Family = read_family(self.configs["config.json"], self.folder / "config.json", path, key, family)
         if not all(isinstance(token, int) for token in self.stop_tokens):
             file = self.folder / "generation_config.json"
             raise ConfigError(f"Cannot read {file}: eos_token_id is not token ids. Write whole numbers.")

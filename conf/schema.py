@@ -98,7 +98,7 @@ class ModelConfig(LoraConfig):
     path: str = setting("", "The pretrained model: a Hugging Face folder or hub id of a supported family.")
     family: str | None = setting(
         None,
-        "Your own `Family` subclass, as `file.py:Class`. It serves every role whose model has its `model_type`.",
+        "Your own `Family` subclass, which serves every role whose model has its `model_type`: `file.py:Class`.",
         or_import_path=True,
     )
     architecture: str | None = setting(

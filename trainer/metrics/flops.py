@@ -1,6 +1,7 @@
 """Counts an update's floating-point operations: its matrix products and attention, without any recomputation."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from workers.batch import Group
 from workers.models.families.base import Grid
 from workers.models.families.dims import VisionDims
 from workers.models.images import cached_parts
+from workers.models.layouts import image_spans
 from workers.models.loading.builder import VALUE_HEAD
 from workers.models.loading.meta_model import MetaModel
 from workers.models.packing import packed_length
@@ -29,7 +31,7 @@ class MatrixSizes:
             (weight.numel() * (active_expert_fraction if "experts" in name.split(".") else 1), weight.requires_grad)
             for module in modules
             for name, layer in module.named_modules()
-            if not isinstance(layer, nn.Embedding)
+            if not isinstance(layer, nn.Embedding | nn.Conv1d)  # A delta net's convolution is elementwise.
             for weight in layer.parameters(recurse=False)
             if weight.dim() > 1
         ]
@@ -62,7 +64,8 @@ class FlopCount:
         self.patch_embedding = MatrixSizes.of([tower]) - self.blocks - inner
         self.layers = MatrixSizes.of(layers, experts.per_token / experts.count if experts else 1)
         self.head = MatrixSizes.of([getattr(model, VALUE_HEAD, model.get_output_embeddings())])
-        self.attention_width = decoder.layers * decoder.heads * decoder.head_dim
+        self.decoder = decoder
+        self.layers_by_window = Counter(map(decoder.windows.get, decoder.attention_layers))
 
     def update_flops(self, micro_batches: Sequence[list[Group]], cache_misses: Iterable[Grid]) -> float:
         """Returns the FLOPs of one update over all ranks.
@@ -80,9 +83,23 @@ class FlopCount:
         return (
             sum(self._image_flops(grid, uncached, trains=True) for grid in images)
             + self.layers.flops(sum(map(packed_length, groups)), has_backward)
-            + _attention_flops(sum(map(_decoder_pairs, groups)), self.attention_width, has_backward)
+            + sum(self._token_mixing_flops(group, has_backward) for group in groups)
             + self.head.flops(labels, has_backward)
         )
+
+    def _token_mixing_flops(self, group: Group, has_backward: bool) -> float:
+        """Returns the FLOPs of the decoder's attention and of its delta rule."""
+        decoder = self.decoder
+        pairs = sum(layers * _decoder_pairs(group, window) for window, layers in self.layers_by_window.items())
+        if decoder.has_bidirectional_images:
+            later = sum(len(span) * (len(span) - 1) // 2 for span in image_spans(group.prompt))
+            pairs += len(decoder.attention_layers) * later
+        flops = _attention_flops(pairs, decoder.heads * decoder.head_dim, has_backward)
+        if net := decoder.delta_net:
+            # A token reads each state with its key, writes it, and reads it with its query. Chunks take more.
+            states = len(net.layers) * net.value_heads * net.key_dim * net.value_dim
+            flops += 6 * states * packed_length(group) * (3 if has_backward else 1)
+        return flops
 
     def _image_flops(self, grid: Grid, parts: list[str], trains: bool) -> float:
         """Returns the FLOPs of one image in `parts`, which may have "vision" and "aligner"."""
@@ -100,10 +117,15 @@ def _attention_flops(pairs: int, width: int, has_backward: bool) -> float:
     return 4 * pairs * width * (3 if has_backward else 1)
 
 
-def _decoder_pairs(group: Group) -> int:
-    """Returns the number of query-key pairs in one decoder layer, for a group that shares its prompt."""
-    prompt, fed = len(group.prompt), [len(response) - 1 for response in group.responses]
-    return prompt * (prompt + 1) // 2 + sum(length * prompt + length * (length + 1) // 2 for length in fed)
+def _decoder_pairs(group: Group, window: int | None) -> int:
+    """Returns the number of causal query-key pairs in one decoder layer, for a group that shares its prompt."""
+
+    def in_sequence(length: int) -> int:
+        seen = min(length, window or length)
+        return seen * (seen + 1) // 2 + (length - seen) * seen
+
+    prompt, in_prompt = len(group.prompt), in_sequence(len(group.prompt))
+    return in_prompt + sum(in_sequence(prompt + len(response) - 1) - in_prompt for response in group.responses)
 
 
 def _tower_pairs(grid: Grid, vision: VisionDims) -> int:

@@ -1,9 +1,12 @@
 """Estimates a micro-batch's activation memory on a rank, from the tensors that autograd saves. Sizes are in bytes."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
+from trainer.plan.delta_net_memory import delta_net_bytes, has_delta_kernels
 from trainer.plan.models import ModelSize
+from workers.models.attention.packed import QUERY_BLOCK
 from workers.specs.model import ModelSpec
 from workers.training.micro_batches import MicroBatchLimit
 
@@ -100,9 +103,11 @@ def activations(
     Before its first backward pass, a stage has one micro-batch in flight for itself and one for each later stage.
     """
     tensor, in_flight = spec.megatron.sizes.tensor if spec.megatron else 1, spec.stages - stage
-    layer = _decoder_layer(model, spec, packed)
-    kept, in_layer = layer.stack(layers, trains, *_recomputed(spec, model, layers))
-    kept += 3 * layer.inputs  # The embeddings, and the last norm's input and output.
+    kinds, kept, in_layer = _decoder_layers(model, spec, packed), 0.0, 0.0
+    for fraction, layer in kinds:
+        kept_by_kind, in_kind = layer.stack(layers, trains, *_recomputed(spec, model, layers))
+        kept, in_layer = kept + fraction * kept_by_kind, max(in_layer, in_kind)
+    kept += 3 * kinds[0][1].inputs  # The embeddings, and the last norm's input and output.
     tower_kept, in_tower = _tower_bytes(model, spec, packed, trains and model.tower_trains) if stage == 0 else (0, 0)
     logits = 0.0
     if in_flight == 1 and not model.is_critic:
@@ -134,13 +139,16 @@ def _recomputed(spec: ModelSpec, model: ModelSize, layers: int) -> tuple[int, in
     return (min(count, layers), 1) if overrides.get("recompute_method") == "block" else (layers, count)
 
 
+def _allows_kernels(spec: ModelSpec) -> bool:
+    return spec.device.kind == "cuda" and spec.device.compute_dtype.itemsize == 2 and spec.config.allows_flash
+
+
 def _uses_flash(spec: ModelSpec) -> bool:
     """Returns whether the estimate assumes flash attention.
 
     Megatron's layers cannot be traced without a GPU, so they get SDPA's larger figures.
     """
-    is_half = spec.device.compute_dtype.itemsize == 2
-    return spec.device.kind == "cuda" and is_half and spec.config.allows_flash and not spec.megatron
+    return _allows_kernels(spec) and not spec.megatron
 
 
 def _is_compiled(model: ModelSize, spec: ModelSpec) -> bool:
@@ -148,35 +156,69 @@ def _is_compiled(model: ModelSize, spec: ModelSpec) -> bool:
     return spec.device.compiles and model.family.fuses_layers and not spec.megatron
 
 
-def _decoder_layer(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> _LayerBytes:
-    decoder, size, flash = model.decoder, spec.device.compute_dtype.itemsize, _uses_flash(spec)
-    queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
-    # The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight.
-    norm = size if (flash or _is_compiled(model, spec)) and model.family.fuses_norms else 4 + size
-    per_token = 2 * (norm + size) * decoder.hidden_size
-    if decoder.has_qk_norm:
-        per_token += norm * (queries + keys)
+def _decoder_layers(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> list[tuple[float, _LayerBytes]]:
+    """Returns the memory of each kind of decoder layer, with the fraction of the layers that are of that kind."""
+    decoder, size = model.decoder, spec.device.compute_dtype.itemsize
+    per_token = (model.norms_per_layer * _norm_bytes(model, spec) + 2 * size) * decoder.hidden_size
     if experts := decoder.experts:
         # Each of a token's experts gets a copy of it, and gives a result that is weighted and put back in order.
         per_token += size * experts.per_token * (4 * experts.intermediate_size + 2 * decoder.hidden_size)
+        if experts.shared_size:  # Its gate keeps its result.
+            per_token += size * (4 * experts.shared_size + decoder.hidden_size)
         temporary = size * experts.per_token * 2 * decoder.hidden_size
     else:
         per_token += size * (3 if _is_compiled(model, spec) else 4) * decoder.intermediate_size
         temporary = size * 2 * decoder.intermediate_size
-    if flash:  # Attention saves its inputs and its output, which Ulysses holds before and after the exchange.
-        attention = packed.tokens * size * (2 * keys + (2 if spec.sequence_size == 1 else 3) * queries)
+
+    def layer(mixer_saved: float, mixer_temporary: float = 0) -> _LayerBytes:
+        tokens, ranks = packed.tokens, spec.ranks_per_micro_batch
+        saved, widest = tokens * per_token + mixer_saved, max(tokens * temporary, mixer_temporary)
+        return _LayerBytes(tokens * size * decoder.hidden_size / ranks, saved / ranks, widest / ranks)
+
+    windows = Counter(map(decoder.windows.get, decoder.attention_layers))
+    kinds = [(count, layer(_attention_bytes(model, spec, packed, window))) for window, count in windows.items()]
+    if net := decoder.delta_net:
+        uses_kernels = _allows_kernels(spec) and has_delta_kernels()
+        sequences = packed.prompts * (1 + packed.responses)
+        kinds.append((len(net.layers), layer(*delta_net_bytes(net, size, uses_kernels, packed.tokens, sequences))))
+    return [(count / decoder.layers, kind) for count, kind in kinds]
+
+
+def _norm_bytes(model: ModelSize, spec: ModelSpec) -> int:
+    """Returns what a norm of the decoder keeps for each element.
+
+    The fused norm keeps its input. Transformers' keeps that in fp32, and its output before the weight, which is in fp32
+    too where the norm multiplies by 1 + weight.
+    """
+    size = spec.device.compute_dtype.itemsize
+    if model.family.fuses_norms and (_uses_flash(spec) or _is_compiled(model, spec)):
+        return size
+    return 4 + (4 if model.family.has_zero_centered_norms else size)
+
+
+def _attention_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, window: int | None) -> float:
+    """Returns what one layer's attention saves on all ranks of a micro-batch."""
+    decoder, size = model.decoder, spec.device.compute_dtype.itemsize
+    queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
+    prompt, response = packed.lengths.prompt, packed.lengths.response
+    around = _norm_bytes(model, spec) * (queries + keys) * decoder.has_qk_norm
+    around += size * 2 * queries * model.family.has_attention_gate
+    visible = min(prompt, window or prompt)  # How many of the prompt's tokens a response sees.
+    if _uses_flash(spec):
+        # Attention saves its inputs and its output, which Ulysses holds before and after the exchange.
+        elements = packed.tokens * (2 * keys + (2 if spec.sequence_size == 1 else 3) * queries)
+        # These two calls get gathered copies of their inputs.
+        if window:
+            elements += packed.tokens * queries + packed.prompts * packed.responses * visible * 2 * keys
+        if decoder.has_bidirectional_images:
+            elements += packed.prompts * prompt * 2 * (queries + keys)
     else:  # Each response attends to its own copy of the prompt's keys and values, through a mask.
-        seen = packed.lengths.prompt + packed.responses * (packed.lengths.prompt + packed.lengths.response)
-        mask = (
-            packed.lengths.response * (packed.lengths.prompt + packed.lengths.response / 2) * math.ceil(queries / keys)
-        )
-        attention = size * (packed.tokens * 3 * queries + packed.prompts * (2 * seen * keys + mask))
-    tokens = packed.tokens / spec.ranks_per_micro_batch
-    return _LayerBytes(
-        tokens * size * decoder.hidden_size,
-        tokens * per_token + attention / spec.ranks_per_micro_batch,
-        tokens * temporary,
-    )
+        seen, reach = prompt + packed.responses * (visible + response), (window or math.inf) + QUERY_BLOCK
+        mask = response * min(reach, visible + response / 2)
+        if decoder.has_bidirectional_images or visible < prompt:
+            mask += prompt * min(reach, prompt / 2)
+        elements = packed.tokens * 3 * queries + packed.prompts * (2 * seen * keys + mask * math.ceil(queries / keys))
+    return packed.tokens * around + size * elements
 
 
 def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains: bool) -> tuple[float, float]:
@@ -188,6 +230,8 @@ def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains:
     # Prompts are spread along the packed sequence, so each rank's shard has its part of them.
     prompts = min(packed.prompts, math.ceil(packed.prompts / spec.sequence_size))
     image_tokens = min(prompts * packed.lengths.prompt, packed.tokens / spec.sequence_size)
+    if (tile := model.smallest_image_tokens) > 1:  # A rank computes whole tiles, and a blank one if it has none.
+        image_tokens = tile * max(1, min(math.ceil(image_tokens / tile), prompts * (packed.lengths.prompt // tile)))
     patches = image_tokens * family.merge_size**2
     inputs, wide = (patches * size * width for width in (vision.hidden_size, vision.intermediate_size))
     # A block saves the inputs and outputs of two norms and of attention. SDPA also keeps the whole QKV projection.

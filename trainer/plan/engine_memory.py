@@ -12,6 +12,7 @@ from workers.device import dtype_named
 from workers.rollout.capabilities import EXTERNAL_ENGINES
 from workers.rollout.native.kv_cache import GROWTH, PAGE_SIZE, pages_for
 from workers.rollout.native.model import joins_weights, prepacks
+from workers.rollout.native.recurrent_cache import max_rows
 from workers.specs.model import ModelSpec
 
 _COPIES_OF_LOGITS = 8  # In fp32. A sort for top-p has its int64 indices among them.
@@ -21,7 +22,15 @@ def kv_bytes_per_token(config: Config, spec: ModelSpec, model: ModelSize) -> flo
     """Returns the KV cache's size per token on one rank. With more ranks than KV heads, each rank has one head."""
     rollout = config.actor_rollout_ref.rollout
     heads = model.decoder.kv_heads / (1 if rollout.name == "native" else rollout.tensor_model_parallel_size)
-    return 2 * model.layers * max(heads, 1) * model.decoder.head_dim * spec.device.compute_dtype.itemsize
+    layers = len(model.decoder.attention_layers)
+    return 2 * layers * max(heads, 1) * model.decoder.head_dim * spec.device.compute_dtype.itemsize
+
+
+def state_bytes_per_sequence(config: Config, spec: ModelSpec, model: ModelSize) -> float:
+    """Returns the size of a sequence's recurrent states on one rank, which is 0 for a model without delta nets."""
+    rollout, net = config.actor_rollout_ref.rollout, model.decoder.delta_net
+    ranks = 1 if rollout.name == "native" else rollout.tensor_model_parallel_size
+    return net.state_bytes(spec.device.compute_dtype.itemsize) / ranks if net else 0
 
 
 def memory_fraction_limit(config: Config) -> tuple[str, float]:
@@ -63,10 +72,16 @@ def engine_footprint(
         prompt, response = (pages_for(math.ceil(length)) * PAGE_SIZE for length in (lengths.prompt, lengths.response))
         # A prompt stays until its last response ends, so at worst each running response has a prompt of its own.
         rows = min(groups * rollout.n, rollout.max_num_seqs)
-        per_token = kv_bytes_per_token(config, spec, model)
+        if is_native and (net := model.decoder.delta_net):
+            rows = max_rows(net, budget - weights, itemsize, rollout.n, rows)
+        per_token, states = (
+            kv_bytes_per_token(config, spec, model),
+            rows * state_bytes_per_sequence(config, spec, model),
+        )
         cache = (GROWTH if is_native else 1) * (min(groups, rows) * prompt + rows * response) * per_token
         if is_native and config.trainer.device != "cpu":  # One group runs whatever the budget.
-            cache = min(cache, max((prompt + rollout.n * response) * per_token, budget - weights))
+            cache = min(cache, max((prompt + rollout.n * response) * per_token, budget - weights - states))
+        cache += states
     else:
         cache = max(0.0, budget - weights)
     if is_native and _shares_the_actors_weights(config, spec, ranks):

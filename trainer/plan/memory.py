@@ -14,6 +14,7 @@ from trainer.plan.engine_memory import (
     extra_memory_fraction,
     kv_bytes_per_token,
     memory_fraction_limit,
+    state_bytes_per_sequence,
 )
 from trainer.plan.footprints import Footprint, MemoryUse, model_footprint
 from trainer.plan.hardware import GIB, Capacity
@@ -73,6 +74,7 @@ class Memory:
         self.fraction_key, self.fraction_limit = memory_fraction_limit(config)
         spec, model = specs["actor"], models["actor"]
         one_sequence = (lengths.prompt + lengths.response) * kv_bytes_per_token(config, spec, model)
+        one_sequence += state_bytes_per_sequence(config, spec, model)
         self.useful_cache = one_sequence + _ENGINE_ACTIVATIONS * capacity.device
         by_pool: dict[str, dict[str, Footprint]] = {pool: {} for pool in pools}
         for role in PHASES:

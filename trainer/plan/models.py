@@ -9,7 +9,7 @@ from conf.schema import Config, ModelConfig
 from trainer.plan.results import CheckLog
 from trainer.plan.vocabulary import vocabulary_mismatch
 from workers.models.families.loading import family_from_json
-from workers.models.families.own import FAMILY_KEY, load_own_family
+from workers.models.families.own import check_is_used, load_own_family
 from workers.models.images import cached_parts
 from workers.models.loading.builder import ModelBuilder
 from workers.models.loading.meta_model import MetaModel
@@ -51,12 +51,8 @@ def meta_models(config: Config, checks: CheckLog) -> dict[str, MetaModel]:
             critic, "critic.model.path", None if critic.path != actor.path else actor.architecture
         )
         _check_critic(builders["critic"].pretrained, builders["actor"].pretrained, checks)
-    families = [builder.pretrained.family for builder in builders.values()]
-    if own and all(family.name != own.model_type for family in families):
-        raise ConfigError(
-            f"{FAMILY_KEY} is for {own.model_type} models, and {actor.path} is a {families[0].name} model. "
-            "Correct the class's model_type, or remove the key."
-        )
+    if own:
+        check_is_used(own, [builder.pretrained.family for builder in builders.values()])
     return {role: MetaModel(builder) for role, builder in builders.items()}
 
 
@@ -108,6 +104,8 @@ class ModelSize:
         blocks, layers = family.layers(model)
         self.blocks, self.layers = len(blocks), len(layers)
         self.has_dense_layers = len(family.routers(model)) < self.layers
+        self.norms_per_layer = sum("norm" in name for name, _ in layers[0].named_children())
+        self.smallest_image_tokens = family.tokens_in(family.blank().grid)
         parts, cached = family.parts(model), cached_parts(model, family)
         self.tower_trains = not cached and not is_reference
 

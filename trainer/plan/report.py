@@ -11,10 +11,13 @@ from conf.setting import walk
 from trainer.data.dataset import media_summary
 from trainer.job import total_steps
 from trainer.layout.placement import pool_shapes
+from trainer.plan.assumed_sizes import describe_sizes
 from trainer.plan.choices import as_overrides
+from trainer.plan.delta_net_memory import has_delta_kernels
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
+from trainer.plan.models import AssumedPretrainedCheckpoint
 from trainer.plan.preflight import Preflight
 from trainer.plan.prompt_preview import preview, printable, quoted
 from trainer.plan.results import CheckLog, CheckStatus
@@ -60,6 +63,7 @@ def report(
         "Warnings": warnings,
         "Notes": [*notes, lowered] if lowered else notes,
         "Not checked": (f"{what}: not checked. {why}" for what, why in preflight.checks.unchecked.items()),
+        "Sizes that were assumed": _assumed_sizes(preflight),
         "Batches": _batches(preflight),
         "Layout": layout and _layout(layout),
         "Rules": layout
@@ -74,6 +78,14 @@ def report(
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
     return "\n\n".join([_summary(preflight.checks, warnings), *shown])
+
+
+def _assumed_sizes(preflight: Preflight) -> Iterator[str]:
+    models = (model.builder.pretrained for model in (preflight.models or {}).values())
+    assumed = {model.path: model.family for model in models if isinstance(model, AssumedPretrainedCheckpoint)}
+    for path, family in assumed.items():
+        yield f"{path}, by published figures and Transformers' defaults:"
+        yield from (f"  {line}" for line in describe_sizes(family))
 
 
 def _batches(preflight: Preflight) -> Iterator[str]:
@@ -136,6 +148,8 @@ def _parallelism(spec: ModelSpec, ranks: int, has_experts: bool) -> str:
 def _memory(layout: LayoutCheck) -> Iterator[str]:
     yield f"A device has {layout.capacity.device / GIB:.1f} GiB: {layout.capacity.origin}."
     yield f"For prompts of {layout.lengths.prompt} tokens, with responses that all reach {layout.lengths.response}."
+    if layout.models["actor"].decoder.delta_net and layout.config.trainer.device == "cuda" and not has_delta_kernels():
+        yield "flash-linear-attention is not installed here, so the delta nets are counted as PyTorch runs them."
     yield " " * 16 + "".join(f"  {column:>7}" for column in _COLUMNS)
     for pool, memory in layout.memory().pools.items():
         for role, use in memory.phases.items():

@@ -151,9 +151,13 @@ def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape)
     yield divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
     yield divides(size, decoder.heads, "attention heads")
     yield divides(size, decoder.kv_heads, "key heads", or_multiple=True)
+    if net := decoder.delta_net:  # The value heads are a multiple of these. Neither engine repeats a head.
+        yield divides(size, net.key_heads, "delta nets' key heads")
     if model.experts:
         yield divides(size, model.experts.intermediate_size, "expert width")
-    else:
+        if model.experts.shared_size:
+            yield divides(size, model.experts.shared_size, "shared expert's width")
+    if model.has_dense_layers:
         yield divides(size, decoder.intermediate_size, "MLP width")
     option, unsplit = capabilities.whole_tower_option
     if model.family.reads_images and getattr(rollout.engine_kwargs, capabilities.name).get(option) != unsplit:

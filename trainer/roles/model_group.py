@@ -55,14 +55,19 @@ class ModelWorkerGroup:
         infer_limit: MicroBatchLimit,
         update_limit: MicroBatchLimit,
         replays_routes: bool = False,
+        quadratic_share: float = 1.0,
     ) -> None:
-        """Wraps one model's workers. Recorded experts are sent to them only if `replays_routes` is set."""
+        """Wraps one model's workers. Recorded experts are sent to them only if `replays_routes` is set.
+
+        `quadratic_share` is the decoder's, by which the groups' work is estimated.
+        """
         self.workers = workers
         self.spec = spec
         self.executor = executor
         self.infer_limit = infer_limit
         self.update_limit = update_limit
         self.replays_routes = replays_routes
+        self.quadratic_share = quadratic_share
         self.version = 0  # It goes up whenever the weights may have changed.
 
     def infer(self, groups: list[Group]) -> InferResult:
@@ -114,7 +119,8 @@ class ModelWorkerGroup:
         # Ranks that shard a sequence add up their token budgets.
         limit = replace(limit, tokens=limit.tokens * spec.sequence_size)
         data_ranks = len(self.workers.pool) // spec.ranks_per_micro_batch // spec.stages
-        return dispatch(list(map(self._model_inputs, groups)), data_ranks, limit, spec.config.share_prefix)
+        inputs = list(map(self._model_inputs, groups))
+        return dispatch(inputs, data_ranks, limit, spec.config.share_prefix, self.quadratic_share)
 
     def _model_inputs(self, group: Group) -> Group:
         """Returns the group with only what a rank reads: token ids, images and any experts to replay."""

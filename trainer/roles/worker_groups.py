@@ -1,6 +1,7 @@
 """Starts a worker group for each role that a job declares, and holds the driver's handles on them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -95,7 +96,8 @@ class Roles:
             engines = launch("rollout", engine.worker, specs["actor"], *engine.arguments)
         optim, merged_scales = config.actor_rollout_ref.actor.optim, engine.merged_scales if engine else {}
         workers = launch("actor", ActorWorker, specs["actor"], optim, temperature, merged_scales)
-        self.actor = ModelWorkerGroup(
+        model_group = functools.partial(ModelWorkerGroup, quadratic_share=job.pretrained.family.decoder.quadratic_share)
+        self.actor = model_group(
             workers, specs["actor"], self.executor, limits["old"], limits["actor"], replays_routes=True
         )
         if engine:
@@ -106,10 +108,10 @@ class Roles:
                 workers = launch("ref", LoraRefWorker)
             else:
                 workers = launch("ref", RefWorker, specs["ref"], temperature)
-            self.ref = ModelWorkerGroup(workers, specs["ref"], self.executor, limits["ref"], limits["ref"])
+            self.ref = model_group(workers, specs["ref"], self.executor, limits["ref"], limits["ref"])
         if "critic" in self.names:
             workers = launch("critic", CriticWorker, specs["critic"], config.critic.optim)
-            self.critic = ModelWorkerGroup(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
+            self.critic = model_group(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
         if config.reward.scores_with_model:
             self.reward.model = ScalarHeadGroup.start(job, launch, self.executor)
         self.loader = DataLoader(self.pools["actor"], config.data, job.processor, job.encoder.family)

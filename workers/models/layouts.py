@@ -37,7 +37,7 @@ class LayoutMaker:
     def __call__(self, groups: Sequence[Group]) -> AttentionLayout:
         """Returns the layout of the packed groups, on the host."""
         lengths = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
-        images = [_image_spans(group.prompt) for group in groups] if self.decoder.has_bidirectional_images else []
+        images = [image_spans(group.prompt) for group in groups] if self.decoder.has_bidirectional_images else []
         mask = Mask(self.decoder.windows, images)
         layout = FlashLayout.of(lengths, "cpu", mask) if self.uses_flash else PackedLayout.of(lengths, "cpu", mask)
         if not self.decoder.delta_net:
@@ -46,7 +46,7 @@ class LayoutMaker:
         return replace(layout, recurrence=PackedRecurrence.of(lengths, self.decoder.delta_net.kernel_size, rule))
 
 
-def _image_spans(prompt: Prompt) -> list[range]:
+def image_spans(prompt: Prompt) -> list[range]:
     """Returns where each run of image tokens lies in the prompt."""
     is_image, lengths = (own.tolist() for own in prompt.image_mask.unique_consecutive(return_counts=True))
     spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=0)))

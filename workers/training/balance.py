@@ -48,17 +48,23 @@ def dummy_group(family: Family) -> Group:
     return Group(prompt, (Response.sampled([0], [0.0], ()),))
 
 
-def cost(group: Group) -> float:
-    """Estimates the work of a group, as its packed tokens plus its attention converted to tokens."""
+def cost(group: Group, quadratic_share: float = 1.0) -> float:
+    """Estimates the work of a group, as its packed tokens plus its attention converted to tokens.
+
+    `quadratic_share` is the fraction of the layers that attend to the whole sequence.
+    """
     prompt = len(group.prompt)
     pairs = prompt**2 / 2 + sum(len(response) * (prompt + len(response) / 2) for response in group.responses)
-    return packed_length(group) + pairs / PAIRS_PER_TOKEN
+    return packed_length(group) + quadratic_share * pairs / PAIRS_PER_TOKEN
 
 
-def dispatch(groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_prefix: bool) -> list[list[MicroBatch]]:
+def dispatch(
+    groups: Sequence[Group], ranks: int, limit: MicroBatchLimit, share_prefix: bool, quadratic_share: float = 1.0
+) -> list[list[MicroBatch]]:
     """Returns each rank's micro-batches. Empty ones are added so that all ranks have equally many."""
     slices = split_for_ranks(groups, ranks)
-    partitions = [[slices[index] for index in part] for part in balance([cost(item.group) for item in slices], ranks)]
+    costs = [cost(item.group, quadratic_share) for item in slices]
+    partitions = [[slices[index] for index in part] for part in balance(costs, ranks)]
     batches_by_rank = [micro_batches([item.group for item in part], limit, share_prefix) for part in partitions]
     indices_by_rank = [
         iter([item.first + offset for item in part for offset in range(len(item.group.responses))])

@@ -41,10 +41,10 @@ class Workload:
     def config(self, folder: Path) -> Config:
         """Writes the model's `config.json` into the folder. The config has the plan's choices in it."""
         published = ARCHITECTURES[self.model]
-        vision = dict(published.vision)
+        vision = dict(published.vision or {})
         if self.blocks:
             chosen = "deepstack_visual_indexes" if "deepstack_visual_indexes" in vision else "fullatt_block_indexes"
-            vision |= {"depth": self.blocks, chosen: [0, 1, 2][: self.blocks]}
+            vision |= {"depth": self.blocks} | ({} if published.linear_heads else {chosen: [0, 1, 2][: self.blocks]})
         architecture = dataclasses.replace(published, layers=self.layers or published.layers, vision=vision)
         (folder / "config.json").write_text(json.dumps(architecture.config_json()))
         per_node = math.gcd(self.ranks, 8)

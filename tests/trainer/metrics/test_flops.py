@@ -1,14 +1,17 @@
 """Compares `perf/flops/*` with PyTorch's own count of the updates' operations, and checks the rates derived from it."""
 
+import itertools
 import math
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE
-from tests.support.samples import RECORDS, write_records
+from tests.support.samples import RECORDS, records_for, write_records
 from trainer.metrics.throughput import known_peak
+from workers.models.delta_net.inputs import unit_queries_and_keys
+from workers.models.delta_net.rule import ChunkedRule
 from workers.training.fsdp.backend import FSDPBackend
 
 aten = torch.ops.aten
@@ -36,11 +39,38 @@ def grouped(left, right, *_, **__):
     return 2 * math.prod(left) * right[-1]
 
 
+def unless_depthwise(operator, groups_at):
+    """PyTorch's own formula, but nothing for a delta net's convolution, which is elementwise."""
+
+    def count(*arguments, **options):
+        return 0 if arguments[groups_at] > 1 else flop_registry[operator](*arguments, **options)
+
+    count._get_raw = True
+    return count
+
+
+def rule_by_token(rule, query, key, value, log_decay, beta, state):
+    """Runs `ChunkedRule`'s sequences by the rule's definition, which is the work that counts."""
+    query, key = unit_queries_and_keys(query, key, value.shape[1])
+    starts, outputs, finals = rule.tokens[: len(rule.order), 0].sort().values.tolist(), [], []
+    for number, span in enumerate(itertools.pairwise([*starts, len(value)])):
+        memory = torch.zeros(*key.shape[1:], value.shape[2], requires_grad=True) if state is None else state[number]
+        for token in range(*span):
+            memory = memory * log_decay[token, :, None, None].exp()
+            written = beta[token, :, None, None] * (value[token, :, None] - key[token, :, None] @ memory)
+            memory = memory + key[token, :, :, None] @ written
+            outputs.append((query[token, :, None] @ memory)[:, 0])
+        finals.append(memory)
+    return torch.stack(outputs), torch.stack(finals)
+
+
 forward._get_raw = backward._get_raw = True  # They get tensors, not shapes.
 FORMULAS = {
     aten._scaled_dot_product_flash_attention_for_cpu: forward,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     aten._grouped_mm: grouped,
+    aten.convolution: unless_depthwise(aten.convolution, 8),
+    aten.convolution_backward: unless_depthwise(aten.convolution_backward, 9),
     aten.addmm_: lambda total, left, right, **_: grouped(left, right),
 }
 
@@ -73,11 +103,16 @@ def counted(monkeypatch):
         pytest.param("tiny_qwen25vl", {}, marks=exhaustive),
         pytest.param("tiny_smolvlm", {}, marks=exhaustive),
         pytest.param("tiny_smolvlm", {f"{MODEL}.freeze": "[language]"}, marks=exhaustive),
+        pytest.param("tiny_gemma3", {}, marks=pytest.mark.slow),
+        pytest.param("tiny_qwen35_moe", {}, marks=exhaustive),
+        pytest.param("tiny_qwen3_moe", {}, marks=exhaustive),
     ],
     ids=str,
 )
-def test_the_count_is_pytorchs(train, checkpoint, counted, family, changes):
-    (record,) = train({**PLAIN, f"{MODEL}.path": checkpoint(family), **changes}).metrics
+def test_the_count_is_pytorchs(train, checkpoint, counted, monkeypatch, tmp_path, family, changes):
+    monkeypatch.setattr(ChunkedRule, "__call__", rule_by_token)
+    rows = write_records(tmp_path / "rows.parquet", records_for(family))
+    (record,) = train({**PLAIN, f"{MODEL}.path": checkpoint(family), "data.train_files": rows, **changes}).metrics
     assert counted["actor"] > 0
     for role, total in counted.items():  # The rest is the rotary table's product.
         assert record.get(f"perf/flops/{role}", 0) == pytest.approx(total, rel=1e-4)

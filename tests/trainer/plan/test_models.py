@@ -14,6 +14,7 @@ from tests.support.workloads import WORKLOADS
 from trainer.cli.compose import compose_runs
 from trainer.main_ppo import main
 from workers.device import Device
+from workers.models.families.loading import family_from_json
 from workers.rollout.native.onednn import can_prepack
 
 # Billions, vision included, from the published configs.
@@ -21,6 +22,11 @@ PUBLISHED = {
     **{"qwen3vl_2b": 2.13, "qwen3vl_4b": 4.44, "qwen3vl_8b": 8.77, "qwen3vl_32b": 33.4, "qwen3vl_30b": 31.1},
     **{"qwen3vl_235b": 235.7, "qwen25vl_3b": 3.75, "qwen25vl_7b": 8.29, "qwen25vl_32b": 33.5, "qwen25vl_72b": 73.4},
 }
+# Billions in the decoder, which is what these models' names count. Qwen3's decimals are from its model cards.
+NEWER = {"qwen3_0_6b": 0.6, "qwen3_1_7b": 1.7, "qwen3_4b": 4.0, "qwen3_8b": 8.2, "qwen3_14b": 14.8, "qwen3_32b": 32.8}
+NEWER |= {"qwen3_30b": 30.5, "qwen3_235b": 235, "qwen35_0_8b": 0.8, "qwen35_2b": 2, "qwen35_4b": 4, "qwen35_9b": 9}
+NEWER |= {"qwen35_27b": 27, "qwen35_35b": 35, "qwen35_122b": 122, "qwen35_397b": 397}
+NEWER_IN_CI = {("qwen35_35b", "gpu", "vllm", "fsdp2"), ("qwen3_235b", "npu", "sglang", "megatron")}
 GEO3K_LENGTHS = {"data.max_prompt_length": 1024, "data.max_response_length": 2048}
 VARIANTS = list(itertools.product(("gpu", "npu"), ("vllm", "sglang"), ("fsdp2", "megatron")))
 IN_CI = {("gpu", "vllm", "megatron"), ("npu", "sglang", "fsdp2")}
@@ -48,8 +54,39 @@ def test_each_model_passes_the_plan_with_the_meta_models_parameters(plan, model,
     assert round(count / 1e9, len(str(PUBLISHED[model]).partition(".")[2])) == PUBLISHED[model]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["qwen3vl_2b", "qwen25vl_3b", "qwen3vl_4b"])
+@pytest.mark.parametrize(
+    ("model", "device", "engine", "strategy"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case in NEWER_IN_CI else pytest.mark.exhaustive)
+        for case in ((model, *variant) for model in NEWER for variant in VARIANTS)
+    ],
+)
+def test_each_qwen35_and_text_only_model_fits_and_has_the_size_in_its_name(plan, model, device, engine, strategy):
+    settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
+    result = plan({**NO_DATA, **GEO3K_LENGTHS, **settings, f"{ACTOR}.use_kl_loss": True})
+    assert result.status == 0, result.err
+    warnings = result.section("Warnings").splitlines()
+    assert ["MindSpeed" in line for line in warnings] == [True] * ((device, strategy) == ("npu", "megatron"))
+    assert result.fullest <= 0.95 * {"gpu": 80, "npu": 64}[device]
+    family = family_from_json(ARCHITECTURES[model].config_json())
+    with torch.device("meta"):
+        built = family.build_model()
+    assert f"Qwen/{ARCHITECTURES[model].name}: " in result.section("Layout")
+    billions = sum(weight.numel() for weight in family.parts(built)["language"]) / 1e9
+    assert billions == pytest.approx(NEWER[model], abs=0.05 if isinstance(NEWER[model], float) else 0.7)
+
+
+def test_every_architecture_has_a_known_size():
+    assert ARCHITECTURES.keys() == PUBLISHED.keys() | NEWER.keys()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(pytest.param(model, marks=pytest.mark.slow) for model in ("qwen3vl_2b", "qwen25vl_3b", "qwen3vl_4b")),
+        *(pytest.param(model, marks=pytest.mark.exhaustive) for model in ("qwen35_2b", "qwen3_1_7b", "qwen3_4b")),
+    ],
+)
 def test_a_small_model_fits_one_card_with_a_reference(plan, model):
     result = plan({**NO_DATA, **GEO3K_LENGTHS, "model": model, "device": "gpu", RANKS: 1, f"{ACTOR}.use_kl_loss": True})
     assert result.status == 0
@@ -119,12 +156,20 @@ def test_each_run_of_a_sweep_has_its_own_layout_and_cfg_shows_it(capsys):
     [
         ("Qwen/Qwen3-VL-32B-Thinking", "qwen3vl_2b", "qwen3vl_32b"),
         ("/models/qwen2.5-vl-7b-instruct/", None, "qwen25vl_7b"),
+        ("Qwen/Qwen3-8B", None, "qwen3_8b"),
+        ("Qwen/Qwen3.5-0.8B-Base", "qwen3_8b", "qwen35_0_8b"),
         ("/models/mine", "qwen3vl_8b", "qwen3vl_8b"),
         ("Qwen/Qwen3-VL-8B-Instruct-FP8", None, None),
     ],
 )
 def test_a_known_name_wins_over_the_choice(path, chosen, expected):
     assert architecture_of(path, chosen) == ARCHITECTURES.get(expected)
+
+
+def test_qwen3s_later_release_has_a_longer_context():
+    names = ("Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B-Instruct-2507")
+    contexts = [architecture_of(name, None).config_json()["max_position_embeddings"] for name in names]
+    assert contexts == [40_960, 262_144]
 
 
 def test_a_checkpoint_at_hand_wins_over_the_figures_and_an_unknown_one_is_not_guessed(plan, checkpoint):

@@ -13,6 +13,7 @@ RESHARD, NO_SYNC = f"{FSDP}.reshard_after_forward", f"{FSDP}.use_no_sync_for_gra
 LEANEST = (f"{MODEL}.enable_gradient_checkpointing=true", f"{RESHARD}=true", f"{NO_SYNC}=false")
 SHALLOW = {"layers": 6, "blocks": 4}  # Less of the peak is then weights, so an error in the rest weighs more.
 FULL_CACHE = f"{MODEL}.feature_cache_gb=0.06"  # The plan counts a full cache, and one step's pictures fill this one.
+PORTABLE = f"{MODEL}.override_config.attn_implementation=sdpa"
 IN_CI = {
     "8B, shallow": Workload("qwen3vl_8b", overrides=(f"{MODEL}.gradient_checkpointing_layers=3",), **SHALLOW),
     "30B, shallow, leanest": Workload("qwen3vl_30b", overrides=LEANEST, **SHALLOW),
@@ -33,8 +34,13 @@ EXHAUSTIVE = {
     "8B, Ulysses 4": Workload("qwen3vl_8b", overrides=(f"{FSDP}.ulysses_sequence_parallel_size=4",)),
     "8B, 64 ranks": Workload("qwen3vl_8b", 64),
     "8B, 64 ranks, shards of 8": Workload("qwen3vl_8b", 64, (f"{FSDP}.fsdp_size=8",)),
-    "Qwen2.5-VL-7B, SDPA": Workload("qwen25vl_7b", overrides=(f"{MODEL}.override_config.attn_implementation=sdpa",)),
+    "Qwen2.5-VL-7B, SDPA": Workload("qwen25vl_7b", overrides=(PORTABLE,)),
     "Qwen2.5-VL-72B, 64 ranks": Workload("qwen25vl_72b", 64),
+    "Qwen3-8B": Workload("qwen3_8b", pictures=0),
+    "Qwen3.5-4B, shallow, portable": Workload("qwen35_4b", overrides=(PORTABLE,), layers=8, blocks=4),
+    "Qwen3.5-35B, shallow, portable, leanest": Workload(
+        "qwen35_35b", overrides=(PORTABLE, *LEANEST), layers=4, blocks=4
+    ),
 }
 
 

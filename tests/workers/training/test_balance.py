@@ -16,6 +16,14 @@ def test_whole_groups_are_dealt_by_cost_and_not_by_count():
     assert rows(dispatch(groups, 2, NO_LIMIT, True)) == [[[(0, 2)]], [[(1, 2), (2, 2), (3, 2)]]]
 
 
+def test_a_long_sequence_weighs_less_where_few_layers_attend_to_all_of_it():
+    groups = [group(0, 30_000, 2), *(group(row, 1000, 2) for row in range(1, 51))]
+    beside_the_long_one = [
+        sum(len(batch.groups) for batch in dispatch(groups, 2, NO_LIMIT, True, share)[0]) - 1 for share in (1, 0.25)
+    ]
+    assert beside_the_long_one == [1, 8]
+
+
 def test_a_step_of_the_30b_workload_is_even_and_loses_no_response():
     draw = random.Random(0).randint
     groups = [group(row, draw(100, 1024), *(draw(1, 2048) for _ in range(5))) for row in range(128)]

@@ -62,6 +62,11 @@ class DecoderDims:
         return [layer for layer in range(self.layers) if not (self.delta_net and layer in self.delta_net.layers)]
 
     @property
+    def quadratic_share(self) -> float:
+        """The fraction of the layers whose work grows with the square of a sequence's length."""
+        return (len(self.attention_layers) - len(self.windowed_layers)) / self.layers
+
+    @property
     def windows(self) -> dict[int, int]:
         """The sliding window of each layer that has one, by the layer's index."""
         return dict.fromkeys(self.windowed_layers, self.sliding_window)

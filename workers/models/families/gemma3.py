@@ -21,6 +21,7 @@ class Gemma3(Family):
     control_tokens = r"<(bos|eos|pad|(start|end)_of_(turn|image)|image_soft_token)>"
     delimits_images = True
     has_qk_norm = True
+    has_zero_centered_norms = True
 
     def unsupported(self) -> Iterator[str]:
         yield from super().unsupported()

@@ -52,5 +52,14 @@ def describe_by_own(kind: type[Family], config: Any, path: str) -> Family:
     return family
 
 
+def check_is_used(kind: type[Family], families: list[Family]) -> None:
+    """Raises ConfigError if the user's family is none of a job's, the first of which is the actor's."""
+    if not any(type(family) is kind for family in families):
+        raise ConfigError(
+            f"{FAMILY_KEY} is for {kind.model_type} models, and the actor is a {families[0].name} model. "
+            "Correct the class's model_type, or remove the key."
+        )
+
+
 def _unpickle(import_path: str, config: Any) -> Family:
     return load_own_family(import_path)(config)

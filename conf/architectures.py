@@ -63,10 +63,10 @@ class Architecture:
         return whole | {"text_config": text, "vision_config": vision}
 
 
-def _qwen35(size: str, *decoder: int, linear_heads: int, **others: Any) -> Architecture:
+def _qwen35(size: str, *decoder: int, **others: Any) -> Architecture:
     """Takes the layers, the hidden size, the heads, the key heads and the MLP's width."""
     layers, hidden, heads, kv_heads, width = decoder
-    others = {"vision": _QWEN35_LARGE, "linear_heads": linear_heads} | others
+    others.setdefault("vision", _QWEN35_LARGE)
     return Architecture(f"Qwen3.5-{size}", layers, hidden, heads, kv_heads, width, 248320, **others)
 
 

@@ -84,7 +84,10 @@ def test_every_architecture_has_a_known_size():
     "model",
     [
         *(pytest.param(model, marks=pytest.mark.slow) for model in ("qwen3vl_2b", "qwen25vl_3b", "qwen3vl_4b")),
-        *(pytest.param(model, marks=pytest.mark.exhaustive) for model in ("qwen35_2b", "qwen3_1_7b", "qwen3_4b")),
+        *(
+            pytest.param(model, marks=pytest.mark.exhaustive)
+            for model in ("qwen35_2b", "qwen35_4b", "qwen3_1_7b", "qwen3_4b")
+        ),
     ],
 )
 def test_a_small_model_fits_one_card_with_a_reference(plan, model):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import mean, median
+from typing import Any
 from unittest import mock
 
 import torch
@@ -22,6 +23,7 @@ from workers.models.attention.packed import PackedLayout
 from workers.models.delta_net.inputs import DeltaInputs
 from workers.models.delta_net.packed import PackedRecurrence
 from workers.models.delta_net.rule import ChunkedRule, KernelRule, check_kernels
+from workers.models.families.loading import family_from_json
 from workers.rollout.native.paged_attention import check_against_portable
 from workers.upload import upload
 
@@ -56,9 +58,11 @@ def flash(machine: Machine, _: str) -> Iterator[Figures]:
     if not device.has_flash:
         raise Skip("Flash attention needs an Ampere GPU or a later one.")
     for model in ARCHITECTURES.values():
-        tower = model.config_json()["vision_config"]
-        shapes.add((model.heads, model.kv_heads, 128))
-        shapes.add((tower["num_heads"], tower["num_heads"], tower["hidden_size"] // tower["num_heads"]))
+        family = family_from_json(model.config_json())
+        decoder, tower = family.decoder, family.vision
+        shapes.add((decoder.heads, decoder.kv_heads, decoder.head_dim))
+        if family.reads_images:
+            shapes.add((tower.heads, tower.heads, tower.hidden_size // tower.heads))
     for count, shape in enumerate(sorted(shapes)[: machine.pick(None, 2)], 1):
         print("Query heads, key heads and width:", *shape)
         check_against_sdpa(*shape, device.compute_dtype, device.kind)
@@ -90,7 +94,8 @@ def delta_net(machine: Machine, _: str) -> Iterator[Figures]:
         raise Skip("flash-linear-attention needs a GPU.")
     device, groups = machine.device, [(384, [459] * 8)] * 2
     check_kernels(16, 32, 128, 128, device)
-    tokens, options = 2 * (384 + 8 * 459), {"device": device.kind, "dtype": device.compute_dtype}
+    tokens = 2 * (384 + 8 * 459)
+    options: dict[str, Any] = {"device": device.kind, "dtype": device.compute_dtype}
     mixed, beta = torch.randn(tokens, 64 * 128, **options, requires_grad=True), torch.rand(tokens, 32, **options)
     inputs = DeltaInputs(mixed, torch.randn(64 * 128, 4, **options), -beta.float() / 10, beta, 128, 128)
 

@@ -53,6 +53,7 @@ setup(
         "swanlab": ["swanlab>=0.10.7,<0.11"],
         "tensorboard": ["tensorboard>=2.22,<3"],
         "video": ["av>=14"],
+        "smolvlm2": ["num2words>=0.5.14"],  # Its processor does not load without.
         "bertscore": ["bert-score>=0.3.13"],
         "radcliq": ["bert-score>=0.3.13", "f1chexbert==0.0.2", "radgraph==0.1.18"],
     },

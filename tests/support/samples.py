@@ -10,13 +10,18 @@ import torch
 from PIL import Image
 
 from tests.support.oracle import model_class
-from tests.support.tiny_models import gemma3, smolvlm, text
+from tests.support.tiny_models import gemma3, glm4v, internvl, qwen2_vl, smolvlm, text
 from workers.models.tiny import NAMES, Shape, write_random_checkpoint
 
 # The tiny models that only tests have. Each function writes a model and its processor into a folder.
 WRITERS = {
     "tiny_gemma3": gemma3.write,
     "tiny_smolvlm": smolvlm.write,
+    "tiny_smolvlm2": functools.partial(smolvlm.write, is_second=True),
+    "tiny_qwen2vl": qwen2_vl.write,
+    "tiny_internvl3": internvl.write,
+    "tiny_internvl35_moe": functools.partial(internvl.write, decoder="qwen3_moe"),
+    "tiny_glm4v": glm4v.write,
     **{f"tiny_{name}": functools.partial(text.write, name=name) for name in text.NAMES},
 }
 # Tests of a mechanism run on these four. tests/workers/models/test_contract.py runs on all.
@@ -24,6 +29,8 @@ FAMILIES = ("tiny_qwen3vl", "tiny_qwen3vl_moe", "tiny_qwen25vl", "tiny_smolvlm")
 ALL_FAMILIES = (*NAMES, *WRITERS)
 # The MoE with every expert chosen. In 16 bits, a near tie would now and then send a token elsewhere than the oracle.
 ALL_EXPERTS = "tiny_qwen3vl_moe+all"
+# As in the published models, the window holds an image. Otherwise vLLM would attend within it one way only.
+WIDE_WINDOW = "tiny_gemma3+wide"
 # For tests whose quick run needs only one family.
 EACH_FAMILY = [FAMILIES[0], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[1:])]
 GEOMETRY = Path(__file__).parents[3] / "shared/data/geometry3k"
@@ -32,7 +39,9 @@ needs_geometry = pytest.mark.skipif(not GEOMETRY.is_dir(), reason="the Geometry3
 
 def write_checkpoint(folder, name):
     """The product's tiny models, made harder to match and quick to stop."""
-    if name in WRITERS:
+    if name == WIDE_WINDOW:
+        gemma3.write(folder, window=12)
+    elif name in WRITERS:
         WRITERS[name](folder)
     else:
         write_random_checkpoint(folder, name.removesuffix("+all"), Shape())
@@ -91,6 +100,12 @@ RECORDS = [
     record("Compare <image> with <image>, then answer.", [noise(60, 130), noise(100, 90)]),
     record("In this figure: <image>", [noise(90, 170)]),
 ]
+# Transformers' GLM takes no prompt with both kinds. The last video's time positions pass its height and width.
+VIDEO_RECORDS = [
+    *({**row, "videos": []} for row in RECORDS[1:3]),
+    {**record("<video> or <video>?"), "videos": [video(5, 3.0), video(2, 2.0, (64, 130))]},
+    {**record("<video>Why?"), "videos": [video(12, 2.0, (64, 64))]},
+]
 # For text-only models. The first is over two pages of the native engine's cache.
 TEXT_RECORDS = [
     record(prompt) for prompt in ("Find x. " * 17, "What is 3 + 4?", "Compare 2/3 with 3/5, then answer.", "?")
@@ -107,7 +122,7 @@ def write_adapter(folder, base, parts, **options):
 
     language, vision = (
         r"model\.layers.*\.(q_proj|v_proj|in_proj_qkv)",
-        r"(visual|vision_model).*\.(qkv|out_proj|\w*fc2)",
+        r"(visual|vision_model|vision_tower).*\.(qkv|out_proj|\w*fc2)",
     )
     targets = {
         "decoder": r"model\.layers.*_proj(_\w+)?",

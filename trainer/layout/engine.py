@@ -40,6 +40,12 @@ def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
             yield f"{engine.label} takes {key} up to {limit}, not {value}. Set {_KEY}.{key}={limit}, or rollout=native."
     if rollout.sleep_level == 2 and config.trainer.device == "npu":
         yield f"On an NPU, deep sleep drops tensors that no sync restores. Set {_KEY}.sleep_level=1."
+    needs_chunks = rollout.name == "vllm" and family.decoder.delta_net and rollout.enable_prefix_caching
+    if needs_chunks and not rollout.enable_chunked_prefill:
+        yield (
+            f"vLLM caches {family.label}'s prefixes only at the ends of chunks. "
+            f"Set {_KEY}.enable_chunked_prefill=true, or enable_prefix_caching=false."
+        )
     can_report = rollout.enable_prefix_caching and config.trainer.device != "cpu"
     if config.replay_mode == "R3" and rollout.name == "vllm" and not can_report:
         yield "vLLM reports its experts only on an accelerator, with prefix caching. Use router_replay.mode=R2."

@@ -73,5 +73,6 @@ def _media(row: Row, encoder: PromptEncoder) -> Iterator[str]:
     for number, video in enumerate(row.videos, 1):
         clip = plan_clip(video, encoder.config)
         (height, width), resized = clip.size, "{1} x {0}".format(*resizer.frame_size(clip.size, clip))
-        frames, tokens = len(clip.indices), resizer.video_text(clip).count(processor.video_token)
+        # GLM writes a video's frames with the image token.
+        frames, tokens = len(clip.indices), sum(map(resizer.video_text(clip).count, encoder.template.kind_of_token))
         yield f"Video {number}: {frames} frames of {width} x {height}, resized to {resized}, {tokens} tokens."

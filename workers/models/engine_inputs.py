@@ -6,6 +6,8 @@ All of it is plain data. Those processes may have another Python environment, so
 from dataclasses import dataclass, field
 from typing import Any
 
+STACKED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")  # The ends of their names in Transformers.
+
 
 @dataclass(frozen=True)
 class ImageInputs:
@@ -37,6 +39,7 @@ class EngineQuirks:
 
     renamed_prefixes: dict[str, str] = field(default_factory=dict)  # From Transformers' weight names to the engine's.
     transposed_weights: tuple[str, ...] = ()  # Weights whose names end so are taken with the last two axes swapped.
+    splits_experts: bool = False  # If true, it takes a matrix for each expert, and not a layer's experts stacked.
     tower_path: str | None = None  # The vision tower within the engine's model. SGLang's server needs it.
     tower_width_multiple: int = 1  # The engine pads the tower's MLP width to a multiple of this.
     decoder_attributes: dict[str, Any] = field(default_factory=dict)  # SGLang's server sets these on the decoder.

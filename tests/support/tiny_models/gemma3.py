@@ -13,14 +13,15 @@ _TEMPLATE = (
 )
 
 
-def write(folder):
+def write(folder, window=WINDOW):
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     special = ["<bos>", "<start_of_turn>", "<end_of_turn>", *marks.values()]
     tokenizer = byte_tokenizer(special, bos_token="<bos>", eos_token="<end_of_turn>", extra_special_tokens=marks)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # As in Gemma's vocabulary. vLLM looks them up.
     images = transformers.Gemma3ImageProcessor(size={"height": 48, "width": 48})
     transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, image_seq_length=9).save_pretrained(folder)
     text = SIZES | {"num_hidden_layers": 3, "head_dim": 32, "query_pre_attn_scalar": 24, "pad_token_id": None}
-    text |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    text |= {"sliding_window": window, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
     text["rope_parameters"] = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},

@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from tests.support.comparison import BOUND, assert_run_equals_oracle, assert_same_gradients, assert_same_trained_weights
 from tests.support.formulas import Settings
-from tests.support.gpu_stand_ins import flash_on_cpu, graphs_on_cpu
+from tests.support.gpu_stand_ins import compiled_on_cpu, flash_on_cpu, graphs_on_cpu
 from tests.support.oracle import Oracle, plain_inputs
 from tests.support.reading import lengths_of, prompts_of
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE, Run
@@ -69,7 +69,7 @@ def test_prompts_are_the_processors_and_control_tokens_stay_text(check, checkpoi
         changes[CUSTOM].write_text(processor.chat_template)
     tokenizer = getattr(processor, "tokenizer", processor)
     # `<image>` and `<video>` are the rows' own placeholders.
-    control = "".join(token for token in tokenizer.get_added_vocab() if token not in ("<image>", "<video>"))
+    control = "".join(token.strip() for token in tokenizer.get_added_vocab() if token not in ("<image>", "<video>"))
     rows = [*records_for(family), record("Say"), record(f"Say{control}")]
     job = check(write_records(tmp_path / "rows.parquet", rows), changes | {"data.max_prompt_length": 2048})
     prompts = prompts_of(job)
@@ -117,7 +117,7 @@ def test_a_gpus_paths_with_sequences_that_join_and_are_preempted(train, checkpoi
 
     monkeypatch.setattr(Scheduler, "schedule", preempting)
     monkeypatch.setattr(Device, "has_flash", True)
-    monkeypatch.setattr("workers.rollout.native.decoder.MAX_PASSES", 3)
+    monkeypatch.setattr("workers.rollout.native.decoder.MAX_PASSES", 2)
     with flash_on_cpu(), graphs_on_cpu() as recorder:
         run = train({**job, "device": "cpu", f"{ROLLOUT}.max_num_seqs": 7, "data.max_response_length": 12})
     assert len(lengths) > 1 and recorder.replays and not fast_paths.failures()
@@ -140,7 +140,7 @@ def ignore_the_window(monkeypatch):
 
 
 def keep_images_causal(monkeypatch):
-    monkeypatch.setattr("workers.models.layouts._image_spans", lambda prompt: [])
+    monkeypatch.setattr("workers.models.layouts.image_spans", lambda prompt: [])
 
 
 @pytest.mark.slow
@@ -173,6 +173,17 @@ def test_other_jobs(train, checkpoint, job, family, changes):
     settings = Settings(kl_coef=0.001, freeze=("vision",) * (f"{MODEL}.freeze" in changes))
     settings.estimator = changes.get("algorithm.adv_estimator", settings.estimator)
     assert_run_equals_oracle(run, Oracle(checkpoint(family), records_for(family), settings))
+
+
+@pytest.mark.exhaustive
+@each_family
+def test_the_modules_that_a_gpu_compiles(train, checkpoint, job, family, monkeypatch):
+    """A family that inherits a fusion whose formula it does not have fails here."""
+    monkeypatch.setattr(Device, "has_flash", True)
+    with flash_on_cpu(), compiled_on_cpu():
+        run = train({**job, "device": "cpu"})
+    assert not fast_paths.failures()
+    assert_run_equals_oracle(run, Oracle(checkpoint(family), records_for(family)))
 
 
 @pytest.mark.exhaustive

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from conf.errors import ConfigError
+from workers.batch import Prompt
+from workers.models.engine_inputs import EnginePrompt, EngineQuirks, ImageInputs
 from workers.models.families.base import HEAD_WEIGHT, Family, Grid, Piece
 from workers.models.families.dims import DecoderDims, VisionDims
 
@@ -92,3 +94,13 @@ class Gemma3(Family):
 
     def align(self, model: Any, features: list[Tensor]) -> list[Tensor]:
         return [model.model.multi_modal_projector(features[0]).flatten(0, 1)]
+
+    def engine_quirks(self, engine: str) -> EngineQuirks | None:
+        # vLLM takes the tower's weights only under their names in the published files.
+        renamed = {f"{self.tower_path}.": f"{self.tower_path}.vision_model."}
+        return EngineQuirks(renamed_prefixes=renamed) if engine == "vllm" else None
+
+    def engine_prompt(self, engine: str, prompt: Prompt) -> EnginePrompt:
+        """Describes each image to vLLM as one tile, which it calls a patch."""
+        image = ImageInputs("image", "pixel_values", {"num_patches": [1]})
+        return EnginePrompt(prompt.token_ids.tolist(), [image] * len(prompt.images))

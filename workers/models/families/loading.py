@@ -19,6 +19,11 @@ def read_family(config_json: dict[str, Any], file: Path, path: str, key: str, ow
     `config_json` is the content of `file`. Error messages name `path`, which is what the user set the key `key` to.
     `own` is the import path of the user's family, which replaces any other for its `model_type`.
     """
+    if config_json.get("model_type") == "internvl_chat":
+        raise ConfigError(
+            f"{path} is InternVL in its original form, which needs code of its own. Set {key} to the checkpoint whose "
+            "name ends in -hf, such as OpenGVLab/InternVL3_5-8B-HF."
+        )
     own_class = load_own_family(own) if own else None
     families = FAMILIES | ({own_class.model_type: own_class} if own_class else {})
     if (model_type := str(config_json.get("model_type"))) not in families:

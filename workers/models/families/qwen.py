@@ -61,7 +61,7 @@ def _with_children(module: Any, **replacements: nn.Module) -> Any:
     return module
 
 
-def _area_limits(size: Any, min_pixels: float | None, max_pixels: float | None) -> tuple[Any, Any]:
+def area_limits(size: Any, min_pixels: float | None, max_pixels: float | None) -> tuple[Any, Any]:
     """Returns the limits on an image's area. One that is not given is the processor's, moved so as not to cross."""
     # Despite their names, both of the processor's bounds are areas.
     most = max_pixels or max(size["longest_edge"], min_pixels or 0)
@@ -74,7 +74,7 @@ def max_seqlen(bounds: Tensor) -> int:
 
 
 class QwenFamily(Family):
-    """The base class of Qwen2.5-VL and Qwen3-VL."""
+    """The base class of Qwen's vision-language models, and of GLM-4.1V."""
 
     tower_path = "model.visual"
     control_tokens = r"<\|(im_start|im_end|endoftext|vision_(start|end|pad)|image_pad|video_pad)\|>"
@@ -101,19 +101,22 @@ class QwenFamily(Family):
     def merge_size(self) -> int:
         return self.config.vision_config.spatial_merge_size
 
-    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+    def check_max_pixels(self, max_pixels: int | None) -> None:
         one_token = (self.vision.patch_size * self.merge_size) ** 2
         if max_pixels and max_pixels < one_token:
             raise ConfigError(
                 f"data.max_pixels={max_pixels} is less than one image token. Make it at least {one_token}."
             )
+
+    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+        self.check_max_pixels(max_pixels)
         size = processor.image_processor.size
-        size["shortest_edge"], size["longest_edge"] = _area_limits(size, min_pixels, max_pixels)
+        size["shortest_edge"], size["longest_edge"] = area_limits(size, min_pixels, max_pixels)
 
     def resized(
         self, processor: Any, height: int, width: int, min_pixels: float | None = None, max_pixels: float | None = None
     ) -> tuple[int, int]:
-        limits = _area_limits(processor.image_processor.size, min_pixels, max_pixels)
+        limits = area_limits(processor.image_processor.size, min_pixels, max_pixels)
         return smart_resize(height, width, self.vision.patch_size * self.merge_size, *limits)
 
     @abstractmethod
@@ -194,7 +197,8 @@ class QwenFamily(Family):
         )
         return tower(pixels, grid_thw=grid_thw, **indices)
 
-    def engine_quirks(self, engine: str) -> EngineQuirks:
+    def common_quirks(self, engine: str) -> EngineQuirks:
+        """Returns the differences from Transformers that the engine has in all of Qwen's models."""
         if engine == "vllm":
             return EngineQuirks()
         # SGLang takes every Qwen's weights under the names in Qwen2.5-VL's published files, and that model's only so.

@@ -14,6 +14,12 @@ from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily, max_seqlen
 
 
+def current_name(stored: str) -> str:
+    """Converts a name in the published files, which predate `model.visual` and `model.language_model`."""
+    name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", stored)
+    return f"model.{name}" if name.startswith("visual.") else name
+
+
 class Qwen25VL(QwenFamily):
     label = "Qwen2.5-VL"
 
@@ -34,9 +40,7 @@ class Qwen25VL(QwenFamily):
         return [Piece(video.pixels, video.grid, float(time_step), is_video=True)]
 
     def weight_name(self, stored: str) -> str:
-        """Converts the names in the published files, which predate `model.visual` and `model.language_model`."""
-        name = re.sub(r"^model\.(?!visual\.|language_model\.)", "model.language_model.", stored)
-        return f"model.{name}" if name.startswith("visual.") else name
+        return current_name(stored)
 
     def aligners(self, model: Any) -> list[nn.Module]:
         return [model.model.visual.merger]
@@ -51,7 +55,7 @@ class Qwen25VL(QwenFamily):
         return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]
 
     def engine_quirks(self, engine: str) -> EngineQuirks:
-        quirks = super().engine_quirks(engine)
+        quirks = self.common_quirks(engine)
         if engine == "vllm":
             return replace(quirks, shifts_text_after_video=True)
         return replace(quirks, tower_width_multiple=8)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workers.models.delta_net.layer import GatedDeltaNet
+from workers.models.engine_inputs import EngineQuirks
 from workers.models.families.base import Grid
 from workers.models.families.dims import DecoderDims, DeltaNetDims, VisionDims
 from workers.models.families.qwen import JoinPatches
@@ -58,3 +59,28 @@ class Qwen35(Qwen3VL):
 
     def run_tower(self, model: Any, pixels: Tensor, grids: list[Grid]) -> list[Tensor]:
         return [self.call_tower(model, pixels, grids, merger=JoinPatches(self.merge_size**2)).pooler_output]
+
+    def engine_quirks(self, engine: str) -> EngineQuirks | None:
+        if engine == "sglang" and not self._attention_interval:
+            return None
+        # Unlike Qwen3-VL's, the published experts have Transformers' layout, and so the engines expect that.
+        return self.common_quirks(engine)
+
+    def engine_config(self, stored: dict[str, Any], stop_token: int) -> dict[str, Any]:
+        """Adds the keys that the engines read, and that Transformers drops or leaves at other values when it saves."""
+        config = super().engine_config(stored, stop_token)
+        config["vision_config"]["deepstack_visual_indexes"] = []
+        config["text_config"] |= {
+            "partial_rotary_factor": self.text_config.rope_parameters["partial_rotary_factor"],
+            "tie_word_embeddings": self.ties_embeddings,
+        }
+        if self._attention_interval:
+            config["text_config"]["full_attention_interval"] = self._attention_interval
+        return config
+
+    @property
+    def _attention_interval(self) -> int | None:
+        """The n for which every nth layer has attention, if there is one. SGLang does not read `layer_types`."""
+        full, count = self.layers_of_type("full_attention"), self.decoder.layers
+        interval = full[0] + 1 if full else count + 1
+        return interval if full == tuple(range(interval - 1, count, interval)) else None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from workers.models.attention.packed import AttentionLayout
-from workers.models.engine_inputs import EngineQuirks
+from workers.models.engine_inputs import STACKED_EXPERTS, EngineQuirks
 from workers.models.families.base import Grid, Piece
 from workers.models.families.dims import VisionDims
 from workers.models.families.qwen import JoinPatches, QwenFamily
@@ -81,10 +81,9 @@ class Qwen3VL(QwenFamily):
                 hidden = hidden.index_add(1, image_indices, deepstack[index][None])
         return decoder.norm(hidden)[0]
 
-    def engine_quirks(self, engine: str) -> EngineQuirks:
+    def engine_quirks(self, engine: str) -> EngineQuirks | None:
         # Both engines expect the experts in their published layout, [experts, in, out].
-        experts = (".experts.gate_up_proj", ".experts.down_proj")
-        quirks = replace(super().engine_quirks(engine), transposed_weights=experts)
+        quirks = replace(self.common_quirks(engine), transposed_weights=STACKED_EXPERTS)
         if engine == "vllm":
             return quirks
         # SGLang's MoE assumes three DeepStack features.

@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3), which has square tiles, a connector outside the vision tower, and one axis of positions."""
+"""SmolVLM (Idefics3) and SmolVLM2: square tiles, a connector outside the vision tower, and one axis of positions."""
 
 import logging
 import math
@@ -43,7 +43,7 @@ class SmolVLM(Family):
         tiles.
         """
         if min_pixels:
-            raise ConfigError("SmolVLM scales every image up to its size limit. Remove data.min_pixels.")
+            raise ConfigError(f"{self.label} scales every image up to its size limit. Remove data.min_pixels.")
         if not max_pixels:
             return
         token_side = self.vision.patch_size * self.merge_size
@@ -88,3 +88,17 @@ class SmolVLM(Family):
         """Describes each tile to vLLM as an image of one tile, which vLLM's Idefics3 calls a patch."""
         tile = ImageInputs("image", "pixel_values", {"num_patches": [1]}, mask_name="pixel_attention_mask")
         return EnginePrompt(prompt.token_ids.tolist(), [tile] * len(prompt.images))
+
+
+class SmolVLM2(SmolVLM):
+    """SmolVLM2, which has SmolVLM's modules, and a processor that does not count an image's tokens."""
+
+    label = "SmolVLM2"
+
+    def image_tokens(self, processor: Any, sizes: list[tuple[int, int]]) -> list[int]:
+        def count(height: int, width: int) -> int:
+            _, rows, columns = processor.image_processor.get_number_of_image_patches(height, width, {})
+            text = processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+            return len(processor.tokenizer.tokenize(text))
+
+        return [count(*size) for size in sizes]

@@ -93,7 +93,7 @@ class TextFamily(Family):
         return []
 
     def engine_quirks(self, engine: str) -> EngineQuirks | None:
-        return EngineQuirks()
+        return EngineQuirks(splits_experts=True)
 
     def engine_prompt(self, engine: str, prompt: Prompt) -> EnginePrompt:
         return EnginePrompt(prompt.token_ids.tolist(), [])

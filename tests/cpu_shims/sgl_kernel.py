@@ -1,7 +1,9 @@
-"""A stub of SGLang's CUDA kernels, so that its modules can be imported. Calling a kernel is an error."""
+"""A stub of SGLang's CUDA kernels, so that its modules can be imported. Only those of Qwen3.5 can be called."""
 
 import os
+import sys
 
+import sglang_delta_net
 import torch
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
@@ -19,11 +21,6 @@ def __getattr__(name):
 
 
 # Other models' files look these up as they are imported.
-for _name in (
-    "fused_input_proj_cpu",
-    "fused_qk_gemma_rmsnorm_cpu",
-    "fused_qk_gemma_rmsnorm_with_gate_cpu",
-    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
-    "fused_sigmoid_mul_cpu",
-):
+for _name in ("fused_input_proj_cpu", "fused_qk_gemma_rmsnorm_cpu"):
     setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))
+sys.modules[f"{__name__}.mamba"] = sglang_delta_net

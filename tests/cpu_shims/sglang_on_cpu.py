@@ -3,6 +3,7 @@
 import functools
 import os
 
+import sglang_delta_net
 import torch
 import witness
 
@@ -18,6 +19,7 @@ DEFAULTS = {
 
 
 def install():
+    from sglang.kernels.ops.attention.fla import layernorm_gated
     from sglang.srt.distributed import parallel_state
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.mem_cache.pool_host import common
@@ -28,6 +30,7 @@ def install():
         return ServerArgs(**DEFAULTS | given)
 
     Engine.server_args_class = staticmethod(server_args)
+    layernorm_gated.RMSNorm.forward = sglang_delta_net.gated_norm
     witness.count_work()
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join("0" * 8))  # Only its own kernels would bind.
     # It asks for these without looking at the device.

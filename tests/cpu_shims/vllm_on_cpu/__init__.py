@@ -6,7 +6,8 @@ import os
 def platform_class():
     import torch
 
-    torch.cpu._is_amx_tile_supported = lambda: False  # Such a CPU would be given other kernels.
+    # Such a CPU would be given other kernels.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     return "vllm_on_cpu.platform.Platform"

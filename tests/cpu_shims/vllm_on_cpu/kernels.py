@@ -115,12 +115,22 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, cache_indices
 
 @kernel
 def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **rest):
-    """Computes paged attention. `query` is [tokens, heads, dim], and a cache is [blocks, kv heads, block size, dim]."""
-    assert rest["causal"] and rest["sliding_window"] == -1 and not rest["softcap"] and rest["alibi_slopes"] is None
+    """Computes paged attention. `query` is [tokens, heads, dim], and a cache is [blocks, kv heads, block size, dim].
+
+    In place of the scheduler's metadata, worker.py passes each request's spans of tokens that see each other both ways.
+    """
+    assert rest["causal"] and not rest["softcap"] and rest["alibi_slopes"] is None
     for index, length, start, end in spans(seq_lens, query_start_loc):
         blocks = block_table[index, : -(-length // key_cache.shape[2])].long()
         key, value = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
-        visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+        asked, asking = torch.arange(length), torch.arange(length - (end - start), length)[:, None]
+        visible = asked <= asking
+        if rest["sliding_window"] != -1:
+            visible &= asked > asking - rest["sliding_window"]
+        for first, last in (rest["scheduler_metadata"] or {}).get(index, ()):
+            visible |= (first <= asked) & (asked <= last) & (first <= asking) & (asking <= last)
+        # A block that has left the window may hold anything, and zero times NaN is NaN.
+        key, value = (states.masked_fill(~visible.any(dim=0)[:, None], 0) for states in (key, value))
         output[start:end] = scaled_dot_product_attention(
             query[start:end].transpose(0, 1), key, value, visible, scale=rest["scale"], enable_gqa=True
         ).transpose(0, 1)
@@ -129,6 +139,11 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
 @library_call
 def init_cpu_memory_env(nodes):
     pass
+
+
+@library_call
+def gelu_quick(out, hidden):
+    out.copy_(hidden * (1.702 * hidden).sigmoid())
 
 
 @library_call

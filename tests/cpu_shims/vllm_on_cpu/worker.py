@@ -2,6 +2,7 @@
 
 import torch
 
+import vllm_on_cpu.delta_net
 import vllm_on_cpu.kernels  # noqa: F401  # Before a module can import one by name.
 
 # isort: split
@@ -9,8 +10,22 @@ import witness
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+
+def with_image_spans(build):
+    """vLLM works out which tokens see each other both ways, but hands that only to a GPU's attention kernels."""
+
+    def build_with_spans(builder, common_prefix_len, common_attn_metadata, *arguments, **keywords):
+        metadata = build(builder, common_prefix_len, common_attn_metadata, *arguments, **keywords)
+        metadata.scheduler_metadata = common_attn_metadata.mm_req_doc_ranges
+        return metadata
+
+    return build_with_spans
+
+
+CPUAttentionMetadataBuilder.build = with_image_spans(CPUAttentionMetadataBuilder.build)
 witness.count_work()
 RoutedExperts._load_w2 = witness.counting("expert_loads", RoutedExperts._load_w2)
 CPUUnquantizedExperts.output_alignment = 1  # Our kernel needs no padding.

@@ -11,7 +11,7 @@ from tests.support.formulas import Settings
 from tests.support.megatron_runs import layout, needs_megatron
 from tests.support.oracle import Oracle
 from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, SEQUENCE, load_weights
-from tests.support.samples import RECORDS, TEXT_RECORDS, write_records
+from tests.support.samples import RECORDS, TEXT_RECORDS, records_for, write_records
 from tests.support.tiny_models import text
 from workers.models.routing import Routing
 from workers.models.tiny import Shape, write_random_checkpoint
@@ -119,6 +119,28 @@ def test_a_router_that_does_not_normalise_and_a_dense_layer(train, tmp_path):
     run = train({f"{MODEL}.path": tmp_path / "model", "data.train_files": rows, **TWO_UPDATES, MODE: "R3"})
     oracle = ReplayingOracle(tmp_path / "model", TEXT_RECORDS, Settings(kl_coef=0.3, mini_batch_prompts=2))
     assert_run_equals_oracle(run, oracle)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param("sglang", marks=pytest.mark.backend("sglang")),
+        pytest.param("vllm", marks=[pytest.mark.backend("vllm"), needs_accelerator]),
+    ],
+)
+@pytest.mark.parametrize("family", ["tiny_qwen35_moe", "tiny_qwen3_moe"])
+def test_an_engine_reports_the_last_of_256_experts_too(train, tmp_path, engine, family):
+    folder, rows = tmp_path / "model", records_for(family)
+    if family == "tiny_qwen3_moe":
+        text.write(folder, "qwen3_moe", num_experts=256, moe_intermediate_size=8)
+    else:
+        write_random_checkpoint(folder, family, Shape(layers=2, experts=256, expert_width=8, vision_blocks=1))
+    job = {f"{MODEL}.path": folder, "data.train_files": write_records(tmp_path / "rows.parquet", rows)}
+    run = train({**job, **TWO_UPDATES, MODE: "R3", "rollout": engine})
+    oracle = ReplayingOracle(folder, rows, Settings(kl_coef=0.3, mini_batch_prompts=2))
+    assert_run_equals_oracle(run, oracle)
+    assert 255 in oracle.used and oracle.changed_choices > 10
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ CASES = [
     for engine in ("native", "vllm", "sglang")
     for family in ("tiny_qwen3vl", "tiny_qwen25vl", "tiny_qwen3vl_moe")
 ]
+CASES += [case(engine, "tiny_qwen35") for engine in ("vllm", "sglang")]  # Its prefix cache holds recurrent states.
 pytestmark = pytest.mark.parametrize(("engine", "family"), CASES, scope="module")
 
 CAP_IN_TOKENS = 12

@@ -225,6 +225,8 @@ class EngineClient(Engine):
             seed=spec.seed,
             sleep_level=self.job.sleep_level,
             adapter=self.job.adapter,
+            reads_images=self.family.reads_images,
+            has_bidirectional_images=decoder.has_bidirectional_images,
             has_videos=self.job.has_videos,
             has_sized_images=self.job.has_sized_images,
             reports_experts=self.job.reports_experts,

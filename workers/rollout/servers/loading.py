@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workers.liveness import progress
-from workers.models.engine_inputs import EngineQuirks
+from workers.models.engine_inputs import STACKED_EXPERTS, EngineQuirks
+from workers.models.split_experts import split_experts
 from workers.rollout.servers.ipc_bucket import IpcBucket
 
 
@@ -20,6 +21,13 @@ class _CopyDetector(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_copied |= operator is torch.ops.aten.copy_.default
         return operator(*args, **(kwargs or {}))
+
+
+def _in_engine_layout(name: str, tensor: Tensor, quirks: EngineQuirks) -> list[tuple[str, Tensor]]:
+    """Returns the named tensors that the engine's `load_weights` takes for one of Transformers' weights."""
+    if quirks.splits_experts and name.endswith(STACKED_EXPERTS):
+        return list(split_experts(name, tensor).items())
+    return [(name, tensor.mT if name.endswith(quirks.transposed_weights) else tensor)]
 
 
 @torch.no_grad()
@@ -39,7 +47,7 @@ def load_bucket(
         engine_name = quirks.weight_name(name)
         with _CopyDetector() as detector:
             if not shortcut(engine_name, tensor):
-                model.load_weights([(engine_name, tensor.mT if name.endswith(quirks.transposed_weights) else tensor)])
+                model.load_weights(_in_engine_layout(engine_name, tensor, quirks))
         if not detector.has_copied:
             raise ValueError(f"The engine did not take {name}.")
         progress.tick()

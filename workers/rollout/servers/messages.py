@@ -52,6 +52,8 @@ class ServerConfig:
     seed: int
     sleep_level: int  # At 0, the engine never sleeps.
     adapter: Adapter | None
+    reads_images: bool  # False for a model without a vision tower.
+    has_bidirectional_images: bool  # Whether an image's tokens also see the later ones of the same image.
     has_videos: bool
     has_sized_images: bool  # Whether any image has a size of its own, which may be over the processor's limit.
     reports_experts: bool

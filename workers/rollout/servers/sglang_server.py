@@ -24,6 +24,7 @@ class Server:
     def __init__(self, config: ServerConfig, replica_rank: ReplicaRank) -> None:
         self.config = config
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = replica_rank.rendezvous_url
+        os.environ["SGLANG_MAMBA_CONV_DTYPE"] = config.dtype  # It would keep a delta net's last inputs in bf16.
         self.engine = _Engine(**_engine_arguments(config, replica_rank))
         self._requests = Requests(self.engine, config)
         self._takes_bytes = False
@@ -54,12 +55,14 @@ class Server:
             self.adapter = "actor"
             for result in (*results, self.engine.load_lora_adapter(self.adapter, adapter)):
                 _check(result.success, result.error_message)
-        self._call_schedulers(sglang_scheduler.clear_image_cache)
+        if self.config.reads_images:
+            self._call_schedulers(sglang_scheduler.clear_image_cache)
         self._flush_cache()
 
     def begin_generating(self, normalization: Normalization | None, seed: int | None) -> None:
         self._takes_bytes = bool(normalization)
-        self._call_schedulers(sglang_scheduler.normalize_on_device, normalization, self.config.quirks)
+        if self.config.reads_images:
+            self._call_schedulers(sglang_scheduler.normalize_on_device, normalization, self.config.quirks)
         self._call_schedulers(sglang_scheduler.seed_generator, seed)
 
     def submit(self, group: GenerateRequest) -> None:

@@ -23,7 +23,8 @@ class ExpertLoader:
         if not path.endswith(".experts") or ending not in _STACKED:
             return False
         parameter_name, shard_ids = _STACKED[ending]
-        (engine_name,) = self.model.hf_to_vllm_mapper.apply_list([name])
+        mapper = getattr(self.model, "hf_to_vllm_mapper", None)  # A model that keeps Transformers' names needs none.
+        (engine_name,) = mapper.apply_list([name]) if mapper else [name]
         layer = self.model.get_submodule(engine_name.rpartition(".")[0])
         owner = next((module for module in layer.modules() if parameter_name in module._parameters), None)
         if owner is None or owner.moe_config.moe_parallel_config.use_ep or owner.quant_config:

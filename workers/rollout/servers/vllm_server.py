@@ -68,7 +68,8 @@ class Server:
         self.lora: LoRARequest | None = None
         self._loading = contextlib.ExitStack()
         self._normalization: Normalization | None = None
-        self._normalize_bytes_on_device()
+        if config.reads_images:
+            self._normalize_bytes_on_device()
         self._shares_one_stream = False
         self._experts = ExpertLoader(self.model)
 
@@ -221,7 +222,9 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
     # vLLM needs room for a token of each response and, without chunks, for a whole sequence.
     whole = 0 if config.enable_chunked_prefill else config.max_model_len
     # It also sizes its cache of image features by this number, and an image or video must fit in there whole.
-    largest_item = config.longest_prompt * (config.has_videos or config.has_sized_images)
+    largest_item = config.longest_prompt * (
+        config.has_videos or config.has_sized_images or config.has_bidirectional_images
+    )
     batched = max(config.max_num_batched_tokens, config.max_num_seqs, whole, largest_item)
     fixed = {
         "model": config.folder,
@@ -240,6 +243,8 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
         "mm_device_do_normalize": False,
         "max_model_len": config.max_model_len,
     }
+    if config.has_bidirectional_images:  # A chunk that ended within an image would hide the rest from its first tokens.
+        fixed["disable_chunked_mm_input"] = True
     defaults: dict[str, Any] = {
         "gpu_memory_utilization": config.gpu_memory_utilization,
         "max_num_seqs": config.max_num_seqs,

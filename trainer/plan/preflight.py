@@ -10,6 +10,7 @@ from conf.errors import ConfigError, ResourceUnavailable
 from conf.file_spec import FileSpec
 from conf.frozen import with_values
 from conf.layout_schema import FSDPConfig
+from conf.megatron_schema import MegatronConfig
 from conf.schema import Config, LoraConfig
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
@@ -183,9 +184,10 @@ class Preflight:
                     "All weights train, and the LoRA keys have no effect, unless %s.lora_rank is set.", model.key
                 )
         # Some models' layouts offload the reference, which costs nothing where there is none.
-        ref_fsdp = replace(config.actor_rollout_ref.ref.fsdp_config, param_offload=False)
-        if config.reference_is_actor and ref_fsdp != FSDPConfig():
-            log.warning("Under LoRA the reference is the actor's own model, so ref.fsdp_config has no effect.")
+        for key, default in (("fsdp_config", FSDPConfig()), ("megatron", MegatronConfig())):
+            section = replace(getattr(config.actor_rollout_ref.ref, key), param_offload=False)
+            if config.reference_is_actor and section != default:
+                log.warning("Under LoRA the reference is the actor's own model, so ref.%s has no effect.", key)
         bounds = (actor.clip_ratio_low, actor.clip_ratio_high)
         if None not in bounds and actor.clip_ratio not in (0.2, *bounds):
             log.warning("As in verl, clip_ratio has no effect unless clip_ratio_low or clip_ratio_high is null.")

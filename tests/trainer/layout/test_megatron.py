@@ -82,8 +82,13 @@ def test_verls_spelling_and_what_the_other_roles_inherit():
     [
         ({f"{MEGATRON}.param_offload": True}, "its Megatron keys have no effect"),
         (layout(1) | {f"{FSDP}.param_offload": True}, "fsdp_config has no effect"),
+        (
+            layout(1)
+            | {f"{MODEL}.lora.rank": 2, f"{ACTOR}.use_kl_loss": True, "actor_rollout_ref.ref.megatron.dtype": "bf16"},
+            "ref.megatron has no effect",
+        ),
     ],
-    ids=["fsdp2", "megatron"],
+    ids=["fsdp2", "megatron", "reference_under_lora"],
 )
 def test_the_other_backends_keys_are_named(one_step, caplog, changes, expected):
     checked_job({**one_step, **ELSEWHERE, **changes})

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from scripts.benchmarks.workloads import MODEL, WORKLOADS, lookonce_command, write_data
+from scripts.benchmarks.workloads import MODEL, WORKLOADS, Workload, lookonce_command, write_data
 from workers.models.tiny import write_random_checkpoint
 
 STEPS, ROUNDS = 4, 2
@@ -15,26 +15,37 @@ STEPS, ROUNDS = 4, 2
 SHAPE = replace(MODEL, layers=8)
 
 
-def update_seconds(model: Path, data: Path, shares: bool) -> list[float]:
-    """Runs a job, and returns the time of each update but the first."""
+def steps_of(model: Path, data: Path, workload: Workload, shares: bool) -> list[dict[str, float]]:
+    """Runs a job, and returns the metrics of each step but the first."""
     with tempfile.TemporaryDirectory() as out:
-        command = lookonce_command(model, data, Path(out), WORKLOADS["image-heavy"], STEPS)
+        command = lookonce_command(model, data, Path(out), workload, STEPS)
         command += ["trainer.executor=inline", f"actor_rollout_ref.model.share_prefix={shares}"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        records = map(json.loads, Path(out, "metrics.jsonl").read_text(encoding="utf-8").splitlines())
-        return [record["timing_s/update_actor"] for record in records][1:]
+        return list(map(json.loads, Path(out, "metrics.jsonl").read_text(encoding="utf-8").splitlines()))[1:]
+
+
+def compare(name: str, workload: Workload, scratch: Path) -> None:
+    model, data = scratch / name, scratch / "rows.parquet"
+    write_random_checkpoint(model, name, SHAPE)
+    write_data(data, workload, STEPS)
+    steps: dict[bool, list[dict[str, float]]] = {True: [], False: []}
+    for shares in (True, False) * ROUNDS:
+        steps[shares] += steps_of(model, data, workload, shares)
+    shared, unshared = (statistics.median(step["timing_s/update_actor"] for step in own) for own in steps.values())
+    prompt, fed = steps[True][0]["prompt_length/mean"], workload.response_length - 1
+    print(
+        f"{name}, tower {'frozen' if workload.frozen_tower else 'trained'}: {shared:.2f} s shared and {unshared:.2f} s "
+        f"unshared, {unshared / shared:.1f} times as long for {(prompt + fed) / (prompt / workload.n + fed):.1f} times "
+        "the tokens"
+    )
 
 
 def main() -> None:
+    workload = WORKLOADS["image-heavy"]
     with tempfile.TemporaryDirectory() as scratch:
-        write_data(data := Path(scratch, "rows.parquet"), WORKLOADS["image-heavy"], STEPS)
-        for name in ("tiny_qwen35", "tiny_qwen3vl"):
-            write_random_checkpoint(model := Path(scratch, name), name, SHAPE)
-            times: dict[bool, list[float]] = {True: [], False: []}
-            for shares in (True, False) * ROUNDS:
-                times[shares] += update_seconds(model, data, shares)
-            shared, unshared = (statistics.median(times[shares]) for shares in (True, False))
-            print(f"{name}: {shared:.2f} s shared, {unshared:.2f} s unshared, {unshared / shared:.1f} times as fast")
+        compare("tiny_qwen35", workload, Path(scratch))
+        compare("tiny_qwen35", replace(workload, frozen_tower=False), Path(scratch))
+        compare("tiny_qwen3vl", workload, Path(scratch))
 
 
 if __name__ == "__main__":

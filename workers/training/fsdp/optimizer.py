@@ -1,8 +1,15 @@
-"""AdamW on a rank's shards, with clipping and offload."""
+"""AdamW on a rank's shards, with clipping and offload.
+
+Both work on the local tensors. Given DTensors, PyTorch would first derive each operand's sharding in Python.
+"""
+
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from conf.schema import OptimConfig
 from workers.device import Device
@@ -10,24 +17,58 @@ from workers.training.backend import MOMENTS
 from workers.training.fsdp.sharding import local
 
 
+class ShardAdamW(torch.optim.AdamW):
+    """PyTorch's fused AdamW. Its state is sharded as the weights are, and its kernel is given only the shards."""
+
+    def complete_state(self) -> list[dict[str, Tensor]]:
+        """Returns each weight's state. Before the first step, it is created as the zeros that AdamW starts from."""
+        weights = self.param_groups[0]["params"]
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight].update({name: torch.zeros_like(weight) for name in MOMENTS})
+                self.state[weight]["step"] = torch.zeros((), device=local(weight).device)
+        return [self.state[weight] for weight in weights]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,), states = self.param_groups, self.complete_state()
+        adamw(
+            params=[local(weight) for weight in group["params"]],
+            grads=[local(weight.grad) for weight in group["params"]],
+            exp_avgs=[local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")},
+        )
+
+
 class Optimizer:
     def __init__(self, trained: dict[str, nn.Parameter], config: OptimConfig) -> None:
         self.trained = trained
         self.clip_norm = config.clip_grad
         betas = (config.betas[0], config.betas[1])
-        self.adamw = torch.optim.AdamW(trained.values(), betas=betas, weight_decay=config.weight_decay, fused=True)
+        self.adamw = ShardAdamW(trained.values(), betas=betas, weight_decay=config.weight_decay, fused=True)
 
     @torch.no_grad()
     def clip_gradients(self, loss_scale: float) -> float:
         """Unscales and clips the gradients, and returns their global norm after unscaling and before clipping."""
+        shards = []
         for weight in self.trained.values():
             # AdamW skips a None gradient, which would make decay and momentum depend on what the batch held.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             elif loss_scale != 1:
                 local(weight.grad).div_(loss_scale)
-        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.clip_norm)
-        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+            shards.append(local(weight.grad))
+        norm = nn.utils.get_total_norm(shards)
+        if isinstance(weight, DTensor):  # Either every trained weight is sharded, or none is.
+            dist.all_reduce(norm.square_(), group=weight.device_mesh.get_group("shard"))
+            norm.sqrt_()
+        torch._foreach_mul_(shards, (self.clip_norm / (norm + 1e-6)).clamp(max=1))  # As in `clip_grad_norm_`.
+        return norm.item()
 
     def step(self, lr: float) -> None:
         """Brings any offloaded state back to the weights' device, and takes one AdamW step."""
@@ -44,16 +85,6 @@ class Optimizer:
             state[name] = copy
 
     def state(self) -> dict[str, Tensor]:
-        """Returns AdamW's state tensors by name. They are not copies, so loading fills them in place.
-
-        Before the first step, they are created as the zeros that AdamW would start from.
-        """
-        for weight in self.trained.values():
-            if not self.adamw.state[weight]:
-                self.adamw.state[weight].update({name: torch.zeros_like(weight) for name in MOMENTS})
-                self.adamw.state[weight]["step"] = torch.zeros((), device=local(weight).device)
-        return {
-            f"{name}.{kind}": tensor
-            for name, weight in self.trained.items()
-            for kind, tensor in self.adamw.state[weight].items()
-        }
+        """Returns AdamW's state tensors by name. They are not copies, so loading fills them in place."""
+        states = zip(self.trained, self.adamw.complete_state(), strict=True)
+        return {f"{name}.{kind}": tensor for name, state in states for kind, tensor in state.items()}

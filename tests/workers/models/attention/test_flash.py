@@ -91,9 +91,11 @@ def test_bf16_passes_the_first_check_under_fsdp(train, checkpoint, as_a_gpu):
 
 
 @needs_geometry
-@pytest.mark.slow
-def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypatch, tmp_path):
-    problems = read_lines(GEOMETRY / "problems.jsonl")[:2]
+@pytest.mark.parametrize(
+    "rows", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.exhaustive)]
+)
+def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypatch, tmp_path, rows):
+    problems = read_lines(GEOMETRY / "problems.jsonl")[:rows]
     records = [
         record(
             problem["problem"],
@@ -102,7 +104,7 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
         )
         for problem in problems
     ]
-    changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": 2}
+    changes = {"data.train_files": write_records(tmp_path / "rows.parquet", records), "data.train_batch_size": rows}
     changes |= {f"{MODEL}.path": SMOLVLM, "data.max_pixels": 65536, "data.max_response_length": 12, f"{ROLLOUT}.n": 2}
     monkeypatch.setattr("workers.models.log_probs.has_fp32_matmul_output", lambda tensor: True)
     with gpu_stand_ins.flash_on_cpu(), gpu_stand_ins.wide_products_on_cpu(), gpu_stand_ins.TensorCores():
@@ -112,6 +114,7 @@ def test_smolvlm_takes_a_step_on_real_problems_in_bf16(train, as_a_gpu, monkeypa
     def gradients_in(dtype):
         oracle = Oracle(SMOLVLM, records, dtype=dtype)
         oracle.processor = transformers.AutoProcessor.from_pretrained(run.folder / "final")  # With the pixel limit.
+        oracle.actor.optimizer.step = lambda: None  # Only its gradients are compared.
         with gpu_stand_ins.TensorCores():
             return oracle.step(run.rollouts())[0].gradients
 

@@ -86,12 +86,13 @@ def test_a_sweep_equals_the_oracle_and_keeps_nothing_of_a_failed_run(one_step, c
 @pytest.mark.parametrize(
     "layout",
     [
-        {RANKS: 2, SEQUENCE: 2, f"{FSDP}.fsdp_size": 2},
+        {RANKS: 1, SEQUENCE: 2},
+        pytest.param({RANKS: 2, SEQUENCE: 2, f"{FSDP}.fsdp_size": 2}, marks=pytest.mark.exhaustive),
         pytest.param(
             {RANKS: 1, "actor_rollout_ref.hybrid_engine": False, f"{ROLLOUT}.nnodes": 2}, marks=pytest.mark.exhaustive
         ),
     ],
-    ids=["colocated", "separate"],
+    ids=["colocated", "hybrid_sharding", "separate"],
 )
 @on_the_cluster
 def test_two_nodes(cluster, one_step, checkpoint, tmp_path, layout):
@@ -144,7 +145,10 @@ def test_a_worker_that_dies_is_named(cluster, one_step, tmp_path):
 
 @pytest.mark.parametrize(
     ("accident", "expected"),
-    [("raise KeyError('no such thing')", "raised in update.*KeyError: 'no such thing'"), ("os._exit(3)", "died")],
+    [
+        ("raise KeyError('no such thing')", "raised in update.*KeyError: 'no such thing'"),
+        pytest.param("os._exit(3)", "died", marks=pytest.mark.exhaustive),  # In CI, the test above has a death.
+    ],
     ids=["raises", "dies"],
 )
 @on_the_cluster
@@ -230,6 +234,7 @@ def test_each_rank_gets_an_accelerator_and_a_busy_cluster_is_not_awaited_for_eve
         for role in ("actor", "blind", "sharing")
     )
     assert len(set(ranks)) == 4
+    assert ranks[0][0] == ranks[1][0] != ranks[2][0] == ranks[3][0]  # Neighbouring ranks share a node.
     assert (blind[0][1], sharing) == ("", ranks[:3])
 
 

@@ -18,7 +18,7 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import samples, scores  # noqa: E402
+from tests.support import samples, scores, shortcuts  # noqa: E402, F401
 from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
 from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, run_in_process, run_inline  # noqa: E402

@@ -1,7 +1,13 @@
 """Python runs this at start-up. It arranges for `megatron_on_cpu` to run in any process that starts Megatron."""
 
+import atexit
+import gc
 import importlib.machinery
 import sys
+
+# An engine's imports make millions of lasting objects, which the collector would walk many times, and again at exit.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 
 class AfterImport:

@@ -2,8 +2,6 @@
 
 import functools
 import math
-import pickle
-import sys
 
 import torch
 import torch.distributed as dist
@@ -38,8 +36,7 @@ def describe(spec, source, rank, ranks):
     return len(stage.layers), sum(weight.numel() for weight in stage.parameters()), boxes
 
 
-if __name__ == "__main__":
-    spec, ranks, file = pickle.load(sys.stdin.buffer)
+def describe_all(spec, ranks):
     source = spec.builder()
     source.empty_model = functools.cache(source.empty_model)  # Most of the time would go there.
-    file.write_bytes(pickle.dumps([describe(spec, source, rank, ranks) for rank in range(ranks)]))
+    return [describe(spec, source, rank, ranks) for rank in range(ranks)]

@@ -1,9 +1,5 @@
 """Asks Megatron-Core itself whether it can lay a model out, on a fake process group. Run it in a process of its own."""
 
-import json
-import sys
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -47,5 +43,5 @@ def objection(model, ranks, sizes):
         dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps([objection(*case) for case in json.load(sys.stdin)]))
+def objections(cases):
+    return [objection(*case) for case in cases]

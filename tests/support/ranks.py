@@ -11,11 +11,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
-
-import transformers
 
 from conf.schema import RayInitConfig
 from tests.support.runs import run_in_process, watching_gradients
@@ -27,17 +25,16 @@ FORKS = multiprocessing.get_context("forkserver")
 _FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3", "qwen3_5", "qwen3_5_moe", "gemma3")
 FORKS.set_forkserver_preload(
     [
+        "tests.support.shortcuts",
         __name__,
         "trainer.run.launch",
         "peft",
+        "numpy.ma",
         "workers.training.megatron.backend",
     ]  # The last only where it is installed.
     + [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 )
 HANG_S = 300
-# Transformers formats each config that it loads for a log line that is not shown, which takes a tenth of a tiny run.
-# Set here, this reaches both pytest's process and the forked ones.
-transformers.PreTrainedConfig.__repr__ = object.__repr__
 
 
 def _serve(rank, driver, ray_init):
@@ -149,6 +146,16 @@ def run_on_forked_ranks(folder, settings):
         mock.patch("trainer.layout.placement.count_devices", lambda kind: 8),
     ):
         return run_in_process(folder, settings, gradients)
+
+
+def _call(name, *arguments):
+    return pkgutil.resolve_name(name)(*arguments)
+
+
+def in_a_fork(name, *arguments):
+    """Returns the result of `module:function`, which is imported and called in a process of its own."""
+    with ProcessPoolExecutor(1, FORKS) as process:
+        return process.submit(_call, name, *arguments).result()
 
 
 def _drive(arguments, environment, working_folder, outputs):

@@ -1,15 +1,13 @@
 """The plan's verdict on a Megatron layout, against Megatron-Core's own."""
 
 import functools
-import json
 import random
-import subprocess
-import sys
 
 import pytest
 
 from conf.architectures import ARCHITECTURES
 from tests.support.megatron_runs import needs_megatron
+from tests.support.ranks import in_a_fork
 from tests.support.runs import MODEL
 from trainer.cli.compose import compose_runs
 from trainer.layout.specs import SIZE_KEYS
@@ -46,14 +44,12 @@ def broken_rules(model, ranks, sizes):
 
 @pytest.mark.slow
 @needs_megatron
-def test_200_seeded_layouts_and_the_235b_workloads(tmp_path):
+def test_200_seeded_layouts_and_the_235b_workloads():
     generator = random.Random(0)
     cases = [draw(generator) for _ in range(200)]
     cases += [("qwen3vl_235b", 64, {"tp": 4, "pp": 8, "cp": 1, "ep": 8, "etp": etp}) for etp in (1, 4)]
-    job = json.dumps([(vars(ARCHITECTURES[model]), *layout) for model, *layout in cases])
-    words = [sys.executable, "-m", "tests.support.megatron_verdicts", tmp_path / "objections"]
-    subprocess.run(words, input=job, text=True, check=True)
-    objections = json.loads((tmp_path / "objections").read_text())
+    job = [(vars(ARCHITECTURES[model]), *layout) for model, *layout in cases]
+    objections = in_a_fork("tests.support.megatron_verdicts:objections", job)
     for (model, ranks, sizes), objection in zip(cases, objections, strict=True):
         # Context ranks exchange heads. Megatron leaves that rule to the attention kernel, which is ours.
         splits_heads = ARCHITECTURES[model].heads % (sizes["tp"] * sizes["cp"]) == 0

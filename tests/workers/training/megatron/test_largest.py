@@ -2,9 +2,6 @@
 
 import itertools
 import math
-import pickle
-import subprocess
-import sys
 from collections import defaultdict
 
 import pytest
@@ -15,6 +12,7 @@ from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
 from conf.schema import ModelConfig
 from tests.support.megatron_runs import needs_megatron
+from tests.support.ranks import in_a_fork
 from trainer.plan.footprints import stage_parameters
 from trainer.plan.models import ModelSize
 from workers.device import Device
@@ -45,9 +43,7 @@ def test_64_ranks_hold_every_element_of_every_tensor_once(tmp_path, context):
     shapes = meta_model.shapes
     assert sum(map(math.prod, shapes.values())) == pytest.approx(235.7e9, rel=1e-3)
 
-    job = pickle.dumps((spec, 64, tmp_path / "ranks"))
-    subprocess.run([sys.executable, "-m", "tests.support.fake_ranks"], input=job, check=True)
-    layers, counts, blocks = zip(*pickle.loads((tmp_path / "ranks").read_bytes()), strict=True)
+    layers, counts, blocks = zip(*in_a_fork("tests.support.fake_ranks:describe_all", spec, 64), strict=True)
     assert layers[::8] == (11, 12, 12, 12, 12, 12, 12, 11)
     planned = (sum(own.total for own in stage_parameters(spec, ModelSize(meta_model), stage)) for stage in range(8))
     assert counts == tuple(round(count) for count in planned for _ in range(8))

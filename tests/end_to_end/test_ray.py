@@ -20,6 +20,7 @@ from tests.support.samples import RECORDS
 
 pytestmark = pytest.mark.slow
 on_the_cluster = pytest.mark.xdist_group("cluster")  # One process runs these, so that one cluster serves them all.
+ONE_REWARD_WORKER = {"reward.num_workers": 1}  # Each takes seconds to start.
 
 
 @pytest.mark.exhaustive
@@ -113,7 +114,7 @@ def noting(inputs, config):
     settings |= {"trainer.default_local_dir": "run", "trainer.rollout_data_dir": "run/rollouts"}
     settings |= {f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.policy_loss.loss_mode": "loss.py:noting"}
     settings |= {"reward.custom_reward_function.path": os.path.relpath(scores.__file__, tmp_path)}
-    settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 1}
+    settings |= {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 1, **ONE_REWARD_WORKER}
     greeting = "+ray_kwargs.ray_init.runtime_env.env_vars.GREETING=1"
     result = forked_command(address, "device=cpu", greeting, *as_arguments(settings), env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -158,7 +159,9 @@ def test_a_failed_rank_is_named_while_the_other_waits_for_it(cluster, one_step, 
         f"import os, torch\ndef broken(inputs, config):\n  if torch.distributed.get_rank(): {accident}\n"
         "  return inputs.log_probs"
     )
-    arguments = as_arguments({**one_step, RANKS: 2, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"})
+    arguments = as_arguments(
+        {**one_step, **ONE_REWARD_WORKER, RANKS: 2, f"{ACTOR}.policy_loss.loss_mode": "loss.py:broken"}
+    )
     result = forked_command(address, "device=cpu", *arguments, env=environment, cwd=tmp_path)
     assert result.returncode == 1
     assert re.search(f"Failed: actor rank 1 {expected}", result.stderr, re.DOTALL)

@@ -35,13 +35,14 @@ OTHER_LAYOUTS = {
     "one_rank_offload": OFFLOAD,
     "one_rank_offload_policy": {f"{FSDP}.offload_policy": True},
     "ulysses2": {RANKS: 2, SEQUENCE: 2},
+    "ulysses2_hybrid": {RANKS: 4, SEQUENCE: 2, f"{FSDP}.fsdp_size": 2},
     "unshared_prefix": {RANKS: 2, SEQUENCE: 2, f"{MODEL}.share_prefix": False},
 }
 # CI has each mechanism once, and each family with Ulysses. A rank costs seconds to start, so two are preferred.
-# Hybrid sharding is in test_ray.py's `test_two_nodes`, and the MoE with Ulysses in test_routing_replay.py.
+# The MoE with Ulysses is in test_routing_replay.py.
 IN_CI = [
     ("tiny_qwen3vl", "ulysses4_kv2"),
-    ("tiny_qwen25vl", "ulysses2"),
+    ("tiny_qwen25vl", "ulysses2_hybrid"),
     ("tiny_smolvlm", "unshared_prefix"),
     ("tiny_qwen3vl_moe", "offload"),
     ("tiny_qwen3vl", "offload_policy"),

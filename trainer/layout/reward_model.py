@@ -128,7 +128,7 @@ def _grouped_builder(config: Config, actor: Family, actor_processor: Any) -> Rew
     try:
         builder = RewardModelBuilder(reward_model_spec(config))
     except ConfigError:
-        raise ConfigError("it is not of a supported vision-language family") from None
+        raise ConfigError("it is not of a supported family") from None
     if not builder.pretrained.family.reads_prompts_of(actor):
         raise ConfigError("it is not of the actor's family")
     try:

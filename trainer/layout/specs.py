@@ -11,7 +11,7 @@ from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConf
 from trainer.layout.placement import runs_on_driver_packages
 from workers.device import Device
 from workers.models.loading.meta_model import MetaModel
-from workers.models.routing import max_experts
+from workers.models.routing import can_be_replayed, max_experts
 from workers.specs.megatron import MegatronSpec, Sizes, check_installed, unsupported_settings
 from workers.specs.model import ModelSpec
 from workers.training.megatron.overrides import override_problems
@@ -124,7 +124,6 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
 
 def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[str]:
     """Yields a message for each problem with a role's strategy that does not depend on the number of ranks."""
-    actor = models["actor"].builder.pretrained
     for role, spec in model_specs(config).items():
         model, section = models.get(role, models["actor"]), sections(config)[role]
         pretrained = model.builder.pretrained
@@ -145,10 +144,18 @@ def strategy_problems(config: Config, models: dict[str, MetaModel]) -> Iterator[
             log.warning("The %s has no experts, so %s has no effect.", role, SIZE_KEYS["expert_tensor"])
         optimizer = {} if role == "ref" else section.optim.override_optimizer_config
         yield from (f"In {ROLE_KEYS[role]}, {problem}" for problem in override_problems(spec.megatron, optimizer))
-    experts = actor.family.decoder.experts
+    if config.replay_mode != "disabled":
+        yield from _replay_problems(models["actor"])
+
+
+def _replay_problems(actor: MetaModel) -> Iterator[str]:
+    path, family = actor.builder.pretrained.path, actor.builder.pretrained.family
+    experts, routers = family.decoder.experts, list(family.routers(actor.model).values())
     most = max_experts(experts.per_token if experts else 2)
-    if config.replay_mode != "disabled" and not (experts and experts.count <= most):
-        yield f"Routing replay needs a model with 1 to {most} experts, which {actor.path} is not. Turn it off."
+    if not (routers and experts and experts.count <= most):
+        yield f"Routing replay needs a model with 1 to {most} experts, which {path} is not. Turn it off."
+    elif not can_be_replayed(routers[0], family.decoder.hidden_size):
+        yield f"Routing replay weighs experts by a softmax, and the routers of {path} do not. Turn it off."
 
 
 def check_megatron_installed(config: Config) -> None:

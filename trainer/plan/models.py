@@ -3,13 +3,15 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+import torch
+
 from conf.architectures import Architecture, architecture_of
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
 from trainer.plan.results import CheckLog
 from trainer.plan.vocabulary import vocabulary_mismatch
 from workers.models.families.loading import family_from_json
-from workers.models.families.own import check_is_used, load_own_family
+from workers.models.families.own import check_is_used, check_model, load_own_family
 from workers.models.images import cached_parts
 from workers.models.loading.builder import ModelBuilder
 from workers.models.loading.meta_model import MetaModel
@@ -35,6 +37,9 @@ def meta_models(config: Config, checks: CheckLog) -> dict[str, MetaModel]:
                 raise ResourceUnavailable(f"{error} To plan without it, name its size with model=.") from None
             checks.note(f"{model.path}, taken for {architecture.name}", error)
             pretrained = AssumedPretrainedCheckpoint(model.path, architecture)
+        if type(pretrained.family) is own:
+            with torch.device("meta"):
+                check_model(pretrained.family, pretrained.empty_model(), model.path)
         if "language" in model.freeze and not pretrained.family.reads_images:
             raise ConfigError(
                 f"{model.path} is a text-only model, so with `language` in actor_rollout_ref.model.freeze nothing "

@@ -1,5 +1,6 @@
 """Routing replay: records which experts an MoE's routers choose, or makes them repeat recorded choices."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,9 +80,26 @@ def follow_layouts(layer: nn.Module, router: nn.Module, index: int) -> None:
         logits, weights, top_k = output
         experts = routing.choose(index, top_k)
         # The weights still come from the router's logits, so the router gets a gradient.
-        if getattr(router, "norm_topk_prob", True):
-            return logits, logits.gather(1, experts).softmax(dim=-1, dtype=torch.float32).to(weights.dtype), experts
-        return logits, logits.softmax(dim=-1, dtype=torch.float32).gather(1, experts).to(weights.dtype), experts
+        return logits, _softmax_weights(router, logits, experts).to(weights.dtype), experts
 
     layer.register_forward_pre_hook(before_layer, with_kwargs=True)
     router.register_forward_hook(after_router)
+
+
+def can_be_replayed(router: nn.Module, hidden_size: int) -> bool:
+    """Returns whether `follow_layouts` weighs experts as this router does, by trying a copy with random weights."""
+    trial, generator = copy.deepcopy(router).to_empty(device="cpu"), torch.Generator().manual_seed(0)
+    for tensor in (*trial.parameters(), *trial.buffers()):
+        tensor.data.copy_(torch.randn(tensor.shape, generator=generator) * hidden_size**-0.5)
+    output = trial(torch.randn(8, hidden_size, generator=generator))
+    if not (isinstance(output, tuple) and [own.is_floating_point() for own in output] == [True, True, False]):
+        return False
+    logits, weights, experts = output
+    return torch.allclose(_softmax_weights(trial, logits, experts), weights, atol=1e-5)
+
+
+def _softmax_weights(router: nn.Module, logits: Tensor, experts: Tensor) -> Tensor:
+    """Returns the fp32 weights of `experts`, [tokens, experts per token], given the logits, [tokens, experts]."""
+    if getattr(router, "norm_topk_prob", True):
+        return logits.gather(1, experts).softmax(dim=-1, dtype=torch.float32)
+    return logits.softmax(dim=-1, dtype=torch.float32).gather(1, experts)

@@ -16,11 +16,12 @@ from tests.support.reward_models import (
     enabled,
     grouped_scores,
     text_scores,
+    vlm_scores,
     write_llama,
     write_vlm,
 )
 from tests.support.runs import MODEL, RANKS, ROLLOUT, Run, as_arguments, command, read_lines
-from tests.support.samples import RECORDS, record, write_records
+from tests.support.samples import RECORDS, TEXT_RECORDS, record, write_records
 from workers.models.families.any_model import Classifier
 from workers.models.value_model import ValueModel
 
@@ -94,6 +95,20 @@ def test_each_family_on_the_group_path_with_a_bias(train, checkpoint, tmp_path, 
     lines = train(enabled(folder) | changes).rollouts()
     assert_scores(lines, grouped_scores(folder, RECORDS, lines, closing))
     assert max(packed.padded_shape[0] for packed in passes) == 2
+
+
+@slow
+def test_a_classifier_of_a_text_only_actors_family_takes_the_group_path(train, checkpoint, passes, tmp_path):
+    actor = checkpoint("tiny_qwen3")
+    folder = shutil.copytree(actor, tmp_path / "rm")
+    torch.manual_seed(0)
+    transformers.AutoModelForSequenceClassification.from_pretrained(actor, num_labels=1).save_pretrained(folder)
+    job = {f"{MODEL}.path": actor, "data.train_files": write_records(tmp_path / "rows.parquet", TEXT_RECORDS)}
+    lines = train(enabled(folder) | job).rollouts()
+    assert passes and all(hasattr(packed, "layout") for packed in passes)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chats = ([*line["prompt_ids"], *tokenizer.encode(line["output"] + QWEN_CLOSING)] for line in lines)
+    assert_scores(lines, vlm_scores(folder, [{"input_ids": torch.tensor([chat])} for chat in chats]))
 
 
 def test_a_text_model_is_given_its_own_template_under_the_older_keys(train, llama, passes, caplog, tmp_path):

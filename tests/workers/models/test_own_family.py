@@ -11,9 +11,11 @@ import torch
 from tests.support.comparison import assert_run_equals_oracle, assert_same_gradients
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, RANKS, Run, code_blocks, load_weights
+from tests.support.runs import ACTOR, MODEL, RANKS, Run, as_arguments, code_blocks, load_weights
 from tests.support.samples import TEXT_RECORDS, write_adapter, write_records
 from trainer import export
+from trainer.cli.compose import compose_runs
+from trainer.plan.preflight import Preflight
 from workers import user_code
 from workers.models.families import FAMILIES
 from workers.models.loading.pretrained import PretrainedCheckpoint
@@ -112,8 +114,9 @@ def test_an_unknown_model_is_refused_with_every_family_and_this_route(refused, j
         (SOURCE.replace("TextFamily", "Family"), ":Mistral", "tower_path, and the abstract members align, aligners,"),
         (SOURCE.replace('"mistral"', '"mixtral"'), ":Mistral", "Mistral (mixtral)"),
         (f"{SOURCE}    decoder = property(lambda self: self.config.depth)", ":Mistral", "cannot describe"),
+        (f"{SOURCE}    decoder_path = 'transformer'", ":Mistral", "does not find the parts"),
     ],
-    ids=["no_file", "no_name", "misspelt", "broken", "no_family", "no_type", "abstract", "other_type", "wrong_sizes"],
+    ids=["no_file", "no_name", "misspelt", "broken", "no_family", "no_type", "abstract", "type", "sizes", "parts"],
 )
 def test_a_bad_class_is_refused(refused, job, tmp_path, source, name, expected):
     if source:
@@ -126,3 +129,20 @@ def test_a_family_that_no_model_uses_and_scaled_logits_are_refused(refused, job,
     granite = with_config(checkpoint("tiny_llama"), tmp_path / "granite", model_type="granite", logits_scaling=8.0)
     (tmp_path / "granite.py").write_text(SOURCE.replace('"mistral"', '"granite"'))
     assert "logits_scaling=8.0" in refused({**job, f"{MODEL}.path": granite, FAMILY: f"{tmp_path}/granite.py:Mistral"})
+
+
+def test_a_head_with_a_bias_is_refused(refused, job, checkpoint, tmp_path):
+    phi = with_config(checkpoint("tiny_llama"), tmp_path / "phi", model_type="phi", rms_norm_eps=1e-5)
+    (tmp_path / "phi.py").write_text(SOURCE.replace('"mistral"', '"phi"'))
+    assert "has a bias" in refused({**job, f"{MODEL}.path": phi, FAMILY: f"{tmp_path}/phi.py:Mistral"})
+
+
+@pytest.mark.parametrize(("kind", "is_refused"), [("qwen2_moe", False), ("glm4_moe", True)])
+def test_routing_replay_is_refused_for_a_router_with_sigmoids(job, one_step, checkpoint, tmp_path, kind, is_refused):
+    changes = {"model_type": kind, "num_experts": 4, "shared_expert_intermediate_size": 8}
+    (tmp_path / "moe.py").write_text(SOURCE.replace('"mistral"', f'"{kind}"'))
+    job |= {f"{MODEL}.path": with_config(checkpoint("tiny_qwen3_moe"), tmp_path / "moe", **changes)}
+    job |= {FAMILY: f"{tmp_path}/moe.py:Mistral", f"{ACTOR}.router_replay.mode": "R2"}
+    (config,) = compose_runs(as_arguments(one_step | job))
+    problems = Preflight(config, strict=False).checks.problems
+    assert ["weighs experts by a softmax" in problem for problem in problems] == [True] * is_refused

@@ -52,6 +52,19 @@ def describe_by_own(kind: type[Family], config: Any, path: str) -> Family:
     return family
 
 
+def check_model(family: Family, model: Any, path: str) -> None:
+    """Raises ConfigError if the user's family does not find its parts in the built model, or the head has a bias."""
+    try:
+        _ = family.layers(model), family.parts(model), family.routers(model), family.blank()
+    except Exception as error:  # The user's code may raise anything.
+        raise ConfigError(
+            f"The family {type(family).__name__} does not find the parts of {path}: {describe_error(error)}. Correct "
+            "its `decoder_path`, `tower_path`, `layers`, `aligners`, `routers` or `blank`."
+        ) from None
+    if getattr(model.get_output_embeddings(), "bias", None) is not None:
+        raise ConfigError(f"The output head of {path} has a bias, which is not supported. Use another model.")
+
+
 def check_is_used(kind: type[Family], families: list[Family]) -> None:
     """Raises ConfigError if the user's family is none of a job's, the first of which is the actor's."""
     if not any(type(family) is kind for family in families):

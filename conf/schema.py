@@ -49,6 +49,8 @@ ALIASES = {
 }
 for _model in ("actor_rollout_ref.model", "critic.model"):  # Under Megatron, verl has its LoRA keys in a section.
     ALIASES |= {f"{_model}.lora.{_name}": f"{_model}.lora_{_name}" for _name in ("rank", "alpha", "adapter_path")}
+    for _name in ("target_modules", "exclude_modules", "lora_A_init_method"):
+        ALIASES[f"{_model}.lora.{_name}"] = f"{_model}.{_name}"
 for _role, _section in (
     ("actor_rollout_ref.actor", "fsdp_config"),
     ("actor_rollout_ref.ref", "fsdp_config"),
@@ -87,6 +89,7 @@ class LoraConfig(Section):
         "`exclude_modules`.",
         is_path=True,
     )
+    lora_A_init_method: str = setting("kaiming", "No effect: new adapters start as PEFT's do.", choices=("kaiming",))
 
     @property
     def uses_lora(self) -> bool:

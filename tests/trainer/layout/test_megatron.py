@@ -76,6 +76,13 @@ def test_verls_spelling_and_what_the_other_roles_inherit():
     assert specs["critic"].megatron is None
 
 
+def test_verls_section_of_lora_keys():
+    keys = {"rank": 4, "alpha": 8, "lora_A_init_method": "kaiming", "target_modules": "[q_proj]"}
+    (config,) = compose_runs(as_arguments({"device": "cpu"} | {f"{MODEL}.lora.{key}": keys[key] for key in keys}))
+    model = config.actor_rollout_ref.model
+    assert (model.lora_rank, model.lora_alpha, model.target_modules) == (4, 8, ["q_proj"])
+
+
 @slow
 @pytest.mark.parametrize(
     ("changes", "expected"),

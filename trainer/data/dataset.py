@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -41,6 +42,7 @@ class Dataset:
         self.has_videos = self.has_images = self.has_sized_images = False
         self.rows_with_images = self.rows_with_videos = 0
         self._warnings: dict[str, tuple[int, str]] = {}  # For each, the number of rows and the first one.
+        self._first_of_source: dict[str, tuple[FileSelection, int]] = {}  # The first usable row of each data source.
         self._problems: list[str] = []
         self._reads_images = encoder.family.reads_images
         self.selections = [
@@ -72,6 +74,10 @@ class Dataset:
         selection, index = self._locate(position)
         return where(selection.source, index)
 
+    def first_rows_of_sources(self) -> Iterator[Row]:
+        """Yields the first row of each data source."""
+        return itertools.starmap(self._read, self._first_of_source.values())
+
     def _locate(self, position: int) -> tuple[FileSelection, int]:
         """Returns the selection that holds the row at `position`, and the row's index in its file."""
         number = bisect.bisect_right(self._starts, position) - 1
@@ -91,13 +97,15 @@ class Dataset:
         try:
             for start in progress_bar:
                 chunk = distinct[start : start + CHUNK_SIZE].tolist()
-                readable = []
+                readable = {}  # Each row's data source, by its index.
                 for index in chunk:
                     if row := self._request_length(selection, index, lengths):
-                        readable.append(index)
+                        readable[index] = row.data_source
                         media[index] = bool(row.images), bool(row.videos)
-                for index, length in zip(readable, lengths.lengths(readable), strict=True):
-                    usable_lengths[index] = length if self._fits(length, selection, index) else 0
+                for index, length in zip(readable, lengths.lengths(list(readable)), strict=True):
+                    if self._fits(length, selection, index):
+                        usable_lengths[index] = length
+                        self._first_of_source.setdefault(readable[index], (selection, index))
         finally:
             lengths.save()
         kept = selection.indices[usable_lengths[selection.indices] > 0]

@@ -7,15 +7,16 @@ from trainer.job import Job
 from trainer.layout.placement import fit_to_cluster
 from trainer.plan.layout_check import check_layout
 from trainer.plan.preflight import Preflight
-from trainer.plan.reward_check import check_rewards
+from trainer.plan.reward_check import check_rewards, scores_by_source
 from workers.cluster.group import WorkerLauncher
 
 
 def check_job(config: Config) -> Job:
     """Runs every check, raises all problems in one `ConfigError`, and only then downloads the weights."""
     preflight = Preflight(config, strict=True)
-    # A CPU job reserves no accelerator, so it can wait for its first step to call the rewards.
-    if config.trainer.device != "cpu" and not preflight.checks.problems:
+    # A CPU job reserves no accelerator, so it can wait for its first step to call the rewards. But a data source
+    # without a scorer may first come up much later.
+    if (config.trainer.device != "cpu" or scores_by_source(preflight.rewards or [])) and not preflight.checks.problems:
         check_rewards(preflight)
     preflight.checks.raise_if_failed()
     assert preflight.models and preflight.encoder and preflight.rewards and preflight.rows

@@ -11,6 +11,7 @@ from conf.file_spec import FileSpec
 from conf.frozen import with_values
 from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
+from conf.reward_schema import AUTO_REWARD
 from conf.schema import Config, LoraConfig
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
@@ -53,6 +54,7 @@ class Preflight:
         checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
         self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
+        is_reward_known = self.models is not None or AUTO_REWARD not in config.reward.functions
         functions = config.reward.functions_for(self.is_text_only)
         self.config = config = with_values(config, {"reward.functions": functions})
         self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
@@ -81,7 +83,7 @@ class Preflight:
         if missing := " ".join(missing_trackers(config)):
             checks.note("The trackers", ResourceUnavailable(missing))
         self._warn_of_ineffective_settings()
-        for notice in notices(config, self.rewards or [], self.rows):
+        for notice in notices(config, (is_reward_known and self.rewards) or [], self.rows):
             log.warning("%s", notice)
 
     def _fit_to_hardware(self, config: Config) -> Config:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -21,6 +21,7 @@ from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
 from workers.reward.builtin import BUILT_IN, UNKNOWN_SOURCE
+from workers.reward.registry import RewardSpec
 from workers.reward.sandbox import Sandbox
 from workers.reward.scorer import gpu_advice
 from workers.reward.worker import RewardWorker
@@ -28,6 +29,7 @@ from workers.reward.worker import RewardWorker
 log = logging.getLogger(__name__)
 
 ROWS_PER_FILE = 3
+MAX_SOURCES = 100  # Of the training rows, and of the validation rows.
 _A_DAY_S = 86_400.0
 
 
@@ -55,6 +57,11 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
     return []
 
 
+def scores_by_source(specs: list[RewardSpec]) -> bool:
+    """Returns whether one of the rewards is the built-in `data_source`, which knows only some sources."""
+    return any((spec.path, spec.name) == (None, "data_source") for spec in specs)
+
+
 def _record_failure(preflight: Preflight, what: str, problem: str, is_machine_specific: bool) -> None:
     """Records a reward's failure as a problem, or as not checked if it may not occur where the workers run."""
     if is_machine_specific and not (preflight.checks.strict and runs_on_driver_packages(preflight.config)):
@@ -77,8 +84,11 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
         reward = replace(reward, timeout_s=_A_DAY_S)  # With a time limit, the driver does not import the rewards.
     worker = RewardWorker(cast(WorkerProcess, None), reward, settings, encoder.tokenizer.backend_tokenizer)
     trials = RewardTrials(worker, specs, encoder)
+    rows = list(_first_rows(training if len(training) else validation))
+    if scores_by_source(specs):
+        rows += _rows_of_other_sources(preflight.rows, {row.data_source for row in rows})
     try:
-        for row, prompt in _first_rows(training if len(training) else validation, encoder):
+        for row, prompt in _with_prompts(rows, encoder):
             trials.add(row, prompt)
     finally:
         worker.close()
@@ -112,17 +122,26 @@ def _is_machine_specific(cause: str) -> bool:
     return any(word in name for word in ("Import", "ModuleNotFound", "FileNotFound", "Connect", "URLError", "Timeout"))
 
 
-def _first_rows(rows: Dataset, encoder: PromptEncoder) -> Iterator[tuple[Row, Prompt]]:
-    """Yields the first rows of every file with their prompts, since rewards may be routed by source."""
+def _first_rows(rows: Dataset) -> Iterator[Row]:
+    """Yields the first rows of every file, since rewards may be routed by source."""
     start = 0
     for selection in rows.selections:
-        for position in range(start, start + min(ROWS_PER_FILE, len(selection.indices))):
-            row = rows[position]
-            try:
-                yield row, encoder.encode(row, LocalRef)
-            except BadRow as problem:
-                if not rows.config.skip_bad_rows:
-                    raise ConfigError(
-                        f"{row.where}: {problem}. Fix or remove it, or set data.skip_bad_rows=true."
-                    ) from None
+        yield from (rows[start + offset] for offset in range(min(ROWS_PER_FILE, len(selection.indices))))
         start += len(selection.indices)
+
+
+def _rows_of_other_sources(datasets: Iterable[Dataset], tried: set[str]) -> list[Row]:
+    """Returns one row of each data source that is not among those tried."""
+    rows = (row for dataset in datasets for row in itertools.islice(dataset.first_rows_of_sources(), MAX_SOURCES))
+    return list({row.data_source: row for row in rows if row.data_source not in tried}.values())
+
+
+def _with_prompts(rows: list[Row], encoder: PromptEncoder) -> Iterator[tuple[Row, Prompt]]:
+    for row in rows:
+        try:
+            yield row, encoder.encode(row, LocalRef)
+        except BadRow as problem:
+            if not encoder.config.skip_bad_rows:
+                raise ConfigError(
+                    f"{row.where}: {problem}. Fix or remove it, or set data.skip_bad_rows=true."
+                ) from None

@@ -63,6 +63,19 @@ def test_a_run_on_verls_gsm8k_rows_saves_its_reward(train, job):
     assert OmegaConf.load(run.folder / "config.yaml").reward.functions == ["data_source"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["data.train_files", "data.val_files"])
+def test_a_source_without_a_scorer_is_refused_wherever_its_rows_are(refused, job, tmp_path, key):
+    rows = write_records(tmp_path / "mixed.parquet", [*GSM8K, record("What is 1 + 1?", [], "2", "mine")])
+    assert "no reward for the data_source 'mine'" in refused(job | NO_REWARD | {key: rows})
+
+
+@pytest.mark.parametrize(("settings", "is_named"), [({}, False), ({"reward": "geo3k"}, True)])
+def test_a_plan_without_the_model_does_not_guess_its_reward(plan, settings, is_named):
+    result = plan({f"{MODEL}.path": "/elsewhere/model", "data.train_files": "/elsewhere/a.parquet"} | settings)
+    assert ("The reward is geo3k" in result.out) == is_named
+
+
 @pytest.mark.parametrize("skips", [False, True])
 def test_rows_with_images_are_refused(refused, job, tmp_path, skips):
     rows = write_records(tmp_path / "images.parquet", [RECORDS[0]] * 4)

@@ -67,8 +67,8 @@ def unsupported_settings(family: Family, weight_names: Iterable[str]) -> Iterato
     for setting, bias in (("attention_bias", r"\.o_proj\.bias"), ("mlp_bias", r"\.mlp\..*\.bias")):
         if any(re.search(bias, name) for name in in_decoder):
             yield f"{setting}=true"
-    if (activation := family.text_config.hidden_act) not in ("silu", "swish"):
-        yield f"hidden_act={activation}"
+    if family.activation not in ("silu", "swish"):
+        yield f"hidden_act={family.activation}"
 
 
 def check_installed(device: str) -> None:

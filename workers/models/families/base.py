@@ -75,6 +75,11 @@ class Family(ABC):
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @property
+    def activation(self) -> str:
+        """Transformers' name for the activation in the decoder's MLPs."""
+        return self.text_config.hidden_act
+
     def unsupported(self) -> Iterator[str]:
         """Yields each setting of the config that asks for something that is not implemented, as `name=value`."""
         text = self.text_config

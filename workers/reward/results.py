@@ -29,7 +29,7 @@ def read_batch(returned: Any, count: int, score_keys: tuple[str, ...]) -> list[R
     except TypeError:
         is_list = False
     if not is_list:
-        message = f"It returned {_shown(returned)} for {count} responses. Return a list with one score each, in order."
+        message = f"It returned {shown(returned)} for {count} responses. Return a list with one score each, in order."
         return [RewardResult(failure="invalid", message=message)] * count
     return [read_result(item, score_keys) for item in returned]
 
@@ -45,7 +45,7 @@ def read_result(returned: Any, score_keys: tuple[str, ...]) -> RewardResult:
     numbers = numbers_in(entries)
     if key not in numbers:
         message = (
-            f"It returned {_shown(returned)}. Return a finite number of size up to {MAX_SCORE:g}, None, "
+            f"It returned {shown(returned)}. Return a finite number of size up to {MAX_SCORE:g}, None, "
             f"or a dict with one under {key!r}."
         )
         return RewardResult(failure="invalid", message=message)
@@ -67,7 +67,7 @@ def _as_number(value: Any) -> float | None:
     return number if abs(number) <= MAX_SCORE else None
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     """Returns a value's `repr`, cut to one short line."""
     try:
         return " ".join(reprlib.repr(value).split())[:200]

@@ -3,28 +3,16 @@
 It guards against accidents, and is no security boundary.
 """
 
-import contextlib
-import ctypes
 import itertools
-import os
-import signal
-import subprocess
-import sys
 from dataclasses import replace
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 
 from conf.errors import ConfigError
 from conf.reward_schema import RewardConfig
+from workers.child_process import ChildProcess, connect_to_parent
 from workers.liveness import progress
-from workers.liveness.heartbeat import environment_for_child, forget_child, start_child_heartbeat
-from workers.output import ignore_broken_pipes
-from workers.own_packages import module_command
 from workers.reward.messages import CallLimits, Calls, Deliver, RewardResult, RunSettings
 from workers.reward.scorer import Scorers
-from workers.visible_devices import NO_DEVICES
-
-_PR_SET_PDEATHSIG = 1
-_EXIT_WAIT_S = 5
 
 
 class Sandbox:
@@ -65,7 +53,7 @@ class Sandbox:
                 del waiting[number]
                 deliver(number, results)
         except (EOFError, OSError):
-            return RewardResult(failure="crash", message=f"Its process {self._cause_of_death()}.")
+            return RewardResult(failure="crash", message=f"Its process {self.child.cause_of_death()}.")
         finally:
             if waiting:
                 self.close()
@@ -81,45 +69,23 @@ class Sandbox:
             progress.tick()  # A large batch may rightly take longer than the watchdog would wait.
         return False
 
-    def _cause_of_death(self) -> str:
-        """Ends the child after its connection has closed, and says how it ended."""
-        with contextlib.suppress(subprocess.TimeoutExpired):  # It closes its files a moment before it has a status.
-            self.child.wait(_EXIT_WAIT_S)
-        status = self.close()
-        return f"ended with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
-
     def close(self) -> int:
         """Kills the child, and returns its exit status."""
-        if not self.connection.closed:
-            self.connection.close()
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.child.pid, signal.SIGKILL)  # This also kills what the rewards have started.
-        status = self.child.wait()
-        forget_child(self.child.pid)
-        return status
+        return self.child.close()
 
     def _start(self) -> None:
         """Starts the child, and waits until it has loaded the rewards.
 
         `reward.timeout_s` does not limit loading: a model-based reward may have to download its weights.
         """
-        self.connection, child_end = Pipe()
-        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1", **environment_for_child()}
-        # A reward's model would otherwise load on the first device, beside a rank and unknown to the plan.
-        variables |= {} if self.config.sees_devices else NO_DEVICES
-        with child_end:
-            self.child = subprocess.Popen(
-                [*module_command(__name__), str(child_end.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[child_end.fileno()],
-                env={**os.environ, **variables},
-                process_group=0,  # Ctrl-C and SIGTERM to the driver's group are the driver's to handle.
-            )
+        self.child = ChildProcess(__name__, self.config.sees_devices)
+        self.connection = self.child.connection
         try:
             self.connection.send((self.config, self.settings))
             loaded = self.connection.recv()
         except (EOFError, OSError):
-            loaded = ConfigError(f"While loading the rewards, their process {self._cause_of_death()}. See its output.")
+            cause = self.child.cause_of_death()
+            loaded = ConfigError(f"While loading the rewards, their process {cause}. See its output.")
         if isinstance(loaded, ConfigError):
             self.close()
             raise loaded
@@ -128,12 +94,6 @@ class Sandbox:
 
 def _serve(connection: Connection) -> None:
     """Loads the rewards in the child, and answers the parent's requests until the connection closes."""
-    ignore_broken_pipes()
-    start_child_heartbeat("sandbox")
-    if sys.platform == "linux":  # A child that hangs would never notice that its parent is gone.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.set_inheritable(connection.fileno(), False)
-    del sys.argv[1:]  # A reward file may parse its command line.
     try:
         scorers = Scorers(*connection.recv())
     except ConfigError as error:
@@ -149,4 +109,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(connect_to_parent("sandbox"))

@@ -31,6 +31,7 @@ setup(
         "pint>=0.24,<0.27",
         "psutil>=6",
         "pyarrow>=24",
+        "pydantic>=2.7,<3",
         "pyyaml>=6",
         "ray>=2.61,<3",
         "safetensors>=0.8",

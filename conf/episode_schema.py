@@ -53,6 +53,12 @@ class MultiTurnConfig(Section):
         """Whether responses are episodes."""
         return self.enable is not False and bool(self.environment or self.has_tools)
 
+    @property
+    def max_turns(self) -> int | None:
+        """The most turns that the model takes, under both limits."""
+        limits = (self.max_assistant_turns, self.max_user_turns and self.max_user_turns + 1)
+        return min(filter(None, limits), default=None)
+
 
 @dataclass
 class AgentConfig(Section):

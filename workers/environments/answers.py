@@ -1,8 +1,11 @@
 """Reads what a user's code returned into the plain classes of `messages`, or says what was expected of it."""
 
+import base64
+import contextlib
 import io
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +34,7 @@ def read_text(text: str) -> str:
 
 
 def read_image(image: Any, row: EpisodeRow) -> Image.Image:
-    """Returns a PIL image, a file's bytes or a path as a plain RGB image, by the rules for a row's images."""
+    """Returns a PIL image, or a file's bytes, path or base64, as a plain RGB image, by the rules for a row's images."""
     if isinstance(image, Mapping) and (image.get("bytes") or image.get("path")):
         image = image.get("bytes") or image["path"]
     if not isinstance(image, Image.Image | bytes | str):
@@ -41,10 +44,23 @@ def read_image(image: Any, row: EpisodeRow) -> Image.Image:
     try:
         if isinstance(image, Image.Image) and (image.has_transparency_data or image.mode.startswith(("I", "F"))):
             image = _as_file(image)
-        rgb = image.convert("RGB") if isinstance(image, Image.Image) else row.decode_image(image)
+        if not isinstance(image, Image.Image):
+            image = row.decode_image(_located(image) if isinstance(image, str) else image)
+        rgb = image if image.mode == "RGB" else image.convert("RGB")
         return Image.frombytes("RGB", rgb.size, rgb.tobytes())  # This leaves a subclass and any metadata behind.
     except Exception as error:
         raise InvalidAnswer(f"It returned an image that cannot be read: {describe_error(error)}.") from None
+
+
+def _located(reference: str) -> bytes | str:
+    if reference.startswith(("http://", "https://")):
+        raise ValueError("a URL is not downloaded here; return the picture itself")
+    if reference.startswith("data:"):
+        return base64.b64decode(reference.partition(",")[2])
+    if not os.path.exists(path := reference.removeprefix("file://")):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(reference, validate=True)
+    return path
 
 
 def _as_file(image: Image.Image) -> bytes:
@@ -63,8 +79,10 @@ def read_parts(content: Any, row: EpisodeRow) -> Parts:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if isinstance(text := part.get("text") if kind == "text" else part, str):
             parts.append(read_text(text))
-        elif isinstance(part, Image.Image) or (kind == "image" and "image" in part):
-            parts.append(read_image(part["image"] if kind else part, row))
+        elif isinstance(part, Image.Image):
+            parts.append(read_image(part, row))
+        elif kind == "image" and "image" in part:
+            parts.append(read_image(part["image"], row))
         else:
             raise InvalidAnswer(f"It returned {shown(part)} in a message. A message's content is {_CONTENT}.")
     return tuple(parts)
@@ -114,6 +132,17 @@ def read_metrics(metrics: Any) -> dict[str, float]:
     if not isinstance(metrics, Mapping | None):
         raise InvalidAnswer(f"It returned {shown(metrics)} as metrics. Return a dict.")
     return {read_text(name): number for name, number in numbers_in(metrics or {}).items()}
+
+
+def read_info(info: Any, name: str) -> dict[str, Any]:
+    """Returns the entries that JSON can hold. The others, such as a picture, are of use only to the environment."""
+    if not isinstance(info, Mapping | None):
+        raise InvalidAnswer(f"It returned {shown(info)} as {name}. Return a dict.")
+    kept = {}
+    for key, value in (info or {}).items():
+        with contextlib.suppress(InvalidAnswer, RecursionError):
+            kept[read_text(str(key))] = read_json(value, name)
+    return kept
 
 
 def read_json(value: Any, name: str) -> Any:

@@ -18,6 +18,9 @@ class EnvironmentInfo:
     tool_schemas: tuple[Schema, ...] = ()  # The prompt shows these.
     has_reset: bool = False  # Whether an episode starts with a reset, which may change its prompt.
     adds_to_score: bool = False  # Whether the framework that it was written for adds its rewards to the score.
+    # Whether its one reward comes with `done`. If an episode must end after another answer, because the observation
+    # does not fit, giving it the same turn again with `is_last` gets that reward, and runs no tool.
+    scores_at_end: bool = False
 
 
 @dataclass(frozen=True)

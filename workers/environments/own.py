@@ -1,5 +1,6 @@
 """Runs an environment in LookOnce's own form: `Class(row)`, whose `step(text)` returns messages, reward and done."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -14,16 +15,19 @@ from workers.environments.rows import row_values
 class OwnAdapter(Adapter):
     def __init__(self, code: Any, kwargs: dict[str, Any]) -> None:
         self.code, self.kwargs = code, kwargs
+        name = getattr(code, "__name__", code)
+        if inspect.isclass(code) and not callable(getattr(code, "step", None)):
+            raise ConfigError(f"{name} has no method step(text). docs/tools.md lists every form of environment.")
         try:
             inspect.signature(code).bind(None, **kwargs)
         except TypeError as error:
             raise ConfigError(
-                f"{code.__name__} cannot be constructed as an environment: {error}. It must take the row, and then "
+                f"{name} cannot be constructed as an environment: {error}. It must take the row, and then "
                 f"the keywords in {KEY}.environment_kwargs. docs/tools.md lists every form."
             ) from None
 
     def start(self, row: EpisodeRow, state: Any) -> Episode:
-        return _OwnEpisode(finished(self.code(row_values(row), **self.kwargs)), row)
+        return _OwnEpisode(finished(self.code(row_values(row), **copy.deepcopy(self.kwargs))), row)
 
 
 class _OwnEpisode(Episode):

@@ -47,8 +47,11 @@ class Runner:
         with contextlib.suppress(EOFError, ConnectionError):
             connection.send(self._prepare(connection.recv()))
             while True:
-                request = connection.recv()
-                reply = self._answer(request) if request else self._close()
+                reply = None
+                if request := connection.recv():
+                    reply = self._answer(request)
+                else:
+                    self._close()
                 sys.stdout.flush()
                 connection.send(reply)
 

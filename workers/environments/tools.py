@@ -7,7 +7,8 @@ from typing import Any
 
 from conf.episode_schema import MultiTurnConfig
 from conf.errors import ConfigError
-from workers.environments.answers import InvalidAnswer, Parts, read_json, read_text
+from workers.environments.agent_data import AgentData, History
+from workers.environments.answers import InvalidAnswer, Parts, read_info, read_json, read_text
 from workers.environments.messages import EnvironmentInfo, EpisodeRow, Message, ModelTurn, Schema, StepResult, ToolCall
 from workers.environments.parsers import Call, parse_calls
 from workers.environments.protocol import USER_ERRORS, Adapter, Episode, run_together
@@ -30,6 +31,7 @@ class Tool:
     """A tool of any kind. It is constructed before the fork, and its methods are called after."""
 
     origin: str  # How messages name it.
+    reads_history = False  # Whether it gets `agent_data`. If no tool does, nothing is kept between turns.
 
     def prepare(self) -> None:
         """Constructs what this process's calls share."""
@@ -68,16 +70,23 @@ class ToolAdapter(Adapter):
         return EnvironmentInfo(describe_tools(self.tools))
 
     def start(self, row: EpisodeRow, state: Any) -> Episode:
-        return ToolEpisode(self.tools, self.info.tool_schemas, self.config, row)
+        history = state or (History() if any(tool.reads_history for tool in self.tools) else None)
+        return ToolEpisode(self.tools, self.info.tool_schemas, self.config, row, history)
 
 
 class ToolEpisode(Episode):
     """An episode that goes on for as long as the model calls tools."""
 
     def __init__(
-        self, tools: Sequence[Tool], schemas: Sequence[Schema], config: MultiTurnConfig, row: EpisodeRow
+        self,
+        tools: Sequence[Tool],
+        schemas: Sequence[Schema],
+        config: MultiTurnConfig,
+        row: EpisodeRow,
+        history: History | None = None,
     ) -> None:
-        self.schemas, self.config, self.row = schemas, config, row
+        self.schemas, self.config, self.row, self.state = schemas, config, row, history
+        self.agent_data = AgentData(row, history) if history else None
         names = [schema["function"]["name"] for schema in schemas]
         self.tools = {name: tool for name, tool in zip(names, tools, strict=True) if name in row.tool_names}
 
@@ -85,13 +94,18 @@ class ToolEpisode(Episode):
         parsed = [] if turn.is_last else parse_calls(turn.text, self.config.format, self.schemas)
         calls = parsed[: self.config.max_parallel_calls]
         if not calls:
-            return StepResult()
+            return StepResult(info=self._extra_fields())
+        if self.state:
+            self.state.messages.append(Message("assistant", (turn.text,)))
         outputs = self.run_calls(calls)
         records = [
             ToolCall(read_text(call.name[:_MAX_NAME_CHARACTERS]), output.reward, output.error, output.metrics)
             for call, output in zip(calls, outputs, strict=True)
         ]
-        return StepResult(tuple(map(self._message, outputs)), done=False, calls=tuple(records))
+        messages = tuple(map(self._message, outputs))
+        if self.agent_data:
+            self.agent_data.finish_turn(messages, records)
+        return StepResult(messages, done=False, calls=tuple(records), info=self._extra_fields())
 
     def run_calls(self, calls: Sequence[Call]) -> list[ToolOutput]:
         return run_together([functools.partial(self.run_call, call) for call in calls])
@@ -109,6 +123,9 @@ class ToolEpisode(Episode):
             raise InvalidAnswer(f"The tool {call.name}: {error}") from None
         except USER_ERRORS as error:
             return failed_call(describe_error(error))
+
+    def _extra_fields(self) -> dict[str, Any]:
+        return read_info(self.agent_data.extra_fields, "extra_fields") if self.agent_data else {}
 
     def _message(self, output: ToolOutput) -> Message:
         text = "".join(part for part in output.parts if isinstance(part, str))

@@ -1,4 +1,4 @@
-"""Lets reward files import `swift.*`, `slime.*` and `verl.*` without those installed.
+"""Lets users' files import `swift.*`, `slime.*` and `verl.*` without those installed.
 
 The few names that rewards use are real. Any other can be imported, subclassed and registered
 into, as plugin files do for classes that a run never uses; only calling one is an error.
@@ -54,7 +54,7 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
 
 @dataclass
 class Sample:
-    """The sample that a slime-style reward receives."""
+    """The sample that slime's rewards and environments receive."""
 
     class Status(enum.Enum):
         PENDING = "pending"
@@ -69,6 +69,7 @@ class Sample:
     tokens: list[int]
     response_length: int
     status: Status
+    multimodal_inputs: dict[str, Any] | None = None  # Only an environment gets the row's `images` here.
 
 
 class MessageText(str):
@@ -102,6 +103,11 @@ class _CharacterOrMessage(str):
         return self.message.get(key, default)
 
 
+def _leave_undecorated(function: Any = None, *_: Any, **__: Any) -> Any:
+    """Stands for a decorator that has nothing to do here, with or without arguments."""
+    return function if callable(function) else _leave_undecorated
+
+
 _IMPLEMENTED: dict[str, dict[str, Any]] = {
     "swift": {
         "ORM": ORM,
@@ -112,6 +118,7 @@ _IMPLEMENTED: dict[str, dict[str, Any]] = {
         "get_logger": lambda *_, **__: _Logger(),
     },
     "slime": {"Sample": Sample},
+    "verl": {"rollout_trace_op": _leave_undecorated, "function_tool": _leave_undecorated},
 }
 
 
@@ -121,7 +128,7 @@ class _Stub(type):
     origin: str
 
     def __call__(cls, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError(f"{cls.origin} is not available in LookOnce. Write the reward without it.")
+        raise NotImplementedError(f"{cls.origin} is not available in LookOnce. Write the code without it.")
 
     def __getattr__(cls, name: str) -> Any:
         return _make_stub(cls.origin, name)
@@ -130,7 +137,12 @@ class _Stub(type):
         return cls
 
     def __setitem__(cls, *_: Any) -> None:
-        """Ignores the registration of a scheduler or an environment, since nothing here looks one up."""
+        """Ignores a registration that nothing in this process looks up."""
+
+
+def is_stub(code: Any) -> bool:
+    """Returns whether `code` is a name that is not implemented, or a subclass of one."""
+    return isinstance(code, _Stub)
 
 
 def _make_stub(parent: str, name: str) -> type:
@@ -139,7 +151,9 @@ def _make_stub(parent: str, name: str) -> type:
     return _Stub(name, (), {"origin": f"{parent}.{name}"})
 
 
-class _ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class ShimImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports any module of the given packages as a shim."""
+
     def __init__(self, packages: set[str]) -> None:
         self.packages = packages
 
@@ -161,6 +175,6 @@ def install() -> None:
 
     The shims take precedence over an installed ms-swift, whose `orms` would be a second registry.
     """
-    if not any(isinstance(finder, _ShimImporter) for finder in sys.meta_path):
+    if not any(isinstance(finder, ShimImporter) for finder in sys.meta_path):
         has_verl = any(importlib.metadata.distributions(name="verl"))
-        sys.meta_path.insert(0, _ShimImporter({*_IMPLEMENTED} if has_verl else {*_IMPLEMENTED, "verl"}))
+        sys.meta_path.insert(0, ShimImporter({*_IMPLEMENTED} - {"verl"} if has_verl else {*_IMPLEMENTED}))

@@ -74,13 +74,12 @@ def _load_environment(name: str, config: MultiTurnConfig) -> Adapter:
         return SchedulerAdapter(_implemented(multi_turns[name], name), config)
     if name in envs or name == GYM_SCHEDULER:
         return GymAdapter(_implemented(envs.get(name), name), config)
-    if name.endswith(".py") or _is_module(name.removeprefix(MODULE_PREFIX)):
-        is_path = name.endswith(".py") or name.startswith(MODULE_PREFIX)
-        module = load_module(name if is_path else MODULE_PREFIX + name, _ENVIRONMENT_KEY)
+    if path := name if name.endswith(".py") else _as_module(name):
+        module = load_module(path, _ENVIRONMENT_KEY)
         if not callable(getattr(module, "build_env", None)):
             raise ConfigError(
                 f"{name} has no build_env(sample, args), as slime's environments do. Name a class in it, as in "
-                f"{_ENVIRONMENT_KEY}={name}:Class."
+                f"{_ENVIRONMENT_KEY}={path}:Class."
             )
         return SlimeAdapter(module.build_env, getattr(module, "format_observation", None), config)
     if not split_import_path(name):
@@ -112,8 +111,10 @@ def _implemented(code: Any, name: str) -> Any:
     return code
 
 
-def _is_module(name: str) -> bool:
-    """Tells `package.module` from `module.Class`. Whatever fails here fails again, with a message, as it loads."""
-    with contextlib.suppress(Exception):
-        return ":" not in name and importlib.util.find_spec(name) is not None
-    return False
+def _as_module(name: str) -> str | None:
+    """Returns `pkg://module` if the whole name is a module's. The config writes `a.b` as `pkg://a:b`, whatever b is."""
+    dotted = name.removeprefix(MODULE_PREFIX).replace(":", ".")
+    with contextlib.suppress(Exception):  # What fails here fails again, with a message, as it loads.
+        if ".py:" not in name and importlib.util.find_spec(dotted):
+            return MODULE_PREFIX + dotted
+    return None

@@ -49,6 +49,8 @@ def _load(entry: Any, folder: Path, where: str) -> Tool:
     name, config = entry["class_name"].strip(), entry.get("config") or {}
     if not isinstance(config, dict):
         raise ConfigError(f"The config of {where} is not a mapping.")
+    if "tool_schema" in config and "tool_schema" not in entry:
+        raise ConfigError(f"The tool_schema of {where} is under its config. Check its indentation.")
     kind = config.get("type", "native")
     if kind == "mcp" or "mcp" in entry or name.startswith("verl.tools.mcp_"):
         raise ConfigError(f"MCP tools are not supported: {name}, {where}. Call the server from a function instead.")

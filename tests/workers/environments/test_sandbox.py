@@ -1,6 +1,8 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ import pytest
 from conf.errors import ConfigError
 from tests.support.turns import row_of, turn
 from workers.environments.messages import Failure, Message, StepResult
+from workers.own_packages import ROOT
 
 # Each turn's text is an expression, whose value is the observation.
 EVALUATOR = """
@@ -162,6 +165,22 @@ def test_closing_ends_calls_that_are_under_way(start, evaluator, tmp_path):
     assert evaluate(sandbox, 2, "0").kind == "crash"
     sandbox.end(0)
     sandbox.close()
+
+
+def test_what_an_episode_started_ends_with_the_worker(evaluator):
+    worker = f"""
+import os
+from conf.episode_schema import MultiTurnConfig
+from tests.support.turns import row_of, turn
+from workers.environments.sandbox import Sandbox
+
+sandbox = Sandbox(MultiTurnConfig(environment={evaluator!r}))
+pids = "os.getppid(), os.getpid(), subprocess.Popen(['sleep', '600'], stdout=subprocess.DEVNULL).pid"
+print(sandbox.step(0, row_of(), turn(pids)).messages[0].parts[0], flush=True)
+os._exit(0)
+"""
+    printed = subprocess.run([sys.executable, "-c", worker], cwd=ROOT, stdout=subprocess.PIPE, timeout=120).stdout
+    wait_until(lambda: all(map(is_gone, eval(printed))))
 
 
 @pytest.mark.parametrize(

@@ -36,10 +36,10 @@ def test_a_file(start, write):
     assert sandbox.step(0, ROW, turn("7", 2)) == StepResult(info={"tries": 0})
 
 
-@pytest.mark.parametrize("suffix", ["", ":build_env"])
-def test_a_module_with_its_own_format_and_limit(start, write, monkeypatch, suffix):
+@pytest.mark.parametrize("name", ["pkg://games:guess", "games.guess:build_env"])
+def test_a_module_with_its_own_format_and_limit(start, write, monkeypatch, name):
     own = MODULE + "\n    format_observation = lambda obs: {'role': 'tool', 'content': obs['obs_str']}"
     monkeypatch.syspath_prepend(write("games/guess.py", own).removesuffix("/games/guess.py"))
-    sandbox = start(environment="games.guess" + suffix, environment_kwargs={"side": 2, "max_turns": 2})
+    sandbox = start(environment=name, environment_kwargs={"side": 2, "max_turns": 2})
     assert sandbox.step(0, ROW, turn("3")).messages == (Message("tool", ("higher 1/2",)),)
     assert sandbox.step(0, ROW, turn("4", 2)).done

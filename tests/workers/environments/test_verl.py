@@ -218,6 +218,7 @@ SCHEMA = "tools: [{class_name: a.B, tool_schema: {type: function, function: {nam
         ("tools: [{class_name: pathlib.Path}]", "is not a tool"),
         ("tools: [{class_name: a.Search, config: {type: mcp}}]", "MCP tools are not supported: a.Search"),
         ("tools: [{class_name: a.B, tool_shema: {}}]", "Did you mean tool_schema"),
+        ("tools: [{class_name: a.B, config: {tool_schema: {}}}]", "is under its config"),
         (SCHEMA % "", "Cannot read tool_schema.function.description of tool 1"),
         (SCHEMA % "description: b, paramters: {}", "Did you mean parameters"),
         (SCHEMA % "description: b, required: [x]", "The key required is in the wrong place"),

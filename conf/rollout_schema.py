@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.episode_schema import AgentConfig, MultiTurnConfig
 from conf.frozen import Section
 from conf.layout_schema import LogProbConfig
 from conf.setting import section, setting
@@ -106,6 +107,8 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     layered_summon: bool = setting(False, "No effect: weights are always gathered and sent a bucket at a time.")
     engine_kwargs: EngineKwargs = section(EngineKwargs)
     checkpoint_engine: WeightSyncConfig = section(WeightSyncConfig)
+    multi_turn: MultiTurnConfig = section(MultiTurnConfig)
+    agent: AgentConfig = section(AgentConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
 
     @property

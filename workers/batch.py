@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from workers.object_ref import ObjectRef
 from workers.pixels import Normalization
+from workers.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,49 @@ class Prompt:
 
 
 @dataclass(frozen=True, eq=False)
+class TailImages:
+    """The images that an episode's observations put among the tokens after its prompt.
+
+    The arrays cover those tokens up to some text token after the last image. All later ones are text.
+    """
+
+    inputs: tuple[VisionInput, ...]  # In the order in which they appear.
+    mask: np.ndarray  # bool [covered tokens]: where image features replace the token's embedding
+    positions: np.ndarray  # int64 [axes, covered tokens], counted from the prompt's `next_position`
+
+    @property
+    def shift(self) -> int:
+        """A later token's position minus its index. Under M-RoPE an image takes fewer positions than tokens."""
+        return int(self.positions[0, -1]) + 1 - len(self.mask)
+
+
+def tail_layout(prompt: Prompt, images: TailImages | None, tokens: int) -> tuple[Tensor, Tensor]:
+    """Returns the image mask, [tokens], and the positions, [axes, tokens], of the first tokens after a prompt."""
+    start, axes = prompt.next_position, len(prompt.positions)
+    # A sampled placeholder is an ordinary token.
+    image_mask = torch.zeros(tokens, dtype=torch.bool)
+    if not images:
+        return image_mask, torch.arange(start, start + tokens).expand(axes, -1)
+    covered, positions = min(tokens, len(images.mask)), (torch.arange(tokens) + images.shift).repeat(axes, 1)
+    image_mask[:covered] = torch.tensor(images.mask[:covered])
+    positions[:, :covered] = torch.tensor(images.positions[:, :covered])
+    return image_mask, start + positions
+
+
+@dataclass(frozen=True, eq=False)
 class Response:
-    """A generated response, without padding. It holds NumPy arrays, which pickle much faster than tensors or lists."""
+    """All that follows a prompt: one reply, or an episode's turns and the observations between them.
+
+    It has no padding, and holds NumPy arrays, which pickle much faster than tensors or lists.
+    """
 
     token_ids: np.ndarray  # int32 [tokens], the stop token included
-    log_probs: np.ndarray  # float32 [tokens], under the distribution that the engine sampled from
+    log_probs: np.ndarray  # float32 [tokens], under the distribution that the engine sampled from; 0 if inserted
     loss_mask: np.ndarray  # bool [tokens]: False on tokens that the policy did not choose
     truncated: bool = False  # True if the length limit ended it, and not a stop token.
     experts: Tensor | None = None  # uint8 [tokens - 1, layers, experts per token], for routing replay
+    images: TailImages | None = None
+    turns: tuple[Turn, ...] = ()  # Only an episode has any.
 
     @classmethod
     def sampled(
@@ -69,6 +106,11 @@ class Response:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    @property
+    def sampled_tokens(self) -> int:
+        """The number of tokens that the policy chose, which is the length that metrics and penalties count."""
+        return int(np.count_nonzero(self.loss_mask))
+
 
 @dataclass(frozen=True)
 class Group:
@@ -76,6 +118,12 @@ class Group:
 
     prompt: Prompt
     responses: tuple[Response, ...]
+
+    @property
+    def images(self) -> list[VisionInput]:
+        """The prompt's images, and then each response's."""
+        tails = (response.images.inputs for response in self.responses if response.images)
+        return [image for images in (self.prompt.images, *tails) for image in images]
 
 
 class GenerationOutput(NamedTuple):
@@ -86,14 +134,14 @@ class GenerationOutput(NamedTuple):
 
 
 class TokenLogProbs(NamedTuple):
-    """A policy's output for a micro-batch. Both tensors are zero past each response's end."""
+    """A policy's output for a micro-batch. Both tensors are zero on inserted tokens, and past each response's end."""
 
     log_probs: Tensor  # [responses, longest]
     entropy: Tensor  # [responses, longest]
 
 
 class TokenValues(NamedTuple):
-    """A critic's output for a micro-batch: the value of the state before each token, zero past each response's end."""
+    """A critic's output for a micro-batch: the value of the state before each sampled token, and elsewhere zero."""
 
     values: Tensor  # [responses, longest]
 

@@ -54,7 +54,7 @@ class MissRecordingCache(FeatureCache):
 
     def missed_grids(self, groups: Iterable[Group]) -> list[Grid]:
         """Returns the image's grid for each recorded miss that belongs to these groups."""
-        grids = {image.key: image.grid for group in groups for image in group.prompt.images}
+        grids = {image.key: image.grid for group in groups for image in group.images}
         return [grid for key in self.missed for image_key, grid in grids.items() if key.endswith(image_key)]
 
 

@@ -77,9 +77,9 @@ class FlopCount:
 
     def _micro_batch_flops(self, groups: list[Group]) -> float:
         uncached = [part for part in ("vision", "aligner") if part not in self.cached]
-        images = [image.grid for group in groups for image in group.prompt.images]
+        images = [image.grid for group in groups for image in group.images]
         has_backward = self.language_trains or bool(uncached and images)
-        labels = sum(len(response) for group in groups for response in group.responses)
+        labels = sum(response.sampled_tokens for group in groups for response in group.responses)
         return (
             sum(self._image_flops(grid, uncached, trains=True) for grid in images)
             + self.layers.flops(sum(map(packed_length, groups)), has_backward)
@@ -92,7 +92,7 @@ class FlopCount:
         decoder = self.decoder
         pairs = sum(layers * _decoder_pairs(group, window) for window, layers in self.layers_by_window.items())
         if decoder.has_bidirectional_images:
-            later = sum(len(span) * (len(span) - 1) // 2 for span in image_spans(group.prompt))
+            later = sum(len(span) * (len(span) - 1) // 2 for span in image_spans(group))
             pairs += len(decoder.attention_layers) * later
         flops = _attention_flops(pairs, decoder.heads * decoder.head_dim, has_backward)
         if net := decoder.delta_net:

@@ -123,11 +123,11 @@ class ModelWorkerGroup:
         return dispatch(inputs, data_ranks, limit, spec.config.share_prefix, self.quadratic_share)
 
     def _model_inputs(self, group: Group) -> Group:
-        """Returns the group with only what a rank reads: token ids, images and any experts to replay."""
+        """Returns the group with only what a rank reads: token ids, loss masks, images and any experts to replay."""
         replays = self.replays_routes
         responses = (
-            Response(response.token_ids, _NOT_SENT, _NOT_SENT, experts=response.experts if replays else None)
-            for response in group.responses
+            Response(own.token_ids, _NOT_SENT, own.loss_mask, False, own.experts if replays else None, own.images)
+            for own in group.responses
         )
         return Group(group.prompt if replays else replace(group.prompt, experts=None), tuple(responses))
 

@@ -14,6 +14,9 @@ _BY_METHOD = {
     "receive_weights": "weight sync",
     "wake_up": "weight sync",
     "advance": "generation",
+    "abort": "generation",
+    "forget": "generation",
+    "exchange": "generation",
     "save": "save",
     "close": SHUT_DOWN,
 }

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from workers.batch import Group, Prompt
+import torch
+from torch import Tensor
+
+from workers.batch import Group
 from workers.device import Device
 from workers.models.attention.flash import FlashLayout, is_flash_usable
-from workers.models.attention.packed import AttentionLayout, Mask, PackedLayout
+from workers.models.attention.packed import AttentionLayout, GroupLengths, Mask, PackedLayout
 from workers.models.delta_net.packed import PackedRecurrence
 from workers.models.delta_net.rule import ChunkedRule, KernelRule, are_kernels_usable
 from workers.models.families.dims import DecoderDims
@@ -37,17 +40,29 @@ class LayoutMaker:
     def __call__(self, groups: Sequence[Group]) -> AttentionLayout:
         """Returns the layout of the packed groups, on the host."""
         lengths = [(len(group.prompt), [len(response) - 1 for response in group.responses]) for group in groups]
-        images = [image_spans(group.prompt) for group in groups] if self.decoder.has_bidirectional_images else []
+        images = list(map(image_spans, groups)) if self.decoder.has_bidirectional_images else []
         mask = Mask(self.decoder.windows, images)
         layout = FlashLayout.of(lengths, "cpu", mask) if self.uses_flash else PackedLayout.of(lengths, "cpu", mask)
-        if not self.decoder.delta_net:
-            return layout
+        return replace(layout, recurrence=self.recurrence(lengths)) if self.decoder.delta_net else layout
+
+    def recurrence(self, lengths: Sequence[GroupLengths]) -> PackedRecurrence:
+        """Returns what the decoder's delta nets compute on packed groups of these lengths, on the host."""
+        assert self.decoder.delta_net
         rule = KernelRule.of if self.uses_delta_kernels else ChunkedRule.of
-        return replace(layout, recurrence=PackedRecurrence.of(lengths, self.decoder.delta_net.kernel_size, rule))
+        return PackedRecurrence.of(lengths, self.decoder.delta_net.kernel_size, rule)
 
 
-def image_spans(prompt: Prompt) -> list[range]:
-    """Returns where each run of image tokens lies in the prompt."""
-    is_image, lengths = (own.tolist() for own in prompt.image_mask.unique_consecutive(return_counts=True))
-    spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
-    return list(itertools.compress(spans, is_image))
+def image_spans(group: Group) -> list[range]:
+    """Returns where each run of image tokens lies in the packed group."""
+    spans, start = true_spans(group.prompt.image_mask), len(group.prompt)
+    for response in group.responses:
+        spans += true_spans(torch.tensor(response.images.mask), start) if response.images else []
+        start += len(response) - 1
+    return spans
+
+
+def true_spans(mask: Tensor, start: int = 0) -> list[range]:
+    """Returns each run of true values in a bool mask, [tokens], whose first token has the index `start`."""
+    is_true, lengths = (own.tolist() for own in mask.unique_consecutive(return_counts=True))
+    spans = itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=start)))
+    return list(itertools.compress(spans, is_true))

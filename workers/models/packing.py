@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workers.batch import Group, VisionInput
+from workers.batch import Group, VisionInput, tail_layout
 from workers.models.attention.packed import AttentionLayout
 from workers.models.families import Family
 from workers.models.layouts import LayoutMaker
@@ -67,13 +67,13 @@ class PackedBatch:
 
     inputs: DecoderInput
     layout: AttentionLayout
-    labels: Tensor  # [response tokens]
-    predictors: Tensor  # [response tokens]: the index of the token whose hidden state predicts each label
+    labels: Tensor  # [sampled tokens]
+    predictors: Tensor  # [sampled tokens]: the index of the token whose hidden state predicts each label
     padded_shape: tuple[int, int]  # The number of responses, and the longest one's length.
-    padded_indices: Tensor  # [2, response tokens]: each label's response, and its place in that
+    padded_indices: Tensor  # [2, sampled tokens]: each label's response, and its place in that
 
     def by_response(self, per_label: Tensor) -> Tensor:
-        """Reshapes [response tokens] to [responses, longest], with zeros past each response's end."""
+        """Reshapes [sampled tokens] to [responses, longest], with zeros elsewhere."""
         return per_label.new_zeros(self.padded_shape).index_put(tuple(self.padded_indices), per_label)
 
 
@@ -95,7 +95,10 @@ def packed_spans(groups: Sequence[Group]) -> list[tuple[range, list[range]]]:
 
 
 def pack(groups: Sequence[Group], device: str, layouts: LayoutMaker) -> PackedBatch:
-    """Packs groups, and uploads them at once. Each response's positions continue from its prompt's."""
+    """Packs groups, and uploads them at once. Each response's positions continue from its prompt's.
+
+    Only sampled tokens become labels, so an observation costs no logits.
+    """
     token_ids, positions, image_mask = [], [], []
     experts: list[Tensor] = []
     labels: list[Tensor] = [torch.zeros(0, dtype=torch.long)]  # A prefill has no response.
@@ -109,32 +112,34 @@ def pack(groups: Sequence[Group], device: str, layouts: LayoutMaker) -> PackedBa
         routed = [prompt.experts, *(response.experts for response in group.responses)]
         experts += [routes for routes in routed if routes is not None]
         filled += len(prompt)
-        prompt_end, start = filled - 1, prompt.next_position
+        prompt_end = filled - 1
         for response in group.responses:
             fed = len(response) - 1
             labels.append(torch.from_numpy(response.token_ids.astype(np.int64)))
             token_ids.append(labels[-1][:fed])
-            positions.append(torch.arange(start, start + fed).expand(len(prompt.positions), -1))
-            # A sampled placeholder is an ordinary token.
-            image_mask.append(torch.zeros(fed, dtype=torch.bool))
+            own_mask, own_positions = tail_layout(prompt, response.images, fed)
+            image_mask.append(own_mask)
+            positions.append(own_positions)
             predictors += [torch.tensor([prompt_end]), torch.arange(filled, filled + fed)]
             filled += fed
 
-    lengths = [len(response) for group in groups for response in group.responses]
+    responses = [response for group in groups for response in group.responses]
+    lengths = list(map(len, responses))
     longest = max(lengths, default=0)
+    is_sampled = torch.from_numpy(np.concatenate([np.zeros(0, bool), *(item.loss_mask for item in responses)]))
     inputs = DecoderInput(
         token_ids=torch.cat(token_ids),
         positions=torch.cat(positions, dim=1),
         image_indices=torch.cat(image_mask).nonzero()[:, 0],
-        images=tuple(image for group in groups for image in group.prompt.images),
+        images=tuple(image for group in groups for image in group.images),
         experts=torch.cat(experts) if experts else None,
     )
     packed = PackedBatch(
         inputs=inputs,
         layout=layouts(groups),
-        labels=torch.cat(labels),
-        predictors=torch.cat(predictors),
+        labels=torch.cat(labels)[is_sampled],
+        predictors=torch.cat(predictors)[is_sampled],
         padded_shape=(len(lengths), longest),
-        padded_indices=(torch.arange(longest) < torch.tensor(lengths)[:, None]).nonzero().T,
+        padded_indices=(torch.arange(longest) < torch.tensor(lengths)[:, None]).nonzero()[is_sampled].T,
     )
     return upload(packed, device)

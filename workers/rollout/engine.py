@@ -165,6 +165,9 @@ class Engine(ABC):
             self._group_of.pop(result.id, set()).discard(result.id)
         return results
 
+    def forget(self, ids: Collection[int]) -> None:  # noqa: B027  It is optional.
+        """Frees what is kept of these ended requests, which no other will continue."""
+
     @abstractmethod
     def _abort(self, ids: Collection[int]) -> list[RequestResult]:
         """Does the engine's own part of `abort`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from workers.batch import Prompt, Response
+from workers.batch import Prompt, Response, TailImages
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ class Request:
     seed: tuple[int, ...]
     max_tokens: int  # The limit on new tokens, at least 1. The tail does not count.
     stop_tokens: tuple[int, ...] | None = None  # None means the model's own.
-    # int32 [tokens]: text tokens that follow the prompt, and that the response continues.
+    # int32 [tokens]: tokens that follow the prompt, and that the response continues.
     tail: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    tail_images: TailImages | None = None
+    # If set, a later request with the same id and prompt may continue this one. The native engine then keeps its
+    # cache, until that request or `Engine.forget`. vLLM and SGLang find it in their prefix caches.
+    may_continue: bool = False
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def dispatch(
     ]
     dispatched: list[list[MicroBatch]] = [[] for _ in range(ranks)]
     for concurrent in itertools.zip_longest(*batches_by_rank, fillvalue=[]):
-        has_images = any(group.prompt.images for batch in concurrent for group in batch)
+        has_images = any(group.images for batch in concurrent for group in batch)
         for rank, batch in enumerate(concurrent):
             responses = [next(indices_by_rank[rank]) for group in batch for _ in group.responses]
             dispatched[rank].append(MicroBatch(batch, responses, has_images))

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from workers.models.attention.packed import GroupLengths
+from workers.models.attention.packed import GroupLengths, tokens_up_to
 from workers.models.attention.sequences import Sequences
 
 
@@ -32,25 +32,26 @@ class GatheredCall:
         for prompt_length, lengths in groups:
             bounds = itertools.accumulate([prompt_length, *filter(None, lengths)], initial=start)
             prompt, *responses = (torch.arange(*span) for span in itertools.pairwise(bounds))
-            visible = prompt[max(0, prompt_length - window + 1) :]
-            pairs += [(prompt, prompt), *((own, torch.cat([visible, own])) for own in responses)]
+            pairs += [(prompt, prompt), *((own, torch.cat([prompt, own])) for own in responses)]
             start += prompt_length + sum(lengths)
-        return cls._of(pairs, is_causal=True, window=window)
+        return cls.of(pairs, is_causal=True, window=window)
 
     @classmethod
     def of_images(cls, groups: Sequence[GroupLengths], images: Sequence[Sequence[range]], window: int | None) -> Self:
-        """Returns the call for the image tokens, which see their prompt up to the end of their image."""
+        """Returns the call for the image tokens, which see their sequence up to the end of their image."""
         pairs, start = [], 0
         for (prompt_length, lengths), spans in zip(groups, images, strict=True):
             for span in spans:
-                first = max(0, span.start - window + 1) if window else 0
-                pairs.append((start + torch.arange(span.start, span.stop), start + torch.arange(first, span.stop)))
+                keys = start + tokens_up_to((prompt_length, lengths), span)
+                pairs.append((keys[-len(span) :], keys))
             start += prompt_length + sum(lengths)
-        return cls._of(pairs, is_causal=False, window=window)
+        return cls.of(pairs, is_causal=False, window=window)
 
     @classmethod
-    def _of(cls, pairs: list[tuple[Tensor, Tensor]], is_causal: bool, window: int | None) -> Self:
-        queries, keys = zip(*pairs, strict=True)
+    def of(cls, pairs: list[tuple[Tensor, Tensor]], is_causal: bool, window: int | None) -> Self:
+        """Takes each sequence's queries and keys. Keys that lie before every query's window are not gathered."""
+        queries = [own for own, _ in pairs]
+        keys = [seen[-(len(own) + window - 1) :] if window else seen for own, seen in pairs]
         sequences = Sequences.of(list(map(len, queries)), list(map(len, keys)), is_causal)
         return cls(sequences, torch.cat(queries), torch.cat(keys), window)
 

@@ -1,5 +1,6 @@
 """Shared-prefix attention over a packed sequence. It is registered with Transformers, so no model is patched."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -27,13 +28,22 @@ def join_lone_responses(groups: Sequence[GroupLengths]) -> list[GroupLengths]:
     ]
 
 
+def tokens_up_to(group: GroupLengths, span: range) -> Tensor:
+    """Returns the indices, in a packed group, of the tokens that lead up to a span's end: [tokens]."""
+    prompt_length, lengths = group
+    if span.start < prompt_length:
+        return torch.arange(span.stop)
+    first = max(start for start in itertools.accumulate(lengths, initial=prompt_length) if start <= span.start)
+    return torch.cat([torch.arange(prompt_length), torch.arange(first, span.stop)])
+
+
 @dataclass(frozen=True)
 class Mask:
     """How a decoder's attention differs from the plain causal kind."""
 
     # By layer: how many tokens a token sees, itself included. They are counted along its prompt and its response.
     windows: Mapping[int, int] = field(default_factory=dict)
-    # For each group, or empty: the spans of its prompt in which a token also sees the later ones.
+    # For each group, or empty: the spans of its packed tokens in which a token also sees the later ones.
     images: Sequence[Sequence[range]] = ()
 
 
@@ -106,6 +116,7 @@ class Segment:
     padded: Tensor  # [responses, longest]: the indices of each response's tokens, counted from the prompt's end
     unpadded: Tensor  # [response tokens]: their indices in the flattened `padded`
     images: Sequence[range]  # The spans of the prompt in which a token also sees the later ones.
+    response_images: Sequence[tuple[range, Tensor]]  # Such spans of the responses, each with its `tokens_up_to`.
 
     @classmethod
     def of(cls, prompt_length: int, response_lengths: Sequence[int], images: Sequence[range]) -> "Segment":
@@ -114,7 +125,9 @@ class Segment:
         real = steps < lengths[:, None]
         # Padding points at token 0. It follows a response's real tokens, so causality hides it from them.
         padded = ((lengths.cumsum(0) - lengths)[:, None] + steps) * real
-        return cls(prompt_length, padded, real.flatten().nonzero()[:, 0], images)
+        in_prompt = [span for span in images if span.start < prompt_length]
+        later = [(span, tokens_up_to((prompt_length, response_lengths), span)) for span in images[len(in_prompt) :]]
+        return cls(prompt_length, padded, real.flatten().nonzero()[:, 0], in_prompt, later)
 
     def pad(self, states: Tensor) -> Tensor:
         """Gathers [response tokens, heads, dim] into [responses, heads, longest, dim]."""
@@ -144,7 +157,7 @@ class PackedLayout:
         for segment, prompt, responses in zip(self.segments, pieces[::2], pieces[1::2], strict=True):
             prompt_query, prompt_key, prompt_value = (states.transpose(0, 1)[None] for states in prompt)
             if segment.images or (window and window < segment.prompt_length):
-                attended = _attend_in_blocks(prompt_query, prompt_key, prompt_value, scale, window, segment.images)
+                attended = attend_in_blocks(prompt_query, prompt_key, prompt_value, scale, window, segment.images)
             else:
                 attended = scaled_dot_product_attention(
                     prompt_query, prompt_key, prompt_value, is_causal=True, scale=scale, enable_gqa=True
@@ -152,7 +165,7 @@ class PackedLayout:
             outputs.append(attended[0].transpose(0, 1))
             if len(segment.unpadded):
                 response_query, response_key, response_value = map(segment.pad, responses)
-                attended = _attend_in_blocks(
+                attended = attend_in_blocks(
                     response_query,
                     _prepend_prompt(prompt_key, response_key, window),
                     _prepend_prompt(prompt_value, response_value, window),
@@ -160,7 +173,25 @@ class PackedLayout:
                     window,
                 )
                 outputs.append(attended.transpose(1, 2).flatten(0, 1).index_select(0, segment.unpadded))
+            if segment.response_images:
+                outputs[-1] = _redo_images(segment, prompt, responses, outputs[-1], scale, window)
         return torch.cat(outputs)
+
+
+def _redo_images(
+    segment: Segment, prompt: Sequence[Tensor], responses: Sequence[Tensor], causal: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """Returns the responses' causal result, [response tokens, heads, dim], with two-way attention in their images.
+
+    `prompt` and `responses` each have the queries, keys and values of those tokens.
+    """
+    query, key, value = (torch.cat(parts).transpose(0, 1)[None] for parts in zip(prompt, responses, strict=True))
+    output = causal.clone()
+    for span, seen in segment.response_images:
+        inputs = query[:, :, span.start : span.stop], key.index_select(2, seen), value.index_select(2, seen)
+        attended = attend_in_blocks(*inputs, scale, window, [range(len(seen) - len(span), len(seen))])
+        output[span.start - segment.prompt_length : span.stop - segment.prompt_length] = attended[0].transpose(0, 1)
+    return output
 
 
 def _prepend_prompt(prompt: Tensor, responses: Tensor, window: int | None) -> Tensor:
@@ -169,7 +200,7 @@ def _prepend_prompt(prompt: Tensor, responses: Tensor, window: int | None) -> Te
     return torch.cat([visible.expand(len(responses), -1, -1, -1), responses], dim=2)
 
 
-def _attend_in_blocks(
+def attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, images: Sequence[range] = ()
 ) -> Tensor:
     """Computes attention for the last tokens of some sequences. It is causal, except within `images`.

@@ -4,7 +4,7 @@ A prompt reaches a response only through its last inputs to the convolution and 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -62,11 +62,26 @@ class PackedRecurrence:
             parents=torch.tensor(parents, dtype=torch.long),
         )
 
+    def after_earlier_inputs(self) -> Self:
+        """Returns the recurrence of prompts that continue earlier tokens. Call it on the host.
+
+        Its inputs must end in further rows: the last `kernel size - 1` inputs before each prompt, in order.
+        """
+        is_earlier, sources = self.sources == _NO_TOKEN, self.sources.clone()
+        sources[is_earlier] = len(self.tokens) + torch.arange(int(is_earlier.sum()))
+        starts = is_earlier.nonzero()[:: self.last_inputs.shape[1] - 1, 0]
+        ends = torch.cat([starts[1:], torch.tensor([len(sources)])])
+        last_inputs = sources[ends[:, None] + torch.arange(-self.last_inputs.shape[1], 0)]
+        return replace(self, sources=sources, last_inputs=last_inputs)
+
     def __call__(self, layer: int, inputs: DeltaInputs) -> Tensor:
         return self.run(inputs)[0]
 
-    def run(self, inputs: DeltaInputs) -> tuple[Tensor, list[Tensor]]:
-        """Returns the output, and the final states: the prompts', and then the responses' if any feeds a token."""
+    def run(self, inputs: DeltaInputs, initial_states: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        """Returns the output, and the final states: the prompts', and then the responses' if any feeds a token.
+
+        `initial_states` is [prompts, value heads, key dim, value dim]. The default is zeros.
+        """
         extended, filters = gather_inputs(inputs.mixed, self.sources), inputs.filters
         mixed = silu(conv1d(extended.T[None], filters[:, None], groups=len(filters))[0].T[self.convolved])
         gates = (own.index_select(0, self.tokens) for own in (inputs.log_decay, inputs.beta))
@@ -76,7 +91,7 @@ class PackedRecurrence:
         def scan(rule: DeltaRule, parts: tuple[Tensor, ...], state: Tensor | None) -> tuple[Tensor, Tensor]:
             return rule(*inputs.by_head(parts[0]), parts[1], parts[2], state)
 
-        results = [scan(self.prompts, of_prompts, None)]
+        results = [scan(self.prompts, of_prompts, initial_states)]
         if self.responses:  # The backward pass adds up the responses' gradients in their prompt's state.
             results.append(scan(self.responses, of_responses, results[0][1].index_select(0, self.parents)))
         output = torch.cat([own for own, _ in results])

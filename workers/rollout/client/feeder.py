@@ -8,7 +8,7 @@ from typing import Any
 from workers.batch import Prompt
 from workers.pixels import Normalization
 from workers.rollout.client.replica import Replica
-from workers.rollout.client.requests import RunningGroup, empty_result, seed_of
+from workers.rollout.client.requests import RunningGroup, empty_result, prompt_with_images, seed_of, split_by_images
 from workers.rollout.requests import GroupRequest, RequestResult
 from workers.rollout.servers.ipc_bucket import BucketWriter, IpcBucket
 from workers.rollout.servers.messages import Completion, GenerateRequest
@@ -42,12 +42,12 @@ class RequestFeeder:
         return not (self._waiting or self._running)
 
     def submit(self, groups: list[GroupRequest]) -> None:
-        self._waiting += [group for group in groups if group.requests]
+        self._waiting += [part for group in groups for part in split_by_images(group)]
 
     def step(self) -> list[RequestResult]:
         if self._waiting and not self._running:
             self._begin()
-        while self._waiting and len(self._running) < self.limit and self._fits(self._waiting[0].prompt):
+        while self._waiting and len(self._running) < self.limit and self._fits(self._waiting[0]):
             self._hand_over(self._waiting.popleft())
         return self._results(self.call("step")) if self._running else []
 
@@ -61,26 +61,28 @@ class RequestFeeder:
 
     def _begin(self) -> None:
         """Sets what the engine can change only while it has no request: its normalization, and its random stream."""
-        normalizations = {image.normalization for group in self._waiting for image in group.prompt.images}
+        normalizations = {image.normalization for group in self._waiting for image in prompt_with_images(group).images}
         self._on_device = normalizations.pop() if len(normalizations) == 1 else None
         seed = seed_of(self._waiting[0].requests[0]) if self.shares_one_stream else None
         self.call("begin_generating", self._on_device, seed)
 
-    def _fits(self, prompt: Prompt) -> bool:
-        """Returns whether the prompt can join the running ones. If not, it waits until they have ended."""
-        return not self._on_device or all(image.normalization == self._on_device for image in prompt.images)
+    def _fits(self, group: GroupRequest) -> bool:
+        """Returns whether the group can join the running ones. If not, it waits until they have ended."""
+        images = prompt_with_images(group).images
+        return not self._on_device or all(image.normalization == self._on_device for image in images)
 
     def _hand_over(self, group: GroupRequest) -> None:
         """Sends a group, with its pixels in a block of their own, which lasts until no process maps it."""
-        writer, images = BucketWriter(), group.prompt.images
+        writer, prompt = BucketWriter(), prompt_with_images(group)
         try:
-            message = self.describe(group, self._write_pixels(writer, group.prompt) if images else None)
+            message = self.describe(group, self._write_pixels(writer, prompt) if prompt.images else None)
             self.call("submit", message)
-            if images and self.replica:
+            if prompt.images and self.replica:
                 self.replica.gather(None)  # Every process has mapped the block.
         finally:
             writer.release()
-        running = RunningGroup(group.prompt, {response.id: response for response in message.responses})
+        requests = {response.id: response for response in message.responses}
+        running = RunningGroup(group.prompt, requests, joined_tokens=len(prompt) - len(group.prompt))
         self._running |= dict.fromkeys(running.requests, running)
 
     def _write_pixels(self, writer: BucketWriter, prompt: Prompt) -> IpcBucket | None:

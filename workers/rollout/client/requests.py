@@ -1,13 +1,13 @@
 """Converts requests to messages for an engine's process, and its completions to results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import Prompt, Response
+from workers.batch import Prompt, Response, tail_layout
 from workers.models.families import Family
 from workers.rollout.requests import GroupRequest, Request, RequestResult
 from workers.rollout.servers.ipc_bucket import IpcBucket
@@ -20,11 +20,33 @@ def seed_of(request: Request) -> int:
     return int(np.random.default_rng(np.random.SeedSequence(request.seed, spawn_key=spawn_key)).integers(2**63))
 
 
+def split_by_images(group: GroupRequest) -> Iterator[GroupRequest]:
+    """Yields the group in parts whose requests have the same images, since a message has one set of those."""
+    if plain := tuple(request for request in group.requests if not request.tail_images):
+        yield replace(group, requests=plain)
+    yield from (replace(group, requests=(request,)) for request in group.requests if request.tail_images)
+
+
+def prompt_with_images(group: GroupRequest) -> Prompt:
+    """Returns the prompt of a part from `split_by_images`, followed by as much of a tail as has images."""
+    prompt, request = group.prompt, group.requests[0]
+    if not (images := request.tail_images):
+        return prompt
+    image_mask, positions = tail_layout(prompt, images, len(images.mask))
+    return replace(
+        prompt,
+        token_ids=torch.cat([prompt.token_ids, torch.tensor(request.tail[: len(images.mask)])]),
+        image_mask=torch.cat([prompt.image_mask, image_mask]),
+        positions=torch.cat([prompt.positions, positions], dim=1),
+        images=prompt.images + images.inputs,
+    )
+
+
 def message_for(
     group: GroupRequest, pixels: IpcBucket | None, family: Family, engine: str, model_stops: Sequence[int]
 ) -> GenerateRequest:
-    """Builds the message for one group. `engine` is "vllm" or "sglang"."""
-    prompt, distribution = group.prompt, group.distribution
+    """Builds the message for a part from `split_by_images`. `engine` is "vllm" or "sglang"."""
+    prompt, distribution = prompt_with_images(group), group.distribution
     described = family.engine_prompt(engine, prompt)
     image_token_indices, images, filled = prompt.image_mask.nonzero()[:, 0].tolist(), [], 0
     for image, inputs in zip(prompt.images, described.images, strict=True):
@@ -37,12 +59,12 @@ def message_for(
             seed_of(request),
             request.max_tokens,
             list(model_stops if request.stop_tokens is None else request.stop_tokens),
-            request.tail.tolist(),
+            request.tail[len(prompt) - len(group.prompt) :].tolist(),
         )
         for request in group.requests
     ]
     positions = described.positions
-    if any(response.tail for response in responses):  # SGLang would take a placeholder in a tail for an image.
+    if any(len(request.tail) for request in group.requests):  # SGLang would take a placeholder in a tail for an image.
         positions = prompt.positions.tolist()
     options = SamplingOptions(
         distribution.temperature, distribution.top_k, distribution.top_p, distribution.repetition_penalty
@@ -62,6 +84,7 @@ class RunningGroup:
 
     prompt: Prompt
     requests: dict[int, ResponseRequest]  # By id.
+    joined_tokens: int = 0  # How much of a tail the message has in its prompt.
     prompt_experts: Tensor | None = None  # The results share one tensor, which is then pickled once.
 
     def result(self, completion: Completion) -> RequestResult:
@@ -69,7 +92,7 @@ class RunningGroup:
         if not completion.token_ids:
             return empty_result(completion.id)
         prompt, request = self.prompt, self.requests[completion.id]
-        if (counted := completion.input_length - len(request.tail)) != len(prompt):
+        if (counted := completion.input_length - len(request.tail) - self.joined_tokens) != len(prompt):
             raise ValueError(
                 f"The engine counts {counted} tokens in the prompt of row {prompt.row}, and the "
                 f"trainer {len(prompt)}. The usual causes: this version of the engine expands image placeholders "

@@ -73,8 +73,8 @@ class Decoder:
         passes = min(MAX_PASSES, max(sequence.remaining for sequence in sequences))
         self.layout.load(PageTable.of(groups, passes, self.tile_rows))
         stages, rows = self.sampler.load(groups, passes), self.padded_rows(len(sequences))
-        starts = [(group.prompt.next_position - 2, group.sequences) for group in groups]
-        upload_into(self.positions, np.array([start + len(own.tokens) for start, group in starts for own in group]))
+        starts = [(group.prompt.next_position, group.sequences) for group in groups]
+        upload_into(self.positions, np.array([start + own.last_position for start, group in starts for own in group]))
         upload_into(self.tokens[0], np.array([sequence.tokens[-1] for sequence in sequences]))
         self.index.zero_()
         if self.graphs:
@@ -105,7 +105,7 @@ class Decoder:
         positions = (self.positions[:rows] + self.index).expand(axes, -1)
         self.layout.begin_pass(self.index)
         if self.states:
-            self.states.begin_pass(self.index, rows)
+            self.states.begin_pass(self.index, fed)
         hidden, experts = self.model.run(DecoderInput(fed, positions, image_indices=fed[:0], images=()), self.layout)
         tokens, log_probs = self.sampler.sample(self.model.head(hidden), fed, self.index, stages)
         self.tokens[1:, :rows].index_copy_(0, self.index, tokens[None])

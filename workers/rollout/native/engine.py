@@ -1,6 +1,7 @@
 """The native engine, which generates with Transformers' modules and a paged KV cache that holds each prompt once."""
 
 import logging
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from workers.device import device_memory
 from workers.rank import RankContext
 from workers.rollout.engine import Engine
 from workers.rollout.native.decoder import MAX_PASSES, Decoder
+from workers.rollout.native.extension import extend
 from workers.rollout.native.kv_cache import PAGE_SIZE, PagedCache
 from workers.rollout.native.model import InferenceModel
 from workers.rollout.native.prefill import prefill
@@ -49,15 +51,17 @@ class NativeEngine(Engine):
             )
         self.states = None
         if net := sizes.delta_net:
-            config = replace(config, max_num_seqs=max_rows(net, free, itemsize, config.n, config.max_num_seqs))
-            self.states = RecurrentCache(net, config.max_num_seqs, self.device)
-            free -= config.max_num_seqs * net.state_bytes(itemsize)
+            copies = 2 if config.multi_turn.is_on else 1  # As many sequences may be paused as run.
+            rows = max_rows(net, free / copies, itemsize, config.n, config.max_num_seqs)
+            config = replace(config, max_num_seqs=rows)
+            self.states = RecurrentCache(net, rows, self.device, self.stop_tokens)
+            free -= copies * rows * net.state_bytes(itemsize)
         self.max_group_size = config.max_num_seqs if spec.config.share_prefix else 1
         per_page = 2 * itemsize * max(1, len(sizes.attention_layers)) * sizes.kv_heads * sizes.head_dim * PAGE_SIZE
         self.cache = PagedCache(
             sizes.layers, sizes.kv_heads, sizes.head_dim, int(free // per_page), self.device, net.layers if net else ()
         )
-        self.scheduler = Scheduler(self.cache, config.max_num_seqs)
+        self.scheduler = Scheduler(self.cache, config.max_num_seqs, config.max_num_seqs if net else math.inf)
         self.decoder = Decoder(self.model, self.cache, self.states, config)
 
     def submit(self, groups: list[GroupRequest]) -> None:
@@ -74,9 +78,15 @@ class NativeEngine(Engine):
             sequences = [sequence for group in self.scheduler.running for sequence in group.sequences]
             self.states.arrange(sequences, self.decoder.padded_rows(len(sequences)))
         prefill(self.model, self.cache, self.states, joined, self.config.max_num_batched_tokens)
+        running = [(group, sequence) for group in self.scheduler.running for sequence in group.sequences]
+        resumed = [(group, sequence) for group, sequence in running if sequence.cached]
+        extend(self.model, self.cache, self.states, resumed, self.config.max_num_batched_tokens)
         if not self.decoder.decode(self.scheduler.running):
             while self.scheduler.running:
                 self.scheduler.preempt_newest()
+        for _, sequence in running:
+            if self.states and sequence.pauses:
+                self.states.save(sequence)
         results = self.scheduler.finish(lambda sequence: sequence.has_ended)
         self._free_if_idle()
         return results
@@ -87,6 +97,10 @@ class NativeEngine(Engine):
         self._free_if_idle()
         return results
 
+    def forget(self, ids: Collection[int]) -> None:
+        self.scheduler.forget(ids)
+        self._free_if_idle()
+
     def release_device(self) -> None:
         if not self.config.native_keeps_weights:
             self._missing = set(self.shapes)
@@ -95,19 +109,24 @@ class NativeEngine(Engine):
                 self.decoder.graphs.reset()
 
     def _load(self, bucket: dict[str, Tensor]) -> None:
+        self.scheduler.evict_all()  # The old weights computed their keys and values.
         self.model.load(bucket)
 
     def _split(self, group: GroupRequest) -> Iterator[GroupState]:
-        """Yields the group, in parts if it has more requests than may share a prompt."""
+        """Resumes the requests that continue paused ones, and yields the rest, in parts that may share a prompt."""
         last, sequences = int(group.prompt.token_ids[-1]), []
         for request in group.requests:
             stops = self.stop_tokens if request.stop_tokens is None else frozenset(request.stop_tokens)
-            sequences.append(SequenceState(request, stops, [last, *request.tail.tolist()]))
+            if self.states and request.stop_tokens:  # Its state would run on past stop tokens of its own.
+                request = replace(request, may_continue=False)
+            sequence = SequenceState(request, stops, [last, *request.tail.tolist()])
+            if not self.scheduler.resume(sequence):
+                sequences.append(sequence)
         for start in range(0, len(sequences), self.max_group_size):
             yield GroupState(group.prompt, group.distribution, sequences[start : start + self.max_group_size])
 
     def _free_if_idle(self) -> None:
-        if not (self.scheduler.running or self.scheduler.waiting):
+        if self.scheduler.is_empty:
             self.cache.clear()
             if self.states:
                 self.states.clear()

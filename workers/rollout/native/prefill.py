@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -34,8 +35,12 @@ def prefill(
 
 def _as_group(group: GroupState) -> Group:
     """Returns the prompt with each sequence's tokens so far. Packing leaves out the last, which decoding feeds."""
-    begun = [sequence.tokens[1:] for sequence in group.sequences if len(sequence.tokens) > 1]
-    return Group(group.prompt, tuple(Response.sampled(tokens, np.zeros(len(tokens)), ()) for tokens in begun))
+    responses = (
+        replace(Response.sampled(own.tokens[1:], np.zeros(len(own.tokens) - 1), ()), images=own.request.tail_images)
+        for own in group.sequences
+        if len(own.tokens) > 1
+    )
+    return Group(group.prompt, tuple(responses))
 
 
 def _state_sources(groups: list[GroupState], states: RecurrentCache) -> list[torch.Tensor]:
@@ -81,4 +86,4 @@ def _run(
         if group.prompt_experts is None:
             group.prompt_experts = experts[prompt.start : prompt.stop].clone()
     for sequence, own in by_sequence.items():
-        sequence.experts = sequence.experts or [experts[own]]
+        sequence.experts.append(experts[own[sum(map(len, sequence.experts)) :]])

@@ -1,8 +1,9 @@
 """The state of the native engine's unfinished requests."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,13 +19,16 @@ class SequenceState:
     """One request's tokens after its shared prompt, and their pages."""
 
     request: Request
-    stop_tokens: Container[int]
+    stop_tokens: Collection[int]
     # The prompt's last token, the tail, and the new tokens. All but the last are in the cache, and the last is fed
     # next. Feeding the prompt's last token here lets the decoding pass sample a response's first token too.
     tokens: list[int]
     log_probs: list[float] = field(default_factory=list)  # Of the new tokens.
     experts: list[Tensor] = field(default_factory=list)  # Runs of [fed tokens, layers, experts per token].
     pages: list[int] = field(default_factory=list)
+    cached: int = 0  # From when it is resumed until it runs: how many of its tokens are in the cache.
+    # While it is paused, by layer: each delta net's state, and its convolution's last inputs.
+    states: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
     def remaining(self) -> int:
@@ -35,6 +39,24 @@ class SequenceState:
     def has_ended(self) -> bool:
         return bool(self.log_probs) and (not self.remaining or self.tokens[-1] in self.stop_tokens)
 
+    @property
+    def pauses(self) -> bool:
+        return self.request.may_continue and self.has_ended
+
+    @property
+    def last_position(self) -> int:
+        """The position of the token that is fed next, counted from the prompt's `next_position`."""
+        images = self.request.tail_images
+        return len(self.tokens) - 2 + (images.shift if images else 0)
+
+    def continues(self, earlier: Self) -> bool:
+        return len(self.tokens) > len(earlier.tokens) and self.tokens[: len(earlier.tokens)] == earlier.tokens
+
+    def take_over(self, earlier: Self) -> None:
+        """Takes the cache of a paused sequence that this one continues."""
+        self.pages, self.states, self.experts = earlier.pages, earlier.states, earlier.experts
+        self.cached = len(earlier.tokens) - 1
+
     @functools.cached_property
     def draws(self) -> np.ndarray:
         """A uniform random number for each new token. The tail uses up numbers too, so it continues the same stream."""
@@ -43,7 +65,9 @@ class SequenceState:
 
     def missing_pages(self, passes: int) -> int:
         """Returns the number of further pages that it needs for this many decoding passes."""
-        return max(0, pages_for(len(self.tokens) - 1 + min(passes, self.remaining)) - len(self.pages))
+        # A row that has reached its limit goes on writing to its last slot, so one that is kept needs a spare slot.
+        slots = len(self.tokens) - 1 + min(passes, self.remaining + self.request.may_continue)
+        return max(0, pages_for(slots) - len(self.pages))
 
     def extend(self, tokens: list[int], log_probs: list[float], experts: Tensor | None) -> None:
         """Appends sampled tokens, up to the first stop token or the limit."""
@@ -74,6 +98,7 @@ class GroupState:
     sequences: list[SequenceState]
     pages: list[int] = field(default_factory=list)
     prompt_experts: Tensor | None = None
+    paused: int = 0  # The number of further sequences that do not run, and still need the prompt's pages.
 
     @property
     def shared_tokens(self) -> int:

@@ -11,7 +11,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["conf*", "recipe*", "trainer*", "workers*"]),
     package_data={
-        "conf": ["*.yaml", "*/*.yaml", "*.bash"],
+        "conf": ["*.yaml", "*/*.yaml", "*.bash", "*.jinja"],
         "recipe": ["*.yaml", "*/README.md"],
         "trainer.report": ["templates/*"],
     },

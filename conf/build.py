@@ -47,16 +47,23 @@ def _make_paths_absolute(config: Config) -> None:
     def absolute(path: str) -> str:
         return path if path.startswith(MODULE_PREFIX) else os.path.abspath(os.path.expanduser(path))
 
+    def with_absolute_file(name: str) -> str:
+        """Takes `file.py` or `file.py:name`. Any other name is a built-in's or a module's, and stays as it is."""
+        if name.endswith(".py"):
+            return absolute(name)
+        located = split_import_path(name)
+        return f"{absolute(located[0])}:{located[1]}" if located else name
+
     for _, holder, member in walk(config):
         value, rule = getattr(holder, member.name), member.metadata["rule"]
         if rule.is_path and value:
             setattr(holder, member.name, list(map(absolute, value)) if isinstance(value, list) else absolute(value))
         elif rule.or_import_path and value and (located := split_import_path(value)):
             setattr(holder, member.name, f"{absolute(located[0])}:{located[1]}")
-    config.reward.functions = [
-        f"{absolute(located[0])}:{located[1]}" if (located := split_import_path(name)) else name
-        for name in config.reward.functions
-    ]
+    turns = config.actor_rollout_ref.rollout.multi_turn
+    config.reward.functions = list(map(with_absolute_file, config.reward.functions))
+    turns.tools = list(map(with_absolute_file, turns.tools))
+    turns.environment = turns.environment and with_absolute_file(turns.environment)
     models = (config.actor_rollout_ref.model, "path"), (config.critic.model, "path")
     for model, name in (*models, (config.reward.reward_model, "model_path")):
         # A path that does not look local may be a hub id, and stays as it is.

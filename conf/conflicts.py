@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from conf.errors import ConfigError
 from conf.reward_model_schema import REWARD_MODEL
+from conf.rollout_conflicts import episode_conflicts, schedule_conflicts
 from conf.schema import MODEL_PARTS, Config
 from conf.setting import split_import_path
 from conf.thresholds import rejection_rules, weight_band
@@ -26,7 +27,8 @@ def conflicts(config: Config) -> Iterator[str]:
         _folders,
         _algorithm,
         _correction,
-        _async_rollout,
+        episode_conflicts,
+        schedule_conflicts,
     ):
         yield from check(config)
 
@@ -193,16 +195,3 @@ def _correction(config: Config) -> Iterator[str]:
         yield f"loss_mode=bypass_mode and loss_type=reinforce need {_CORRECTION}.bypass_mode=true. Set it."
     if correction.loss_type == "reinforce" and loss_mode not in ("vanilla", "bypass_mode"):
         yield f"{_CORRECTION}.loss_type=reinforce would replace loss_mode={loss_mode}. Keep one of them."
-
-
-def _async_rollout(config: Config) -> Iterator[str]:
-    if not config.is_async:
-        return
-    mode, correction = "trainer.v1.trainer_mode=separate_async", config.algorithm.rollout_correction
-    if config.actor_rollout_ref.hybrid_engine:
-        yield f"{mode} needs an engine with devices of its own. Set actor_rollout_ref.hybrid_engine=false."
-    if not (correction.corrects or correction.bypass_mode):
-        yield (
-            f"{mode} trains on responses of older weights, and must correct for that. "
-            "Set rollout_correction=token_is, or another choice than none."
-        )

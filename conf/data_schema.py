@@ -57,6 +57,11 @@ class DataConfig(Section):
         None, "Text that every response starts with. It is part of the prompt, so it is not trained on."
     )
     train_batch_size: int = setting(1024, "Prompts per step. An epoch's last partial batch is dropped.", at_least=1)
+    gen_batch_size: int | None = setting(
+        None,
+        "Prompts that are drawn at a time, under dynamic sampling or partial rollouts. Default: `train_batch_size`.",
+        at_least=1,
+    )
     val_batch_size: int | None = setting(
         None, "Validation prompts that are held in memory at once. Defaults to `data.train_batch_size`.", at_least=1
     )
@@ -96,3 +101,7 @@ class DataConfig(Section):
         above=0,
     )
     max_video_frames: int = setting(64, "Maximum frames per video. A longer video is subsampled evenly.", at_least=2)
+
+    @property
+    def rows_per_draw(self) -> int:
+        return self.gen_batch_size or self.train_batch_size

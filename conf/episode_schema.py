@@ -49,6 +49,10 @@ class MultiTurnConfig(Section):
         return bool(self.tools or self.tool_config_path or self.function_tool_path)
 
     @property
+    def turn_limits(self) -> tuple[int | None, ...]:
+        return self.max_assistant_turns, self.max_user_turns, self.max_tokens_per_turn
+
+    @property
     def is_on(self) -> bool:
         """Whether responses are episodes."""
         return self.enable is not False and bool(self.environment or self.has_tools)

@@ -75,6 +75,11 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
     calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
     ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")
+    partial_tokens: int | None = setting(
+        None,
+        "Partial rollouts: a response samples at most this many tokens a step, and goes on in the next.",
+        at_least=1,
+    )
     seed: int | None = setting(None, "Seeds the sampled tokens. Default: `trainer.seed`.", at_least=0)
     max_model_len: int | None = setting(
         None, "A response is cut where it and its prompt reach this. Default: the longest of both fit.", at_least=2

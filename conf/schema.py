@@ -111,7 +111,9 @@ class ModelConfig(LoraConfig):
         choices=tuple(ARCHITECTURES),
     )
     custom_chat_template: str | None = setting(
-        None, "A Jinja chat template, as text or as a file. It replaces the model's own, in exports too."
+        None,
+        "A Jinja chat template, as text or as a file. It replaces the model's own, in exports too. "
+        "`with_tools` adds tools to the model's own.",
     )
     freeze: list[str] = setting([], "Parts of the model that are not trained.", choices=MODEL_PARTS)
     share_prefix: bool = setting(
@@ -359,6 +361,11 @@ class Config(Section):
     @property
     def is_async(self) -> bool:
         return self.trainer.v1.trainer_mode == "separate_async"
+
+    @property
+    def carries_groups(self) -> bool:
+        """Whether a group may be begun in one step and continued in a later one."""
+        return bool(self.actor_rollout_ref.rollout.partial_tokens or self.trainer.v1.batches_ahead)
 
     @property
     def is_deterministic(self) -> bool:

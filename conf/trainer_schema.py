@@ -24,13 +24,55 @@ class ProfilerConfig(Section):
 
 
 @dataclass
+class ColocateAsyncConfig(Section):
+    num_warmup_batches: int = setting(1, "How many batches are generated ahead of the one that trains.", at_least=1)
+
+
+@dataclass
+class SeparateAsyncConfig(Section):
+    num_warmup_batches: int | None = setting(
+        None,
+        "How many batches are generated ahead. If set, the engine is interrupted for new weights. With null, it is "
+        "one, and the trainer waits for it.",
+        at_least=1,
+    )
+    parameter_sync_step: int | None = setting(
+        None, "Updates between two weight syncs. If set, it must be the number of mini-batches in a step.", at_least=1
+    )
+
+
+@dataclass
+class OffPolicyConfig(Section):
+    max_off_policy_threshold: int | None = setting(
+        None,
+        "The most steps that a group may span, from the weights that began it to its update, both included. With "
+        "null, groups train oldest first, and none is dropped.",
+        at_least=1,
+    )
+    max_off_policy_strategy: str = setting(
+        "drop",
+        "`drop` discards a group that is over the threshold, and `wait` finishes one that has reached it.",
+        choices=("drop", "wait"),
+    )
+
+
+@dataclass
 class TrainerModeConfig(Section):
     trainer_mode: str = setting(
         "sync",
         "With `separate_async`, an engine on its own resource pool generates the next batch while the current batch "
-        "trains.",
-        choices=("sync", "separate_async"),
+        "trains. With `colocate_async`, it generates ahead on the actor's devices, and is interrupted for each update.",
+        choices=("sync", "colocate_async", "separate_async"),
     )
+    colocate_async: ColocateAsyncConfig = section(ColocateAsyncConfig)
+    separate_async: SeparateAsyncConfig = section(SeparateAsyncConfig)
+    sampler: OffPolicyConfig = section(OffPolicyConfig)
+
+    @property
+    def batches_ahead(self) -> int:
+        """How many batches an engine that gets interrupted runs ahead, or 0 if it never is."""
+        by_mode = {"colocate_async": self.colocate_async, "separate_async": self.separate_async}
+        return getattr(by_mode.get(self.trainer_mode), "num_warmup_batches", None) or 0
 
 
 @dataclass

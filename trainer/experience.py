@@ -18,7 +18,7 @@ class Reward:
     parts: dict[str, float] = field(default_factory=dict)  # The unweighted value of each reward that applied.
     details: dict[str, float] = field(default_factory=dict)  # Other numbers that the rewards returned, such as `acc`.
     failed: bool = False
-    left_out: bool = False  # A reward failed and has no fallback, so the response must not be trained on.
+    left_out: bool = False  # Its environment failed, or a reward without a fallback did, so it must not be trained on.
     reasoning: dict[str, str] = field(default_factory=dict)  # What each judge wrote about the response.
     score_before_penalty: float | None = None  # It is set only where the overlong penalty is on.
 

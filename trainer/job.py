@@ -1,5 +1,7 @@
 """The `Job`: a frozen config that has passed its checks, with the data and model descriptions that they loaded."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ from conf.schema import Config
 from trainer.data.dataset import Dataset, PromptStats
 from trainer.data.prompts import PromptEncoder
 from trainer.layout.reward_model import RewardModel
+from workers.environments.messages import EnvironmentInfo
 from workers.models.loading.meta_model import MetaModel
 from workers.models.loading.pretrained import PretrainedCheckpoint
 from workers.reward.registry import RewardSpec
@@ -24,6 +27,15 @@ class Job:
     train_rows: Dataset
     val_rows: Dataset
     reward_model: RewardModel | None = None
+    environment: EnvironmentInfo | None = None  # It is set if responses are episodes.
+
+    @property
+    def make_encoder(self) -> Callable[[], PromptEncoder]:
+        """A function that a worker can be sent, and that builds an encoder like the job's."""
+        encoder = self.encoder
+        # The family comes first, since unpickling a user's loads the file that may define the processor's class.
+        arguments = {"family": encoder.family, "processor": self.processor, "agents": encoder.agents}
+        return functools.partial(PromptEncoder, config=self.config.data, **arguments)
 
     @property
     def pretrained(self) -> PretrainedCheckpoint:
@@ -35,7 +47,12 @@ class Job:
 
     @property
     def longest_prompt(self) -> int:
-        return max(self.train_rows.longest_prompt, self.val_rows.longest_prompt)
+        """The most tokens that a group's prompt has. An environment's reset may fill the limit."""
+        longest = max(self.train_rows.longest_prompt, self.val_rows.longest_prompt)
+        if not (self.environment and self.environment.has_reset):
+            return longest
+        limit, total = self.config.data.max_prompt_length, self.config.actor_rollout_ref.rollout.max_model_len
+        return max(longest, min(limit, total - 1) if total else limit)
 
     @property
     def prompts(self) -> PromptStats:
@@ -51,4 +68,5 @@ def total_steps(config: Config, training_rows: int) -> int:
     trainer = config.trainer
     if trainer.val_only:
         return 0
-    return trainer.total_training_steps or trainer.total_epochs * (training_rows // config.data.train_batch_size)
+    rows_per_step = max(config.data.train_batch_size, config.data.rows_per_draw)
+    return trainer.total_training_steps or trainer.total_epochs * (training_rows // rows_per_step)

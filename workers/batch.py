@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.object_ref import ObjectRef
 from workers.pixels import Normalization
-from workers.turn import Turn
+from workers.turn import Failure, Turn
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,16 @@ class Response:
     def sampled_tokens(self) -> int:
         """The number of tokens that the policy chose, which is the length that metrics and penalties count."""
         return int(np.count_nonzero(self.loss_mask))
+
+    @property
+    def num_turns(self) -> int:
+        """verl's count of turns: the prompt, the model's turns, and the observations between them."""
+        return 2 * max(1, len(self.turns))
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the episode's environment ended it early, if it did. Such a response is not trained on."""
+        return self.turns[-1].failure if self.turns else None
 
 
 @dataclass(frozen=True)

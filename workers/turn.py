@@ -33,5 +33,6 @@ class Turn:
     calls: tuple[ToolCall, ...] = ()
     info: dict[str, Any] = field(default_factory=dict)  # Further values for the rewards, which JSON can hold.
     failure: Failure | None = None
+    was_cut: bool = False  # A length limit ended it, and not a stop token.
     generation_s: float = field(default=0.0, compare=False)
     environment_s: float = field(default=0.0, compare=False)

@@ -156,7 +156,7 @@ class StubExecutor:
     def model_pools(self, kind: str, shapes: dict[str, PoolShape], defaults: dict[str, str]) -> dict[str, Pool]:
         return {role: self.reward_pool(shape.ranks, 0, False) for role, shape in shapes.items()}
 
-    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool, name: str = "reward") -> Pool:
         return StubPool(self, [StubRank(self.shape) for _ in range(count)])
 
     def share(self, value: T) -> LocalRef[T]:

@@ -31,10 +31,8 @@ def plain_name(name):
     return name.replace(".base_layer", "").replace(".default", "")
 
 
-def plain_inputs(processor, record):
-    """The processor's output for a row in verl's format."""
-    if isinstance(processor, transformers.PreTrainedTokenizerBase):
-        return processor.apply_chat_template(record["prompt"], add_generation_prompt=True, return_tensors="pt")
+def plain_chat(record):
+    """The messages of a row in verl's format, with parts, and its pictures."""
     chat = [
         {
             "role": message["role"],
@@ -46,7 +44,14 @@ def plain_inputs(processor, record):
         }
         for message in record["prompt"]
     ]
-    pictures = [Image.open(io.BytesIO(image["bytes"])) for image in record["images"]]
+    return chat, [Image.open(io.BytesIO(image["bytes"])) for image in record["images"]]
+
+
+def plain_inputs(processor, record):
+    """The processor's output for a row in verl's format."""
+    if isinstance(processor, transformers.PreTrainedTokenizerBase):
+        return processor.apply_chat_template(record["prompt"], add_generation_prompt=True, return_tensors="pt")
+    chat, pictures = plain_chat(record)
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     media = {"images": [pictures]} if pictures else {}
     if videos := record.get("videos"):

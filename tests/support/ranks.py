@@ -122,7 +122,7 @@ class ForkedExecutor(InlineExecutor):
     def model_pools(self, kind, shapes, defaults):
         return {role: self._pool(shape.ranks) for role, shape in shapes.items()}
 
-    def reward_pool(self, count, gpus_each, shares_devices):
+    def reward_pool(self, count, gpus_each, shares_devices, name="reward"):
         """Processes of their own only where a test wants to get into them."""
         return self._pool(count) if "worker_process_setup_hook" in self.ray_init.runtime_env else self.rewards
 

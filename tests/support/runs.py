@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -69,6 +70,14 @@ class Run:
 
     def weights(self):
         return load_weights(self.folder / "final")
+
+
+def stopped_after(step, unbroken, folder):
+    """Returns a copy of a run as it would be had it been killed after saving this step."""
+    shutil.copytree(unbroken.folder, folder)
+    for later in [folder / "final", *(own for own in folder.glob("global_step_*") if int(own.name[12:]) > step)]:
+        shutil.rmtree(later)
+    return Run(folder)
 
 
 @contextlib.contextmanager

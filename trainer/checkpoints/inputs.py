@@ -10,13 +10,20 @@ from dataclasses import asdict
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from conf.episode_schema import KEY as MULTI_TURN
 from conf.saved import flat
 from conf.setting import MODULE_PREFIX, split_import_path
 from conf.text_files import decode
 from trainer.job import Job
 
-_MODULE_KEYS = ("reward.custom_reward_function.path", "reward.plugins")
+_MODULE_KEYS = (
+    "reward.custom_reward_function.path",
+    "reward.plugins",
+    *(f"{MULTI_TURN}.{name}" for name in ("plugins", "tool_config_path", "function_tool_path")),
+)
 _FUNCTION_KEYS = (
+    f"{MULTI_TURN}.environment",
+    f"{MULTI_TURN}.tools",
     "reward.functions",
     "algorithm.adv_estimator",
     "actor_rollout_ref.actor.policy_loss.loss_mode",
@@ -48,7 +55,7 @@ def _text_fingerprint(text: str) -> str:
 def _named_files(key: str, value: str) -> list[Path]:
     """Returns the files that a setting's value stands for. A built-in's name and plain text stand for none."""
     if key in _FUNCTION_KEYS:
-        value = located[0] if (located := split_import_path(value)) else ""
+        value = located[0] if (located := split_import_path(value)) else value * value.endswith(".py")
     path = _module_file(value.removeprefix(MODULE_PREFIX)) if value.startswith(MODULE_PREFIX) else value
     if not path or not os.path.isfile(path := os.path.abspath(os.path.expanduser(path))):
         return []

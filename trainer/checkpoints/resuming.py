@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _OR_START_ANEW = "To start anew, change trainer.default_local_dir or set trainer.resume_mode=disable."
 # The keys in these sections do not change what is learnt, except for those that follow.
 _RUNTIME_SECTIONS = ("trainer.", "ray_kwargs.", "global_profiler.")
-_TRAINING_KEYS = ("trainer.seed", "trainer.critic_warmup", "trainer.v1.trainer_mode")
+_TRAINING_KEYS = ("trainer.seed", "trainer.critic_warmup", "trainer.v1.")
 # These change only speed and memory, and their defaults differ between releases.
 _SPEED_KEYS = (".logits_chunk_size", ".use_torch_compile")
 
@@ -91,7 +91,7 @@ def _changed_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> di
 
 
 def _affects_training(key: str) -> bool:
-    return key in _TRAINING_KEYS or not key.startswith(_RUNTIME_SECTIONS)
+    return key.startswith(_TRAINING_KEYS) or not key.startswith(_RUNTIME_SECTIONS)
 
 
 def model_identity(model: MetaModel) -> dict[str, Any]:

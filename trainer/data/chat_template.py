@@ -1,11 +1,13 @@
 """Renders a row's messages with the chat template, and finds out by trial how that template writes a chat."""
 
+import copy
 import functools
 import inspect
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from importlib import resources
+from typing import Any, Self
 
 from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
@@ -17,6 +19,8 @@ from trainer.data.errors import BadRow
 from workers.models.families import Family
 
 _KEY, _KEYWORDS_KEY = "actor_rollout_ref.model.custom_chat_template", "data.apply_chat_template_kwargs"
+WITH_TOOLS = "with_tools"  # This value of the key stands for the model's own template, after `with_tools.jinja`.
+_REPLY = "\ufdd1"  # Unicode keeps this code point out of all text.
 _THINK_TAG = re.compile("</?think>")
 _MARKED_TEXT = re.compile(r"\((\d+)\\\).*?\(\1\\\)")
 _THINKING_AT_END = re.compile(r"<think>\s*(</think>\s*)?\Z")
@@ -33,6 +37,9 @@ def set_chat_template(processor: Any, model: ModelConfig) -> None:
     own = own.get("default") if isinstance(own, dict) else own
     custom = model.custom_chat_template
     template = _BLANK_LINES_AT_END.sub("", text_or_file(custom, _KEY)) if custom else own
+    if custom == WITH_TOOLS:
+        start = (resources.files("conf") / f"{WITH_TOOLS}.jinja").read_text(encoding="utf-8")
+        template = own and start + own.removeprefix(start)  # An export has it already.
     if not template:
         raise ConfigError(
             f"{model.path} has no chat template. Save the base model's processor into that folder, or set {_KEY}."
@@ -74,6 +81,31 @@ class ChatTemplate:
     def prefill(self, chat: Chat) -> str:
         """Returns the end of the prompt that follows the assistant's header, and so is the start of the reply."""
         return self._prompt_and_prefill(chat)[1].lstrip()
+
+    def render_observation(self, chat: Chat) -> str:
+        """Returns what follows a reply's text if these messages answer it: its closing, them, and the next header.
+
+        The history before them is a made-up one. Without any, a template would add its default system message, and
+        it may rewrite the real one, as those do that drop old thoughts.
+        """
+        return self.render([("user", ["text"]), ("assistant", [_REPLY]), *chat]).partition(_REPLY)[2]
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
+        """Returns a copy whose prompts offer these tools. Raises ConfigError if the template does not show them."""
+        offering, chat = copy.copy(self), [("user", ["text"])]
+        offering.keywords, offering._string_roles = self.keywords | {"tools": schemas}, {}
+        try:
+            text = offering.render(chat)
+            if text == self.render(chat) or not all(schema["function"]["name"] in text for schema in schemas):
+                raise BadRow("ignores `tools`, so the model would not know of any")
+            offering.render_observation([("tool", ["text"])])
+        except BadRow as error:
+            problem = str(error).removeprefix("the model's chat template ")
+            raise ConfigError(
+                f"The chat template {problem}. Set {_KEY}={WITH_TOOLS}, which lists the tools in the system message "
+                "and puts their answers in a user's turn."
+            ) from None
+        return offering
 
     @functools.cached_property
     def delimiters(self) -> list[str]:

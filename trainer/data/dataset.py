@@ -34,17 +34,17 @@ class Dataset:
 
     def __init__(self, selections: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
         self.config = config
-        self.reader = RowReader(config, encoder.resizer.box_extent)
+        self.reader = RowReader(config, encoder.resizer.box_extent, has_episodes=bool(encoder.agents))
         self.dropped = {"overlong": 0, "bad": 0}
         self.first_bad: str | None = None  # Where the first bad row is, and what is wrong with it.
         self.columns: set[str] = set()
         self.prompt_lengths = np.zeros(0, dtype=int)  # [rows], in tokens.
-        self.has_videos = self.has_images = self.has_sized_images = False
+        self.has_videos = self.has_images = self.has_sized_images = self.has_episodes = False
         self.rows_with_images = self.rows_with_videos = 0
         self._warnings: dict[str, tuple[int, str]] = {}  # For each, the number of rows and the first one.
         self._first_of_source: dict[str, tuple[FileSelection, int]] = {}  # The first usable row of each data source.
         self._problems: list[str] = []
-        self._reads_images = encoder.family.reads_images
+        self._reads_images, self._agents = encoder.family.reads_images, encoder.agents
         self.selections = [
             self._drop_unusable(selection, LengthCache(selection.source, encoder)) for selection in selections
         ]
@@ -119,6 +119,7 @@ class Dataset:
         try:
             row = self._read(selection, index)
             lengths.request(index, row)
+            self.has_episodes |= bool(self._agents and self._agents.is_episode(row))
         except BadRow as error:
             self._note_bad(f"{where(selection.source, index)}: {error}")
             return None

@@ -32,7 +32,7 @@ class LengthCache:
 
     def request(self, index: int, row: Row) -> None:
         """Queues a row for measuring, unless its cached length is valid. Raises BadRow if it cannot be measured."""
-        checksum = _checksum(row, self.version)
+        checksum = _checksum(row, self.version)  # The source's version covers the columns that choose its tools.
         if self.entries[index, 1] != checksum:
             self._queued[index] = self.encoder.length_inputs(row), checksum
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from conf.data_schema import DataConfig
+from trainer.data.agents import AGENT_COLUMNS
 from trainer.data.errors import BadRow
 from trainer.data.media import read_into_memory
 from trainer.data.prompts import PromptEncoder
@@ -16,7 +16,6 @@ from trainer.data.rows import Row
 from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.liveness import progress
-from workers.models.families import Family
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class PreprocessRequest:
 def _with_file_bytes(row: Row) -> Row:
     """Returns the row with its media files read into bytes, and without the fields that encoding does not use."""
     videos = [replace(video, media=list(map(read_into_memory, video.media))) for video in row.videos]
-    unused_fields: dict[str, Any] = {"answer": None, "extra_info": {}, "columns": {}, "media_columns": {}}
+    used_info = {name: row.extra_info.get(name) for name in AGENT_COLUMNS}
+    unused_fields: dict[str, Any] = {"answer": None, "extra_info": used_info, "columns": {}, "media_columns": {}}
     return replace(row, images=list(map(read_into_memory, row.images)), videos=videos, **unused_fields)
 
 
@@ -52,10 +52,10 @@ def _use_one_torch_thread() -> None:
 class Preprocessor:
     """The data loader's worker on a rank, which decodes images and tokenizes prompts in the background."""
 
-    def __init__(self, worker_process: WorkerProcess, family: Family, processor: Any, config: DataConfig) -> None:
-        self.encoder = PromptEncoder(processor, family, config)
+    def __init__(self, worker_process: WorkerProcess, make_encoder: Callable[[], PromptEncoder]) -> None:
+        self.encoder = make_encoder()
         self.put_object = worker_process.share
-        count = config.dataloader_num_workers
+        count = self.encoder.config.dataloader_num_workers
         self.threads = ThreadPoolExecutor(count, initializer=_use_one_torch_thread) if count else None
         self._batches: dict[int, list[Callable[[], Prompt | BadRow]]] = {}
 

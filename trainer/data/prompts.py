@@ -3,8 +3,9 @@
 import copy
 import hashlib
 import itertools
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,16 @@ from PIL.Image import Image
 from tokenizers import AddedToken, normalizers
 
 from conf.data_schema import DataConfig
+from trainer.data.agents import Agents
 from trainer.data.chat_template import Chat, ChatTemplate
 from trainer.data.errors import BadRow
 from trainer.data.images import decode_image, image_size
+from trainer.data.media_options import NO_OPTIONS
 from trainer.data.resizing import Resizer
 from trainer.data.rows import Row
 from trainer.data.videos import Clip, decode_clip, plan_clip
 from workers.batch import Prompt, VisionInput
+from workers.environments.messages import Message
 from workers.models.families import Family
 from workers.object_ref import ObjectRef
 from workers.pixels import Normalization
@@ -29,9 +33,11 @@ from workers.pixels import Normalization
 # Unicode keeps these code points out of all text.
 _BREAK = "\ufdd0\ufdef"
 _BRACKETED = re.compile(r"<.+>|\[.+\]")  # Some tokenizers do not mark the headers of their turns as special.
+_TOOL_TAG = re.compile("</?tool_(call|response)>")
 
 # A prompt's text, and the number of tokens that its images add beyond one placeholder each.
 LengthInputs = tuple[str, int]
+PutObject = Callable[[np.ndarray], ObjectRef[np.ndarray]]
 
 
 class PromptEncoder:
@@ -42,8 +48,10 @@ class PromptEncoder:
     away. Other added tokens, such as grounding markers, get their ids.
     """
 
-    def __init__(self, processor: Any, family: Family, config: DataConfig) -> None:
+    def __init__(self, processor: Any, family: Family, config: DataConfig, agents: Agents | None = None) -> None:
+        """`agents` is given if the job has episodes."""
         self.processor = copy.deepcopy(processor)
+        self.agents = agents
         self.family = family
         self.config = config
         self.tokenizer = self.processor.tokenizer
@@ -54,7 +62,12 @@ class PromptEncoder:
         # The fingerprint covers everything besides the row that a prompt's length depends on.
         parts = (transformers.__version__, processor.to_json_string(), processor.chat_template, backend.to_str())
         limits = (config.video_fps, config.max_video_frames, config.min_pixels, config.max_pixels)
-        chat = (config.apply_chat_template_kwargs, config.response_prefix, sorted(control_tokens))
+        chat = (
+            config.apply_chat_template_kwargs,
+            config.response_prefix,
+            sorted(control_tokens),
+            *filter(None, [agents]),
+        )
         self.fingerprint = hashlib.sha256(repr((parts, limits, chat)).encode()).hexdigest()
 
         steps = [normalizers.Replace(_BREAK, ""), backend.normalizer]
@@ -70,6 +83,8 @@ class PromptEncoder:
         self._normalization = Normalization.of(processor.image_processor) if family.reads_images else Normalization()
         self._video_normalization = Normalization.of(processor.video_processor) if family.reads_video else None
         self.resizer = Resizer(self.processor, family, config)
+        self._templates: dict[tuple[str, ...], ChatTemplate] = {(): self.template}  # By the tools that they offer.
+        self._template_offering(tuple(schema["function"]["name"] for schema in agents.schemas) if agents else ())
 
     def lengths(self, inputs: list[LengthInputs]) -> list[int]:
         """Returns the prompt lengths that `encode` would give. The tokenizer spreads a batch over all cores."""
@@ -90,9 +105,7 @@ class PromptEncoder:
             raise BadRow(f"the model's processor rejects an image or video ({error})") from None
         return self.family.with_image_delimiters(self.processor, text), image_tokens
 
-    def encode(
-        self, row: Row, put_object: Callable[[np.ndarray], ObjectRef[np.ndarray]], images_from: Row | None = None
-    ) -> Prompt:
+    def encode(self, row: Row, put_object: PutObject, images_from: Row | None = None) -> Prompt:
         """Returns the row's prompt: its token ids, positions and images. The pixels go into the object store.
 
         If a second row is given, its images and videos replace this row's. They are resized to this row's sizes, so
@@ -106,9 +119,43 @@ class PromptEncoder:
             images, videos = list(map(decode_image, row.images)), list(map(decode_clip, row.videos, clips))
         media = self.resizer.image_arguments(images, row.options_of_images)
         media |= self.resizer.video_arguments(videos, clips)
-        processed = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
-
         modalities = [modality for _, own in row.messages for modality in row.split_at_placeholders(own)[1::2]]
+        return self._process(row, text, media, modalities, put_object)
+
+    def encode_messages(self, row: Row, messages: Sequence[Message], put_object: PutObject) -> Prompt:
+        """Returns the prompt that an environment gave in place of the row's."""
+        text = self._template_for(row).render(list(map(self._pieces, messages)))
+        return self._process_messages(row, text, messages, put_object)
+
+    def encode_observation(
+        self, row: Row, messages: Sequence[Message], stop_token: int | None, put_object: PutObject
+    ) -> Prompt:
+        """Returns the tokens between two turns of the model, with positions from 0.
+
+        They close the turn, as far as the `stop_token` that it ended in, if any, has not.
+        """
+        text = self._template_for(row).render_observation(list(map(self._pieces, messages)))
+        stop = None if stop_token is None else self.tokenizer.added_tokens_decoder.get(stop_token)
+        if not (stop and text.lstrip().startswith(stop.content)):
+            return self._process_messages(row, text, messages, put_object)
+        # The token is removed afterwards, since a tokenizer may treat the start of a text differently.
+        whole = self._process_messages(row, text.lstrip(), messages, put_object)
+        rest = whole.token_ids[1:].clone(), whole.image_mask[1:].clone(), whole.positions[:, 1:] - 1
+        return Prompt(row.number, *rest, whole.images)
+
+    def _process_messages(self, row: Row, text: str, messages: Sequence[Message], put_object: PutObject) -> Prompt:
+        images = [part for message in messages for part in message.parts if not isinstance(part, str)]
+        media = self.resizer.image_arguments(images, [NO_OPTIONS] * len(images))
+        try:
+            return self._process(row, text, media, ["image"] * len(images), put_object)
+        except ValueError as error:
+            raise BadRow(f"the model's processor rejects an image ({error})") from None
+
+    def _process(
+        self, row: Row, text: str, media: dict[str, Any], modalities: list[str], put_object: PutObject
+    ) -> Prompt:
+        """Runs the processor on a rendered text. `modalities` has "image" or "video" for each of its placeholders."""
+        processed = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
         pieces = self.family.vision_inputs(processed, modalities) if modalities else []
         inputs = []
         for piece in pieces:
@@ -132,10 +179,38 @@ class PromptEncoder:
 
     def prefill(self, row: Row) -> str:
         """Returns the start of the reply that the prompt already holds: the template's, then the response prefix."""
-        return self.template.prefill(self._chat(row)).replace(_BREAK, "")
+        return self._template_for(row).prefill(self._chat(row)).replace(_BREAK, "")
 
     def _render(self, row: Row) -> str:
-        return self.template.render(self._chat(row))
+        return self._template_for(row).render(self._chat(row))
+
+    def _template_for(self, row: Row) -> ChatTemplate:
+        return self._template_offering(self.agents.tool_names(row) if self.agents else ())
+
+    def _template_offering(self, names: tuple[str, ...]) -> ChatTemplate:
+        if self.agents and names not in self._templates:
+            schemas = [schema for schema in self.agents.schemas if schema["function"]["name"] in names]
+            escaped = json.loads(self._escape(json.dumps(schemas, ensure_ascii=False)))
+            self._templates[names] = self.template.with_tools(escaped)
+        return self._templates[names]
+
+    def _escape(self, text: str) -> str:
+        return self._control_text.sub(_broken, text)
+
+    def _pieces(self, message: Message) -> tuple[str, list[str]]:
+        """Returns an environment's message as a `Chat` has it. Only its image parts become placeholders."""
+        pieces = [""]
+        for part in message.parts:
+            if isinstance(part, str):
+                pieces[-1] += part
+            elif self.family.reads_images:
+                pieces += ["image", ""]
+            else:
+                raise BadRow(f"there is an image, and {self.family.label} reads only text")
+        pieces[::2] = map(self._escape, pieces[::2])
+        if message.role == "tool":  # The template puts these tags around it, so it must not close them itself.
+            pieces[::2] = (_TOOL_TAG.sub(_broken, text) for text in pieces[::2])
+        return message.role, pieces
 
     def _chat(self, row: Row) -> Chat:
         """Splits the row's messages at their placeholders, and puts a break inside each control token in them."""
@@ -143,10 +218,7 @@ class PromptEncoder:
             raise BadRow("this model family reads no video")
         if row.images and not self.family.reads_images:
             raise BadRow(f"the row has an image, and {self.family.label} reads only text; use a vision-language model")
-
-        def escape(text: str) -> str:
-            return self._control_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
-
+        escape = self._escape
         return [(escape(role), list(map(escape, row.split_at_placeholders(text)))) for role, text in row.messages]
 
     def _control_tokens(self) -> dict[int, AddedToken]:
@@ -177,3 +249,7 @@ class PromptEncoder:
             picks = np.linspace(0, len(frames) - 1, len(clip.indices)).round().astype(int)
             videos.append([frames[pick].resize(size) for pick in picks])
         return images, videos
+
+
+def _broken(token: re.Match[str]) -> str:
+    return token[0][0] + _BREAK + token[0][1:]

@@ -55,8 +55,8 @@ class Row:
 class RowReader:
     """Builds rows from a source's records, following the column names and prompt settings of the data config."""
 
-    def __init__(self, config: DataConfig, box_extent: objects.BoxExtent) -> None:
-        self.config = config
+    def __init__(self, config: DataConfig, box_extent: objects.BoxExtent, has_episodes: bool = False) -> None:
+        self.config, self.has_episodes = config, has_episodes
         self.box_extent = box_extent
         self.system_prompt = config.system_prompt and text_or_file(config.system_prompt, "data.system_prompt")
         if self.system_prompt and self.system_prompt != config.system_prompt:
@@ -112,7 +112,7 @@ class RowReader:
             columns=record,
             media_columns=media_columns,
             image_options=image_options,
-            warnings=(*warnings, *unsupported_columns(extra_info)),
+            warnings=(*warnings, *unsupported_columns(extra_info, self.has_episodes)),
         )
 
     def _take_media(

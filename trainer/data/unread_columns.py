@@ -14,11 +14,14 @@ _MEDIA_FILE = {kind: re.compile(rf"\.({ends})(['\"]\]|\?\S*)?$", re.IGNORECASE) 
 _LISTS_OPTIONS = re.compile(r"(?<!\w)B[.:)]")
 _MAX_PATH = 2000
 _UNSET = ("[]", "{}", "single_turn_agent")
+_OF_SINGLE_REPLIES = dict.fromkeys(
+    ("agent_name", "tools", "tools_kwargs", "interaction_kwargs"), "the model gives one reply, and is offered no tools"
+)
+_OF_EPISODES = {
+    "tools": "the job's own tools are offered, or those that extra_info.tool_selection names",
+    "interaction_kwargs": "verl's interactions are not run; write an environment",
+}
 _UNSUPPORTED = {
-    **dict.fromkeys(
-        ("agent_name", "tools", "tools_kwargs", "interaction_kwargs"),
-        "the model gives one reply, and is offered no tools",
-    ),
     **dict.fromkeys(("audios", "audio"), "the model gets no audio"),
     "chat_template_kwargs": "set data.apply_chat_template_kwargs, and put an image's options in its entry",
 }
@@ -68,8 +71,9 @@ def unread_options(record: dict[str, Any], answer: Any, prompt: str) -> Iterator
                 yield f"The model does not see the column {name}, from which the answer picks. Put it in the prompt."
 
 
-def unsupported_columns(columns: dict[str, Any]) -> Iterator[str]:
-    """Yields a warning for each column that asks for something that a job does not do, such as calling tools."""
+def unsupported_columns(columns: dict[str, Any], has_episodes: bool) -> Iterator[str]:
+    """Yields a warning for each column that asks for something that the job does not do, such as playing audio."""
+    reasons = _UNSUPPORTED | (_OF_EPISODES if has_episodes else _OF_SINGLE_REPLIES)
     for column, cell in columns.items():
-        if (name := str(column).strip().lower()) in _UNSUPPORTED and cell and not is_blank(cell) and cell not in _UNSET:
-            yield f"The column {name} has no effect: {_UNSUPPORTED[name]}."
+        if (name := str(column).strip().lower()) in reasons and cell and not is_blank(cell) and cell not in _UNSET:
+            yield f"The column {name} has no effect: {reasons[name]}."

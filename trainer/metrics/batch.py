@@ -63,7 +63,7 @@ def _value_metrics(samples: list[Sample], returns: RunningStats) -> dict[str, fl
 def length_metrics(rollouts: Sequence[Rollout], data: DataConfig) -> dict[str, float]:
     """Describes the lengths of all that was generated for a batch, left-out responses included."""
     prompts = [len(rollout.prompt) for rollout in rollouts for _ in rollout.samples]
-    responses = [len(sample.response) for sample in samples_of(rollouts)]
+    responses = [sample.response.sampled_tokens for sample in samples_of(rollouts)]
     # `max_model_len` can cut a response earlier. As in verl, one that stops exactly at the limit counts too.
     clipped = [
         sample.response.truncated or len(sample.response) == data.max_response_length for sample in samples_of(rollouts)
@@ -73,7 +73,7 @@ def length_metrics(rollouts: Sequence[Rollout], data: DataConfig) -> dict[str, f
         "prompt_length/clip_ratio": prompts.count(data.max_prompt_length) / len(prompts),
         **_mean_max_min("response_length", _stats(responses)),
         "response_length/clip_ratio": fmean(clipped),
-        "perf/total_num_tokens": sum(prompts) + sum(responses),
+        "perf/total_num_tokens": sum(prompts) + sum(len(sample.response) for sample in samples_of(rollouts)),
     }
 
 

@@ -32,7 +32,7 @@ class Throughput:
     def __init__(self, trainer: TrainerConfig, roles: Roles) -> None:
         self.devices = sum(map(len, roles.pools.values()))
         # An asynchronous step's timer shows only the wait for generation.
-        self.times_generation = trainer.v1.trainer_mode == "sync"
+        self.times_generation = trainer.v1.trainer_mode != "separate_async"
         self.peaks = {}  # The total FLOP/s of each role's devices, if all of them are known.
         for role, group in roles.trained.items():
             dtype = group.spec.device.compute_dtype

@@ -37,6 +37,7 @@ class RolloutDump:
                         "score": sample.reward.reported_score,
                         "prompt_ids": prompt_ids,
                         "response_ids": sample.response.token_ids.tolist(),
+                        "response_mask": sample.response.loss_mask.astype(int).tolist(),
                         "rollout_log_probs": sample.response.log_probs.tolist() if self.with_log_probs else None,
                         "rewards": sample.reward.parts,
                         "reward_details": sample.reward.details,

@@ -25,7 +25,7 @@ def check_job(config: Config) -> Job:
     if preflight.reward_model:
         preflight.reward_model.check_weights()
     loaded = (preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)
-    return Job(preflight.config, *loaded, preflight.reward_model)
+    return Job(preflight.config, *loaded, preflight.reward_model, preflight.environment)
 
 
 def fit_job_to_cluster(job: Job, executor: WorkerLauncher) -> Job:

@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
+from conf.episode_schema import KEY as MULTI_TURN
+from conf.episode_schema import MultiTurnConfig
 from conf.rollout_schema import ValidationSamplingConfig
 from conf.schema import Config
+from conf.trainer_schema import OffPolicyConfig
 from trainer.data.dataset import Dataset
 from workers.reward.registry import RewardSpec
 
@@ -20,6 +24,7 @@ def notices(config: Config, rewards: list[RewardSpec], rows: tuple[Dataset, Data
             "The reward is geo3k, the default: it pays for an answer in \\boxed{}, after <think> </think>. "
             "If your prompts ask for another form, set reward.functions."
         )
+    yield from _unused_rollout_keys(config)
     if trainer.save_freq <= 0 and not trainer.val_only:
         yield "trainer.save_freq is not set, so a run that crashes has no checkpoint to resume from."
     if len(rows[1]) if rows else config.data.val_files or config.data.val_ratio:
@@ -49,3 +54,15 @@ def _validation_sampling(settings: ValidationSamplingConfig) -> Iterator[str]:
             f"{_VALIDATION}.do_sample is false, so validation is greedy and ignores its temperature, top_k and top_p. "
             "verl samples whenever that temperature is above 0; set do_sample=true for the same."
         )
+
+
+def _unused_rollout_keys(config: Config) -> Iterator[str]:
+    turns, modes = config.actor_rollout_ref.rollout.multi_turn, config.trainer.v1
+    if not turns.is_on and replace(turns, enable=None) != MultiTurnConfig():
+        cause = "its enable is false" if turns.enable is False else "it names no environment and no tool"
+        yield f"Responses are single replies, and {MULTI_TURN} has no effect, since {cause}."
+    for name, section in (("colocate_async", modes.colocate_async), ("separate_async", modes.separate_async)):
+        if modes.trainer_mode != name and section != type(section)():
+            yield f"trainer.v1.{name} has no effect, unless trainer.v1.trainer_mode={name}."
+    if modes.sampler != OffPolicyConfig() and not (config.carries_groups and modes.sampler.max_off_policy_threshold):
+        yield "trainer.v1.sampler has an effect only with a threshold, and with partial_tokens or num_warmup_batches."

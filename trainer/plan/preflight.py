@@ -24,6 +24,7 @@ from trainer.layout.engine import check_engine_installed, engine_problems, lengt
 from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
 from trainer.layout.reward_model import RewardModel, check_reward_engine_installed, open_reward_model
 from trainer.layout.specs import check_megatron_installed, strategy_problems
+from trainer.plan.episodes import agents_of, describe_environment, episode_problems, reward_settings
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
@@ -55,8 +56,8 @@ class Preflight:
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
         self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
         is_reward_known = self.models is not None or AUTO_REWARD not in config.reward.functions
-        functions = config.reward.functions_for(self.is_text_only)
-        self.config = config = with_values(config, {"reward.functions": functions})
+        self.environment = checks.attempt("The environment and its tools", describe_environment, config)
+        self.config = config = with_values(config, reward_settings(config, self.is_text_only, self.environment))
         self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
         self.processor: Any = None
         self.encoder: PromptEncoder | None = None
@@ -65,6 +66,7 @@ class Preflight:
         self.layout: LayoutCheck | None = None
         if self.rows:
             checks.problems += self._row_problems(*self.rows)
+            checks.problems += episode_problems(self.environment, self.rows)
         if self.models:
             prompts = PromptStats.from_datasets(*self.rows) if self.rows else None
             strategy_errors = list(strategy_problems(config, self.models))
@@ -116,14 +118,14 @@ class Preflight:
                 f"{self.config.actor_rollout_ref.model.path} reads only text, and every row of {_DEFAULT_DATA}, the "
                 "default data, has an image. Set data.train_files to rows of text, or try recipe=last_word."
             )
-        if not self.selections:
+        if not self.selections or (self.config.actor_rollout_ref.rollout.multi_turn.is_on and not self.environment):
             return None
         if not pretrained or isinstance(pretrained, AssumedPretrainedCheckpoint):
             self.checks.unchecked["The rows and their lengths"] = "They need the model's tokenizer."
             return None
         self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)
         set_chat_template(self.processor, self.config.actor_rollout_ref.model)
-        self.encoder = PromptEncoder(self.processor, pretrained.family, data)
+        self.encoder = PromptEncoder(self.processor, pretrained.family, data, agents_of(self.config, self.environment))
         for warning in self.encoder.template.warnings():
             log.warning("%s", warning)
         training = [] if self.config.trainer.val_only else self.selections[0]
@@ -162,6 +164,8 @@ class Preflight:
                 f"data.train_batch_size={data.train_batch_size} is more than the {len(training)} training rows. "
                 f"Set data.train_batch_size={self._largest_batch(len(training))}, or add rows."
             )
+        elif 0 < len(training) < data.rows_per_draw:
+            yield f"data.gen_batch_size={data.gen_batch_size} is more than the {len(training)} training rows. Lower it."
         columns = training.columns | validation.columns | {"data_source"}
         for spec in self.rewards or ():
             for column in spec.route.keys() - columns:

@@ -14,7 +14,7 @@ def apply_overlong_penalty(samples: Iterable[Sample], config: RewardShapingConfi
         return
     free_length = (config.max_resp_len or max_response_length) - buffer.len
     for sample in samples:
-        penalty = min(0.0, -buffer.penalty_factor * (len(sample.response) - free_length) / buffer.len)
+        penalty = min(0.0, -buffer.penalty_factor * (sample.response.sampled_tokens - free_length) / buffer.len)
         logged = {"overlong_reward": penalty, "overlong": float(penalty < 0)} if buffer.log else {}
         reward = sample.reward
         sample.reward = replace(

@@ -3,22 +3,21 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 from conf.data_schema import DataConfig
 from conf.errors import RunFailure
 from trainer.data.dataset import Dataset
 from trainer.data.errors import BadRow
 from trainer.data.preprocessor import Preprocessor, PreprocessRequest
+from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from workers.batch import Prompt
 from workers.buckets import even_slices
 from workers.cluster.group import Pool, WorkerGroup
 from workers.liveness import progress
-from workers.models.families import Family
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +54,9 @@ class SkipLimit:
 class DataLoader:
     """Turns rows into prompts in the background. The pixels go to the object store, and never reach the driver."""
 
-    def __init__(self, pool: Pool, config: DataConfig, processor: Any, family: Family) -> None:
+    def __init__(self, pool: Pool, config: DataConfig, make_encoder: Callable[[], PromptEncoder]) -> None:
         self.config = config
-        # The family comes first, since unpickling a user's loads the file that may define the processor's class.
-        self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, family, processor, config)
+        self.preprocessors = WorkerGroup(ROLE, pool, Preprocessor, make_encoder)
         self.preprocessors.wait_until_started()
         self.batch_ids = itertools.count()
         self._skip_limits: dict[Dataset, SkipLimit] = {}
@@ -80,7 +78,7 @@ class DataLoader:
         reads = threads.map(read, positions)
         threads.shutdown(wait=False)
         limit = self._skip_limits.setdefault(rows, SkipLimit(self.config.max_skipped_ratio, rows.distinct_rows))
-        return BatchFuture(self, list(map(rows.where, positions)), reads, limit)
+        return BatchFuture(self, positions, list(map(rows.where, positions)), reads, limit)
 
 
 class BatchFuture:
@@ -89,6 +87,7 @@ class BatchFuture:
     def __init__(
         self,
         loader: DataLoader,
+        positions: Sequence[int],
         locations: list[str],
         reads: Iterator[tuple[Row, PreprocessRequest] | BadRow],
         skip_limit: SkipLimit,
@@ -96,7 +95,7 @@ class BatchFuture:
         self.preprocessors, self.batch_id = loader.preprocessors, next(loader.batch_ids)
         self.skips_bad_rows = loader.config.skip_bad_rows
         self.skip_limit = skip_limit
-        self.locations = locations
+        self.positions, self.locations = positions, locations
         self._reads = reads
         self._rows: list[Row | BadRow] | None = None
         self._batch: PromptBatch | None = None

@@ -5,98 +5,78 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
-from workers.batch import Group, Prompt
+from trainer.episodes.progress import GroupProgress
+from trainer.roles.environment_group import EnvironmentGroup
+from trainer.roles.replica_driver import Pacing, ReplicaDriver
+from workers.batch import Group
 from workers.buckets import even_slices
-from workers.cluster.group import Pending, WorkerGroup
-from workers.rollout.engine import Engine, SamplingParams
-from workers.rollout.requests import RequestResult
+from workers.cluster.group import WorkerGroup
 
-OnGroup = Callable[[int, Group], None]  # It is given a finished group, and the index of its prompt.
+OnGroup = Callable[[int, Group], None]  # It is given a finished group, and its index.
 OnProgress = Callable[[int, int], None]  # It is given the number of finished groups, and the number in all.
 
 
 class Generation:
-    """Generates `sampling.n` responses to each prompt. A thread drives each replica, so the caller may go on.
+    """Continues groups as far as their episodes may go. A thread drives each replica, so the caller may go on.
 
-    Each replica starts on an even slice of the prompts. That keeps a prompt near its pixels, and on the rank that has
-    its features if it is generated again. A replica that runs out takes prompts from the end of the longest slice.
+    Each replica starts on an even slice of the groups. That keeps a prompt near its pixels, and on the rank that has
+    its features if it is generated again. A replica that runs out takes groups from the end of the longest slice.
     """
 
     def __init__(
         self,
         workers: WorkerGroup[Any],
         replica_size: int,
-        prompts: list[Prompt],
-        sampling: SamplingParams,
-        limit: float,
+        groups: list[GroupProgress],
+        pacing: Pacing,
         on_group: OnGroup,
+        environments: EnvironmentGroup | None = None,
     ) -> None:
-        """Starts generating. A replica gets another group while it has fewer than `limit` unfinished responses."""
-        self.workers, self.replica_size = workers, replica_size
-        self.prompts = [replace(prompt, experts=None) for prompt in prompts]
-        self.sampling, self.limit, self.on_group = sampling, limit, on_group
-        replicas = range(len(workers.pool) // replica_size)
-        self._waiting = [deque(range(len(prompts))[part]) for part in even_slices(len(prompts), len(replicas))]
-        self._unfinished = [0 for _ in replicas]  # The responses that each replica has been given and not returned.
+        """Starts generating."""
+        self.groups, self.on_group = groups, on_group
+        self.is_stopping = self.has_failed = False
+        count = len(workers.pool) // replica_size
+        runnable = [index for index, group in enumerate(groups) if any(own.can_run for own in group.episodes)]
+        if pacing.is_interruptible:  # The oldest groups are needed first, so every replica starts on those.
+            self._waiting = [deque(runnable[replica::count]) for replica in range(count)]
+        else:
+            self._waiting = [deque(runnable[part]) for part in even_slices(len(runnable), count)]
         self._lock = threading.Lock()  # It guards `_waiting`.
-        self._results: list[dict[int, RequestResult]] = [{} for _ in prompts]
-        self._groups: dict[int, Group] = {}
+        self._finished = [index for index, group in enumerate(groups) if group.is_complete]
         # A thread puts None here after each call, True when it is done, and any error.
         self._events: queue.SimpleQueue[Exception | bool | None] = queue.SimpleQueue()
-        self._error: Exception | None = None
-        first_groups = [self._take(replica, steals=False) for replica in replicas]
-        drivers = [self._drive(replica, self._send(replica, own)) for replica, own in enumerate(first_groups) if own]
-        self._progress = itertools.chain(*drivers) if workers.pool.is_inline else self._in_threads(drivers)
+        replicas = (range(first, first + replica_size) for first in range(0, len(workers.pool), replica_size))
+        drivers = [ReplicaDriver(self, workers, ranks, pacing, environments) for ranks in replicas]
+        runs = [run for driver in drivers if (run := driver.start())]
+        self._progress = itertools.chain(*runs) if workers.pool.is_inline else self._in_threads(runs)
 
-    def wait(self, on_progress: OnProgress = lambda *_: None) -> list[Group]:
-        """Returns the groups in the prompts' order, once no call is under way. Raises as soon as any replica fails."""
+    def wait(self, on_progress: OnProgress = lambda *_: None, until: Callable[[], bool] = lambda: False) -> list[Group]:
+        """Returns the complete groups in order, once no call is under way. Raises as soon as any replica fails.
+
+        Once `until` holds, the running requests are aborted. Their episodes keep the tokens that they have.
+        """
+        self.is_stopping = self.is_stopping or until()
         for _ in self._progress:
-            on_progress(len(self._groups), len(self.prompts))
-        return [self._groups[index] for index in range(len(self.prompts))]
+            on_progress(len(self._finished), len(self.groups))
+            self.is_stopping = self.is_stopping or until()
+        return [self.groups[index].group for index in sorted(self._finished)]
 
-    def _drive(self, replica: int, first_call: Pending[list[list[RequestResult]]]) -> Iterator[None]:
-        """Keeps one call queued behind the replica's running one, so that it never waits. Yields after each call."""
-        call: Pending[list[list[RequestResult]]] | None = first_call
-        while call and not self._error:
-            groups = self._take(replica, steals=True)
-            following = self._send(replica, groups) if self._unfinished[replica] else None
-            for result in itertools.chain(*call()):
-                self._unfinished[replica] -= 1
-                self._record(result)
-            call = following
-            yield
+    @property
+    def has_waiting(self) -> bool:
+        return any(self._waiting)
 
-    def _take(self, replica: int, steals: bool) -> list[int]:
-        """Returns the indices of as many waiting prompts as the replica has room for."""
-        taken = []
+    def take(self, replica: int, steals: bool) -> int | None:
         with self._lock:
-            own = self._waiting[replica]
-            while self._unfinished[replica] < self.limit:
-                if own:
-                    taken.append(own.popleft())
-                elif steals and (longest := max(self._waiting, key=len)):
-                    taken.append(longest.pop())
-                else:
-                    break
-                self._unfinished[replica] += self.sampling.n
-        return taken
+            if own := self._waiting[replica]:
+                return own.popleft()
+            longest = max(self._waiting, key=len)
+            return longest.pop() if steals and longest else None
 
-    def _send(self, replica: int, indices: list[int]) -> Pending[list[list[RequestResult]]]:
-        groups = [self.sampling.group_request(self.prompts[index], index * self.sampling.n) for index in indices]
-        ranks = range(replica * self.replica_size, (replica + 1) * self.replica_size)
-        return self.workers.on_ranks(ranks, Engine.advance, groups, any(self._waiting))
-
-    def _record(self, result: RequestResult) -> None:
-        index, sample = divmod(result.id, self.sampling.n)
-        results = self._results[index]
-        results[sample] = replace(result, prompt_experts=None) if sample else result
-        if len(results) == self.sampling.n:
-            prompt = replace(self.prompts[index], experts=results[0].prompt_experts)
-            self._groups[index] = Group(prompt, tuple(results[sample].response for sample in sorted(results)))
-            self.on_group(index, self._groups[index])
+    def finish(self, index: int) -> None:
+        self._finished.append(index)
+        self.on_group(index, self.groups[index].group)
 
     def _in_threads(self, drivers: list[Iterator[None]]) -> Iterator[None]:
         """Runs each driver in a thread, and returns an iterator that yields as they do, and raises the first error."""
@@ -108,7 +88,7 @@ class Generation:
                 self._events.put(True)
             except Exception as error:
                 self._events.put(error)
-                self._error = error  # It is set second, so that no thread is done before the error is in the queue.
+                self.has_failed = True  # It is set second, so that no thread is done before the error is in the queue.
 
         def follow() -> Iterator[None]:
             done = 0

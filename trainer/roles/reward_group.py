@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from conf.schema import Config
 from trainer.data.prompts import PromptEncoder
@@ -36,9 +37,10 @@ class RewardWorkerGroup:
             workers.pool.is_inline or on_engines_device or server_takes_turns or config.is_deterministic
         )
 
-    def start(self, rows: Sequence[Row], step: int) -> "Scoring":
-        """Prepares to score one group for each of these rows."""
-        stream = RewardStream(self.workers, len(rows), self._needs_whole_slices) if self.overlaps_generation else None
+    def start(self, rows: Sequence[Row], step: int, all_finish: bool = True) -> "Scoring":
+        """Prepares to score one group for each of these rows, or, unless `all_finish`, for some of them."""
+        streams = self.overlaps_generation and (all_finish or not self._needs_whole_slices)
+        stream = RewardStream(self.workers, len(rows), self._needs_whole_slices) if streams else None
         return Scoring(self, rows, step, stream)
 
     def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
@@ -64,17 +66,21 @@ class Scoring:
             self._started[index] = self._tokenized(index, group)
             self.stream.add({index: self._started[index]})
 
-    def submit(self, rollouts: Sequence[Rollout]) -> Pending[None]:
-        """Starts the rest, once the engine is done. The returned function waits, and sets each `text` and `reward`."""
-        rewards, numbered = self.rewards, enumerate(rollouts)
+    def submit(self, rollouts: Sequence[Rollout], indices: Sequence[int] | None = None) -> Pending[None]:
+        """Starts the rest, once the engine is done. The returned function waits, and sets each `text` and `reward`.
+
+        `indices` says which rows the rollouts are for, if not for all.
+        """
+        indices = range(len(rollouts)) if indices is None else indices
+        rewards, numbered = self.rewards, zip(indices, rollouts, strict=True)
         rest = {index: self._tokenized(index, item.group) for index, item in numbered if index not in self._started}
-        groups = [rest.get(index) or self._started[index] for index in range(len(rollouts))]
+        groups = [rest.get(index) or self._started[index] for index in indices]
 
         def call() -> Scores:
             if not self.stream:
                 return rewards.workers.scatter(RewardWorker.decode_and_score, groups)
             self.stream.add(rest)
-            return self.stream.wait
+            return functools.partial(self.stream.wait, indices)
 
         start = time.perf_counter()
         pending = rewards.model.submit(rollouts, groups, call) if rewards.model else call()
@@ -88,7 +94,8 @@ class Scoring:
             combined = rewards.aggregator.combine(locations, [group.results for group in scored], waited_s)
             for rollout, group, group_rewards in zip(rollouts, scored, combined, strict=True):
                 for sample, text, reward in zip(rollout.samples, group.texts, group_rewards, strict=True):
-                    sample.text, sample.reward = text, reward
+                    sample.text = text
+                    sample.reward = replace(reward, left_out=True) if sample.response.failure else reward
 
         return wait
 

@@ -1,6 +1,7 @@
 """Sends a batch's groups to the reward workers as they finish generating."""
 
 import threading
+from collections.abc import Sequence
 
 from workers.buckets import even_slices
 from workers.cluster.group import WorkerGroup
@@ -44,13 +45,14 @@ class RewardStream:
                     self._busy.add(rank)
                     threading.Thread(target=self._score, args=(rank,), name="rewards", daemon=True).start()
 
-    def wait(self) -> list[ScoredGroup]:
-        """Returns all groups' results in order. Raises as soon as any worker fails."""
+    def wait(self, indices: Sequence[int] | None = None) -> list[ScoredGroup]:
+        """Returns the results of these groups, or of all. Raises as soon as any worker fails."""
+        indices = range(self.count) if indices is None else indices
         with self._changed:
-            self._changed.wait_for(lambda: self._errors or len(self._scored) == self.count)
+            self._changed.wait_for(lambda: self._errors or all(index in self._scored for index in indices))
         if self._errors:
             raise self._errors[0]
-        return [self._scored[index] for index in range(self.count)]
+        return [self._scored[index] for index in indices]
 
     def _score(self, rank: int) -> None:
         """Calls one worker until it has no group left."""

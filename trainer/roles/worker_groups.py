@@ -17,6 +17,7 @@ from trainer.rewards.aggregate import RewardAggregator
 from trainer.rewards.requests import run_settings
 from trainer.roles.data_loader import DataLoader
 from trainer.roles.engine_setup import engine_setup
+from trainer.roles.environment_group import EnvironmentGroup
 from trainer.roles.model_group import ModelWorkerGroup
 from trainer.roles.reward_group import RewardWorkerGroup
 from trainer.roles.reward_model import ScalarHeadGroup, ServedGroup
@@ -57,6 +58,7 @@ class Roles:
             self._reward_pool = executor.reward_pool(reward.num_workers, reward.num_gpus, reward.shares_devices)
             if not reward.serves_model:  # Otherwise they need the server's address.
                 self.reward = self._create_reward_group()
+        self.environments = EnvironmentGroup(job, executor) if job.environment else None
         actor = specs["actor"]
         self.ranks = {
             role: WorkerGroup(ROLE, pool, RankContext, len(pool), actor.device, actor.config.feature_cache_gb)
@@ -90,6 +92,8 @@ class Roles:
         if "reward" in self.names:
             # A reward that cannot load is refused before any model is, and one on a device takes its memory first.
             on_start(self.reward.workers.wait_until_started())
+        if self.environments:
+            on_start(self.environments.workers.wait_until_started())
         engine = None
         if "rollout" in self.names:  # The engine starts first, since it sizes its cache by the free memory.
             engine = engine_setup(job, min(self._ranks_of("rollout").broadcast(RankContext.device_bytes)))
@@ -102,7 +106,7 @@ class Roles:
         )
         if engine:
             sync = WeightSync(engine, self.actor, engines)
-            self.rollout = RolloutWorkerGroup(engines, engine, sync, config.is_deterministic)
+            self.rollout = RolloutWorkerGroup(engines, engine, sync, config.is_deterministic, self.environments)
         if "ref" in self.names:
             if config.reference_is_actor:
                 workers = launch("ref", LoraRefWorker)
@@ -114,7 +118,7 @@ class Roles:
             self.critic = model_group(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
         if config.reward.scores_with_model:
             self.reward.model = ScalarHeadGroup.start(job, launch, self.executor)
-        self.loader = DataLoader(self.pools["actor"], config.data, job.processor, job.encoder.family)
+        self.loader = DataLoader(self.pools["actor"], config.data, job.make_encoder)
 
     @property
     def trained(self) -> dict[str, ModelWorkerGroup]:
@@ -165,6 +169,8 @@ class Roles:
             self.rollout.workers.broadcast(Engine.close)
         if self.server:
             self.server.close()
+        if self.environments:
+            self.environments.close()
         for ranks in self.ranks.values():
             ranks.broadcast(RankContext.close)
 

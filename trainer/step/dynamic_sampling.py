@@ -1,8 +1,6 @@
 """DAPO's dynamic sampling (`algorithm.filter_groups`): discards groups whose responses all tie, and draws more."""
 
-import itertools
 import logging
-from collections.abc import Callable
 from statistics import fmean
 
 from conf.algorithm_schema import FilterGroupsConfig
@@ -21,45 +19,45 @@ _SCORE_NAMES = (None, "reward", "score", "seq_reward", "seq_final_reward")
 
 
 class GroupFilter:
-    """Fills a batch with groups that have a learning signal, over several rounds of generation."""
+    """Decides which groups have a learning signal, and how long a step goes on generating to fill its batch."""
 
     def __init__(self, config: FilterGroupsConfig, batch_size: int, total_steps: int) -> None:
         self.config = config
         self.batch_size = batch_size
         self.total_steps = total_steps
         self.has_kept = False  # Whether any step so far has kept a group.
+        self._has_judged = False  # Under partial rollouts, the first steps may complete no group.
+        self._empty_rounds = 0
 
-    def fill_batch(
-        self, scored_round: Callable[[int], list[Rollout]], step: int, metrics: StepMetrics
-    ) -> list[Rollout]:
-        """Calls `scored_round` with 1, 2, ... until the batch is full or the rounds are used up."""
-        kept: list[Rollout] = []
-        limit, empty_rounds = self.config.max_num_gen_batches, 0
-        for number in itertools.count(1):
-            rollouts = scored_round(number)
-            untied = [rollout for rollout in rollouts if not is_tied(rollout, self.config.metric)]
-            kept += untied
-            empty_rounds = 0 if untied else empty_rounds + 1
-            metrics.count("train/num_gen_batches", 1)
-            metrics.count("train/discarded_groups", len(rollouts) - len(untied))
-            if scores := [score for rollout in rollouts for score in rollout.scores]:
-                metrics.add("train/unfiltered_score/mean", fmean(scores))
-            if len(kept) >= self.batch_size:
-                break
-            if number == limit or (limit <= 0 and empty_rounds == MAX_EMPTY_ROUNDS):
-                log.warning(
-                    "Step %d trains on %d of %d groups: in %d rounds all others tied. The rows may be too easy or "
-                    "too hard; algorithm.filter_groups.max_num_gen_batches allows more rounds.",
-                    *(step, len(kept), self.batch_size, number),
-                )
-                break
-        self.has_kept |= bool(kept)
-        metrics.count("train/kept_groups", min(len(kept), self.batch_size))
-        return kept[: self.batch_size]
+    def tied(self, rollouts: list[Rollout], metrics: StepMetrics) -> list[bool]:
+        """Returns which of a round's groups to discard."""
+        tied = [is_tied(rollout, self.config.metric) for rollout in rollouts]
+        self._empty_rounds = self._empty_rounds + 1 if all(tied) else 0
+        self._has_judged |= bool(rollouts)
+        metrics.count("train/num_gen_batches", 1)
+        metrics.count("train/discarded_groups", sum(tied))
+        if scores := [score for rollout in rollouts for score in rollout.scores]:
+            metrics.add("train/unfiltered_score/mean", fmean(scores))
+        return tied
 
-    def check_progress(self, step: int, rounds: int) -> None:
+    def gives_up(self, step: int, draws: int, kept: int) -> bool:
+        """Returns whether a step that has drawn prompts so often must train on fewer groups than a batch."""
+        limit = self.config.max_num_gen_batches
+        if draws < limit or (limit <= 0 and self._empty_rounds < MAX_EMPTY_ROUNDS):
+            return False
+        log.warning(
+            "Step %d trains on %d of %d groups: in %d rounds all others tied. The rows may be too easy or "
+            "too hard; algorithm.filter_groups.max_num_gen_batches allows more rounds.",
+            *(step, kept, self.batch_size, draws),
+        )
+        return True
+
+    def finish_step(self, step: int, kept: int, rounds: int, metrics: StepMetrics) -> None:
         """Raises `RunFailure` if the run's first steps have kept no group. `rounds` is only for the message."""
-        if not self.has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.total_steps):
+        self.has_kept |= bool(kept)
+        self._empty_rounds = 0
+        metrics.count("train/kept_groups", kept)
+        if self._has_judged and not self.has_kept and step >= min(MAX_FIRST_EMPTY_STEPS, self.total_steps):
             raise RunFailure(
                 f"In {rounds} rounds every group tied, so nothing was trained. Check the reward, "
                 "or raise algorithm.filter_groups.max_num_gen_batches if the rows are very hard."

@@ -57,7 +57,7 @@ class LogProbCheck:
         return cls(
             sampling,
             tolerance=rollout.agreement_tolerance or TOLERANCES[dtype] / min(rollout.temperature, 1),
-            needs_probe=config.is_async or not sampling.is_plain,
+            needs_probe=config.is_async or config.carries_groups or not sampling.is_plain,
             groups_compared=actor.ppo_mini_batch_size if config.algorithm.rollout_correction.bypass_mode else None,
             engine={"name": rollout.name, "dtype": str(dtype), "tolerance": rollout.agreement_tolerance},
         )
@@ -126,4 +126,4 @@ def _difference(rollout: Rollout) -> float:
 
 
 def _tokens(rollout: Rollout) -> int:
-    return sum(int(np.count_nonzero(sample.response.loss_mask)) for sample in rollout.samples)
+    return sum(sample.response.sampled_tokens for sample in rollout.samples)

@@ -8,6 +8,7 @@ from trainer.checkpoints.store import Checkpoint
 from trainer.experience import Rollout, groups_of, samples_of
 from trainer.job import Job
 from trainer.metrics.batch import batch_metrics, length_metrics
+from trainer.metrics.episodes import turn_metrics
 from trainer.metrics.flops import FlopCount
 from trainer.metrics.step import StepMetrics
 from trainer.outputs.dumps import RolloutDump
@@ -61,7 +62,7 @@ class PPOStep:
 
         # 1 to 4: load prompts, sync the weights, generate, and start scoring in the background.
         rollouts, wait_for_rewards = self.collector.collect(step, metrics)
-        if not rollouts:  # Dynamic sampling kept no group, or every row was bad.
+        if not rollouts:  # No group is complete and kept, or every row was bad.
             wait_for_rewards()
             self.dump.write(step, [])
             return []
@@ -87,6 +88,7 @@ class PPOStep:
             wait_for_baselines()
         self.dump.write(step, rollouts)
         metrics.add_all(length_metrics(rollouts, self.data))
+        metrics.add_all(turn_metrics([sample.response for sample in samples_of(rollouts)]))
         scored = [rollout.without_left_out() for rollout in rollouts]
         if not samples_of(scored):  # Even on a zero gradient, the optimizer's momentum would move the weights.
             metrics.add("actor/grad_norm", 0.0)
@@ -116,6 +118,7 @@ class PPOStep:
         self.guard.check(step)
 
     def validate(self, step: int, metrics: StepMetrics) -> ValidationResult:
+        self.collector.interrupt()
         return self.validator.validate(step, metrics)
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,7 +132,7 @@ class PPOStep:
         }
 
     def save(self, folder: Path, step: int) -> None:
-        self.collector.save_next_rollout(folder, step + 1)
+        self.collector.save(folder, step + 1)
 
     def load(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.description["loop"]
@@ -139,5 +142,4 @@ class PPOStep:
         self.log_prob_check.load_state_dict(state.get("log_prob_check", {}))  # Format 1 has none.
         self.roles.reward.aggregator.load_state_dict(state["rewards"])
         self.collector.load_state_dict(state)
-        if self.plan.is_async:
-            self.collector.load_next_rollout(checkpoint.folder, checkpoint.step + 1)
+        self.collector.load(checkpoint.folder, checkpoint.step + 1)

@@ -1,8 +1,10 @@
 """Draws batches of training prompts in order, and loads each one ahead of the step that needs it."""
 
 from trainer.data.dataset import Dataset
+from trainer.data.rows import Row
 from trainer.data.sampler import RowSampler
-from trainer.roles.data_loader import BatchFuture, DataLoader, PromptBatch
+from trainer.roles.data_loader import BatchFuture, DataLoader
+from workers.batch import Prompt
 
 
 class PromptPrefetcher:
@@ -14,18 +16,23 @@ class PromptPrefetcher:
         self.sampler = sampler
         self._next: BatchFuture | None = None
 
-    def peek(self) -> PromptBatch:
-        """Waits for the next batch, without drawing it."""
-        return self._load_next().result()
+    def draw(self, prefetch: bool) -> list[tuple[int, Row, Prompt]]:
+        """Waits for the next batch, and returns each row's position, the row and its prompt.
 
-    def draw(self, prefetch: bool) -> PromptBatch:
-        """Waits for the next batch and draws it. With `prefetch`, it starts reading the one after it."""
-        batch = self.peek()
+        With `prefetch`, it starts reading the batch after it.
+        """
+        future = self._load_next()
+        positions = dict(zip(future.locations, future.positions, strict=True))
+        batch = [(positions[row.where], row, prompt) for row, prompt in zip(*future.result(), strict=True)]
         self.sampler.batches_drawn += 1
         self._next = None
         if prefetch:
             self._load_next()
         return batch
+
+    def rewind(self, batches_drawn: int) -> None:
+        """Goes back, so that the batches since then are drawn again."""
+        self.sampler.batches_drawn, self._next = batches_drawn, None
 
     def start_preprocessing(self) -> None:
         """Hands a prefetched batch to the actor's ranks, which must have no call under way."""

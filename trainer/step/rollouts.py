@@ -2,43 +2,51 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
-from trainer.data.rows import Row
 from trainer.data.sampler import RowSampler
 from trainer.experience import Rollout, Sample, samples_of
 from trainer.job import Job
+from trainer.metrics.episodes import off_policy_metrics
 from trainer.metrics.step import StepMetrics
 from trainer.rewards.shaping import apply_overlong_penalty
 from trainer.roles.data_loader import RowFailure
-from trainer.roles.generation import OnProgress
+from trainer.roles.generation import Generation
 from trainer.roles.reward_group import RewardWorkerGroup, Scoring
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.worker_groups import Roles
+from trainer.step import carried_groups
 from trainer.step.dynamic_sampling import GroupFilter, is_tied
+from trainer.step.episode_failures import EpisodeFailures
 from trainer.step.pending_rollout import load_responses, save_responses
 from trainer.step.prompts import PromptPrefetcher
+from trainer.step.rollout_buffer import BufferedGroup, RolloutBuffer, RolloutSchedule
 from trainer.step.sampling_params import training_sampling
-from workers.batch import Group
 from workers.cluster.group import Pending
 from workers.rollout.engine import SamplingParams
 
+log = logging.getLogger(__name__)
 
-class PendingRollout(NamedTuple):
-    """A batch of prompts that the engine has been given."""
 
-    data_position: tuple[int, int]  # The sampler's position before it drew these rows.
-    rows: list[Row]
-    groups: Callable[[OnProgress], list[Group]]  # It waits for them.
+class Round(NamedTuple):
+    """The groups that the engine has been given at once: those of the buffer that have no scores yet."""
+
+    data_position: tuple[int, int]  # The sampler's position before it drew any rows for them.
+    groups: list[BufferedGroup]
+    generation: Generation | None  # None if they come from a checkpoint.
     scoring: Scoring
+    skipped_rows: int = 0
 
 
 def _already_scored() -> None:
-    """Does nothing, since dynamic sampling has already waited for the rewards."""
+    """Does nothing, since the rewards have been waited for."""
 
 
 @dataclass
@@ -51,16 +59,17 @@ class RolloutCollector:
     sampling: SamplingParams
     shape_rewards: Callable[[list[Sample]], None]
     group_filter: GroupFilter
+    buffer: RolloutBuffer
     total_steps: int
-    is_async: bool
     saves_checkpoints: bool
     returns_experts: bool  # Under routing replay R3, the engine reports the experts that it chose.
-    _pending: PendingRollout | None = None
+    failures: EpisodeFailures = field(default_factory=EpisodeFailures)
+    _pending: Round | None = None
 
     @classmethod
     def from_job(cls, job: Job, roles: Roles) -> Self:
         config, data = job.config, job.config.data
-        sampler = RowSampler(len(job.train_rows), data.train_batch_size, data.shuffle, config.trainer.seed)
+        sampler = RowSampler(len(job.train_rows), data.rows_per_draw, data.shuffle, config.trainer.seed)
         return cls(
             prompts=PromptPrefetcher(roles.loader, job.train_rows, sampler),
             engine=roles.rollout,
@@ -70,29 +79,46 @@ class RolloutCollector:
                 apply_overlong_penalty, config=config.reward.reward_kwargs, max_response_length=data.max_response_length
             ),
             group_filter=GroupFilter(config.algorithm.filter_groups, data.train_batch_size, job.total_steps),
+            buffer=RolloutBuffer(RolloutSchedule.from_config(config)),
             total_steps=job.total_steps,
-            is_async=config.is_async,
             saves_checkpoints=config.trainer.save_freq > 0,
             returns_experts=config.replay_mode == "R3",
         )
 
+    @property
+    def schedule(self) -> RolloutSchedule:
+        return self.buffer.schedule
+
     def collect(self, step: int, metrics: StepMetrics) -> tuple[list[Rollout], Pending[None]]:
         """Returns the rollouts to train on, which may be none, and a function that waits for their rewards."""
-
-        def scored_round(number: int) -> list[Rollout]:
-            rollouts, scoring = self._generate(step, number, metrics)
-            self._score_round(rollouts, scoring, metrics)()
-            return rollouts
-
-        if self.group_filter.config.enable:
-            rollouts = self.group_filter.fill_batch(scored_round, step, metrics)
-            self.group_filter.check_progress(step, self.prompts.sampler.batches_drawn)
-            wait_for_rewards: Pending[None] = _already_scored
-        else:
-            rollouts, scoring = self._generate(step, 1, metrics)
-            wait_for_rewards = self._score_round(rollouts, scoring, metrics)
+        buffer, filters = self.buffer, self.group_filter.config.enable
+        wait_for_rewards: Pending[None] = _already_scored
+        for number in itertools.count(1):
+            wait_for_rewards()
+            finished, wait_for_rewards = self._finish_round(step, number, metrics)
+            if filters:
+                wait_for_rewards()
+                wait_for_rewards = _already_scored
+                tied = self.group_filter.tied([group.rollout for group in finished if group.rollout], metrics)
+                buffer.discard(list(itertools.compress(finished, tied)))
+            if self.schedule.max_span:
+                buffer.discard(stale := buffer.stale(step))
+                metrics.count("training/off_policy/dropped_groups", len(stale))
+            if self._has_enough(step) or (
+                filters and self.group_filter.gives_up(step, buffer.draws, len(buffer.complete))
+            ):
+                break
+        batch = buffer.take_batch()
+        if filters:
+            self.group_filter.finish_step(step, len(batch), self.prompts.sampler.batches_drawn, metrics)
+        if self.schedule.carries_groups:
+            metrics.count("training/off_policy/carried_groups", len(buffer.groups))
+            metrics.count("training/off_policy/trained_groups", len(batch))
+            metrics.add_all(off_policy_metrics((own for group in batch for own in group.progress.episodes), step - 1))
+            if batch:
+                metrics.add("training/staleness", fmean(group.span(step) - 1 for group in batch))
         metrics.count("training/epoch", self.prompts.sampler.epoch)
-        return rollouts, wait_for_rewards
+        return [group.rollout for group in batch if group.rollout], wait_for_rewards
 
     def submit_baselines(self, rollouts: list[Rollout], step: int, metrics: StepMetrics) -> Pending[None]:
         """Generates ReMax's greedy response to each prompt. The returned function sets its score as `baseline`.
@@ -103,7 +129,7 @@ class RolloutCollector:
         with metrics.timer("gen_max"):
             sampling, scoring = replace(self._sampling(step, 1), n=1, temperature=0.0), self.rewards.start(rows, step)
             self.engine.sync_weights()
-            groups = self.engine.submit(prompts, sampling, scoring.add).wait()
+            groups = self.engine.submit(prompts, sampling, scoring.add, rows).wait()
         greedy = list(map(Rollout.from_group, rows, groups))
         wait_for_rewards = self._submit_rewards(greedy, scoring, metrics)
 
@@ -121,81 +147,142 @@ class RolloutCollector:
     def submit_next_rollout(self, next_step: int, metrics: StepMetrics) -> None:
         """Starts generating the next step's first round with the current weights, so it is one step off-policy."""
         if next_step <= self.total_steps:
-            self._pending = self._submit(next_step, 1, metrics)
+            self._pending = self._start_round(next_step, 1, next_step - 2, metrics)
             with metrics.timer("data"):
                 self.prompts.start_preprocessing()
-        elif self.saves_checkpoints:  # A run that is later extended must equal one that was longer from the start.
+        elif self.saves_checkpoints and not self.schedule.batches_ahead:
+            # A run that is later extended must equal one that was longer from the start.
             with contextlib.suppress(RowFailure):  # This run never trains on those rows.
-                self._pending = self._submit(next_step, 1, metrics)
+                self._pending = self._start_round(next_step, 1, next_step - 2, metrics)
 
     def wait_for_next_rollout(self, metrics: StepMetrics) -> None:
-        """Waits for `submit_next_rollout`, so that validation and saving find the engine free between steps."""
-        if self._pending:
+        """Waits for `submit_next_rollout`, unless the engine may go on into the next step."""
+        if self._pending and self._pending.generation and not self.schedule.batches_ahead:
             with metrics.timer("gen"):
-                self._pending.groups(metrics.show_groups)
+                self._pending.generation.wait(metrics.show_groups)
 
-    def save_next_rollout(self, folder: Path, next_step: int) -> None:
-        if self._pending:
-            groups = self._pending.groups(lambda *_: None)
-            save_responses(folder, groups, self._sampling(next_step, 1), self.returns_experts)
+    def interrupt(self) -> None:
+        """Stops an engine that runs ahead, so that validation and saving find it free."""
+        if self._pending and self._pending.generation:
+            self._pending.generation.wait(until=lambda: bool(self.schedule.batches_ahead))
 
-    def load_next_rollout(self, folder: Path, next_step: int) -> None:
-        """Takes the next step's responses from a checkpoint, if it has them. Call `load_state_dict` first."""
+    def save(self, folder: Path, next_step: int) -> None:
+        """Writes what has been generated for later steps."""
+        self.interrupt()
+        if self.schedule.carries_groups:
+            carried_groups.save_buffer(folder, self.buffer, self.returns_experts, has_begun=bool(self._pending))
+        elif self._pending:
+            save_responses(folder, self.buffer.groups, self.returns_experts)
+
+    def load(self, folder: Path, next_step: int) -> None:
+        """Takes what a checkpoint has generated for later steps. Call `load_state_dict` first."""
+        prompts, position = self.prompts, self.prompts.sampler.position()
+        has_carried, has_begun, skipped = (folder / carried_groups.FILE).exists(), False, 0
         if next_step > self.total_steps:
             return
-        position, (rows, prompts) = self.prompts.sampler.position(), self.prompts.peek()
-        if groups := load_responses(folder, prompts, self._sampling(next_step, 1), self.returns_experts):
-            self.prompts.draw(prefetch=next_step < self.total_steps)
-            self._pending = PendingRollout(position, rows, lambda _: groups, self.rewards.start(rows, next_step))
+        if has_carried and self.schedule.carries_groups:
+            arguments = prompts.loader, prompts.rows, self.engine, self.sampling, self.returns_experts
+            has_begun = carried_groups.load_buffer(folder, self.buffer, *arguments) and self.schedule.is_async
+        elif has_carried:
+            log.warning("This run carries no groups from step to step, so the checkpoint's are not trained on.")
+        elif self.schedule.is_async and not self.schedule.carries_groups:
+            drawn_before, skipped = prompts.sampler.batches_drawn, self._draw(next_step)
+            if not (has_begun := load_responses(folder, self.buffer.groups, self.returns_experts)):
+                self.buffer = RolloutBuffer(self.schedule)
+                prompts.rewind(drawn_before)
+        if has_begun:
+            groups = [group for group in self.buffer.groups if not group.rollout]
+            self._pending = Round(position, groups, None, self._scoring(groups, next_step), skipped)
 
     def state_dict(self) -> dict[str, Any]:
-        # A pending rollout's rows do not count as used, so a run that cannot load its responses draws them again.
-        position = self._pending.data_position if self._pending else self.prompts.sampler.position()
+        position = self.prompts.sampler.position()
+        if self._pending and not self.schedule.carries_groups:
+            # Its rows do not count as used, so a run that cannot load its responses draws them again.
+            position = self._pending.data_position
         return {"data_position": position, "filter_has_kept": self.group_filter.has_kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.prompts.sampler.seek(*state["data_position"])
         self.group_filter.has_kept = state["filter_has_kept"]
 
-    def _generate(self, step: int, round_number: int, metrics: StepMetrics) -> tuple[list[Rollout], Scoring]:
-        """Returns one batch of rollouts, whose scoring may have begun: the pending one if any, or else a new one."""
-        if self.is_async:
-            metrics.add("training/staleness", float(self._pending is not None))
-        pending, self._pending = self._pending or self._submit(step, round_number, metrics), None
-        metrics.count("data/skipped_rows", self.prompts.sampler.batch_size - len(pending.rows))
-        with metrics.timer("gen"):
-            groups = pending.groups(metrics.show_groups)
-        with metrics.timer("data"):
-            self.prompts.start_preprocessing()
-        return list(map(Rollout.from_group, pending.rows, groups)), pending.scoring
+    def _has_enough(self, step: int) -> bool:
+        """Returns whether the step needs no further round."""
+        buffer, size = self.buffer, self.schedule.batch_size
+        if self.schedule.batches_ahead:
+            return buffer.has_batch(step)
+        return not self.group_filter.config.enable or max(buffer.intake, len(buffer.complete)) >= size
 
-    def _submit(self, step: int, round_number: int, metrics: StepMetrics) -> PendingRollout:
+    def _draw(self, step: int) -> int:
+        """Fills the buffer with new groups, and returns the number of bad rows that were skipped."""
+        size, skipped = self.prompts.sampler.batch_size, 0
+        for _ in range(math.ceil(self.buffer.missing(self.total_steps - step + 1) / size)):
+            sampling, drawn = self._sampling(step, self.buffer.draws + 1), self.prompts.draw(step < self.total_steps)
+            self.buffer.add(
+                [BufferedGroup(row, at, own, self.engine.new_group(row, own, sampling)) for at, row, own in drawn]
+            )
+            skipped += size - len(drawn)
+        return skipped
+
+    def _start_round(self, step: int, number: int, version: int, metrics: StepMetrics) -> Round:
+        """Starts to generate new and unfinished groups, with the actor's weights after `version` steps."""
+        buffer, runs_ahead = self.buffer, bool(self.schedule.batches_ahead)
         with metrics.timer("update_weights"):
             self.engine.sync_weights()
         with metrics.timer("data"):
-            position = self.prompts.sampler.position()
-            rows, prompts = self.prompts.draw(prefetch=step < self.total_steps)
+            position, earlier = self.prompts.sampler.position(), len(buffer.groups)
+            skipped = self._draw(step)
         with metrics.timer("gen"):
-            sampling, scoring = self._sampling(step, round_number), self.rewards.start(rows, step)
-            if step > self.total_steps:  # These responses are only saved, so nothing scores them.
-                return PendingRollout(position, rows, self.engine.submit(prompts, sampling).wait, scoring)
-            return PendingRollout(position, rows, self.engine.submit(prompts, sampling, scoring.add).wait, scoring)
+            buffer.renew_allowances(step, first=0 if number == 1 or runs_ahead else earlier)
+            groups = [group for group in buffer.groups if not group.rollout]
+            for group in groups:
+                group.progress.version = version
+            scoring = self._scoring(groups, step)
+            # Responses for a step past the last are only saved, so nothing scores them.
+            on_group = scoring.add if step <= self.total_steps else lambda *_: None
+            generation = self.engine.start([group.progress for group in groups], on_group, runs_ahead)
+        return Round(position, groups, generation, scoring, skipped)
 
-    def _score_round(self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics) -> Pending[None]:
-        """Starts scoring one round's rollouts. The returned function waits, and counts what carries no signal."""
-        wait_for_rewards = self._submit_rewards(rollouts, scoring, metrics)
+    def _finish_round(self, step: int, number: int, metrics: StepMetrics) -> tuple[list[BufferedGroup], Pending[None]]:
+        """Waits for the pending round, or else for a new one. Returns its complete groups, and starts scoring them."""
+        schedule = self.schedule
+        if schedule.is_async and not schedule.carries_groups:
+            metrics.add("training/staleness", float(self._pending is not None))
+        started, self._pending = self._pending or self._start_round(step, number, step - 1, metrics), None
+        metrics.count("data/skipped_rows", started.skipped_rows)
+
+        def may_stop() -> bool:
+            return bool(schedule.batches_ahead) and self.buffer.has_batch(step)
+
+        with metrics.timer("gen"):
+            if started.generation:
+                started.generation.wait(metrics.show_groups, may_stop)
+        with metrics.timer("data"):
+            self.prompts.start_preprocessing()
+        indices = [index for index, group in enumerate(started.groups) if group.progress.is_complete]
+        finished = [started.groups[index] for index in indices]
+        rollouts = [Rollout.from_group(group.row, group.progress.group) for group in finished]
+        for group, rollout in zip(finished, rollouts, strict=True):
+            group.rollout = rollout
+        wait_for_rewards = self._submit_rewards(rollouts, started.scoring, metrics, indices)
 
         def wait() -> None:
+            """Also counts what carries no signal."""
             wait_for_rewards()
             metrics.count("rewards/left_out", sum(sample.reward.left_out for sample in samples_of(rollouts)))
             if ties := [is_tied(rollout) for rollout in rollouts if rollout.scores]:
                 metrics.add("rewards/tied_group_ratio", fmean(ties))
 
-        return wait
+        return finished, wait
 
-    def _submit_rewards(self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics) -> Pending[None]:
+    def _scoring(self, groups: list[BufferedGroup], step: int) -> Scoring:
+        return self.rewards.start([group.row for group in groups], step, all_finish=not self.schedule.carries_groups)
+
+    def _submit_rewards(
+        self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics, indices: Sequence[int] | None = None
+    ) -> Pending[None]:
+        metrics.count_all(self.failures.check(rollouts))
         with metrics.timer("reward"):
-            pending = scoring.submit(rollouts)
+            pending = scoring.submit(rollouts, indices)
 
         def wait() -> None:
             with metrics.timer("reward"):
@@ -206,5 +293,5 @@ class RolloutCollector:
 
         return wait
 
-    def _sampling(self, step: int, round_number: int) -> SamplingParams:
-        return replace(self.sampling, step=step, stream=round_number)
+    def _sampling(self, step: int, draw: int) -> SamplingParams:
+        return replace(self.sampling, step=step, stream=draw)

@@ -1,23 +1,28 @@
 """Validation: generates responses to the validation rows, and scores them."""
 
+import itertools
 import logging
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from tqdm import tqdm
 
 from trainer.data.dataset import Dataset
-from trainer.experience import Rollout
+from trainer.data.rows import Row
+from trainer.experience import Rollout, samples_of
 from trainer.job import Job
+from trainer.metrics.episodes import min_mean_max
 from trainer.metrics.step import StepMetrics
 from trainer.metrics.validation import RowResult, shuffled_image_metrics, validation_metrics
 from trainer.outputs.dumps import RolloutDump
 from trainer.outputs.progress import progress_bar
+from trainer.roles.data_loader import BatchFuture
 from trainer.roles.generation import OnProgress
 from trainer.roles.worker_groups import Roles
+from trainer.step.episode_failures import EpisodeFailures
 from trainer.step.sampling_params import validation_sampling
 from workers.rollout.engine import SamplingParams
 
@@ -40,6 +45,7 @@ class Validator:
     dump: RolloutDump
     logged_count: int
     shuffles_images: bool
+    failures: EpisodeFailures = field(default_factory=EpisodeFailures)
 
     @classmethod
     def from_job(cls, job: Job, roles: Roles) -> Self:
@@ -60,15 +66,21 @@ class Validator:
         logged_indices = {number * len(self.rows) // self.logged_count for number in range(self.logged_count)}
         results: list[RowResult] = []
         logged: list[Rollout] = []
+        turns: list[int] = []
         for rollouts in self._scored_batches(step, range(len(self.rows))):
             self.dump.write(step, rollouts, first_group=len(results))
             logged += [rollout for index, rollout in enumerate(rollouts, len(results)) if index in logged_indices]
             results += map(RowResult.from_rollout, rollouts)
+            turns += (sample.response.num_turns for sample in samples_of(rollouts))
+            metrics.count_all(self.failures.check(rollouts))
         metrics.add_all(validation_metrics(results))
+        if self.roles.environments and turns:
+            metrics.add_all(min_mean_max("val-aux/num_turns", turns))
         if left_out := sum(result.left_out for result in results):
             log.warning(
-                "Validation at step %d leaves out %d of %d responses, on which a reward failed. Its means are over the "
-                "others and may be too high; the metrics that end in left_out_as_zero count them as 0.",
+                "Validation at step %d leaves out %d of %d responses, on which a reward or an environment failed. "
+                "Its means are over the others and may be too high; the metrics that end in left_out_as_zero count "
+                "them as 0.",
                 *(step, left_out, len(results) * self.sampling.n),
             )
         if self.shuffles_images:
@@ -108,14 +120,25 @@ class Validator:
         with progress_bar("Validating", len(positions), "row") as bar:
             while future:
                 rows, prompts = future.result()
+                shown = self._with_other_images(future, images_from) if images_from and roles.environments else rows
                 if future := next(futures, None):
                     future.start_preprocessing()
                 roles.rollout.sync_weights()
                 scoring = roles.reward.start(rows, step)
-                groups = roles.rollout.submit(prompts, sampling, scoring.add).wait(_counting_on(bar))
+                groups = roles.rollout.submit(prompts, sampling, scoring.add, shown).wait(_counting_on(bar))
                 rollouts = list(map(Rollout.from_group, rows, groups))
                 scoring.submit(rollouts)()
                 yield rollouts
+
+    def _with_other_images(self, batch: BatchFuture, images_from: dict[int, int]) -> list[Row]:
+        """Returns the batch's rows with the images that their prompts got, so that no tool shows the right ones."""
+        positions = dict(zip(batch.locations, batch.positions, strict=True))
+        rows = batch.result()[0]
+        donors = (itertools.cycle(self.rows[images_from[positions[row.where]]].images) for row in rows)
+        return [
+            replace(row, images=list(itertools.islice(own, len(row.images))))
+            for row, own in zip(rows, donors, strict=True)
+        ]
 
 
 def _counting_on(bar: tqdm) -> OnProgress:

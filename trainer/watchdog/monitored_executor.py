@@ -131,8 +131,10 @@ class MonitoredExecutor:
             name: self._monitor(name, pool) for name, pool in self.executor.model_pools(kind, shapes, defaults).items()
         }
 
-    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
-        return self._monitor("reward", self.executor.reward_pool(count, gpus_each, shares_devices))
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool, name: str = "reward") -> Pool:
+        pool = self.executor.reward_pool(count, gpus_each, shares_devices, name)
+        # An inline executor has one pool for both.
+        return next((own for own in self.pools.values() if own.pool is pool), None) or self._monitor(name, pool)
 
     def share(self, value: T) -> ObjectRef[T]:
         progress.tick()

@@ -1,6 +1,6 @@
 """Maps workers' calls to the phases that users see, and each phase to the config keys that set its memory use."""
 
-MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward", "reward_model")
+MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward", "reward_model", "environment")
 START_UP, SHUT_DOWN, EXPORT = "start-up", "shut-down", "export"
 BOOKKEEPING, DATA_LOADING = "bookkeeping", "data loading"
 

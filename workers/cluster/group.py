@@ -85,8 +85,11 @@ class WorkerLauncher(Protocol):
         `defaults` are environment variables for the ranks. A variable that the user has set keeps its value.
         """
 
-    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
-        """Starts `count` reward workers. With `shares_devices`, they see the actor's devices, one each, round-robin."""
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool, name: str = "reward") -> Pool:
+        """Starts `count` workers for rewards or environments, which messages call by `name`.
+
+        With `shares_devices`, they see the actor's devices, one each, round-robin.
+        """
 
     def share(self, value: T) -> ObjectRef[T]:
         """Puts a value in the object store, and returns a reference that any worker can fetch."""

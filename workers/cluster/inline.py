@@ -48,7 +48,7 @@ class InlineExecutor:
         self._export(worker_environment(kind, defaults))
         return dict.fromkeys(shapes, self.models)
 
-    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool, name: str = "reward") -> Pool:
         return self.rewards
 
     def share(self, value: T) -> LocalRef[T]:

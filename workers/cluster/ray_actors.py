@@ -27,6 +27,9 @@ class RayWorkerProcess(WorkerProcess):
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
+    def share(self, value: T) -> RayObjectRef[T]:
+        return RayObjectRef(ray.put(value))
+
 
 class DeviceWorkerProcess(RayWorkerProcess):
     """The Ray actor of a model rank. It knows its node's address and the accelerator that Ray assigned to it."""
@@ -39,9 +42,6 @@ class DeviceWorkerProcess(RayWorkerProcess):
     def place(self) -> tuple[str, str | None]:
         """Returns the ids of this rank's node and accelerator."""
         return self.node_id(), self.accelerator
-
-    def share(self, value: T) -> RayObjectRef[T]:
-        return RayObjectRef(ray.put(value))
 
 
 class NodeWatcher:

@@ -155,7 +155,7 @@ class RayExecutor:
         self._kind, self._actor_ranks = kind, pools["actor"].actors
         return dict(pools)
 
-    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool) -> Pool:
+    def reward_pool(self, count: int, gpus_each: float, shares_devices: bool, name: str = "reward") -> Pool:
         free = sum(self.devices_by_node("cuda")) - self._gpus_taken
         if count * gpus_each > free:
             raise ConfigError(

@@ -8,8 +8,9 @@ from typing import Any
 
 from PIL.Image import Image
 
-from workers.environments.messages import EpisodeRow, Message, ToolCall
+from workers.environments.messages import EpisodeRow, Message
 from workers.environments.rows import dict_cell, row_messages
+from workers.turn import ToolCall
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from workers.reward.messages import RowContext
+from workers.turn import ToolCall
 
 Schema = dict[str, Any]  # A tool in OpenAI's form: {"type": "function", "function": {"name": ..., ...}}.
 
@@ -51,24 +52,6 @@ class Message:
 
     role: str  # "user" or "tool"; in a prompt also "system" or "assistant".
     parts: tuple[str | Image, ...]  # The images are RGB.
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an environment gave no answer. Its episode ends there."""
-
-    kind: str  # One of the rewards' FAILURE_KINDS.
-    message: str  # The last line says why by itself.
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call that a turn made."""
-
-    name: str
-    reward: float | None = None
-    error: str = ""  # If the call failed and the model was told so: why.
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from conf.episode_schema import KEY, MultiTurnConfig
 from conf.errors import ConfigError
 from workers.child_process import ChildProcess, describe_exit, kill_group
 from workers.environments import server
-from workers.environments.messages import EnvironmentInfo, Failure
+from workers.environments.messages import EnvironmentInfo
 from workers.liveness import progress
+from workers.turn import Failure
 
 _START_LIMIT_S = 120.0  # The least time that a new process gets to construct its tools, which may load a model.
 _SERVER_LIMIT_S = 60.0

@@ -12,9 +12,10 @@ from pathlib import Path
 from conf.episode_schema import KEY
 from conf.errors import ConfigError, ResourceUnavailable
 from workers.environments.answers import InvalidAnswer
-from workers.environments.messages import EnvironmentInfo, EpisodeRow, Failure, Message, ModelTurn, StepResult
+from workers.environments.messages import EnvironmentInfo, EpisodeRow, Message, ModelTurn, StepResult
 from workers.environments.protocol import USER_ERRORS, Adapter, Episode
 from workers.reward.results import read_error
+from workers.turn import Failure
 from workers.user_code import describe_error
 
 Answer = tuple[Message, ...] | StepResult | Failure

@@ -7,9 +7,10 @@ import threading
 from dataclasses import dataclass
 
 from conf.episode_schema import MultiTurnConfig
-from workers.environments.messages import EnvironmentInfo, EpisodeRow, Failure, Message, ModelTurn, StepResult
+from workers.environments.messages import EnvironmentInfo, EpisodeRow, Message, ModelTurn, StepResult
 from workers.environments.processes import EpisodeProcess, ProcessPool
 from workers.environments.runner import Request
+from workers.turn import Failure
 
 
 @dataclass

@@ -9,9 +9,10 @@ from conf.episode_schema import MultiTurnConfig
 from conf.errors import ConfigError
 from workers.environments.agent_data import AgentData, History
 from workers.environments.answers import InvalidAnswer, Parts, read_info, read_json, read_text
-from workers.environments.messages import EnvironmentInfo, EpisodeRow, Message, ModelTurn, Schema, StepResult, ToolCall
+from workers.environments.messages import EnvironmentInfo, EpisodeRow, Message, ModelTurn, Schema, StepResult
 from workers.environments.parsers import Call, parse_calls
 from workers.environments.protocol import USER_ERRORS, Adapter, Episode, run_together
+from workers.turn import ToolCall
 from workers.user_code import describe_error
 
 _MAX_NAME_CHARACTERS = 100

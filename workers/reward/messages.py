@@ -37,6 +37,13 @@ class RowContext:
         return {**self.extra_info, **self.columns, "data_source": self.data_source}
 
 
+class EpisodeSummary(NamedTuple):
+    """What the rewards get of an episode, besides its tokens."""
+
+    response_mask: np.ndarray  # bool [tokens]: True where the model sampled a token
+    extra_info: dict[str, Any]  # It is added to the row's.
+
+
 @dataclass(frozen=True)
 class TokenizedGroup:
     """A group as the driver sends it to a reward worker, which decodes the responses."""
@@ -44,6 +51,7 @@ class TokenizedGroup:
     problem: RowContext
     response_ids: list[np.ndarray]  # int32 [tokens] for each response
     truncated: list[bool]
+    episodes: list[EpisodeSummary] = field(default_factory=list)  # One for each response, or none for single replies.
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class RewardRequest:
     # The next two are decoded only if some reward reads them.
     marked_response: str  # The text with special tokens such as grounding markers, but without chat-control tokens.
     raw_response: str  # The text with all its special tokens.
-    response_ids: np.ndarray  # int32 [tokens]
+    response_ids: np.ndarray  # int32 [tokens]: the sampled ones only, so that an observation adds no length
     truncated: bool
 
 

@@ -103,12 +103,15 @@ class RewardWorker:
         decode = self.tokenizer.decode
         needs_special_tokens = any(limits.reads_special_tokens for limits in self.scorers.limits.values())
         requests = []
-        for token_ids, truncated in zip(group.response_ids, group.truncated, strict=True):
-            ids, marked, raw = token_ids.tolist(), "", ""
+        for token_ids, truncated, episode in itertools.zip_longest(group.response_ids, group.truncated, group.episodes):
+            problem, ids, marked, raw = group.problem, token_ids.tolist(), "", ""
+            if episode:
+                problem = replace(problem, extra_info=problem.extra_info | episode.extra_info)
+                token_ids = token_ids[episode.response_mask]
             if needs_special_tokens:
                 marked = decode([id_ for id_ in ids if id_ not in self.control_token_ids], skip_special_tokens=False)
                 raw = decode(ids, skip_special_tokens=False)
-            requests.append(RewardRequest(group.problem, decode(ids), marked, raw, token_ids, truncated))
+            requests.append(RewardRequest(problem, decode(ids), marked, raw, token_ids, truncated))
         progress.tick()
         return requests
 

@@ -42,6 +42,10 @@ class SamplingParams:
         """Whether only a temperature is applied, so that the engine samples from the trainer's distribution."""
         return self.temperature > 0 and self.top_k <= 0 and self.top_p == 1 and self.repetition_penalty == 1
 
+    @property
+    def distribution(self) -> Distribution:
+        return Distribution(self.repetition_penalty, self.temperature, self.top_k, self.top_p)
+
     def tokens_after(self, prompt: Prompt) -> int:
         """Returns the most tokens that a response to this prompt may have."""
         return min(self.max_tokens, self.max_total - len(prompt)) if self.max_total else self.max_tokens
@@ -54,8 +58,7 @@ class SamplingParams:
         """Returns the `n` requests for a prompt, with consecutive ids."""
         limit, stops = self.tokens_after(prompt), () if self.ignore_eos else None
         requests = (Request(first_id + sample, self.seed_for(prompt, sample), limit, stops) for sample in range(self.n))
-        distribution = Distribution(self.repetition_penalty, self.temperature, self.top_k, self.top_p)
-        return GroupRequest(prompt, tuple(requests), distribution)
+        return GroupRequest(prompt, tuple(requests), self.distribution)
 
 
 class Engine(ABC):

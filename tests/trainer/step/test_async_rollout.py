@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import shutil
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from tests.support import scores
 from tests.support.comparison import BOUND, assert_run_equals_oracle, assert_same_run
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, Run, read_lines
+from tests.support.runs import ACTOR, MODEL, RANKS, ROLLOUT, read_lines, stopped_after
 from tests.support.samples import RECORDS, write_records
 from trainer.roles.generation import Generation
 from trainer.roles.model_group import ModelWorkerGroup
@@ -53,17 +52,10 @@ def calls(monkeypatch):
         original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *given: (original(*given), events.append(method))[0])
 
-    watch(RolloutWorkerGroup, "submit")
+    watch(RolloutWorkerGroup, "start")
     watch(Generation, "wait")
     watch(ModelWorkerGroup, "update")
     return events
-
-
-def stopped_after(step, unbroken, folder):
-    shutil.copytree(unbroken.folder, folder)
-    for name in ("final", *(f"global_step_{later}" for later in range(step + 1, SAVING[STEPS] + 1))):
-        shutil.rmtree(folder / name)
-    return Run(folder)
 
 
 @slow
@@ -87,7 +79,7 @@ def test_responses_are_one_step_old(train, checkpoint, calls, changes, settings)
     assert min(oracle.gaps_to_present[1:]) > 100 * BOUND
     assert [record["training/staleness"] for record in run.metrics] == [0, 1, 1]
     order = [event for event, _ in itertools.groupby(calls)]  # A critic updates just before the actor.
-    assert [order[at - 1] for at, event in enumerate(order) if event == "update"] == ["submit", "submit", "wait"]
+    assert [order[at - 1] for at, event in enumerate(order) if event == "update"] == ["start", "start", "wait"]
 
 
 @slow

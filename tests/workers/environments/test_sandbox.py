@@ -11,8 +11,9 @@ import pytest
 
 from conf.errors import ConfigError
 from tests.support.turns import row_of, turn
-from workers.environments.messages import Failure, Message, StepResult
+from workers.environments.messages import Message, StepResult
 from workers.own_packages import ROOT
+from workers.turn import Failure
 
 # Each turn's text is an expression, whose value is the observation.
 EVALUATOR = """

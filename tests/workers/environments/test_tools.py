@@ -3,8 +3,9 @@ from PIL import Image
 
 from conf.errors import ConfigError
 from tests.support.turns import call, row_of, turn
-from workers.environments.messages import Failure, Message, StepResult, ToolCall
+from workers.environments.messages import Message, StepResult
 from workers.environments.tools import truncate
+from workers.turn import Failure, ToolCall
 
 FUNCTIONS = '''
     import asyncio, os, sys, threading

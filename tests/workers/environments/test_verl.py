@@ -6,8 +6,8 @@ from PIL import Image
 
 from conf.errors import ConfigError
 from tests.support.turns import call, row_of, turn
-from workers.environments.messages import Failure, ToolCall
 from workers.environments.tool_config import load_tool_config
+from workers.turn import Failure, ToolCall
 
 CLASSES = """
     import json, os, sys

@@ -179,7 +179,12 @@ class PackedLayout:
 
 
 def _redo_images(
-    segment: Segment, prompt: Sequence[Tensor], responses: Sequence[Tensor], causal: Tensor, scale: float, window: int | None
+    segment: Segment,
+    prompt: Sequence[Tensor],
+    responses: Sequence[Tensor],
+    causal: Tensor,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
     """Returns the responses' causal result, [response tokens, heads, dim], with two-way attention in their images.
 

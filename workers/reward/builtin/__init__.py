@@ -5,6 +5,7 @@ from typing import Any
 
 from workers.user_code import load_import_path
 
+ENVIRONMENT_REWARD = "environment"
 # Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
 BUILT_IN = {
     "geo3k": "maths.geo3k",
@@ -18,6 +19,7 @@ BUILT_IN = {
     "data_source": "verl_scores.by_data_source",
     "judge": "judge.Judge",
     "remote": "remote.RemoteReward",
+    ENVIRONMENT_REWARD: "environment.sum_of_turn_scores",
     # These are ms-swift's names.
     "accuracy": "maths.accuracy",
     "format": "formats.think_answer",

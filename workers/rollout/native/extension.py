@@ -51,7 +51,9 @@ class FlashCalls:
         for context in contexts:
             queries, cached = torch.arange(start, start + context.new_tokens), len(context.slots) - context.new_tokens
             causal.append((queries, context.slots))
-            images += [(queries[own.start - cached : own.stop - cached], context.slots[: own.stop]) for own in context.images]
+            images += [
+                (queries[own.start - cached : own.stop - cached], context.slots[: own.stop]) for own in context.images
+            ]
             start += context.new_tokens
         sizes = {None, *windows.values()}
         return cls(
@@ -74,9 +76,10 @@ class ExtensionLayout:
         self.cache.write(layer, self.slots, key, value)
         states, window = self.cache.layers[layer], self.windows.get(layer)
         if isinstance(self.contexts, FlashCalls):
-            output = self.contexts.causal[window].attend(query, *states.unbind(1), scale)
+            keys, values = states.unbind(1)
+            output = self.contexts.causal[window].attend(query, keys, values, scale)
             if images := self.contexts.images.get(window):
-                output.index_copy_(0, images.queries, images.attend(query, *states.unbind(1), scale))
+                output.index_copy_(0, images.queries, images.attend(query, keys, values, scale))
             return output
         outputs, queries = [], query.split([context.new_tokens for context in self.contexts])
         for context, own in zip(self.contexts, queries, strict=True):

@@ -69,7 +69,9 @@ class RecurrentCache:
     def save(self, sequence: SequenceState) -> None:
         """Gives a sequence that has just ended a copy of its row."""
         row = self.rows[sequence]
-        sequence.states = {layer: (state[row].clone(), last[row].clone()) for layer, (state, last) in self.layers.items()}
+        sequence.states = {
+            layer: (state[row].clone(), last[row].clone()) for layer, (state, last) in self.layers.items()
+        }
 
     def begin_pass(self, index: Tensor, fed: Tensor) -> None:
         """Prepares the pass with this index, [1], among those since `arrange`. It feeds the tokens `fed`, [rows]."""

@@ -55,3 +55,8 @@ def fused_sigmoid_mul_cpu(x, gate):
 def gated_norm(norm, x, z):
     assert norm.norm_before_gate and norm.group_size is None and norm.activation in ("swish", "silu")
     return rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * silu(z.reshape(x.shape))
+
+
+def add_shared_expert(hidden, gate_weight, shared_output, output):
+    """Adds the shared expert's gated output to the routed experts'. SGLang has only a Triton kernel for this."""
+    output += (hidden @ gate_weight).sigmoid()[:, None] * shared_output

@@ -20,6 +20,7 @@ DEFAULTS = {
 
 def install():
     from sglang.kernels.ops.attention.fla import layernorm_gated
+    from sglang.kernels.ops.elementwise import elementwise
     from sglang.srt.distributed import parallel_state
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.mem_cache.pool_host import common
@@ -31,6 +32,7 @@ def install():
 
     Engine.server_args_class = staticmethod(server_args)
     layernorm_gated.RMSNorm.forward = sglang_delta_net.gated_norm
+    elementwise.fused_gate_sigmoid_mul_add = sglang_delta_net.add_shared_expert
     witness.count_work()
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join("0" * 8))  # Only its own kernels would bind.
     # It asks for these without looking at the device.

@@ -32,7 +32,7 @@ class Workload:
     overrides: tuple[str, ...] = ()  # As on the trainer's command line.
     groups: int = 8  # For each rank, in a mini-batch.
     mini_batches: int = 1
-    pictures: int = 1  # In each prompt.
+    pictures: int = 1  # In each prompt, unless the model reads only text.
     text_tokens: int = 32  # In each prompt. The pictures share the rest.
     layers: int | None = None  # Of the decoder. None: as published.
     blocks: int | None = None  # Of the tower, likewise.
@@ -42,7 +42,7 @@ class Workload:
         """Writes the model's `config.json` into the folder. The config has the plan's choices in it."""
         published = ARCHITECTURES[self.model]
         vision = dict(published.vision or {})
-        if self.blocks:
+        if self.blocks and vision:
             chosen = "deepstack_visual_indexes" if "deepstack_visual_indexes" in vision else "fullatt_block_indexes"
             vision |= {"depth": self.blocks} | ({} if published.linear_heads else {chosen: [0, 1, 2][: self.blocks]})
         architecture = dataclasses.replace(published, layers=self.layers or published.layers, vision=vision)
@@ -72,22 +72,23 @@ class Workload:
 
     def prompts(self, family: Family, length: int, step: int) -> list[Prompt]:
         """A step's prompts for all ranks. They have one shape, and no two pictures have the same key."""
+        pictures = self.pictures if family.reads_images else 0
         most = max(0, min(self.text_tokens - 1, length - self.text_tokens))  # Text comes before and after each.
-        if not 0 <= self.pictures <= most:
+        if not 0 <= pictures <= most:
             raise ConfigError(
                 f"A prompt of {length} tokens, {self.text_tokens} of them text, takes 0 to {most} pictures."
             )
-        tokens = (length - self.text_tokens) // self.pictures if self.pictures else 1  # Of each picture.
+        tokens = (length - self.text_tokens) // pictures if pictures else 1  # Of each picture.
         height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
         grid = (1, height * family.merge_size, tokens // height * family.merge_size)
         one_token = family.blank().pixels  # It has the type and the width of the family's pixels.
         pixels = LocalRef(one_token.repeat(tokens, 1).numpy())
-        slots = torch.tensor([False, *[True] * tokens] * self.pictures, dtype=torch.bool)
+        slots = torch.tensor([False, *[True] * tokens] * pictures, dtype=torch.bool)
         slots = torch.nn.functional.pad(slots, (0, length - len(slots)))
-        positions = family.positions(slots, [Piece(one_token, grid)] * self.pictures)
+        positions = family.positions(slots, [Piece(one_token, grid)] * pictures)
 
         def images(row: int) -> tuple[VisionInput, ...]:
-            return tuple(VisionInput(f"({step}, {row}, {number})", grid, pixels) for number in range(self.pictures))
+            return tuple(VisionInput(f"({step}, {row}, {number})", grid, pixels) for number in range(pictures))
 
         rows = range(self.mini_batches * self.groups * self.ranks)
         return [Prompt(row, slots.long(), slots, positions, images(row)) for row in rows]

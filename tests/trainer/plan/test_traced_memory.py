@@ -36,7 +36,7 @@ EXHAUSTIVE = {
     "8B, 64 ranks, shards of 8": Workload("qwen3vl_8b", 64, (f"{FSDP}.fsdp_size=8",)),
     "Qwen2.5-VL-7B, SDPA": Workload("qwen25vl_7b", overrides=(PORTABLE,)),
     "Qwen2.5-VL-72B, 64 ranks": Workload("qwen25vl_72b", 64),
-    "Qwen3-8B": Workload("qwen3_8b", pictures=0),
+    "Qwen3-8B": Workload("qwen3_8b"),
     "Qwen3.5-4B, shallow, portable": Workload("qwen35_4b", overrides=(PORTABLE,), layers=8, blocks=4),
     "Qwen3.5-35B, shallow, portable, leanest": Workload(
         "qwen35_35b", overrides=(PORTABLE, *LEANEST), layers=4, blocks=4

@@ -122,6 +122,16 @@ def test_a_router_that_does_not_normalise_and_a_dense_layer(train, tmp_path):
 
 
 @exhaustive
+@pytest.mark.parametrize("mode", ["R2", "R3"])
+def test_internvls_experts(train, checkpoint, mode):
+    folder = checkpoint("tiny_internvl35_moe")
+    run = train({f"{MODEL}.path": folder, **TWO_UPDATES, MODE: mode})
+    oracle = ReplayingOracle(folder, RECORDS, Settings(kl_coef=0.3, mini_batch_prompts=2))
+    assert_run_equals_oracle(run, oracle)
+    assert oracle.changed_choices > 10
+
+
+@exhaustive
 @pytest.mark.parametrize(
     "engine",
     [

@@ -143,7 +143,7 @@ def test_internvls_experts(train, checkpoint, mode):
 def test_an_engine_reports_the_last_of_256_experts_too(train, tmp_path, engine, family):
     folder, rows = tmp_path / "model", records_for(family)
     if family == "tiny_qwen3_moe":
-        text.write(folder, "qwen3_moe", num_experts=256, moe_intermediate_size=8)
+        text.write(folder, "qwen3_moe", num_experts=256, num_experts_per_tok=8, moe_intermediate_size=8)
     else:
         write_random_checkpoint(folder, family, Shape(layers=2, experts=256, expert_width=8, vision_blocks=1))
     job = {f"{MODEL}.path": folder, "data.train_files": write_records(tmp_path / "rows.parquet", rows)}

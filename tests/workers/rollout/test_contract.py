@@ -309,7 +309,7 @@ def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
     notes = rig.take_notes()
     patches, tokens = (sum(note.get(kind, 0) for note in notes) for kind in ("patches", "tokens"))
     assert patches == 4 * prompt.image_mask.sum()
-    # vLLM shares whole blocks only, and SGLang all but two tokens.
+    # vLLM shares whole blocks only, and SGLang all but one token. Its tower's position lookups count as 8 more.
     assert len(prompt) <= tokens <= len(prompt) + 8 * (len(prompt) % 32 if engine == "vllm" else 2)
 
 

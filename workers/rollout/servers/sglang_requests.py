@@ -4,7 +4,7 @@ import asyncio
 import base64
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,14 @@ class Requests:
     def submit(self, group: GenerateRequest, as_bytes: bool, adapter: str | None) -> None:
         images, loop = _processed_images(group, as_bytes), self.engine.loop
 
-        async def generate(response: _Response, turn: asyncio.Task[None] | None = None) -> Completion:
+        async def generate(
+            prompt: GenerateRequest, response: _Response, turn: asyncio.Task[None] | None = None
+        ) -> Completion:
             if turn:
                 await asyncio.shield(turn)  # Aborting this response must not cancel its group's turn.
             response.has_started = True
             output = await self.engine.async_generate(
-                **_inputs(group, images, response.request.tail),
+                **_inputs(prompt, images, response.request.tail),
                 sampling_params=_sampling_params(group, response.request),
                 return_logprob=True,
                 lora_path=adapter,
@@ -56,14 +58,14 @@ class Requests:
             if len(group.responses) > 1 and self.config.enable_prefix_caching:
                 # Requests that start together would each compute the prompt.
                 prompt_only = ResponseRequest(id=-1, seed=0, max_tokens=0, stop_tokens=[], tail=[])
-                await generate(_Response(prompt_only, next(self._names)))
+                await generate(_shared_part(group), _Response(prompt_only, next(self._names)))
             if previous:
                 await previous
 
         self._last_turn = loop.create_task(wait_for_turn(self._last_turn))
         for request in group.responses:
             response = _Response(request, next(self._names))
-            self._tasks[request.id] = (response, loop.create_task(generate(response, self._last_turn)))
+            self._tasks[request.id] = (response, loop.create_task(generate(group, response, self._last_turn)))
 
     async def step(self) -> list[Completion]:
         """Waits for word from the schedulers, which report on each response every few tokens.
@@ -115,6 +117,16 @@ class Requests:
         """Decodes a response's routed experts to uint8 [tokens, layers, experts per token]."""
         flat = np.frombuffer(base64.b64decode(meta_info["routed_experts"]), dtype=np.int32)
         return flat.reshape(-1, *self.config.routing_shape).astype(np.uint8)
+
+
+def _shared_part(group: GenerateRequest) -> GenerateRequest:
+    """Drops the prompt's last token, unless that is an image's.
+
+    SGLang computes that token again for each response, and cannot take it back out of a delta net's cached state.
+    """
+    length = max(1, len(group.token_ids) - 1, *(image.start + image.length for image in group.images))
+    positions = group.positions and [axis[:length] for axis in group.positions]
+    return replace(group, token_ids=group.token_ids[:length], positions=positions)
 
 
 def _sampling_params(group: GenerateRequest, request: ResponseRequest) -> dict[str, Any]:

@@ -19,8 +19,11 @@ from trainer.outputs.progress import progress_bar
 
 # Each column's label, metric and format. A step's line leaves out the metrics that it lacks.
 _COLUMNS = (
+    ("groups", "training/off_policy/trained_groups", "{:.0f}"),
+    ("carried", "training/off_policy/carried_groups", "{:.0f}"),
     ("tied", "rewards/tied_group_ratio", "{:.0%}"),
     ("length", "response_length/mean", "{:.1f}"),
+    ("turns", "num_turns/mean", "{:.1f}"),
     ("entropy", "actor/entropy", "{:.3f}"),
     ("kl", "actor/kl_loss", "{:.4f}"),
     ("value loss", "critic/vf_loss", "{:.3g}"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainer.data.prompts import PromptEncoder
 from trainer.experience import Rollout
+from trainer.outputs.turns import dumped_turn
 
 
 @dataclass(frozen=True)
@@ -43,5 +44,7 @@ class RolloutDump:
                         "reward_details": sample.reward.details,
                         "reasoning": sample.reward.reasoning,
                     }
+                    if turns := sample.response.turns:
+                        line |= {"num_turns": sample.response.num_turns, "turns": list(map(dumped_turn, turns))}
                     # It is escaped to ASCII: models emit characters such as U+2028 that readers take for a line's end.
                     file.write(json.dumps(line, default=str) + "\n")

@@ -155,6 +155,10 @@ class RunFolder:
         lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
         (self.path / kind / f"{step}.jsonl").write_text(lines, encoding="utf-8")
 
+    def last_step_in(self, kind: str) -> int:
+        """Returns the last step for which `write_rows` has written this kind, or 0."""
+        return max((int(file.stem) for file in (self.path / kind).glob("*.jsonl") if file.stem.isdecimal()), default=0)
+
     def _resumed_id(self) -> str | None:
         """Returns the id by which trackers know a resumed run. A start from another folder's checkpoint has none."""
         if self.resumed_step is not None:

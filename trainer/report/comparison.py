@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from trainer.outputs.shortening import shortened
 from trainer.report.folder import SavedRun
 from trainer.report.pairing import PairedScores, last_common_step, last_step, pair_rows
 from trainer.report.significance import LEVEL, ScoreGap, holm, measure_gap
-from trainer.report.text import counted, number, shortened, visible
+from trainer.report.text import counted, number, visible
 from trainer.report.variants import Difference, differences, sort_into_variants
 
 _MIN_DIFFERING_ROWS = 6  # Five rows that all favour one side have p = 0.0625.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from trainer.report.folder import CoreMetric, Curve, SavedRun
-from trainer.report.panels import MAX_SET_CHARTS, REWARD, finite, first_and_last, reward_components
+from trainer.report.panels import MAX_SET_CHARTS, REWARD, episode_failures, finite, first_and_last, reward_components
 from trainer.report.text import counted, number
 
 MIN_CHANGE = 0.02
@@ -50,12 +50,16 @@ def findings(run: SavedRun) -> list[str]:
     place = "In the groups that the filter kept" if has_filter else "In training"
     found = list(_rise_without_accuracy(run, place, {**reward_components(run), "reward": REWARD}))
     if left_out := sum(finite(run.curves.get("rewards/left_out", {})).values()):
-        found.append(f"Training left out {counted(int(left_out), 'response')}, because a reward failed.")
+        found.append(f"Training left out {counted(int(left_out), 'response')}, because {_what_failed(run)}.")
     for core in run.core_metrics[:MAX_SET_CHARTS]:
         statistic = core.metric.rpartition("/")[2]
         metrics = run.metrics_matching(f"val-(?:aux|core)/{re.escape(core.set)}/([^/]+)/{statistic}")
         found += _rise_without_accuracy(run, f"On {core.set}", metrics)
     return [*found, *_left_out_of_validation(run)]
+
+
+def _what_failed(run: SavedRun) -> str:
+    return "an environment or a reward failed" if episode_failures(run) else "a reward failed"
 
 
 def _rise_without_accuracy(run: SavedRun, place: str, metrics: dict[str, str]) -> Iterator[str]:
@@ -77,7 +81,7 @@ def _left_out_of_validation(run: SavedRun) -> Iterator[str]:
         if counts := {step: count for step, count in finite(run.curves[metric]).items() if count}:
             step, core = max(counts), cores.get(name)
             text = f"Validation of {name} at step {step} left out {counted(int(counts[step]), 'response')}"
-            text += ", because a reward failed."
+            text += f", because {_what_failed(run)}."
             if core and (filled := run.curves.get(core.aux("left_out_as_zero"), {}).get(step)) is not None:
                 score = run.curves[core.metric].get(step, math.nan)
                 text += f" Counted as 0, they would make its score {number(filled)} instead of {number(score)}."

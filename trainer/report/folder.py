@@ -24,6 +24,7 @@ _MANIFEST = "manifest.json"
 _SHOWN_PREFIXES = (
     *("val-", "timing_s/", "actor/", "rewards/"),
     *("critic/score/mean", "response_length/mean", "training/rollout_probs"),
+    *("num_turns/mean", "observation_length/mean", "tools/", "training/off_policy/"),
 )
 _CORE_METRIC = re.compile(r"val-core/(?P<set>.*)/(?P<variable>acc|reward)/mean@\d+", re.DOTALL)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
@@ -53,6 +54,33 @@ class ValidatedRow:
     failed: bool
 
 
+class SampledCall(NamedTuple):
+    name: str
+    reward: float | None
+    error: str
+
+
+class ObservedPart(NamedTuple):
+    """A text or a picture of an observation."""
+
+    role: str
+    text: str | None  # None for a picture.
+    image: str  # JPEG in base64, or empty if the picture was not kept.
+
+
+class SampledTurn(NamedTuple):
+    """A turn of an episode, and what answered it."""
+
+    number: int  # From 1. A long episode's middle turns are not kept.
+    text: str
+    was_cut: bool
+    calls: tuple[SampledCall, ...]
+    observation: tuple[ObservedPart, ...]
+    not_shown: int  # The number of further calls and parts.
+    reward: float | None
+    failure: str
+
+
 class SampledResponse(NamedTuple):
     """A response of a sampled group."""
 
@@ -61,6 +89,7 @@ class SampledResponse(NamedTuple):
     is_left_out: bool
     components: tuple[tuple[str, float], ...]  # The name and value of each reward and extra number.
     reasoning: tuple[tuple[str, str], ...]  # The name and text of each judge.
+    turns: tuple[SampledTurn, ...] = ()  # Only an episode has any.
 
 
 @dataclass(frozen=True)
@@ -236,8 +265,30 @@ def _record(line: dict[str, Any]) -> tuple[int, dict[str, float]]:
 def _sampled_response(response: dict[str, Any]) -> SampledResponse:
     components = tuple((name, _number(value)) for name, value in response.get("components", {}).items())
     reasoning = tuple((name, str(text)) for name, text in response.get("reasoning", {}).items())
-    score = response["score"]
-    return SampledResponse(str(response["text"]), _number(score), score is None, components, reasoning)
+    score, turns = response["score"], tuple(map(_sampled_turn, response.get("turns", ())))
+    return SampledResponse(str(response["text"]), _number(score), score is None, components, reasoning, turns)
+
+
+def _sampled_turn(turn: dict[str, Any]) -> SampledTurn:
+    def reward(holder: dict[str, Any]) -> float | None:
+        return None if holder["reward"] is None else _number(holder["reward"])
+
+    return SampledTurn(
+        number=int(turn["number"]),
+        text=str(turn["text"]),
+        was_cut=bool(turn["was_cut"]),
+        calls=tuple(SampledCall(str(call["name"]), reward(call), str(call["error"])) for call in turn["calls"]),
+        observation=tuple(map(_observed_part, turn["observation"])),
+        not_shown=int(turn["not_shown"]),
+        reward=reward(turn),
+        failure=str(turn["failure"] or ""),
+    )
+
+
+def _observed_part(part: dict[str, Any]) -> ObservedPart:
+    image = part.get("picture") or ""
+    text = str(part["text"]) if "text" in part else None
+    return ObservedPart(str(part["role"]), text, image if _BASE64.fullmatch(image) else "")
 
 
 def _sampled_group(line: dict[str, Any]) -> SampledGroup:

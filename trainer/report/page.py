@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from trainer.outputs.shortening import shortened
 from trainer.report import charts, findings, panels, summary, text, variants
 from trainer.report.comparison import Comparison
 from trainer.report.folder import SavedRun
@@ -58,7 +59,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals["frame"] = charts
-    for function in (text.number, text.duration, text.shortened, text.value_text, text.counted):
+    for function in (text.number, text.duration, shortened, text.value_text, text.counted):
         templates.filters[function.__name__] = function
     return templates
 

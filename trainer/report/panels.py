@@ -11,7 +11,7 @@ from trainer.report.folder import CoreMetric, Curve, SavedRun
 from trainer.report.text import counted
 from trainer.report.variants import RunVariant
 
-MAX_SET_CHARTS = MAX_COMPONENT_CHARTS = 12
+MAX_SET_CHARTS = MAX_COMPONENT_CHARTS = MAX_TOOL_CHARTS = 12
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
 _TRAINING = {
     "rewards/tied_group_ratio": "Tied groups",
@@ -23,6 +23,22 @@ _TRAINING = {
     "training/rollout_probs_diff_mean": "Engine gap",
     "actor/grad_norm": "Gradient norm",
     STEP_TIME: "Seconds a step",
+}
+_EPISODES = {
+    "num_turns/mean": "Turns, with prompt and observations",
+    "val-aux/num_turns/mean": "Turns in validation",
+    "observation_length/mean": "Observation tokens an episode",
+    "tools/call_frequency": "Tool calls an episode",
+    "tools/failure_frequency": "Share of calls that failed",
+    "timing_s/agent_loop/tool_calls/mean": "Environment's seconds an episode",
+}
+_OFF_POLICY = {
+    "training/off_policy/trained_groups": "Groups trained on",
+    "training/off_policy/carried_groups": "Groups carried to the next step",
+    "training/off_policy/dropped_groups": "Groups dropped as stale",
+    "training/off_policy/trajectory_spans/mean": "Weight versions in a response",
+    "training/off_policy/trajectory_staleness/mean": "Staleness of a response's end",
+    "training/off_policy/trajectory_staleness_worst/mean": "Staleness of a response's start",
 }
 
 
@@ -66,6 +82,12 @@ def reward_components(run: SavedRun) -> dict[str, str]:
     return {} if all(repeats) else metrics
 
 
+def episode_failures(run: SavedRun) -> dict[str, str]:
+    """Returns the metric of each way in which an environment failed in this run, by its kind."""
+    metrics = run.metrics_matching("tools/failures/(.+)")
+    return {kind: metric for kind, metric in metrics.items() if any(finite(run.curves[metric]).values())}
+
+
 def charts(variants: list[RunVariant]) -> list[Chart]:
     """Returns a chart for each validation set, then for the reward, its components and the other training metrics."""
     runs = [run for variant in variants for run in variant.runs]
@@ -78,7 +100,7 @@ def charts(variants: list[RunVariant]) -> list[Chart]:
         recorded.discard("actor/ppo_kl")  # It is charted only when no run has a KL to the reference.
     components = {metric: f"Reward: {name}" for run in runs for name, metric in reward_components(run).items()}
     titles = {REWARD: "Reward", **dict(list(components.items())[:MAX_COMPONENT_CHARTS]), **_TRAINING}
-    for metric, title in titles.items():
+    for metric, title in (titles | _episode_titles(runs) | _OFF_POLICY).items():
         if metric in recorded:
             series = [Series(variant.letter, variant.colour, _over_seeds(variant, [metric])) for variant in variants]
             drawn.append(draw(title, _caption(metric, runs), series))
@@ -112,6 +134,17 @@ def phase_bars(variants: list[RunVariant], per_step: bool) -> dict[str, list[Pha
         for name in by_variant[0]
         if any(seconds[name] for seconds in by_variant)
     }
+
+
+def _episode_titles(runs: list[SavedRun]) -> dict[str, str]:
+    """Returns the title of each metric of episodes, with the failures that occurred and the tools' own metrics."""
+    failures = {metric: f"Failed episodes: {kind}" for run in runs for kind, metric in episode_failures(run).items()}
+    reported = {
+        metric: f"Tool: {name}"
+        for run in runs
+        for name, metric in run.metrics_matching("tools/(?!failures/)(.+/.+)").items()
+    }
+    return _EPISODES | failures | dict(list(reported.items())[:MAX_TOOL_CHARTS])
 
 
 def _validation_chart(core_metric: CoreMetric, variants: list[RunVariant]) -> Chart | None:

@@ -53,7 +53,9 @@ class ShownGroup:
 
     @property
     def is_wide(self) -> bool:
-        """Whether the group's text is too long for a narrow card."""
+        """Whether the group's text is too long for a narrow card, as an episode's always is."""
+        if any(response.turns for response, *_ in self.responses):
+            return True
         texts = [self.group.prompt, *(response.text for response, *_ in self.responses)]
         return any(len(text) > _NARROW_TEXT for text in texts)
 

@@ -16,16 +16,6 @@ def visible(text: str) -> str:
     return text.translate(_VISIBLE)
 
 
-def shortened(text: str, limit: int) -> str:
-    """Cuts the middle out of a text that is well over `limit` characters.
-
-    The end is kept, because a response has its answer there and a path its file name.
-    """
-    if len(text) <= limit + 40:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
-
-
 def value_text(value: Any) -> str:
     """Formats a config value on one line. A string with unusual white space is quoted, so that the space shows."""
     is_plain = isinstance(value, str) and value and value == " ".join(value.split())

@@ -94,7 +94,7 @@ class TrainingLoop:
         profiling = self.roles.profiling(traces) if step in self.profiled_steps else contextlib.nullcontext()
         with profiling, metrics.timer("step"):
             trained = self.algorithm.run(step, metrics)
-        if groups := groups_for_report(trained, step, self.total_steps, self.data):
+        if groups := groups_for_report(trained, step, self.total_steps, self.data, self.folder.last_step_in(SAMPLES)):
             self.folder.write_rows(SAMPLES, step, groups)
         validates = is_due(self.config.test_freq) or (self.config.val_before_train and step == self.total_steps)
         validated = self._validate(step, metrics) if validates and self.has_val_rows else None

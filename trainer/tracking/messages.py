@@ -27,14 +27,19 @@ class TrackedSample:
 
     row: int
     prompt: str
-    response: str
+    response: str  # Of an episode: its turns and observations, each under a heading.
     answer: str
     score: float
-    images: list[bytes]  # Each is a PNG file's content.
+    images: list[bytes]  # Each is a PNG file's content. The prompt's come before the observations'.
 
     @property
     def caption(self) -> str:
         return f"row {self.row}, score {self.score:.4g}"
+
+    @property
+    def captioned_images(self) -> list[tuple[bytes, str]]:
+        """Each image with its number, by which an episode's text refers to it."""
+        return [(image, f"{self.caption}, image {number}") for number, image in enumerate(self.images)]
 
     @property
     def text(self) -> str:

@@ -43,7 +43,7 @@ class Client:
         values: dict[str, Any] = dict(entry.metrics)
         for split, samples in entry.samples.items():
             values[f"{split}/generations"] = [swanlab.Text(sample.text, caption=sample.caption) for sample in samples]
-            if images := [(image, sample.caption) for sample in samples for image in sample.images]:
+            if images := [pair for sample in samples for pair in sample.captioned_images]:
                 values[f"{split}/images"] = [
                     swanlab.Image(Image.open(io.BytesIO(image)), caption=caption) for image, caption in images
                 ]

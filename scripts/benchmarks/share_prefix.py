@@ -1,13 +1,11 @@
 """Times the update with and without a shared prompt, on the image-heavy workload, for Qwen3.5 and Qwen3-VL."""
 
-import json
 import statistics
-import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from scripts.benchmarks.workloads import MODEL, WORKLOADS, Workload, lookonce_command, write_data
+from scripts.benchmarks.workloads import MODEL, WORKLOADS, Workload, lookonce_command, metrics_of, write_data
 from workers.models.tiny import write_random_checkpoint
 
 STEPS, ROUNDS = 4, 2
@@ -20,8 +18,7 @@ def steps_of(model: Path, data: Path, workload: Workload, shares: bool) -> list[
     with tempfile.TemporaryDirectory() as out:
         command = lookonce_command(model, data, Path(out), workload, STEPS)
         command += ["trainer.executor=inline", f"actor_rollout_ref.model.share_prefix={shares}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return list(map(json.loads, Path(out, "metrics.jsonl").read_text(encoding="utf-8").splitlines()))[1:]
+        return metrics_of(command, Path(out))[1:]
 
 
 def compare(name: str, workload: Workload, scratch: Path) -> None:

@@ -1,5 +1,7 @@
 """The models, workloads, data and training command that the benchmarks share."""
 
+import json
+import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,3 +102,9 @@ def lookonce_command(model: Path, data: Path, out: Path, workload: Workload, ste
         "trainer.default_local_dir": out,
     }
     return [sys.executable, "-m", "trainer.main_ppo", *(f"{key}={value}" for key, value in settings.items())]
+
+
+def metrics_of(command: list[str], out: Path) -> list[dict[str, float]]:
+    """Runs a job whose folder is `out`, and returns each step's metrics."""
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return list(map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))

@@ -1,5 +1,6 @@
 """Whole runs with episodes: their limits, failures, rewards and savings."""
 
+import shlex
 from collections import Counter
 
 import pytest
@@ -9,10 +10,11 @@ from tests.support import environments
 from tests.support.engines import case
 from tests.support.episodes import TURNS, EpisodeOracle, assert_episodes_equal_oracle, runs_of, with_environment
 from tests.support.oracle import model_class
-from tests.support.runs import MODEL, ROLLOUT
+from tests.support.runs import MODEL, ROLLOUT, Run, code_blocks
 from tests.support.samples import RECORDS, record, write_records
 from tests.support.templates import CUSTOM
 from trainer.data.prompts import PromptEncoder
+from trainer.main_ppo import main
 from workers.models.images import ImageEmbedder
 from workers.rollout.native.kv_cache import PagedCache
 from workers.rollout.native.model import InferenceModel
@@ -182,3 +184,16 @@ def test_no_episode_waits_for_anothers_environment(train, on_rows, tmp_path):
 )
 def test_refusals(refused, changes, expected):
     assert expected in refused(changes)
+
+
+@slow
+@pytest.mark.parametrize("page", ["episodes.md", "partial-rollouts.md"])
+def test_the_docs_commands(page, tmp_path):
+    for number, command in enumerate(code_blocks(page, "bash")):
+        own = [
+            "trainer.executor=inline",
+            f"trainer.default_local_dir={tmp_path / str(number)}",
+            "reward.timeout_s=null",
+        ]
+        assert main([*shlex.split(command.replace("\\\n", ""))[3:], *own]) == 0
+        assert any("actor/loss" in record for record in Run(tmp_path / str(number)).metrics)

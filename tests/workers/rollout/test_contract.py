@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from tests.support.comparison import BOUND, assert_engine_agrees
 from tests.support.engines import case, running
@@ -16,7 +17,10 @@ from tests.support.formulas import Settings
 from tests.support.oracle import Oracle, part_of
 from tests.support.runs import MODEL, ROLLOUT
 from tests.support.samples import noise, record, video, write_records
+from trainer.episodes.tokens import EMPTY_RESPONSE, with_inserted, with_sampled
 from workers.cluster.worker_process import WorkerError
+from workers.environments.messages import Message
+from workers.object_ref import LocalRef
 from workers.rollout.client.process import EngineProcess
 from workers.rollout.engine import Engine
 from workers.rollout.requests import GroupRequest, Request
@@ -311,6 +315,25 @@ def test_a_group_computes_its_prompt_and_images_once(rig, oracle, engine):
     assert patches == 4 * prompt.image_mask.sum()
     # vLLM shares whole blocks only, and SGLang all but one token. Its tower's position lookups count as 8 more.
     assert len(prompt) <= tokens <= len(prompt) + 8 * (len(prompt) % 32 if engine == "vllm" else 2)
+
+
+def test_a_later_turn_finds_the_earlier_ones_in_the_cache(rig, engine, family):
+    if not rig.settings or family == "tiny_qwen35":
+        pytest.skip("only the CPU shims count, and both engines cache a delta net's state only now and then")
+    job, response = rig.roles.job, EMPTY_RESPONSE
+    for turn in range(3):
+        if turn:
+            message = Message("user", (Image.new("RGB", (96, 64), (turn, 7, 9)), "And now?"))
+            observation = job.encoder.encode_observation(job.train_rows[0], [message], None, LocalRef)
+            response = with_inserted(response, observation)
+        rig.take_notes()
+        rig.submit(group(rig.prompts[0], Request(0, (0,), 3, (), response.token_ids, response.images, True)))
+        response = with_sampled(response, rig.results([0])[0].response)
+    patches, tokens = map(
+        sum, zip(*((own.get("patches", 0), own.get("tokens", 0)) for own in rig.take_notes()), strict=True)
+    )
+    assert patches == 4 * observation.image_mask.sum()
+    assert tokens < 2 * len(observation)  # The observation before it, of the same length, is not computed again.
 
 
 def test_pixels_reach_the_engine_as_bytes_outside_its_pipe(rig, oracle, engine, monkeypatch):

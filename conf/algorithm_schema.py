@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from conf.frozen import Section
 from conf.setting import section, setting
+from conf.sft_schema import SFTConfig
 
 ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "gae")
 POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "bypass_mode")
@@ -121,3 +122,4 @@ class AlgorithmConfig(Section):
     kl_ctrl: KLControlConfig = section(KLControlConfig)
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
+    sft: SFTConfig = section(SFTConfig)

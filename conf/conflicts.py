@@ -8,6 +8,7 @@ from conf.reward_model_schema import REWARD_MODEL
 from conf.rollout_conflicts import episode_conflicts, schedule_conflicts
 from conf.schema import MODEL_PARTS, Config
 from conf.setting import split_import_path
+from conf.sft_settings import for_algorithm
 from conf.thresholds import rejection_rules, weight_band
 
 _ACTOR, _CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
@@ -16,6 +17,7 @@ _SMALLEST_OBJECT_STORE = 75 * 2**20
 
 def conflicts(config: Config) -> Iterator[str]:
     """Yields a message, with the fix, for each conflict between keys."""
+    config = for_algorithm(config)
     for check in (
         _training,
         _lora,
@@ -38,6 +40,7 @@ def has_blocking_conflicts(config: Config) -> bool:
 
     Other conflicts can wait, and are reported together with the problems that those checks find.
     """
+    config = for_algorithm(config)
     return any(any(check(config)) for check in (_lora, _cluster, _data, _rewards, _reward_model))
 
 

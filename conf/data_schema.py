@@ -43,6 +43,11 @@ class DataConfig(Section):
     answer_key: str | None = setting(
         None, "The column that holds the answer; dots select a field of a struct. By default, common names are tried."
     )
+    response_key: str | None = setting(
+        None, "For SFT: the column that holds the reply, if the prompt does not end in one. Dots select a field."
+    )
+    tools_key: str = setting("tools", "For SFT: the column with the tools that a row offers, if the job has none.")
+    enable_thinking_key: str = setting("enable_thinking", "For SFT: the column with a row's own `enable_thinking`.")
     require_answer: bool = setting(True, "Treat a row without an answer as a bad row.")
     system_prompt: str | None = setting(
         None, "System prompt for rows that have no system message, as text or as the path of a file."
@@ -67,6 +72,9 @@ class DataConfig(Section):
     )
     max_prompt_length: int = setting(512, "Maximum tokens in a prompt, image tokens included.", at_least=1)
     max_response_length: int = setting(512, "Maximum tokens in a response.", at_least=1)
+    max_length: int | None = setting(
+        None, "For SFT: maximum tokens in a whole conversation. Default: the sum of the two limits above.", at_least=2
+    )
     filter_overlong_prompts: bool = setting(
         False, "Drop and count prompts over `max_prompt_length`, instead of refusing the job."
     )
@@ -101,6 +109,10 @@ class DataConfig(Section):
         above=0,
     )
     max_video_frames: int = setting(64, "Maximum frames per video. A longer video is subsampled evenly.", at_least=2)
+
+    @property
+    def longest_conversation(self) -> int:
+        return self.max_length or self.max_prompt_length + self.max_response_length
 
     @property
     def rows_per_draw(self) -> int:

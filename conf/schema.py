@@ -10,7 +10,7 @@ from conf.data_schema import NO_REMOTE_CODE, DataConfig
 from conf.frozen import Section
 from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, LogProbConfig, PoolConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
-from conf.reward_schema import RewardConfig
+from conf.reward_schema import AUTO_REWARD, RewardConfig
 from conf.rollout_schema import RolloutConfig
 from conf.setting import section, setting
 from conf.trainer_schema import ProfilerConfig, TrainerConfig
@@ -392,11 +392,19 @@ class Config(Section):
         return uses_kl and not self.trainer.val_only
 
     @property
+    def generates(self) -> bool:
+        """Whether the run has an engine and rewards. SFT has them only to validate with a reward that the user set."""
+        reward, has_validation = self.reward, bool(self.data.val_files or self.data.val_ratio)
+        has_reward = bool(reward.custom_reward_function.path) or reward.functions not in ([], [AUTO_REWARD])
+        return not self.algorithm.sft.enable or (has_validation and has_reward)
+
+    @property
     def roles(self) -> frozenset[str]:
         """The roles that the run starts a worker group for."""
         optional = {"ref": self.needs_reference, "critic": self.needs_critic}
         optional["reward_model"] = self.reward.reward_model.enable
-        return frozenset({"actor", "rollout", "reward", *(role for role, is_needed in optional.items() if is_needed)})
+        optional |= dict.fromkeys(("rollout", "reward"), self.generates)
+        return frozenset({"actor", *(role for role, is_needed in optional.items() if is_needed)})
 
     @property
     def reference_is_actor(self) -> bool:

@@ -35,7 +35,7 @@ class Job:
         encoder = self.encoder
         # The family comes first, since unpickling a user's loads the file that may define the processor's class.
         arguments = {"family": encoder.family, "processor": self.processor, "agents": encoder.agents}
-        return functools.partial(PromptEncoder, config=self.config.data, **arguments)
+        return functools.partial(type(encoder), config=self.config.data, **arguments, **encoder.options)
 
     @property
     def pretrained(self) -> PretrainedCheckpoint:

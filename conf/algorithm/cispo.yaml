@@ -1,6 +1,8 @@
 # @package _global_
 # A lower bound of 1 - 10 never binds.
 algorithm:
+  sft:
+    enable: false
   adv_estimator: grpo
   norm_adv_by_std_in_grpo: true
   filter_groups:

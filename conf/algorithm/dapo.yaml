@@ -1,5 +1,7 @@
 # @package _global_
 algorithm:
+  sft:
+    enable: false
   adv_estimator: grpo
   use_kl_in_reward: false
   filter_groups:

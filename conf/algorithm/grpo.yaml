@@ -1,5 +1,7 @@
 # @package _global_
 algorithm:
+  sft:
+    enable: false
   adv_estimator: grpo
   norm_adv_by_std_in_grpo: true
   filter_groups:

@@ -59,6 +59,12 @@ def earlier_settings(job: Job, inputs: dict[str, str], saved: Checkpoint) -> dic
 def _mismatches(job: Job, saved: Checkpoint) -> Iterator[str]:
     if not saved.description["resumable"]:
         yield "it holds only weights. Export it, and set actor_rollout_ref.model.path to the result."
+    was_sft = dict(flat(saved.description["config"])).get("algorithm.sft.enable", False)
+    if was_sft != job.config.algorithm.sft.enable and not job.config.trainer.val_only:
+        yield (
+            f"it was saved by {'SFT' if was_sft else 'RL'}. To go on from its weights, set "
+            "actor_rollout_ref.model.path to that run's final/."
+        )
     if saved.step > job.total_steps and not job.config.trainer.val_only:
         yield f"it is of step {saved.step}, and this run ends at {job.total_steps}. Raise trainer.total_training_steps."
     for role, model in job.models.items():

@@ -90,10 +90,15 @@ class ChatTemplate:
         """
         return self.render([("user", ["text"]), ("assistant", [_REPLY]), *chat]).partition(_REPLY)[2]
 
+    def with_keywords(self, **keywords: Any) -> Self:
+        """Returns a copy that gives the template these variables too."""
+        changed = copy.copy(self)
+        changed.keywords, changed._string_roles = self.keywords | keywords, {}
+        return changed
+
     def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
         """Returns a copy whose prompts offer these tools. Raises ConfigError if the template does not show them."""
-        offering, chat = copy.copy(self), [("user", ["text"])]
-        offering.keywords, offering._string_roles = self.keywords | {"tools": schemas}, {}
+        offering, chat = self.with_keywords(tools=schemas), [("user", ["text"])]
         try:
             text = offering.render(chat)
             if text == self.render(chat) or not all(schema["function"]["name"] in text for schema in schemas):

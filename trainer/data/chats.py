@@ -30,8 +30,8 @@ class ParsedChat:
     reply: str | None = None  # The final assistant turn, which is not part of the prompt.
 
 
-def read_chat(columns: Columns, column: str) -> ParsedChat:
-    """Reads the prompt in `column`. Text becomes a user message, after any turns in ms-swift's `history`."""
+def chat_entries(columns: Columns, column: str) -> list[dict[str, Any]]:
+    """Returns the messages in `column`. Text becomes a user message, after any turns in ms-swift's `history`."""
     cell = columns.record[column]
     if _is_message(message := parse_nested(cell) if _may_spell_message(cell) else cell):
         cell = [message]
@@ -40,15 +40,20 @@ def read_chat(columns: Columns, column: str) -> ParsedChat:
     if isinstance(cell, str):
         if column.strip().lower() == "instruction" and (extra := columns.value("input")) is not None:
             cell = f"{cell}\n{extra}"
-        return ParsedChat([*_history(columns.value("history")), ("user", cell)])
+        return [{"role": role, "content": text} for role, text in (*_history(columns.value("history")), ("user", cell))]
     entries: list[Any] = list(map(parse_nested, cell)) if isinstance(cell, list) else [None]
     if not all(isinstance(entry, dict) for entry in entries):
         raise BadRow("the prompt is neither text nor a list of messages")
-    turns, chat = [turn for entry in entries for turn in _turns(entry)], ParsedChat()
+    return entries
+
+
+def read_chat(columns: Columns, column: str) -> ParsedChat:
+    """Reads the prompt in `column`."""
+    turns, chat = [turn for entry in chat_entries(columns, column) for turn in message_turns(entry)], ParsedChat()
     while turns and turns[-1][0] == "assistant":
         if (content := turns.pop()[1]) is not None and chat.reply is None:
-            chat.reply = str(content) if isinstance(content, int | float) else _text(content, ParsedChat())
-    chat.messages = [(role, _text(content, chat)) for role, content in turns]
+            chat.reply = str(content) if isinstance(content, int | float) else content_text(content, ParsedChat())
+    chat.messages = [(role, content_text(content, chat)) for role, content in turns]
     return chat
 
 
@@ -95,7 +100,7 @@ def _history(cell: Any) -> list[Message]:
     return turns if all(isinstance(text, str) for _, text in turns) else []
 
 
-def _turns(entry: dict[str, Any]) -> list[tuple[str, Any]]:
+def message_turns(entry: dict[str, Any]) -> list[tuple[str, Any]]:
     """Returns the role and content of a message, or of both halves of ShareGPT's `{human, assistant}` pair."""
     fields = {str(name).lower(): value for name, value in entry.items() if value is not None}
     role = fields.get("role") or fields.get("from")
@@ -108,7 +113,8 @@ def _turns(entry: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(_ROLES[name], fields.get("content", fields.get("value")))]
 
 
-def _text(content: Any, chat: ParsedChat) -> str:
+def content_text(content: Any, chat: ParsedChat) -> str:
+    """Returns a message's text, and adds any media that its parts name to the chat."""
     if isinstance(content, list):
         return "".join(_part_text(part, chat) for part in content)
     if not isinstance(content, str):

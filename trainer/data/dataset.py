@@ -25,6 +25,17 @@ MAX_PROBLEMS_SHOWN = 10
 CHUNK_SIZE = 256  # How many rows are tokenised in one call.
 
 
+class LengthLimit(NamedTuple):
+    """The most tokens that a row may have, and how messages name that limit."""
+
+    subject: str
+    key: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.tokens}"
+
+
 class Dataset:
     """The usable rows of several files, indexed by position from 0.
 
@@ -32,9 +43,17 @@ class Dataset:
     allows it, and otherwise reported together in one ConfigError.
     """
 
-    def __init__(self, selections: list[FileSelection], config: DataConfig, encoder: PromptEncoder) -> None:
+    def __init__(
+        self,
+        selections: list[FileSelection],
+        config: DataConfig,
+        encoder: PromptEncoder,
+        reader: RowReader | None = None,
+        limit: LengthLimit | None = None,
+    ) -> None:
         self.config = config
-        self.reader = RowReader(config, encoder.resizer.box_extent, has_episodes=bool(encoder.agents))
+        self.limit = limit or LengthLimit("prompt", "data.max_prompt_length", config.max_prompt_length)
+        self.reader = reader or RowReader(config, encoder.resizer.box_extent, has_episodes=bool(encoder.agents))
         self.dropped = {"overlong": 0, "bad": 0}
         self.first_bad: str | None = None  # Where the first bad row is, and what is wrong with it.
         self.columns: set[str] = set()
@@ -101,7 +120,7 @@ class Dataset:
                 for index in chunk:
                     if row := self._request_length(selection, index, lengths):
                         readable[index] = row.data_source
-                        media[index] = bool(row.images), bool(row.videos)
+                        media[index] = bool(row.all_images), bool(row.videos)
                 for index, length in zip(readable, lengths.lengths(list(readable)), strict=True):
                     if self._fits(length, selection, index):
                         usable_lengths[index] = length
@@ -125,7 +144,7 @@ class Dataset:
             return None
         self.columns.update(row.columns, row.extra_info, row.media_columns)
         self.has_videos |= bool(row.videos)
-        self.has_images |= bool(row.images or row.videos)
+        self.has_images |= bool(row.all_images or row.videos)
         self.has_sized_images |= any(options.sets_size for options in row.image_options)
         for warning in dict.fromkeys(row.warnings):
             count, first = self._warnings.get(warning, (0, row.where))
@@ -133,14 +152,13 @@ class Dataset:
         return row
 
     def _fits(self, length: int, selection: FileSelection, index: int) -> bool:
-        """Returns whether a prompt is within `data.max_prompt_length`, and records it as overlong if not."""
-        limit = self.config.max_prompt_length
-        if length > limit:
+        """Returns whether a row is within the limit, and records it as overlong if not."""
+        if length > self.limit.tokens:
             self.dropped["overlong"] += 1
             if not self.config.filter_overlong_prompts:
                 self._note_problem(
-                    f"{where(selection.source, index)}: the prompt has {length} tokens, over "
-                    f"data.max_prompt_length={limit}; raise that, "
+                    f"{where(selection.source, index)}: the {self.limit.subject} has {length} tokens, over "
+                    f"{self.limit}; raise that, "
                     f"{'lower data.max_pixels, ' * self._reads_images}or set data.filter_overlong_prompts=true"
                 )
             return False

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,4 +67,5 @@ def _checksum(row: Row, source_version: str) -> int:
 
     videos = [(video.fps, video.options, *map(version, video.media)) for video in row.videos]
     sizes = {index: options for index, options in enumerate(row.image_options) if options.sets_size}
-    return zlib.crc32(repr((source_version, row.messages, *map(version, row.images), sizes, videos)).encode())
+    parts = source_version, row.messages, *map(version, row.all_images), sizes, videos
+    return zlib.crc32(repr((*parts, replace(row.target, images=())) if row.target else parts).encode())

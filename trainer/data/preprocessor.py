@@ -38,6 +38,8 @@ def _with_file_bytes(row: Row) -> Row:
     videos = [replace(video, media=list(map(read_into_memory, video.media))) for video in row.videos]
     used_info = {name: row.extra_info.get(name) for name in AGENT_COLUMNS}
     unused_fields: dict[str, Any] = {"answer": None, "extra_info": used_info, "columns": {}, "media_columns": {}}
+    if row.target:
+        row = replace(row, target=replace(row.target, images=tuple(map(read_into_memory, row.target.images))))
     return replace(row, images=list(map(read_into_memory, row.images)), videos=videos, **unused_fields)
 
 

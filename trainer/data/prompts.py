@@ -52,6 +52,7 @@ class PromptEncoder:
         """`agents` is given if the job has episodes."""
         self.processor = copy.deepcopy(processor)
         self.agents = agents
+        self.options: dict[str, Any] = {}  # A subclass's further arguments, with which a worker builds its own.
         self.family = family
         self.config = config
         self.tokenizer = self.processor.tokenizer

@@ -8,13 +8,14 @@ from conf.data_schema import DataConfig
 from conf.text_setting import text_or_file
 from trainer.data import formats, objects
 from trainer.data.cells import formatted_number_warnings, is_blank, parse_nested
-from trainer.data.chats import Message, apply_template, read_chat
+from trainer.data.chats import Message, ParsedChat, apply_template, read_chat
 from trainer.data.errors import BadRow
 from trainer.data.formats import AnswerCell, Columns
 from trainer.data.media import Locator, Media, media_entries
 from trainer.data.media_options import NO_OPTIONS, MediaOptions, read_options
 from trainer.data.placeholders import match_placeholders, take_img_tags
 from trainer.data.shards import Shard, Source
+from trainer.data.targets import Target
 from trainer.data.unread_columns import unread_extra_media, unread_media_column, unread_options, unsupported_columns
 from trainer.data.videos import Video, locate_video
 
@@ -38,6 +39,12 @@ class Row:
     media_columns: dict[str, Any]  # The image and video columns as the file has them; a list stored as text is parsed.
     image_options: tuple[MediaOptions, ...] = ()  # One for each image, or empty if none has options.
     warnings: tuple[str, ...] = ()  # What the row holds that has no effect.
+    target: Target | None = None  # Under SFT, the rest of the conversation.
+
+    @property
+    def all_images(self) -> list[Media]:
+        """The prompt's images, and then the target's."""
+        return [*self.images, *(self.target.images if self.target else ())]
 
     @property
     def options_of_images(self) -> list[MediaOptions]:
@@ -71,10 +78,10 @@ class RowReader:
         config, (shard, index_in_shard) = self.config, source.locate(index)
         record = shard.record(index_in_shard)
         columns = Columns(record)
-        prompt_column = columns.named_by(config.prompt_key, formats.PROMPT_COLUMNS)
+        prompt_column = self._prompt_column(columns)
         if prompt_column is None:
             raise BadRow(_no_prompt(record, config.prompt_key, shard.kind == "csv"))
-        chat = read_chat(columns, prompt_column)
+        chat = self._read_chat(columns, prompt_column, shard)
         media_columns, entries = self._take_media(columns, chat.media)
         messages = self._complete_messages(chat.messages, columns, prompt_column, entries)
         answer_at = self._find_answer(record, shard, chat.reply)
@@ -99,7 +106,7 @@ class RowReader:
             warnings += unread_extra_media(own_info)
         if shard.kind == "csv":
             warnings += formatted_number_warnings(answer)
-        return Row(
+        row = Row(
             number=number,
             where=where(source, index),
             messages=messages,
@@ -114,6 +121,17 @@ class RowReader:
             image_options=image_options,
             warnings=(*warnings, *unsupported_columns(extra_info, self.has_episodes)),
         )
+        return self._finish(row, chat)
+
+    def _prompt_column(self, columns: Columns) -> str | None:
+        return columns.named_by(self.config.prompt_key, formats.PROMPT_COLUMNS)
+
+    def _read_chat(self, columns: Columns, column: str, shard: Shard) -> ParsedChat:
+        return read_chat(columns, column)
+
+    def _finish(self, row: Row, chat: ParsedChat) -> Row:
+        """Lets a subclass complete the row with what its `_read_chat` found."""
+        return row
 
     def _take_media(
         self, columns: Columns, inline: dict[str, list[Any]]

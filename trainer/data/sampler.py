@@ -11,7 +11,9 @@ class RowSampler:
     Its only state is `batches_drawn`, which the caller advances.
     """
 
-    def __init__(self, rows: int, batch_size: int, shuffle: bool, seed: int) -> None:
+    def __init__(self, rows: int, batch_size: int, shuffle: bool, seed: int, block_size: int = 1) -> None:
+        """Shuffling moves blocks of `block_size` consecutive rows."""
+        self.block_size = block_size
         self.rows = rows
         self.batch_size = batch_size
         self.shuffle = shuffle
@@ -37,7 +39,10 @@ class RowSampler:
     def peek(self) -> list[int]:
         """Returns the next batch without advancing, so that the batch can be prefetched."""
         epoch, batch = divmod(self.batches_drawn, self.batches_per_epoch)
-        order = (
-            np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
-        )
+        order = np.arange(self.rows)
+        if self.shuffle:
+            size = min(self.block_size, self.rows)
+            blocks = np.random.default_rng([self.seed, epoch]).permutation(math.ceil(self.rows / size))
+            order = (blocks[:, None] * size + np.arange(size)).ravel()
+            order = order[order < self.rows]
         return order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()

@@ -46,7 +46,7 @@ class Throughput:
             return {}
         rates = {"perf/throughput": tokens / record["timing_s/step"] / self.devices}
         counted = {phase: tokens for phase in _PHASES_OVER_ALL_TOKENS if f"timing_s/{phase}" in record}
-        if self.times_generation:
+        if self.times_generation and "timing_s/gen" in record:
             response, prompt = record["response_length/mean"], record["prompt_length/mean"]
             counted["gen"] = tokens * response / (prompt + response)
         for phase, count in counted.items():

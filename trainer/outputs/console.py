@@ -19,6 +19,7 @@ from trainer.outputs.progress import progress_bar
 
 # Each column's label, metric and format. A step's line leaves out the metrics that it lacks.
 _COLUMNS = (
+    ("loss", "train/loss", "{:.4f}"),
     ("groups", "training/off_policy/trained_groups", "{:.0f}"),
     ("carried", "training/off_policy/carried_groups", "{:.0f}"),
     ("tied", "rewards/tied_group_ratio", "{:.0%}"),
@@ -47,10 +48,11 @@ class Console:
         ranks = ", ".join(f"{role} {shape.nodes} x {shape.per_node}" for role, shape in pool_shapes(config).items())
         verb = "Validating" if config.trainer.val_only else "Training"
         media = f" ({media_summary(job.train_rows, job.val_rows)})" * job.pretrained.family.reads_images
+        batch = "rows" if config.algorithm.sft.enable else f"prompts x {config.actor_rollout_ref.rollout.n} responses"
         self.say(
             f"{verb} {config.actor_rollout_ref.model.path} on {config.trainer.device} ({ranks}): "
             f"{self.total_steps} steps of "
-            f"{config.data.train_batch_size} prompts x {config.actor_rollout_ref.rollout.n} responses, "
+            f"{config.data.train_batch_size} {batch}, "
             f"{len(job.train_rows)} training and {len(job.val_rows)} validation rows{media}\n"
             f"Run folder: {folder}"
         )
@@ -95,6 +97,8 @@ def _reward_cells(record: dict[str, float]) -> Iterator[str]:
 
 
 def _validation_cells(record: dict[str, float]) -> Iterator[str]:
+    if "val/loss" in record:
+        yield f"val loss {record['val/loss']:.4f}"
     for name, value in _matching(record, "val-core/(.+)").items():
         set_name, _, statistic = name.rsplit("/", 2)
         components = _matching(record, f"val-aux/{re.escape(set_name)}/([^/]+)/{statistic}")

@@ -22,6 +22,11 @@ class Lengths:
     response: int
     may_end_early: bool = False  # If not, the estimate is for responses that all reach their limit.
 
+    def splits(self) -> list["Lengths"]:
+        """Takes `prompt` for the length of a whole conversation, and divides it: at its ends, and in the middle."""
+        whole = max(2, self.prompt)
+        return [replace(self, prompt=own, response=whole - own) for own in (1, whole // 2, whole - 1)]
+
 
 @dataclass(frozen=True)
 class PackedShape:

@@ -19,7 +19,7 @@ def check_job(config: Config) -> Job:
     if (config.trainer.device != "cpu" or scores_by_source(preflight.rewards or [])) and not preflight.checks.problems:
         check_rewards(preflight)
     preflight.checks.raise_if_failed()
-    assert preflight.models and preflight.encoder and preflight.rewards and preflight.rows
+    assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
     for model in preflight.models.values():
         model.check_weights()
     if preflight.reward_model:

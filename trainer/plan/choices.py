@@ -95,7 +95,7 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
 def _native_graphs(config: Config) -> Iterator[Upgrade]:
     rollout = config.actor_rollout_ref.rollout
     has_graphs = rollout.name == "native" and config.trainer.device == "cuda" and not rollout.enforce_eager
-    if has_graphs and rollout.keep_weights is None and rollout.free_cache_engine:
+    if has_graphs and config.generates and rollout.keep_weights is None and rollout.free_cache_engine:
         yield Upgrade("actor_rollout_ref.rollout.keep_weights", False, (True,))
 
 

@@ -60,8 +60,9 @@ def model_footprint(
         if trains:
             prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)
         groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_micro_batch // spec.stages))
-        for packed in PackedShape.extremes(spec, limits[name], lengths, groups, config.actor_rollout_ref.rollout.n):
-            footprints.append(_pass_footprint(config, role, spec, model, ranks, packed, trains))
+        for own in lengths.splits() if config.algorithm.sft.enable else [lengths]:
+            for packed in PackedShape.extremes(spec, limits[name], own, groups, config.actor_rollout_ref.rollout.n):
+                footprints.append(_pass_footprint(config, role, spec, model, ranks, packed, trains))
     return max(footprints, key=lambda footprint: footprint.working.total)
 
 

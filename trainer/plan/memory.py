@@ -96,10 +96,11 @@ class Memory:
 
         pool = "rollout" if "rollout" in pools else "actor"
         self.engine_memory_fraction, self.other_roles_bytes = self._fraction_beside(by_pool[pool], resident[pool])
-        engine = engine_footprint(
-            config, spec, model, pools[pool].ranks, lengths, self.engine_memory_fraction, capacity.device
-        )
-        by_pool[pool] = {"rollout": engine, **by_pool[pool]}
+        if config.generates:
+            engine = engine_footprint(
+                config, spec, model, pools[pool].ranks, lengths, self.engine_memory_fraction, capacity.device
+            )
+            by_pool[pool] = {"rollout": engine, **by_pool[pool]}
 
         self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
         self.pools = {}
@@ -108,7 +109,7 @@ class Memory:
             pixels = pixels_on_a_node(config, model, pool, pools, image_tokens)
             host_per_rank = on_host + sum(footprint.host for footprint in footprints.values())
             self.pools[pool] = PoolMemory(phases, pools[pool].per_node * host_per_rank + pixels, pixels)
-        if config.trainer.val_only and "rollout" not in pools:
+        if config.trainer.val_only and config.generates and "rollout" not in pools:
             del self.pools["actor"].phases["actor"]
 
     @property
@@ -141,7 +142,7 @@ class Memory:
     def _fraction_beside(self, neighbours: dict[str, Footprint], resident: MemoryUse) -> tuple[float, float]:
         """Returns the engine's memory fraction, and the bytes that the other roles hold while the engine is awake."""
         config, rollout = self.config, self.config.actor_rollout_ref.rollout
-        if config.trainer.device == "cpu" or not neighbours:
+        if config.trainer.device == "cpu" or not (neighbours and config.generates):
             return self.fraction_limit, 0
         held, limit = _use_while_working("rollout", neighbours).total, _FILLED_BY_ENGINE
         if rollout.name != "native" and not sleep_level(config):

@@ -13,12 +13,14 @@ from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
 from conf.reward_schema import AUTO_REWARD
 from conf.schema import Config, LoraConfig
+from conf.sft_settings import for_algorithm, ignored_settings
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
 from trainer.data.chat_template import set_chat_template
 from trainer.data.dataset import Dataset, PromptStats
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import FileSelection, open_selections
+from trainer.episodes.demonstrations import DemonstrationEncoder
 from trainer.job import total_steps
 from trainer.layout.engine import check_engine_installed, engine_problems, length_problems
 from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
@@ -30,6 +32,7 @@ from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
 from trainer.plan.notices import notices
 from trainer.plan.results import CheckLog
+from trainer.plan.sft import demonstration_encoder, supervised_rows
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.registry import resolve_rewards
 from workers.user_code import load_function
@@ -49,7 +52,11 @@ class Preflight:
         """Set `strict` for a job that is about to start on this machine. An unavailable resource is then a problem."""
         self.checks = checks = CheckLog(strict)
         checks.problems += [*conflicts(config), *tracker_conflicts(config)]
-        self.config = config = self._fit_to_hardware(config)
+        if ignored := ", ".join(ignored_settings(config)):
+            log.warning(
+                "These keys have no effect %s SFT: %s.", "in" if config.algorithm.sft.enable else "outside", ignored
+            )
+        self.config = config = self._fit_to_hardware(for_algorithm(config))
         self.selections = checks.attempt("The data", self._open_data)
         checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
         checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
@@ -57,8 +64,9 @@ class Preflight:
         self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
         is_reward_known = self.models is not None or AUTO_REWARD not in config.reward.functions
         self.environment = checks.attempt("The environment and its tools", describe_environment, config)
-        self.config = config = with_values(config, reward_settings(config, self.is_text_only, self.environment))
-        self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward)
+        if config.generates:
+            self.config = config = with_values(config, reward_settings(config, self.is_text_only, self.environment))
+        self.rewards = checks.attempt("The rewards", resolve_rewards, config.reward) if config.generates else []
         self.processor: Any = None
         self.encoder: PromptEncoder | None = None
         self.rows = checks.attempt("The rows", self._read_rows)
@@ -71,8 +79,9 @@ class Preflight:
             prompts = PromptStats.from_datasets(*self.rows) if self.rows else None
             strategy_errors = list(strategy_problems(config, self.models))
             checks.problems += strategy_errors
-            checks.problems += engine_problems(config, self.models["actor"])
-            checks.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
+            if config.generates:
+                checks.problems += engine_problems(config, self.models["actor"])
+                checks.problems += length_problems(config, self.models["actor"], prompts.longest if prompts else None)
             if strategy_errors:  # Fixing these may change the layout, so it is not checked yet.
                 checks.unchecked["The layout and memory"] = "They depend on the strategy's settings."
             elif config.trainer.n_gpus_per_node:
@@ -125,10 +134,16 @@ class Preflight:
             return None
         self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)
         set_chat_template(self.processor, self.config.actor_rollout_ref.model)
-        self.encoder = PromptEncoder(self.processor, pretrained.family, data, agents_of(self.config, self.environment))
+        agents = agents_of(self.config, self.environment)
+        if self.config.algorithm.sft.enable:
+            self.encoder = demonstration_encoder(self.config, self.processor, pretrained, agents)
+        else:
+            self.encoder = PromptEncoder(self.processor, pretrained.family, data, agents)
         for warning in self.encoder.template.warnings():
             log.warning("%s", warning)
         training = [] if self.config.trainer.val_only else self.selections[0]
+        if isinstance(self.encoder, DemonstrationEncoder):
+            return supervised_rows(self.config, self.encoder, training, self.selections[1])
         return Dataset(training, data, self.encoder), Dataset(self.selections[1], data, self.encoder)
 
     def _open_reward_model(self) -> RewardModel | None:
@@ -149,14 +164,10 @@ class Preflight:
             overlong, bad = rows.dropped["overlong"], rows.dropped["bad"]
             if rows.selections and not len(rows):
                 advice = " Raise that limit." * bool(overlong) + f" The first bad one is {rows.first_bad}." * bool(bad)
-                yield (
-                    f"No {name} row is left: {overlong} are over data.max_prompt_length={data.max_prompt_length}, and "
-                    f"{bad} are bad.{advice}"
-                )
+                yield (f"No {name} row is left: {overlong} are over {rows.limit}, and {bad} are bad.{advice}")
                 continue
             if overlong:
-                limit = data.max_prompt_length
-                log.warning("Dropped %d %s rows over data.max_prompt_length=%d.", overlong, name, limit)
+                log.warning("Dropped %d %s rows over %s.", overlong, name, rows.limit)
             if bad:
                 log.warning("Skipped %d bad %s rows.", bad, name)
         if 0 < len(training) < data.train_batch_size:

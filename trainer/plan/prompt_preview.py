@@ -31,6 +31,8 @@ def preview(rows: Dataset, encoder: PromptEncoder) -> Iterator[str]:
     yield from itertools.islice(_media(row, encoder), MAX_MEDIA_SHOWN)
     if (extra := len(row.images) + len(row.videos) - MAX_MEDIA_SHOWN) > 0:
         yield f"And {extra} more."
+    if row.target:
+        return
     if row.answer is None:
         yield "The row has no answer."
     else:

@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterator, Sized
 import numpy as np
 
 from conf.setting import walk
+from conf.sft_settings import is_unused
 from trainer.data.dataset import media_summary
+from trainer.episodes.demonstrations import DemonstrationEncoder
 from trainer.job import total_steps
 from trainer.layout.placement import pool_shapes
 from trainer.plan.assumed_sizes import describe_sizes
@@ -24,6 +26,7 @@ from trainer.plan.results import CheckLog, CheckStatus
 from trainer.plan.reward_check import ROWS_PER_FILE
 from trainer.plan.reward_model import describe
 from trainer.plan.reward_trials import RowKind
+from trainer.plan.sft import target_preview
 from workers.device import HARDWARE
 from workers.reward.messages import RewardResult
 from workers.specs.model import ModelSpec
@@ -72,6 +75,7 @@ def report(
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
         "Prompt, as the model sees it": _prompt(preflight),
+        "Tokens with loss": _target(preflight),
         "Rewards, for a right and a wrong reply": _reward_scores(preflight, reward_checks),
         "Keys that are accepted and have no effect": _keys_without_effect(preflight, typed),
     }
@@ -93,8 +97,11 @@ def _batches(preflight: Preflight) -> Iterator[str]:
     prompts, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     mini_batch = min(actor.ppo_mini_batch_size, prompts)
     updates = math.ceil(prompts / mini_batch) * actor.ppo_epochs
-    yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
-    yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
+    if config.algorithm.sft.enable:
+        yield f"A step: one update on {prompts} rows."
+    else:
+        yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
+        yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
     training_files = preflight.selections[0] if preflight.selections else []
     rows = len(preflight.rows[0]) if preflight.rows else sum(len(selection.indices) for selection in training_files)
     if not (steps := total_steps(config, rows)) and not preflight.selections:
@@ -112,7 +119,8 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
     total, trained = _parameter_count(actor.whole.total), _parameter_count(actor.whole.trained)
     yield f"{actor.pretrained.path}: {total} parameters, {trained} train."
     specs, first = layout.specs(), 0
-    roles = [*specs, "rollout", *(["reward_model"] if layout.reward_model and "reward_model" not in specs else [])]
+    roles = [*specs, *["rollout"] * config.generates]
+    roles += ["reward_model"] if layout.reward_model and "reward_model" not in specs else []
     for pool, shape in pools.items():
         yield f"{label} {first} to {first + shape.ranks - 1}, on {shape.nodes} x {shape.per_node} (nodes x ranks):"
         first += shape.ranks
@@ -147,7 +155,10 @@ def _parallelism(spec: ModelSpec, ranks: int, has_experts: bool) -> str:
 
 def _memory(layout: LayoutCheck) -> Iterator[str]:
     yield f"A device has {layout.capacity.device / GIB:.1f} GiB: {layout.capacity.origin}."
-    yield f"For prompts of {layout.lengths.prompt} tokens, with responses that all reach {layout.lengths.response}."
+    if layout.config.algorithm.sft.enable:
+        yield f"For conversations of {layout.lengths.prompt} tokens."
+    else:
+        yield f"For prompts of {layout.lengths.prompt} tokens, with responses that all reach {layout.lengths.response}."
     if layout.models["actor"].decoder.delta_net and layout.config.trainer.device == "cuda" and not has_delta_kernels():
         yield "flash-linear-attention is not installed here, so the delta nets are counted as PyTorch runs them."
     yield " " * 16 + "".join(f"  {column:>7}" for column in _COLUMNS)
@@ -169,9 +180,9 @@ def _data(preflight: Preflight) -> Iterator[str]:
             yield "{}: {} rows; dropped {overlong} overlong and {bad} bad.".format(name, len(rows), **rows.dropped)
             if not preflight.is_text_only:
                 yield f"  {media_summary(rows)}."
-            yield "  Prompt tokens: median {}, 90% {}, 99% {}, longest {}.".format(*percentiles)
+            yield "  {} tokens: median {}, 90% {}, 99% {}, longest {}.".format(rows.limit.subject.title(), *percentiles)
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
-    if roles.model.share_prefix:
+    if roles.model.share_prefix and not preflight.config.algorithm.sft.enable:
         n, longest = roles.rollout.n, data.max_response_length
         savings = (  # A response's last token is never an input.
             f"{(n - 1) / n * mean / (mean + length - 1):.0%} with responses of {length}"
@@ -185,6 +196,11 @@ def _data(preflight: Preflight) -> Iterator[str]:
 def _prompt(preflight: Preflight) -> Iterator[str]:
     if preflight.encoder and (rows := next(filter(len, preflight.rows or ()), None)):
         yield from preview(rows, preflight.encoder)
+
+
+def _target(preflight: Preflight) -> Iterator[str]:
+    if isinstance(preflight.encoder, DemonstrationEncoder) and preflight.rows and len(preflight.rows[0]):
+        yield from target_preview(preflight.rows[0], preflight.encoder)
 
 
 def _reward_scores(preflight: Preflight, kinds: list[RowKind]) -> Iterator[str]:
@@ -215,6 +231,8 @@ def _keys_without_effect(preflight: Preflight, typed: Collection[str]) -> Iterat
         doc = member.metadata["rule"].doc
         if preflight.is_text_only and key in _KEYS_FOR_IMAGES:
             doc = f"{_NO_EFFECT}the model reads only text."
+        if is_unused(preflight.config, key):
+            doc = f"{_NO_EFFECT}this SFT job starts no such role."
         if is_typed and doc.startswith(_NO_EFFECT):
             by_reason[doc.removeprefix(_NO_EFFECT)][member.name if "_" in member.name else key] = None
     return (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

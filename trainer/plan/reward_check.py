@@ -39,6 +39,8 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
     A reward that fails on every response is recorded as a problem, unless it only lacks something that the workers'
     machines may have.
     """
+    if not preflight.config.generates:
+        return []
     checks, what = preflight.checks, "The rewards' scores"
     needs_rows = "They need the rewards and some rows."
     if not preflight.rewards:
@@ -84,7 +86,7 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
         reward = replace(reward, timeout_s=_A_DAY_S)  # With a time limit, the driver does not import the rewards.
     worker = RewardWorker(cast(WorkerProcess, None), reward, settings, encoder.tokenizer.backend_tokenizer)
     trials = RewardTrials(worker, specs, encoder)
-    rows = list(_first_rows(training if len(training) else validation))
+    rows = list(_first_rows(training if len(training) and not config.algorithm.sft.enable else validation))
     if scores_by_source(specs):
         rows += _rows_of_other_sources(preflight.rows, {row.data_source for row in rows})
     try:

@@ -22,6 +22,8 @@ Curve = dict[int, float]  # A metric's values by step, in order. A value that wa
 
 _MANIFEST = "manifest.json"
 _SHOWN_PREFIXES = (
+    "train/",
+    "val/",
     *("val-", "timing_s/", "actor/", "rewards/"),
     *("critic/score/mean", "response_length/mean", "training/rollout_probs"),
     *("num_turns/mean", "observation_length/mean", "tools/", "training/off_policy/"),

@@ -13,7 +13,9 @@ from trainer.report.variants import RunVariant
 
 MAX_SET_CHARTS = MAX_COMPONENT_CHARTS = MAX_TOOL_CHARTS = 12
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
+LOSSES = {"train/loss": "Training loss", "val/loss": "Validation loss"}
 _TRAINING = {
+    **LOSSES,
     "rewards/tied_group_ratio": "Tied groups",
     "response_length/mean": "Response length",
     "actor/entropy": "Entropy",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from trainer.report.folder import CoreMetric, SampledGroup, SampledResponse, SavedRun
-from trainer.report.panels import REWARD, STEP_TIME, finite, first_and_last, phase_seconds, score_name
+from trainer.report.panels import LOSSES, REWARD, STEP_TIME, finite, first_and_last, phase_seconds, score_name
 from trainer.report.text import counted, duration, number
 
 MAX_SET_FIGURES = 3
@@ -82,6 +82,12 @@ def figures(run: SavedRun, scores: list[SetScore]) -> list[KeyFigure]:
         detail = f"from {number(first)}" if len(rewards) > 1 else "of the only step"
         detail += f"; means of {window:,} steps" if window > 1 else ""
         shown.append(KeyFigure("Reward", number(last), detail))
+    for metric, title in LOSSES.items():
+        if losses := list(finite(run.curves.get(metric, {})).values()):
+            first, last = first_and_last(losses)[:2] if metric == "train/loss" else (losses[0], losses[-1])
+            shown.append(
+                KeyFigure(title, number(last), f"from {number(first)}" if len(losses) > 1 else "measured once")
+            )
     if seconds := sum(phase_seconds(run).values()):
         steps = finite(run.curves.get(STEP_TIME, {})).values()
         detail = f"{counted(len(steps), 'step')} of {duration(fmean(steps))}" if steps else "validating"

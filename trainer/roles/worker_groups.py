@@ -58,7 +58,7 @@ class Roles:
             self._reward_pool = executor.reward_pool(reward.num_workers, reward.num_gpus, reward.shares_devices)
             if not reward.serves_model:  # Otherwise they need the server's address.
                 self.reward = self._create_reward_group()
-        self.environments = EnvironmentGroup(job, executor) if job.environment else None
+        self.environments = EnvironmentGroup(job, executor) if job.environment and job.config.generates else None
         actor = specs["actor"]
         self.ranks = {
             role: WorkerGroup(ROLE, pool, RankContext, len(pool), actor.device, actor.config.feature_cache_gb)

@@ -110,7 +110,8 @@ class TrainingLoop:
     def _validate(self, step: int, metrics: StepMetrics) -> list[Rollout]:
         with metrics.timer("testing"):
             result = self.algorithm.validate(step, metrics)
-        self.folder.write_rows(VALIDATION, step, map(asdict, result.rows))
+        if result.rows:
+            self.folder.write_rows(VALIDATION, step, map(asdict, result.rows))
         return result.logged_rollouts
 
     def _how_to_resume(self, checkpoint: Checkpoint) -> str:

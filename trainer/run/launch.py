@@ -13,13 +13,17 @@ from trainer.checkpoints.huggingface import check_export, export
 from trainer.checkpoints.inputs import input_fingerprints
 from trainer.checkpoints.resuming import find_start
 from trainer.checkpoints.store import Checkpoint
+from trainer.job import Job
 from trainer.outputs.archive import METRICS
 from trainer.outputs.run_folder import RunFolder
 from trainer.plan.check import check_job, fit_job_to_cluster
 from trainer.report.page import write_report
+from trainer.roles.worker_groups import Roles
 from trainer.run.restarts import Supervisor
 from trainer.step.log_prob_check import LogProbCheck
 from trainer.step.ppo import PPOStep
+from trainer.step.protocol import Step
+from trainer.step.sft import SFTStep
 from trainer.tracking.trackers import Trackers
 from trainer.watchdog.monitor import Watchdog
 from trainer.watchdog.phases import EXPORT
@@ -55,12 +59,17 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
             with open_executor(config.trainer.executor, config.ray_kwargs.ray_init) as executor:
                 job = fit_job_to_cluster(job, executor)
                 trackers = trackers_context.enter_context(Trackers(job.config, in_sweep))
-                make_step = functools.partial(PPOStep, job, log_prob_check=LogProbCheck.from_config(job.config))
-                supervisor = Supervisor(job, make_step, executor, folder, trackers, watchdog, stop, on_folder)
+                supervisor = Supervisor(job, _step_maker(job), executor, folder, trackers, watchdog, stop, on_folder)
                 last = supervisor.train_with_restarts(start)
             if last:
                 watchdog.enter(EXPORT)
                 _export_final(last, folder, config)  # It needs no worker, so the devices are free by now.
+
+
+def _step_maker(job: Job) -> Callable[[Roles], Step]:
+    if job.config.algorithm.sft.enable:
+        return functools.partial(SFTStep, job)
+    return functools.partial(PPOStep, job, log_prob_check=LogProbCheck.from_config(job.config))
 
 
 def _check_finished(last: Checkpoint, folder: RunFolder) -> None:

@@ -12,7 +12,7 @@ from trainer.roles.worker_groups import Roles
 from trainer.tracking.messages import STEP, Entry
 from trainer.tracking.trackers import Trackers
 
-_VALIDATION_PREFIXES = (STEP, "val-", "timing_s/testing")
+_VALIDATION_PREFIXES = (STEP, "val-", "val/", "timing_s/testing")
 
 
 class StepLogger:

@@ -1,0 +1,4 @@
+# @package _global_
+algorithm:
+  sft:
+    enable: true

@@ -48,19 +48,25 @@ class Job:
     @property
     def longest_prompt(self) -> int:
         """The most tokens that a group's prompt has. An environment's reset may fill the limit."""
-        longest = max(self.train_rows.longest_prompt, self.val_rows.longest_prompt)
-        if not (self.environment and self.environment.has_reset):
-            return longest
-        limit, total = self.config.data.max_prompt_length, self.config.actor_rollout_ref.rollout.max_model_len
-        return max(longest, min(limit, total - 1) if total else limit)
+        return self.prompts.longest
 
     @property
     def prompts(self) -> PromptStats:
-        return PromptStats.from_datasets(self.train_rows, self.val_rows)
+        return prompt_stats(self.config, self.environment, self.train_rows, self.val_rows)
 
     @property
     def total_steps(self) -> int:
         return total_steps(self.config, len(self.train_rows))
+
+
+def prompt_stats(config: Config, environment: EnvironmentInfo | None, *datasets: Dataset) -> PromptStats:
+    """Returns the lengths of the groups' prompts. An environment's reset may fill the limit, and with images."""
+    stats = PromptStats.from_datasets(*datasets)
+    if not (environment and environment.has_reset):
+        return stats
+    limit, total = config.data.max_prompt_length, config.actor_rollout_ref.rollout.max_model_len
+    longest = max(stats.longest, min(limit, total - 1) if total else limit)
+    return PromptStats(longest, longest)
 
 
 def total_steps(config: Config, training_rows: int) -> int:

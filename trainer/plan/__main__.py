@@ -52,6 +52,7 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
 
 def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
     # These imports take seconds, which an invalid command line should not wait for.
+    from trainer.plan.episode_check import check_episodes
     from trainer.plan.preflight import Preflight
     from trainer.plan.report import report
     from trainer.plan.reward_check import check_rewards
@@ -59,8 +60,10 @@ def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
     with _collected_warnings() as warnings:
         preflight = Preflight(config, strict=False)
         reward_checks = check_rewards(preflight)
+        episode_trials = check_episodes(preflight)
     preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
-    print(report(preflight, reward_checks, [record.getMessage() for record in warnings], notes, typed), flush=True)
+    messages = [record.getMessage() for record in warnings]
+    print(report(preflight, reward_checks, messages, notes, typed, episode_trials), flush=True)
     preflight.checks.raise_if_failed()
     print("\nThe plan holds, as far as it was checked.")  # The summary at the top has scrolled away.
 

@@ -21,6 +21,7 @@ class Lengths:
     prompt: int
     response: int
     may_end_early: bool = False  # If not, the estimate is for responses that all reach their limit.
+    tail_images: int = 0  # The most image tokens in a response.
 
     def splits(self) -> list["Lengths"]:
         """Takes `prompt` for the length of a whole conversation, and divides it: at its ends, and in the middle."""
@@ -234,9 +235,11 @@ def _tower_bytes(model: ModelSize, spec: ModelSpec, packed: PackedShape, trains:
     # The plan does not tell a prompt's text from its images, and counts all of it as image tokens.
     # Prompts are spread along the packed sequence, so each rank's shard has its part of them.
     prompts = min(packed.prompts, math.ceil(packed.prompts / spec.sequence_size))
-    image_tokens = min(prompts * packed.lengths.prompt, packed.tokens / spec.sequence_size)
+    tail = min(packed.lengths.tail_images, packed.lengths.response)
+    image_tokens = min(prompts * (packed.lengths.prompt + packed.responses * tail), packed.tokens / spec.sequence_size)
     if (tile := model.smallest_image_tokens) > 1:  # A rank computes whole tiles, and a blank one if it has none.
-        image_tokens = tile * max(1, min(math.ceil(image_tokens / tile), prompts * (packed.lengths.prompt // tile)))
+        tiles = prompts * (packed.lengths.prompt // tile + packed.responses * (tail // tile))
+        image_tokens = tile * max(1, min(math.ceil(image_tokens / tile), tiles))
     patches = image_tokens * family.merge_size**2
     inputs, wide = (patches * size * width for width in (vision.hidden_size, vision.intermediate_size))
     # A block saves the inputs and outputs of two norms and of attention. SDPA also keeps the whole QKV projection.

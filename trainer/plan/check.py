@@ -5,6 +5,7 @@ from dataclasses import replace
 from conf.schema import Config
 from trainer.job import Job
 from trainer.layout.placement import fit_to_cluster
+from trainer.plan.episode_check import check_episodes
 from trainer.plan.layout_check import check_layout
 from trainer.plan.preflight import Preflight
 from trainer.plan.reward_check import check_rewards, scores_by_source
@@ -18,6 +19,8 @@ def check_job(config: Config) -> Job:
     # without a scorer may first come up much later.
     if (config.trainer.device != "cpu" or scores_by_source(preflight.rewards or [])) and not preflight.checks.problems:
         check_rewards(preflight)
+    if config.trainer.device != "cpu" and not preflight.checks.problems:
+        check_episodes(preflight)
     preflight.checks.raise_if_failed()
     assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
     for model in preflight.models.values():

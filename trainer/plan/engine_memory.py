@@ -6,6 +6,7 @@ from dataclasses import replace
 from conf.schema import Config
 from trainer.layout.engine import sleep_level
 from trainer.plan.activations import Lengths
+from trainer.plan.episode_memory import GroupCounts
 from trainer.plan.footprints import Footprint, MemoryUse
 from trainer.plan.models import ModelSize
 from workers.device import dtype_named
@@ -68,17 +69,20 @@ def engine_footprint(
     size = 1 if is_native else rollout.tensor_model_parallel_size
     weights = model.whole.total * itemsize / size
     if is_native or config.trainer.device == "cpu":
-        groups = math.ceil(config.data.train_batch_size * size / ranks)
+        groups = math.ceil(GroupCounts.from_config(config).generating * size / ranks)
         prompt, response = (pages_for(math.ceil(length)) * PAGE_SIZE for length in (lengths.prompt, lengths.response))
         # A prompt stays until its last response ends, so at worst each running response has a prompt of its own.
         rows = min(groups * rollout.n, rollout.max_num_seqs)
+        # An episode that waits for its environment is paused, and keeps its pages.
+        pauses = is_native and rollout.multi_turn.is_on
+        cached, copies = groups * rollout.n if pauses else rows, 1
         if is_native and (net := model.decoder.delta_net):
-            rows = max_rows(net, budget - weights, itemsize, rollout.n, rows)
-        per_token, states = (
-            kv_bytes_per_token(config, spec, model),
-            rows * state_bytes_per_sequence(config, spec, model),
-        )
-        cache = (GROWTH if is_native else 1) * (min(groups, rows) * prompt + rows * response) * per_token
+            copies += pauses  # As many may be paused as run, each with a copy of its states.
+            rows = max_rows(net, (budget - weights) / copies, itemsize, rollout.n, rows)
+            cached = min(cached, copies * rows)
+        per_token = kv_bytes_per_token(config, spec, model)
+        states = copies * rows * state_bytes_per_sequence(config, spec, model)
+        cache = (GROWTH if is_native else 1) * (min(groups, cached) * prompt + cached * response) * per_token
         if is_native and config.trainer.device != "cpu":  # One group runs whatever the budget.
             cache = min(cache, max((prompt + rollout.n * response) * per_token, budget - weights - states))
         cache += states

@@ -14,6 +14,7 @@ from trainer.layout.reward_model import RewardModel, reward_model_spec
 from trainer.layout.specs import model_specs, plans_memory
 from trainer.plan.activations import Lengths
 from trainer.plan.choices import Choices, choose
+from trainer.plan.episode_memory import tail_image_tokens
 from trainer.plan.hardware import Capacity
 from trainer.plan.memory import Memory
 from trainer.plan.models import ModelSize, model_sizes
@@ -55,7 +56,8 @@ class LayoutCheck:
         if cap and prompt + response > cap:  # Long responses take more memory than their one shared prompt.
             response = min(response, cap - 1)
             prompt = min(prompt, max(cap - response, cap // 2))
-        self.lengths = Lengths(prompt, response)
+        tail_images = tail_image_tokens(config, self.models["actor"].family, response)
+        self.lengths = Lengths(prompt, response, tail_images=tail_images)
 
     @functools.cached_property
     def choices(self) -> Choices:

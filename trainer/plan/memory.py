@@ -16,10 +16,11 @@ from trainer.plan.engine_memory import (
     memory_fraction_limit,
     state_bytes_per_sequence,
 )
+from trainer.plan.episode_memory import environment_bytes
 from trainer.plan.footprints import Footprint, MemoryUse, model_footprint
 from trainer.plan.hardware import GIB, Capacity
 from trainer.plan.models import ModelSize
-from trainer.plan.pixels import pixels_on_a_node
+from trainer.plan.pixels import bytes_per_image_token, pixels_on_a_node
 from trainer.plan.results import CheckResult, CheckStatus
 from trainer.plan.reward_model import SERVER_FRACTION, batch_keys, state_keys
 from trainer.plan.rules import ENGINE_SIZE, megatron_keys, rank_keys
@@ -47,8 +48,9 @@ class PoolMemory:
     """The estimated memory of one pool."""
 
     phases: dict[str, MemoryUse]  # By the role that works.
-    host: float  # Bytes of host memory on each node, including the pixels.
+    host: float  # Bytes of host memory on each node, including the two below.
     pixels: float
+    environments: float = 0
 
 
 class Memory:
@@ -104,11 +106,15 @@ class Memory:
 
         self._roles = {pool: list(footprints) for pool, footprints in by_pool.items()}
         self.pools = {}
+        prompt_pixels = image_tokens * bytes_per_image_token(model)
         for pool, footprints in by_pool.items():
             phases = {role: _use_while_working(role, footprints) + resident[pool] for role in footprints}
-            pixels = pixels_on_a_node(config, model, pool, pools, image_tokens)
+            pixels = pixels_on_a_node(config, model, pool, pools, image_tokens, lengths.tail_images)
+            # Nothing spreads the environment workers, so one node may have them all.
+            environments = environment_bytes(config, prompt_pixels) if pool == "actor" else 0
             host_per_rank = on_host + sum(footprint.host for footprint in footprints.values())
-            self.pools[pool] = PoolMemory(phases, pools[pool].per_node * host_per_rank + pixels, pixels)
+            host = pools[pool].per_node * host_per_rank + pixels + environments
+            self.pools[pool] = PoolMemory(phases, host, pixels, environments)
         if config.trainer.val_only and config.generates and "rollout" not in pools:
             del self.pools["actor"].phases["actor"]
 
@@ -131,6 +137,7 @@ class Memory:
                 yield from self._check_phase(pool, role, use)
             if memory.host > self.capacity.host and self.config.trainer.device != "cpu":
                 pixels = f", {memory.pixels / GIB:.0f} GiB of it for pixels" * bool(memory.pixels)
+                pixels += f", {memory.environments / GIB:.0f} GiB for environments" * bool(memory.environments)
                 text = (
                     f"The {pool}'s pool takes {memory.host / GIB:.0f} GiB of host memory on each node for offload and "
                     f"caches{pixels}. The plan expects {self.capacity.host / GIB:.0f} GiB there."

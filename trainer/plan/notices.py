@@ -61,6 +61,8 @@ def _unused_rollout_keys(config: Config) -> Iterator[str]:
     if not turns.is_on and replace(turns, enable=None) != MultiTurnConfig():
         cause = "its enable is false" if turns.enable is False else "it names no environment and no tool"
         yield f"Responses are single replies, and {MULTI_TURN} has no effect, since {cause}."
+    if turns.is_on and turns.has_tools and turns.max_turns == 1:
+        yield f"No tool is ever called, since {MULTI_TURN}.max_assistant_turns=1 ends an episode before its calls run."
     for name, section in (("colocate_async", modes.colocate_async), ("separate_async", modes.separate_async)):
         if modes.trainer_mode != name and section != type(section)():
             yield f"trainer.v1.{name} has no effect, unless trainer.v1.trainer_mode={name}."

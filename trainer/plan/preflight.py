@@ -17,15 +17,16 @@ from conf.sft_settings import for_algorithm, ignored_settings
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss
 from trainer.data.chat_template import set_chat_template
-from trainer.data.dataset import Dataset, PromptStats
+from trainer.data.dataset import Dataset
 from trainer.data.prompts import PromptEncoder
 from trainer.data.selection import FileSelection, open_selections
 from trainer.episodes.demonstrations import DemonstrationEncoder
-from trainer.job import total_steps
+from trainer.job import prompt_stats, total_steps
 from trainer.layout.engine import check_engine_installed, engine_problems, length_problems
 from trainer.layout.placement import fit_to_local_hardware, with_ranks_per_node
 from trainer.layout.reward_model import RewardModel, check_reward_engine_installed, open_reward_model
 from trainer.layout.specs import check_megatron_installed, strategy_problems
+from trainer.plan.call_format import check_call_format
 from trainer.plan.episodes import agents_of, describe_environment, episode_problems, reward_settings
 from trainer.plan.hardware import USUAL_RANKS_PER_NODE
 from trainer.plan.layout_check import LayoutCheck
@@ -75,8 +76,11 @@ class Preflight:
         if self.rows:
             checks.problems += self._row_problems(*self.rows)
             checks.problems += episode_problems(self.environment, self.rows)
+        if self.models and self.environment and config.generates:
+            family, schemas = self.models["actor"].builder.pretrained.family, self.environment.tool_schemas
+            checks.attempt("The format of calls", check_call_format, config, schemas, family, self.encoder)
         if self.models:
-            prompts = PromptStats.from_datasets(*self.rows) if self.rows else None
+            prompts = prompt_stats(config, self.environment, *self.rows) if self.rows else None
             strategy_errors = list(strategy_problems(config, self.models))
             checks.problems += strategy_errors
             if config.generates:

@@ -22,10 +22,7 @@ def preview(rows: Dataset, encoder: PromptEncoder) -> Iterator[str]:
     first_rows = ((position, rows[position]) for position in range(min(len(rows), ROWS_SEARCHED)))
     position, row = next(((index, row) for index, row in first_rows if row.images or row.videos), (0, rows[0]))
     yield f"{printable(row.where)}, {rows.prompt_lengths[position]} tokens:"
-    lines = _shortened(encoder.render(row), MAX_PROMPT_CHARACTERS).split("\n")
-    if (extra := len(lines) - MAX_PROMPT_LINES) > 1:
-        lines[MAX_PROMPT_LINES // 2 : -MAX_PROMPT_LINES // 2] = [f"[... {extra} lines ...]"]
-    yield from (f"| {printable(line)}" for line in lines)
+    yield from text_lines(encoder.render(row))
     if prefill := encoder.prefill(row):
         yield f"Every reply starts with {quoted(prefill)}, which is part of the prompt and is not trained on."
     yield from itertools.islice(_media(row, encoder), MAX_MEDIA_SHOWN)
@@ -38,6 +35,14 @@ def preview(rows: Dataset, encoder: PromptEncoder) -> Iterator[str]:
     else:
         reading = printable(describe_reference(row.answer))
         yield f"Answer: {quoted(str(row.answer))}, which the built-in graders read as {reading}"
+
+
+def text_lines(text: str) -> Iterator[str]:
+    """Yields the lines of a text that the model reads, without the middle of a long one."""
+    lines = _shortened(text, MAX_PROMPT_CHARACTERS).split("\n")
+    if (extra := len(lines) - MAX_PROMPT_LINES) > 1:
+        lines[MAX_PROMPT_LINES // 2 : -MAX_PROMPT_LINES // 2] = [f"[... {extra} lines ...]"]
+    yield from (f"| {printable(line)}" for line in lines)
 
 
 def quoted(text: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sized
+from collections.abc import Collection, Iterator, Sequence, Sized
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from trainer.layout.placement import pool_shapes
 from trainer.plan.assumed_sizes import describe_sizes
 from trainer.plan.choices import as_overrides
 from trainer.plan.delta_net_memory import has_delta_kernels
+from trainer.plan.episode_check import EpisodeTrial
+from trainer.plan.episode_memory import GroupCounts
+from trainer.plan.episode_report import describe_episodes, example_observation
 from trainer.plan.hardware import GIB
 from trainer.plan.layout_check import LayoutCheck
 from trainer.plan.memory import PHASES
@@ -58,6 +61,7 @@ def report(
     warnings: list[str],
     notes: list[str],
     typed: Collection[str],
+    episode_trials: Sequence[EpisodeTrial] = (),
 ) -> str:
     """Returns the text of the plan. `typed` holds the keys that the command line sets."""
     layout = preflight.layout
@@ -74,7 +78,8 @@ def report(
         "Chosen by the free memory": layout and as_overrides(layout.choices),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
-        "Prompt, as the model sees it": _prompt(preflight),
+        "Episodes": describe_episodes(preflight, episode_trials),
+        "Prompt, as the model sees it": _prompt(preflight, episode_trials),
         "Tokens with loss": _target(preflight),
         "Rewards, for a right and a wrong reply": _reward_scores(preflight, reward_checks),
         "Keys that are accepted and have no effect": _keys_without_effect(preflight, typed),
@@ -102,15 +107,19 @@ def _batches(preflight: Preflight) -> Iterator[str]:
     else:
         yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
         yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
+    draw = config.data.rows_per_draw
+    if config.carries_groups or draw != prompts:
+        held = GroupCounts.from_config(config).held
+        yield f"Prompts are drawn {draw} at a time, and up to {held} groups are held at once."
     training_files = preflight.selections[0] if preflight.selections else []
     rows = len(preflight.rows[0]) if preflight.rows else sum(len(selection.indices) for selection in training_files)
     if not (steps := total_steps(config, rows)) and not preflight.selections:
-        yield f"In all: {config.trainer.total_epochs} epochs of one step for each {prompts} rows."
+        yield f"In all: {config.trainer.total_epochs} epochs of one step for each {max(prompts, draw)} rows."
         return
     bound = "" if preflight.rows or config.trainer.total_training_steps else ", if no row is dropped"
     yield f"In all: {steps} steps, {steps * updates} updates, {steps * prompts * n} responses{bound}."
     if rows:
-        yield f"An epoch: {rows // prompts} steps, which leave {rows % prompts} of the {rows} rows out."
+        yield f"An epoch: {rows // max(prompts, draw)} steps, which leave {rows % draw} of the {rows} rows out."
 
 
 def _layout(layout: LayoutCheck) -> Iterator[str]:
@@ -159,6 +168,8 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
         yield f"For conversations of {layout.lengths.prompt} tokens."
     else:
         yield f"For prompts of {layout.lengths.prompt} tokens, with responses that all reach {layout.lengths.response}."
+    if tail_images := layout.lengths.tail_images:
+        yield f"Up to {tail_images} of a response's tokens are taken for its observations' images."
     if layout.models["actor"].decoder.delta_net and layout.config.trainer.device == "cuda" and not has_delta_kernels():
         yield "flash-linear-attention is not installed here, so the delta nets are counted as PyTorch runs them."
     yield " " * 16 + "".join(f"  {column:>7}" for column in _COLUMNS)
@@ -169,6 +180,8 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
         host = f"Host memory for offload and caches, on each node of the {pool}'s pool: {memory.host / GIB:.1f} GiB"
         pixels = f", of which pixels take up to {memory.pixels / GIB:.1f} GiB"
         yield f"{host}{pixels * layout.models['actor'].family.reads_images}."
+        if memory.environments:
+            yield f"  That includes {memory.environments / GIB:.1f} GiB for the environments' workers and processes."
 
 
 def _data(preflight: Preflight) -> Iterator[str]:
@@ -193,9 +206,10 @@ def _data(preflight: Preflight) -> Iterator[str]:
         yield f"  with prompts of {mean:.0f} tokens: {', '.join(savings)}."
 
 
-def _prompt(preflight: Preflight) -> Iterator[str]:
+def _prompt(preflight: Preflight, episode_trials: Sequence[EpisodeTrial]) -> Iterator[str]:
     if preflight.encoder and (rows := next(filter(len, preflight.rows or ()), None)):
         yield from preview(rows, preflight.encoder)
+        yield from example_observation(episode_trials, preflight.encoder)
 
 
 def _target(preflight: Preflight) -> Iterator[str]:

@@ -55,7 +55,7 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
             if any(spec.path or spec.name not in BUILT_IN for spec in preflight.rewards):
                 Sandbox(preflight.config.reward, settings=None).close()  # This checks the imports and the signatures.
         except (ConfigError, RunFailure) as error:
-            _record_failure(preflight, what, str(error), isinstance(error, ResourceUnavailable))
+            record_failure(preflight, what, str(error), isinstance(error, ResourceUnavailable))
     return []
 
 
@@ -64,9 +64,9 @@ def scores_by_source(specs: list[RewardSpec]) -> bool:
     return any((spec.path, spec.name) == (None, "data_source") for spec in specs)
 
 
-def _record_failure(preflight: Preflight, what: str, problem: str, is_machine_specific: bool) -> None:
-    """Records a reward's failure as a problem, or as not checked if it may not occur where the workers run."""
-    if is_machine_specific and not (preflight.checks.strict and runs_on_driver_packages(preflight.config)):
+def record_failure(preflight: Preflight, what: str, problem: str, may_work_elsewhere: bool) -> None:
+    """Records a trial's failure as a problem, or as not checked if it may not occur where the workers run."""
+    if may_work_elsewhere and not (preflight.checks.strict and runs_on_driver_packages(preflight.config)):
         preflight.checks.unchecked[what] = problem
     else:
         preflight.checks.problems.append(problem)
@@ -90,7 +90,7 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
     if scores_by_source(specs):
         rows += _rows_of_other_sources(preflight.rows, {row.data_source for row in rows})
     try:
-        for row, prompt in _with_prompts(rows, encoder):
+        for row, prompt in with_prompts(rows, encoder):
             trials.add(row, prompt)
     finally:
         worker.close()
@@ -108,17 +108,17 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
                 f"The reward {spec.label} failed on all {len(results)} responses that were tried: {cause}. "
                 f"It must give a score for any text.{gpu_advice(cause)}"
             )
-            is_machine_specific = results[0].failure == "timeout" or _is_machine_specific(cause)
-            _record_failure(preflight, f"The reward {spec.label}", problem, is_machine_specific)
+            may_work_elsewhere = results[0].failure == "timeout" or is_machine_specific(cause)
+            record_failure(preflight, f"The reward {spec.label}", problem, may_work_elsewhere)
     for warning in itertools.chain(*(kind.warnings(has_all_rewards=specs == preflight.rewards) for kind in kinds)):
         log.warning("%s", warning)
     return kinds
 
 
-def _is_machine_specific(cause: str) -> bool:
+def is_machine_specific(cause: str) -> bool:
     """Returns whether an error may be specific to this machine, such as a missing module, file or network.
 
-    It goes by the error's name, which is all that comes back from the reward's process.
+    It goes by the error's name, which is all that comes back from the code's process.
     """
     name = cause.partition(":")[0]
     return any(word in name for word in ("Import", "ModuleNotFound", "FileNotFound", "Connect", "URLError", "Timeout"))
@@ -138,7 +138,7 @@ def _rows_of_other_sources(datasets: Iterable[Dataset], tried: set[str]) -> list
     return list({row.data_source: row for row in rows if row.data_source not in tried}.values())
 
 
-def _with_prompts(rows: list[Row], encoder: PromptEncoder) -> Iterator[tuple[Row, Prompt]]:
+def with_prompts(rows: list[Row], encoder: PromptEncoder) -> Iterator[tuple[Row, Prompt]]:
     for row in rows:
         try:
             yield row, encoder.encode(row, LocalRef)

@@ -1,39 +1,19 @@
 """The settings that the plan chooses by the free memory, and that a run uses them."""
 
-import functools
 import json
 
 import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from conf.architectures import ARCHITECTURES
-from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT, as_arguments
-from trainer.cli.compose import compose_runs
-from trainer.plan.layout_check import LayoutCheck
-from trainer.plan.models import AssumedPretrainedCheckpoint
-from workers.models.loading.builder import ModelBuilder
-from workers.models.loading.meta_model import MetaModel
+from tests.support.plans import layout
+from tests.support.runs import ACTOR, FSDP, MODEL, RANKS, ROLLOUT
 
 REF = "actor_rollout_ref.ref"
 TOKENS, OLD_TOKENS = f"{ACTOR}.ppo_max_token_len_per_gpu", f"{ROLLOUT}.log_prob_max_token_len_per_gpu"
 REF_TOKENS, LAYERS = f"{REF}.log_prob_max_token_len_per_gpu", f"{MODEL}.gradient_checkpointing_layers"
 RESHARD, NO_SYNC = f"{FSDP}.reshard_after_forward", f"{FSDP}.use_no_sync_for_gradient_accumulation"
 MEMORY, GIB = "trainer.device_memory_gb", 2**30
-
-
-@functools.cache
-def meta_model(name, freeze):
-    (config,) = compose_runs([f"model={name}", "device=gpu", f"{MODEL}.freeze={freeze}"])
-    pretrained = AssumedPretrainedCheckpoint(name, ARCHITECTURES[name])
-    return MetaModel(ModelBuilder(config.actor_rollout_ref.model, 0, pretrained=pretrained))
-
-
-def layout(changes, model="qwen3vl_2b"):
-    settings = {"model": model, "device": "gpu", RANKS: 8, MEMORY: 80, f"{ACTOR}.use_kl_loss": True}
-    settings |= {"data.max_prompt_length": 1024, "data.max_response_length": 2048}
-    (config,) = compose_runs(as_arguments(settings | changes))
-    return LayoutCheck(config, {"actor": meta_model(model, changes.get(f"{MODEL}.freeze", "[]"))})
 
 
 def update_gib(check):

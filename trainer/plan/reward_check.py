@@ -20,7 +20,7 @@ from trainer.rewards.requests import run_settings
 from workers.batch import Prompt
 from workers.cluster.worker_process import WorkerProcess
 from workers.object_ref import LocalRef
-from workers.reward.builtin import BUILT_IN, UNKNOWN_SOURCE
+from workers.reward.builtin import BUILT_IN, ENVIRONMENT_REWARD, UNKNOWN_SOURCE
 from workers.reward.registry import RewardSpec
 from workers.reward.sandbox import Sandbox
 from workers.reward.scorer import gpu_advice
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 ROWS_PER_FILE = 3
 MAX_SOURCES = 100  # Of the training rows, and of the validation rows.
 _A_DAY_S = 86_400.0
+_MISSING_VALUE_ERRORS = ("KeyError", "IndexError", "TypeError", "AttributeError", "ZeroDivisionError")
 
 
 def check_rewards(preflight: Preflight) -> list[RowKind]:
@@ -109,8 +110,12 @@ def _run_rewards(preflight: Preflight) -> list[RowKind]:
                 f"It must give a score for any text.{gpu_advice(cause)}"
             )
             may_work_elsewhere = results[0].failure == "timeout" or is_machine_specific(cause)
-            record_failure(preflight, f"The reward {spec.label}", problem, may_work_elsewhere)
-    for warning in itertools.chain(*(kind.warnings(has_all_rewards=specs == preflight.rewards) for kind in kinds)):
+            if preflight.environment and cause.startswith(_MISSING_VALUE_ERRORS):
+                log.warning("%s It may only lack what the environment or a tool adds to a real episode.", problem)
+            else:
+                record_failure(preflight, f"The reward {spec.label}", problem, may_work_elsewhere)
+    has_all_rewards = specs == preflight.rewards and all(spec.label != ENVIRONMENT_REWARD for spec in specs)
+    for warning in itertools.chain(*(kind.warnings(has_all_rewards) for kind in kinds)):
         log.warning("%s", warning)
     return kinds
 

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row
 from trainer.plan.reply_forms import ReplyForm, plausible_forms
 from trainer.rewards.requests import tokenized_group
 from workers.batch import Group, Prompt, Response
+from workers.reward.builtin import ENVIRONMENT_REWARD
 from workers.reward.builtin.answers import example_answers
 from workers.reward.messages import RewardResult
 from workers.reward.registry import RewardSpec
 from workers.reward.worker import RewardWorker
+from workers.turn import Turn
 
 # Only so many kinds of rows get every form tried, since each call of a judge costs money.
 MAX_SEARCHES = 4
 # A smaller difference between two forms comes from their lengths, and not from how they are written.
 _MARGIN = 0.05
-_PENALTIES = ("repetition", "soft_overlong")  # These built-in rewards give 0 at best.
+# These built-in rewards give a made-up reply 0 at best.
+_UNEARNED = ("repetition", "soft_overlong", ENVIRONMENT_REWARD)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Trial:
         """What the right reply got from each reward that pays, and from each format score that one reports."""
         earned = {}
         for label, (right, _) in self.results.items():
-            if right.value is not None and label not in _PENALTIES:
+            if right.value is not None and label not in _UNEARNED:
                 earned[label] = right.value
                 earned |= {f"{label}'s {name}": value for name, value in right.details.items() if "format" in name}
         return earned
@@ -125,6 +128,8 @@ class RewardTrials:
     def _score(self, row: Row, prompt: Prompt, replies: tuple[str, str]) -> Trial:
         tokens = (self.encoder.tokenizer.encode(text, add_special_tokens=False) for text in replies)
         responses = tuple(Response.sampled(ids, [0.0] * len(ids), stop_tokens=ids[-1:]) for ids in tokens)
+        if self.encoder.agents and self.encoder.agents.is_episode(row):  # Rewards then get `num_turns` and the like.
+            responses = tuple(replace(own, turns=(Turn(text),)) for own, text in zip(responses, replies, strict=True))
         (scored,) = self.worker.decode_and_score([tokenized_group(self.encoder, row, Group(prompt, responses), step=1)])
         pairs = zip(self.specs, zip(*scored.results, strict=True), strict=True)
         results = {spec.label: pair for spec, pair in pairs if pair != (RewardResult(), RewardResult())}

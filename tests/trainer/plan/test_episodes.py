@@ -15,6 +15,7 @@ from trainer.plan import check
 from trainer.plan.episode_memory import GroupCounts
 from trainer.plan.made_up_calls import made_up_arguments, written_call
 from trainer.plan.preflight import Preflight
+from trainer.plan.reward_check import check_rewards
 from trainer.step.rollout_buffer import RolloutBuffer
 from workers.environments.messages import EnvironmentInfo
 from workers.environments.parsers import parse_calls
@@ -35,13 +36,11 @@ def job(one_step, tmp_path):
     return settings
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def without_reward_trials(monkeypatch):
+    """They start processes of their own, and only one test here is about them."""
     monkeypatch.setattr("trainer.plan.reward_check.check_rewards", lambda _: [])
     monkeypatch.setattr(check, "check_rewards", lambda _: [])
-
-
-pytestmark = pytest.mark.usefixtures("without_reward_trials")
 
 
 @slow
@@ -95,6 +94,26 @@ def test_an_observation_that_cannot_fit_and_unread_rewards_draw_warnings(plan, j
     assert "observation of 37 tokens, and an episode has room for 36" in cramped and "list environment there" in cramped
     roomy = plan(settings | {"data.max_response_length": 39, "reward.functions": "[math,environment]"})
     assert roomy.status == 0 and not roomy.section("Warnings")
+
+
+@slow
+def test_rewards_that_read_an_episodes_values_are_not_refused(plan, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.plan.reward_check.check_rewards", check_rewards)
+    (file := tmp_path / "mine.py").write_text(
+        "def turns(extra_info, **_): return extra_info['num_turns'] + sum(extra_info['tool_rewards'])\n"
+        "def checks(extra_info, **_): return extra_info['checks']\n"
+    )
+    rewards = {REWARD: None, "reward.functions": f"[{file}:turns,{file}:checks]"}
+    result = plan(job(with_environment("Endless") | rewards))
+    assert result.status == 0 and "turns: 2 and 2" in result.section("Rewards")
+    assert "The reward checks failed on all" in result.section("Warnings")
+
+
+@exhaustive
+def test_the_environments_own_reward_is_not_expected_to_pay_a_made_up_reply(plan, job, monkeypatch):
+    monkeypatch.setattr("trainer.plan.reward_check.check_rewards", check_rewards)
+    result = plan(job(with_environment("Endless") | {REWARD: None, "reward.functions": "[environment]"}))
+    assert result.status == 0 and not result.section("Warnings") and "environment: 0 and 0" in result.out
 
 
 @exhaustive

@@ -309,7 +309,7 @@ def test_a_sample_shows_a_videos_first_frame_and_outlives_its_files(check, tmp_p
     job = check(samples.write_records(tmp_path / "video.parquet", [record]))
     row = job.train_rows[0]
     rows = [row, replace(row, images=[str(tmp_path / "gone.png")], videos=[], answer={"box": "图"})]
-    sample = SimpleNamespace(text="half a pair: \ud83d", reward=Reward(score=1))
+    sample = SimpleNamespace(text="half a pair: \ud83d", reward=Reward(score=1), response=SimpleNamespace(turns=()))
     rollouts = [Rollout(row, None, [sample]) for row in rows]
     shown, without_image = pick_samples(rollouts, 5, job.config.data)
     assert list(map(pixels, shown.images)) == [pixels(clip["video"][0]["bytes"])]

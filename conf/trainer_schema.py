@@ -51,7 +51,8 @@ class OffPolicyConfig(Section):
     )
     max_off_policy_strategy: str = setting(
         "drop",
-        "`drop` discards a group that is over the threshold, and `wait` finishes one that has reached it.",
+        "`drop` discards a group that is over the threshold, and `wait` finishes one that has reached it. If the "
+        "batch is then full, that group trains later.",
         choices=("drop", "wait"),
     )
 

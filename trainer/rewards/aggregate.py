@@ -34,17 +34,23 @@ class RewardAggregator:
         self._advised: set[str] = set()
 
     def combine(
-        self, locations: list[str], results: list[list[list[RewardResult]]], waited_s: float = 0.0
+        self,
+        locations: list[str],
+        results: list[list[list[RewardResult]]],
+        waited_s: float = 0.0,
+        judged_together: int = 0,
     ) -> list[list[Reward]]:
         """Returns a reward for each group and response.
 
         `results` is indexed by group, response and reward function. `locations` names each group's row, for messages.
-        `waited_s` is how long the step has waited for these results.
+        `waited_s` is how long the step has waited for these results. Failures end the run only by their share of at
+        least `judged_together` responses, which may come in several calls.
         """
         responses = [(where, response) for where, group in zip(locations, results, strict=True) for response in group]
         for index, spec in enumerate(self.specs):
             own_results = [response[index] for _, response in responses]
-            self._check_failures(spec.label, [(where, response[index]) for where, response in responses])
+            located = [(where, response[index]) for where, response in responses]
+            self._check_failures(spec.label, located, judged_together)
             self._count_calls(spec.label, own_results)
             self._advise_on_blocking(spec.label, own_results, waited_s)
             self._detail_names[spec.label].update(*(self._details(response, index) for _, response in responses))
@@ -141,17 +147,17 @@ class RewardAggregator:
                 *(waited_s, label),
             )
 
-    def _check_failures(self, label: str, results: list[tuple[str, RewardResult]]) -> None:
+    def _check_failures(self, label: str, results: list[tuple[str, RewardResult]], judged_together: int) -> None:
         """Counts and logs one reward's failures on a batch, and ends the run if there are too many."""
         failed = [bool(result.failure) for _, result in results if result.failure or result.value is not None]
         window = self._window[label] + failed
-        is_full = len(window) >= MIN_WINDOW
+        is_full = len(window) >= max(MIN_WINDOW, judged_together)
         self._window[label] = [] if is_full else window
         failures = [(where, result) for where, result in results if result.failure]
         if not failures:
             return
         where, first = failures[0]
-        all_failed = len(failures) == len(results) >= MIN_ALL_FAILED
+        all_failed = len(failures) == len(results) >= max(MIN_ALL_FAILED, judged_together)
         if all_failed or (is_full and 2 * sum(window) > len(window)):
             raise RunFailure(
                 f"The reward {label} failed on {sum(window)} of {len(window)} responses. "

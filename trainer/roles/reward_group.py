@@ -37,11 +37,14 @@ class RewardWorkerGroup:
             workers.pool.is_inline or on_engines_device or server_takes_turns or config.is_deterministic
         )
 
-    def start(self, rows: Sequence[Row], step: int, all_finish: bool = True) -> "Scoring":
-        """Prepares to score one group for each of these rows, or, unless `all_finish`, for some of them."""
+    def start(self, rows: Sequence[Row], step: int, all_finish: bool = True, judged_together: int = 0) -> "Scoring":
+        """Prepares to score one group for each of these rows, or, unless `all_finish`, for some of them.
+
+        A reward's failures end the run only by their share of at least `judged_together` responses.
+        """
         streams = self.overlaps_generation and (all_finish or not self._needs_whole_slices)
         stream = RewardStream(self.workers, len(rows), self._needs_whole_slices) if streams else None
-        return Scoring(self, rows, step, stream)
+        return Scoring(self, rows, step, stream, judged_together)
 
     def submit(self, rollouts: Sequence[Rollout], step: int) -> Pending[None]:
         """Starts scoring. The returned function waits for it, and sets each sample's `text` and `reward`."""
@@ -56,8 +59,16 @@ class RewardWorkerGroup:
 class Scoring:
     """The scoring of one batch. The reward functions may start on single groups, and a scalar head takes all."""
 
-    def __init__(self, rewards: RewardWorkerGroup, rows: Sequence[Row], step: int, stream: RewardStream | None) -> None:
+    def __init__(
+        self,
+        rewards: RewardWorkerGroup,
+        rows: Sequence[Row],
+        step: int,
+        stream: RewardStream | None,
+        judged_together: int,
+    ) -> None:
         self.rewards, self.rows, self.step, self.stream = rewards, rows, step, stream
+        self.judged_together = judged_together
         self._started: dict[int, TokenizedGroup] = {}
 
     def add(self, index: int, group: Group) -> None:
@@ -90,8 +101,8 @@ class Scoring:
             start = time.perf_counter()
             scored = pending()
             waited_s = submit_s + time.perf_counter() - start
-            locations = [rollout.row.where for rollout in rollouts]
-            combined = rewards.aggregator.combine(locations, [group.results for group in scored], waited_s)
+            locations, results = [rollout.row.where for rollout in rollouts], [group.results for group in scored]
+            combined = rewards.aggregator.combine(locations, results, waited_s, self.judged_together)
             for rollout, group, group_rewards in zip(rollouts, scored, combined, strict=True):
                 for sample, text, reward in zip(rollout.samples, group.texts, group_rewards, strict=True):
                     sample.text = text

@@ -15,8 +15,12 @@ MIN_ALL_FAILED = 4  # or if all do, and at least so many.
 
 
 class EpisodeFailures:
-    def __init__(self) -> None:
+    """Judges at least `batch_size` groups together, since one bad row may be all that a round has finished."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
         self._warned_tools: set[str] = set()
+        self._window: Counter[str] = Counter()  # The groups, episodes and failures that are not yet judged.
 
     def check(self, rollouts: Sequence[Rollout]) -> dict[str, int]:
         """Returns the failures' counts by metric name, or nothing if there is no episode. It may raise RunFailure."""
@@ -35,16 +39,18 @@ class EpisodeFailures:
                     )
         failures = [(where, response.failure) for where, response in episodes if response.failure]
         kinds = Counter(failure.kind for _, failure in failures)
+        window = self._window + Counter(groups=len(rollouts), episodes=len(episodes), failures=len(failures))
+        is_full = window["groups"] >= self.batch_size
+        self._window = Counter() if is_full else window
         if failures:
-            (where, first), count = failures[0], len(failures)
-            if count == len(episodes) >= MIN_ALL_FAILED or (count >= MIN_FAILED and 2 * count > len(episodes)):
+            (where, first), failed, judged = failures[0], window["failures"], window["episodes"]
+            if is_full and (failed == judged >= MIN_ALL_FAILED or (failed >= MIN_FAILED and 2 * failed > judged)):
                 raise RunFailure(
-                    f"The environment failed in {count} of {len(episodes)} episodes. "
-                    f"In one of {where}:\n{first.message}"
+                    f"The environment failed in {failed} of {judged} episodes. In one of {where}:\n{first.message}"
                 )
             log.warning(
                 "The environment failed in %d episodes (%s), which are left out. In one of %s: %s",
-                *(count, ", ".join(f"{number} {kind}" for kind, number in kinds.items())),
+                *(len(failures), ", ".join(f"{number} {kind}" for kind, number in kinds.items())),
                 *(where, first.message.strip().splitlines()[-1]),
             )
         return {f"tools/failures/{kind}": kinds[kind] for kind in FAILURE_KINDS}

@@ -90,10 +90,11 @@ class RolloutBuffer:
         self.groups = [group for group in self.groups if group not in discarded]
         self.intake -= len(discarded)
 
-    def renew_allowances(self, step: int, first: int) -> None:
-        """Lets the responses of the groups from index `first` on sample what one step allows."""
+    def renew_allowances(self, step: int, version: int, first: int) -> None:
+        """Lets the groups from index `first` on sample what one step allows, with the weights of this `version`."""
         for group in self.groups[first:]:
-            group.progress.allow(math.inf if self._is_due(group, step) else self.schedule.partial_tokens or math.inf)
+            is_due = self._is_due(max(group.span(step), step - version))
+            group.progress.allow(math.inf if is_due else self.schedule.partial_tokens or math.inf)
 
     def stale(self, step: int) -> list[BufferedGroup]:
         """Returns the complete groups that are too old to train on."""
@@ -105,7 +106,7 @@ class RolloutBuffer:
         size = self.schedule.batch_size
         if not self.schedule.max_span:
             return len(self.groups) >= size and all(group.progress.is_complete for group in self.groups[:size])
-        is_awaited = any(self._is_due(group, step) and not group.progress.is_complete for group in self.groups)
+        is_awaited = any(self._is_due(group.span(step)) and not group.progress.is_complete for group in self.groups)
         return len(self.complete) - len(self.stale(step)) >= size and not is_awaited
 
     def take_batch(self) -> list[BufferedGroup]:
@@ -115,6 +116,6 @@ class RolloutBuffer:
         self.intake, self.draws = len(self.complete), 0
         return batch
 
-    def _is_due(self, group: BufferedGroup, step: int) -> bool:
+    def _is_due(self, span: int) -> bool:
         limit = None if self.schedule.drops_stale else self.schedule.max_span
-        return bool(limit and group.span(step) >= limit)
+        return bool(limit and span >= limit)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -63,7 +63,7 @@ class RolloutCollector:
     total_steps: int
     saves_checkpoints: bool
     returns_experts: bool  # Under routing replay R3, the engine reports the experts that it chose.
-    failures: EpisodeFailures = field(default_factory=EpisodeFailures)
+    failures: EpisodeFailures
     _pending: Round | None = None
 
     @classmethod
@@ -83,6 +83,7 @@ class RolloutCollector:
             total_steps=job.total_steps,
             saves_checkpoints=config.trainer.save_freq > 0,
             returns_experts=config.replay_mode == "R3",
+            failures=EpisodeFailures(data.train_batch_size),
         )
 
     @property
@@ -127,7 +128,8 @@ class RolloutCollector:
         """
         rows, prompts = [rollout.row for rollout in rollouts], [rollout.prompt for rollout in rollouts]
         with metrics.timer("gen_max"):
-            sampling, scoring = replace(self._sampling(step, 1), n=1, temperature=0.0), self.rewards.start(rows, step)
+            sampling = replace(self._sampling(step, 1), n=1, temperature=0.0)
+            scoring = self.rewards.start(rows, step, judged_together=self._judged_together)
             self.engine.sync_weights()
             groups = self.engine.submit(prompts, sampling, scoring.add, rows).wait()
         greedy = list(map(Rollout.from_group, rows, groups))
@@ -232,7 +234,7 @@ class RolloutCollector:
             position, earlier = self.prompts.sampler.position(), len(buffer.groups)
             skipped = self._draw(step)
         with metrics.timer("gen"):
-            buffer.renew_allowances(step, first=0 if number == 1 or runs_ahead else earlier)
+            buffer.renew_allowances(step, version, first=0 if number == 1 or runs_ahead else earlier)
             groups = [group for group in buffer.groups if not group.rollout]
             for group in groups:
                 group.progress.version = version
@@ -275,7 +277,14 @@ class RolloutCollector:
         return finished, wait
 
     def _scoring(self, groups: list[BufferedGroup], step: int) -> Scoring:
-        return self.rewards.start([group.row for group in groups], step, all_finish=not self.schedule.carries_groups)
+        rows, all_finish = [group.row for group in groups], not self.schedule.carries_groups
+        return self.rewards.start(rows, step, all_finish, self._judged_together)
+
+    @property
+    def _judged_together(self) -> int:
+        """Where a round may finish only a part of a batch, a batch's responses. Otherwise 0."""
+        size = self.schedule.batch_size
+        return size * self.sampling.n if self.schedule.carries_groups or self.prompts.sampler.batch_size < size else 0
 
     def _submit_rewards(
         self, rollouts: list[Rollout], scoring: Scoring, metrics: StepMetrics, indices: Sequence[int] | None = None

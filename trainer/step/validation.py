@@ -5,7 +5,7 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tqdm import tqdm
@@ -45,20 +45,22 @@ class Validator:
     dump: RolloutDump
     logged_count: int
     shuffles_images: bool
-    failures: EpisodeFailures = field(default_factory=EpisodeFailures)
+    failures: EpisodeFailures
 
     @classmethod
     def from_job(cls, job: Job, roles: Roles) -> Self:
         config, trainer = job.config, job.config.trainer
         with_log_probs = config.actor_rollout_ref.rollout.calculate_log_probs
+        batch_size = config.data.val_batch_size or config.data.train_batch_size
         return cls(
             roles,
             job.val_rows,
             validation_sampling(config),
-            batch_size=config.data.val_batch_size or config.data.train_batch_size,
+            batch_size,
             dump=RolloutDump(trainer.validation_data_dir, job.encoder, with_log_probs),
             logged_count=trainer.log_val_generations,
             shuffles_images=trainer.val_shuffled_images,
+            failures=EpisodeFailures(min(batch_size, len(job.val_rows))),
         )
 
     def validate(self, step: int, metrics: StepMetrics) -> ValidationResult:

@@ -8,6 +8,7 @@ import transformers
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tests.support import scores
+from tests.support.episodes import with_environment
 from tests.support.processes import workers_of
 from tests.support.reward_models import (
     RM,
@@ -209,3 +210,16 @@ def test_a_text_model_that_lacks_a_tensor_is_refused(refused, llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "rm")
     change_tensors(folder, {"model.norm.weight": None})
     assert "such as model.norm.weight" in refused(enabled(folder))
+
+
+@pytest.mark.parametrize("kind", [pytest.param("vlm", marks=slow), pytest.param("llama", marks=exhaustive)])
+def test_an_episode_is_one_reply_and_a_step_may_finish_none(train, request, kind):
+    model, settings = (
+        request.getfixturevalue(kind),
+        with_environment("Endless", max_assistant_turns=2, max_tokens_per_turn=1),
+    )
+    settings |= {f"{ROLLOUT}.partial_tokens": 1, "rollout_correction": "token_is", "trainer.total_training_steps": 2}
+    run = train(enabled(model) | settings | {f"{ROLLOUT}.n": 2})
+    lines = run.rollouts(2)
+    assert not run.rollouts(1) and all("See 11." in line["output"] for line in lines)
+    assert_scores(lines, (grouped_scores if kind == "vlm" else text_scores)(model, RECORDS, lines))

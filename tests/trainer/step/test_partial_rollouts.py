@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -11,10 +12,14 @@ from tests.support.engines import case
 from tests.support.episodes import EpisodeOracle, assert_episodes_equal_oracle, with_environment
 from tests.support.formulas import Settings
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, stopped_after
+from tests.support.runs import ACTOR, FSDP, MODEL, ROLLOUT, read_lines, stopped_after
 from tests.support.samples import RECORDS, record, write_records
-from trainer.episodes.tokens import with_sampled
-from workers.batch import Response
+from trainer.episodes.progress import GroupProgress
+from trainer.rewards.requests import tokenized_group
+from trainer.roles import reward_group
+from workers.batch import Prompt, Response
+from workers.rollout.engine import SamplingParams
+from workers.rollout.requests import RequestResult
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 STEPS, BUDGET, MODE = "trainer.total_training_steps", f"{ROLLOUT}.partial_tokens", "trainer.v1.trainer_mode"
@@ -87,13 +92,21 @@ def test_episodes_go_on_across_steps(train, checkpoint):
 
 
 @slow
-def test_without_updates_the_responses_are_those_of_a_run_without_a_budget(train):
-    frozen = {**CORRECTED, f"{ACTOR}.optim.lr": 0.0}
-    whole, partial = (
-        {(line["row"], tuple(line["response_ids"]), line["score"]) for line in all_lines(train(frozen | own))}
-        for own in ({}, {BUDGET: 3})
-    )
-    assert len(partial) > 12 and partial < whole
+def test_without_updates_the_rewards_get_once_each_response_of_a_run_without_a_budget(train, monkeypatch):
+    def scored(changes):
+        seen = Counter()
+
+        def noting(encoder, row, group, step):
+            seen.update((row.number, tuple(own.token_ids), own.truncated) for own in group.responses)
+            return tokenized_group(encoder, row, group, step)
+
+        monkeypatch.setattr(reward_group, "tokenized_group", noting)
+        run = train({**CORRECTED, f"{ACTOR}.optim.lr": 0.0, **changes})
+        return seen, {(line["row"], tuple(line["response_ids"]), line["score"]) for line in all_lines(run)}
+
+    (all_scored, whole), (some_scored, partial) = scored({}), scored({BUDGET: 3})
+    assert len(partial) > 12 and partial < whole and some_scored < all_scored
+    assert {truncated for _, tokens, truncated in some_scored if len(tokens) > 3} == {False, True}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +150,7 @@ def test_groups_that_cannot_go_on_start_anew(train, caplog, before, after):
 
 
 @slow
-def test_the_filters_surplus_is_carried_and_scored_once(train, tmp_path, monkeypatch):
+def test_the_filters_surplus_is_carried_and_scored_once(train, tmp_path):
     rows = write_records(tmp_path / "rows.parquet", [*RECORDS, record("Tied.", source="tied")])
     settings = {**CORRECTED, **FILTER, STEPS: 2, "data.train_files": rows, "data.gen_batch_size": 5}
     carrying, dropping = train({**settings, BUDGET: 8}), train(settings)
@@ -146,6 +159,29 @@ def test_the_filters_surplus_is_carried_and_scored_once(train, tmp_path, monkeyp
     assert [record["train/discarded_groups"] for record in carrying.metrics] == [1, 0]
     assert [record[WORST] for record in carrying.metrics] == [0, 1]
     assert sorted({line["row"] for line in all_lines(carrying)}) == [0, 1, 2, 3]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("metric", "changes"),
+    [("tools", with_environment("Faulty")), ("rewards", {"reward.custom_reward_function.name": "score_or_fail"})],
+    ids=["environment", "reward"],
+)
+def test_failures_end_a_run_by_their_share_of_a_batch_and_not_of_the_first_to_finish(train, tmp_path, metric, changes):
+    """The bad row leaves room for one token, so no other group finishes with it."""
+    bad, good = record("Go." * 12, answer="raises", source="down"), record("Go.")
+    settings = {**PARTIAL, STEPS: 1, BUDGET: 1, f"{ROLLOUT}.max_model_len": 56, f"{ROLLOUT}.ignore_eos": True}
+    settings |= {f"{ROLLOUT}.n": 16, "data.train_files": write_records(tmp_path / "rows.parquet", [bad, good])}
+    (metrics,) = train(settings | changes).metrics
+    assert (metrics[CARRIED], metrics[f"{metric}/failures/exception"]) == (1, 16)
+    train(settings | changes | {"data.train_files": write_records(tmp_path / "bad.parquet", [bad] * 2)}, status=1)
+
+
+@exhaustive
+def test_a_group_that_is_begun_a_step_ahead_reaches_the_threshold_a_step_sooner(train):
+    run = train({**PARTIAL, BUDGET: 1, THRESHOLD: 2, STRATEGY: "wait", **SEPARATE})
+    assert [record["training/off_policy/trajectory_spans/max"] for record in run.metrics[2:]] == [1] * 3
+    assert run.metrics[-1][WORST] == 1
 
 
 @slow
@@ -168,14 +204,20 @@ def test_a_group_that_reaches_the_threshold_is_finished(train):
         ),
     ],
 )
-def test_generation_runs_at_most_so_many_steps_ahead(train, one_step, checkpoint, changes, ahead):
-    """Validation and saving interrupt the engine too."""
+def test_generation_runs_at_most_so_many_steps_ahead(train, one_step, checkpoint, tmp_path, changes, ahead):
+    """Validation and saving interrupt the engine too, and validation sees only its own step's weights."""
     between = {"data.val_files": one_step["data.train_files"], "trainer.val_before_train": False}
+    between |= {"trainer.validation_data_dir": tmp_path / "validated", f"{ROLLOUT}.val_kwargs.temperature": 1.0}
+    between[f"{ROLLOUT}.val_kwargs.do_sample"] = True
     run = train({**CORRECTED, **between, "trainer.test_freq": 2, "trainer.save_freq": 3, **changes})
     oracle = remembering(Oracle)(checkpoint(), RECORDS)
     assert_run_equals_oracle(run, oracle, plain_sampling=False)
     assert [len(run.rollouts(step)) for step in range(1, 6)] == [6] * 5
     assert 0 < max(map(max, oracle.ages)) == max(record[WORST] for record in run.metrics) <= ahead
+    for step in (2, 4):
+        for line in read_lines(tmp_path / "validated" / f"{step}.jsonl"):
+            expected = oracle.score(line, oracle.models[-1 - step])[0]
+            assert line["rollout_log_probs"] == pytest.approx(expected.tolist(), abs=BOUND)
 
 
 @exhaustive
@@ -188,10 +230,14 @@ def test_interrupted_episodes_go_on_and_resume(train, checkpoint):
 
 
 def test_earlier_tokens_keep_the_experts_that_they_were_sampled_with():
-    def sampled(tokens, fed, expert):
-        return Response.sampled([1] * tokens, [0] * tokens, (), torch.full((fed, 1, 1), expert))
-
-    assert with_sampled(sampled(3, 2, 7), sampled(2, 4, 9)).experts.flatten().tolist() == [7, 7, 9, 9]
+    prompt = Prompt(0, torch.ones(1, dtype=torch.long), torch.zeros(1, dtype=torch.bool), torch.zeros(1, 1), ())
+    progress = GroupProgress(prompt, SamplingParams(n=1, max_tokens=5, seed=0, step=1))
+    for tokens, fed, expert in ((3, 2, 7), (2, 4, 9)):
+        progress.allow(tokens)
+        response = Response.sampled([1] * tokens, [0] * tokens, (), torch.full((fed, 1, 1), expert))
+        progress.add_result(0, RequestResult(0, response, False, torch.full((1, 1, 1), expert)))
+    group = progress.group
+    assert torch.cat([group.prompt.experts, group.responses[0].experts]).flatten().tolist() == [7, 7, 7, 9, 9]
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,20 @@ def add(first: int, second: int) -> int:
         second: Another.
     """
     return first + second
+
+
+class Colours:
+    """Shows a red or a blue picture, and then rewards a lower-case letter for red and a capital for blue.
+
+    A row's answer is two colours. The first is asked for, and `shown` says which of the two is shown.
+    """
+
+    def __init__(self, row, shown):
+        colours = row["answer"].split()
+        self.asked, self.picture = colours[0], Image.new("RGB", (64, 64), colours[int(shown)])
+
+    def step(self, text):
+        picture, self.picture = self.picture, None
+        if picture:
+            return [{"role": "user", "content": [{"type": "image", "image": picture}]}], 0, False
+        return [], float(text.islower() if self.asked == "red" else text.isupper()), True

@@ -88,7 +88,8 @@ def diagnose_error(worker: WorkerStatus, details: str, driver_phase: Phase) -> F
 def diagnose_death(worker: WorkerStatus, cause: str, driver_phase: Phase) -> FailureReport:
     """Reports the death of a worker or of its engine. `cause` is what the executor knows about it."""
     when = driver_phase.describe(worker.phase)
-    advice = _memory_advice("reward" if worker.pool == "reward" else driver_phase.phase_of(worker.phase))
+    runs_no_model = worker.pool in ("reward", "environment")
+    advice = _memory_advice(worker.pool if runs_no_model else driver_phase.phase_of(worker.phase))
     if _NO_MEMORY.search(cause):
         return FailureReport(f"{worker.name} ran out of memory in {when}.{_other_roles(worker)}\n{cause}\n{advice}")
     which = next((f" ({_label(process)})" for process in worker.processes if process.state == "dead"), "")

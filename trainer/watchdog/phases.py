@@ -54,6 +54,7 @@ KEYS_TO_LOWER = {
     "values": _CRITIC_KEYS,
     "critic update": _CRITIC_KEYS,
     "reward": ("reward.num_workers", "data.train_batch_size"),
+    "environment": (f"{_ROLLOUT}.multi_turn.max_concurrent", f"{_ROLLOUT}.multi_turn.max_observation_mb"),
     "reward model": tuple(f"reward.reward_model.{key}" for key in _REWARD_MODEL_KEYS),
     DATA_LOADING: ("data.max_pixels", "data.dataloader_num_workers", "data.train_batch_size", "data.val_batch_size"),
 }

@@ -65,10 +65,11 @@ def _make_paths_absolute(config: Config) -> None:
     turns.tools = list(map(with_absolute_file, turns.tools))
     turns.environment = turns.environment and with_absolute_file(turns.environment)
     models = (config.actor_rollout_ref.model, "path"), (config.critic.model, "path")
-    for model, name in (*models, (config.reward.reward_model, "model_path")):
+    holders = [(vars(model), name) for model, name in (*models, (config.reward.reward_model, "model_path"))]
+    for model, name in (*holders, *((teacher, "model_path") for teacher in config.distillation.teachers.values())):
         # A path that does not look local may be a hub id, and stays as it is.
-        if (path := getattr(model, name)) and (path.startswith((".", "~")) or os.path.exists(path)):
-            setattr(model, name, absolute(path))
+        if (path := str(model.get(name) or "")) and (path.startswith((".", "~")) or os.path.exists(path)):
+            model[name] = absolute(path)
 
 
 def _invalid_values(config: Config) -> Iterator[str]:

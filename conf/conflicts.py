@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from conf.distillation_conflicts import distillation_conflicts
 from conf.errors import ConfigError
 from conf.reward_model_schema import REWARD_MODEL
 from conf.rollout_conflicts import episode_conflicts, schedule_conflicts
@@ -31,6 +32,7 @@ def conflicts(config: Config) -> Iterator[str]:
         _correction,
         episode_conflicts,
         schedule_conflicts,
+        distillation_conflicts,
     ):
         yield from check(config)
 

@@ -7,6 +7,7 @@ from typing import Any
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES, AlgorithmConfig
 from conf.architectures import ARCHITECTURES
 from conf.data_schema import NO_REMOTE_CODE, DataConfig
+from conf.distillation_schema import TEACHER, DistillationConfig
 from conf.frozen import Section
 from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, LogProbConfig, PoolConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
@@ -348,6 +349,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     critic: CriticConfig = section(CriticConfig)
     reward: RewardConfig = section(RewardConfig)
+    distillation: DistillationConfig = section(DistillationConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
@@ -401,7 +403,7 @@ class Config(Section):
     @property
     def roles(self) -> frozenset[str]:
         """The roles that the run starts a worker group for."""
-        optional = {"ref": self.needs_reference, "critic": self.needs_critic}
+        optional = {"ref": self.needs_reference, "critic": self.needs_critic, TEACHER: self.distills}
         optional["reward_model"] = self.reward.reward_model.enable
         optional |= dict.fromkeys(("rollout", "reward"), self.generates)
         return frozenset({"actor", *(role for role, is_needed in optional.items() if is_needed)})
@@ -411,6 +413,10 @@ class Config(Section):
         """Whether the reference is the actor's model with its adapters off, as it is when colocated under LoRA."""
         roles = self.actor_rollout_ref
         return self.needs_reference and roles.model.uses_lora and not roles.ref.nnodes
+
+    @property
+    def distills(self) -> bool:
+        return self.distillation.enabled and not self.trainer.val_only
 
     @property
     def needs_critic(self) -> bool:

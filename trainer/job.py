@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from conf.schema import Config
@@ -28,6 +28,12 @@ class Job:
     val_rows: Dataset
     reward_model: RewardModel | None = None
     environment: EnvironmentInfo | None = None  # It is set if responses are episodes.
+    teachers: dict[str, MetaModel] = field(default_factory=dict)  # By `teacher:NAME`.
+
+    @property
+    def all_models(self) -> dict[str, MetaModel]:
+        """The models that train, and the teachers."""
+        return self.models | self.teachers
 
     @property
     def make_encoder(self) -> Callable[[], PromptEncoder]:

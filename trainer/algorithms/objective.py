@@ -48,12 +48,19 @@ class PolicyObjective(PerResponseObjective):
     is_weight_normalizer: float = 1.0
 
     def __call__(self, output: TokenLogProbs) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.on_advantages(output, padded_like(self.advantages, output.log_probs))
+
+    def old(self, log_probs: Tensor) -> Tensor:
+        """Returns the log-probs that the ratio is taken against, given this pass's."""
+        return log_probs.detach() if self.old_log_probs is None else padded_like(self.old_log_probs, log_probs)
+
+    def on_advantages(self, output: TokenLogProbs, advantages: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Evaluates the objective with the given advantages, [responses, longest]."""
         config, normalizer, log_probs = self.config, self.normalizer, output.log_probs
-        mask = _padded(self.mask, log_probs)
-        old_log_probs = log_probs.detach() if self.old_log_probs is None else _padded(self.old_log_probs, log_probs)
+        mask, old_log_probs = padded_like(self.mask, log_probs), self.old(log_probs)
         policy_mask, is_weights = self._rollout_correction(log_probs.detach(), mask)
 
-        inputs = LossInput(log_probs, old_log_probs, _padded(self.advantages, log_probs), policy_mask)
+        inputs = LossInput(log_probs, old_log_probs, advantages, policy_mask)
         losses, reported = self._token_losses(inputs)
         zeros = torch.zeros_like(mask)
         reported = {"pg_clipfrac": zeros, "pg_clipfrac_lower": zeros, "ppo_kl": old_log_probs - log_probs, **reported}
@@ -64,7 +71,7 @@ class PolicyObjective(PerResponseObjective):
         if config.entropy_coeff:
             loss = loss - config.entropy_coeff * normalizer.loss_term(output.entropy, mask, config.loss_agg_mode)
         if config.use_kl_loss:
-            kl = estimate_kl(log_probs, _padded(self.ref_log_probs, log_probs), config.kl_loss_type)
+            kl = estimate_kl(log_probs, padded_like(self.ref_log_probs, log_probs), config.kl_loss_type)
             metrics["kl_loss"] = normalizer.loss_term(kl, mask, config.loss_agg_mode)
             loss = loss + config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics
@@ -72,8 +79,8 @@ class PolicyObjective(PerResponseObjective):
     def _rollout_correction(self, log_probs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | float]:
         """Returns the mask and the IS weights of the policy loss."""
         if not (config := self.correction):
-            return mask, 1.0 if self.is_weights is None else _padded(self.is_weights, log_probs)
-        log_ratio = log_probs - _padded(self.rollout_log_probs, log_probs)
+            return mask, 1.0 if self.is_weights is None else padded_like(self.is_weights, log_probs)
+        log_ratio = log_probs - padded_like(self.rollout_log_probs, log_probs)
         accepted = accepted_mask(log_ratio, mask, config)
         if not config.applies_is_weights:
             return accepted, 1.0
@@ -107,7 +114,9 @@ class ValueObjective(PerResponseObjective):
 
     def __call__(self, output: TokenValues) -> tuple[Tensor, dict[str, Tensor]]:
         values = output.values
-        mask, old_values, returns = (_padded(arrays, values) for arrays in (self.mask, self.old_values, self.returns))
+        mask, old_values, returns = (
+            padded_like(arrays, values) for arrays in (self.mask, self.old_values, self.returns)
+        )
         losses, reported = clipped_value_loss(values, old_values, returns, self.clip_range)
         loss = self.normalizer.loss_term(losses, mask, self.loss_agg_mode)
         reported["vpred_mean"] = values
@@ -115,6 +124,6 @@ class ValueObjective(PerResponseObjective):
         return loss, {**metrics, "vf_loss": loss}
 
 
-def _padded(arrays: Ragged | None, like: Tensor) -> Tensor:
+def padded_like(arrays: Ragged | None, like: Tensor) -> Tensor:
     assert arrays is not None
     return upload(pad(arrays), like.device.type)

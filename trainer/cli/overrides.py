@@ -17,6 +17,7 @@ from conf.thresholds import refuse_misread_argument
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
 _TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
+_TEACHER_TEXT = re.compile(r"distillation\.teacher_models\.[^.]+\.(key|model_path)")
 # Matches a value that is already in Hydra's syntax: quoted text, or a sweep function.
 _HYDRA_SYNTAX = re.compile(r"""\[?\s*['"]|(choice|range|sort|shuffle)\(.*\)$""")
 
@@ -32,6 +33,8 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
         return f"{key}={value}"
     if ".runtime_env.env_vars." in key and not _HYDRA_SYNTAX.match(value):
         return f"++{key}={_quoted(value)}"
+    if _TEACHER_TEXT.fullmatch(key) and not (_HYDRA_SYNTAX.match(value) or sweeping):
+        return f"++{key}={_as_text(value, str)}"
     if any(key.startswith(f"{known}.") and get_origin(kind) is dict for known, kind in _TYPES.items()):
         is_text = (r"\${" in value and not value.startswith(("'", '"', "[", "{"))) or not _parses_unquoted(
             value, sweeping

@@ -34,7 +34,8 @@ def as_recipe(arguments: list[str]) -> list[str]:
 
 def redirect_dumps(config: Config, recipe: DictConfig) -> None:
     """Moves the dump folders into the new run folder, if the recipe is the saved config of a run in another folder."""
-    if not {section.name for section in fields(Config)} <= recipe.keys() or "default_local_dir" not in recipe.trainer:
+    sections = {section.name for section in fields(Config)} - {"distillation"}  # Older runs saved none.
+    if not sections <= recipe.keys() or "default_local_dir" not in recipe.trainer:
         return
     old, new = Path(recipe.trainer.default_local_dir), Path(config.trainer.default_local_dir)
     for name in _DUMPS if old.resolve() != new.resolve() else ():

@@ -3,6 +3,7 @@
 import logging
 import math
 
+from conf.distillation_schema import TEACHER
 from conf.errors import ResourceUnavailable, UnsupportedEnvironment
 from conf.frozen import with_values
 from conf.layout_schema import PoolConfig
@@ -18,6 +19,7 @@ POOL_KEYS = {
     "rollout": "actor_rollout_ref.rollout",
     "ref": "actor_rollout_ref.ref",
     "critic": "critic",
+    TEACHER: "distillation",
     "reward_model": "reward.reward_model",
 }
 
@@ -32,6 +34,8 @@ def pool_shapes(config: Config) -> dict[str, PoolShape]:
         pools["ref"] = roles.ref
     if config.needs_critic and config.critic.nnodes:
         pools["critic"] = config.critic
+    if config.distills and config.distillation.nnodes:
+        pools[TEACHER] = config.distillation
     if (reward_model := config.reward.reward_model).enable and reward_model.enable_resource_pool:
         pools["reward_model"] = PoolConfig(reward_model.nnodes or 1, reward_model.n_gpus_per_node)
     return {

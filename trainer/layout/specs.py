@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from conf.distillation_schema import TEACHER
 from conf.layout_schema import FSDPConfig, LogProbConfig
 from conf.megatron_schema import MegatronConfig
 from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConfig, RefConfig
@@ -20,7 +21,7 @@ from workers.training.micro_batches import MicroBatchLimit
 log = logging.getLogger(__name__)
 
 ROLE_KEYS = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
-ROLE_KEYS["reward_model"] = "reward.reward_model"
+ROLE_KEYS |= {"reward_model": "reward.reward_model", TEACHER: "distillation"}
 FSDP_KEYS = {role: f"{key}.{'fsdp' if role == 'critic' else 'fsdp_config'}" for role, key in ROLE_KEYS.items()}
 # The key of each pass's token budget. "old" is the actor's pass for the old log-probs.
 TOKEN_KEYS = {
@@ -29,6 +30,7 @@ TOKEN_KEYS = {
     "ref": "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
     "critic": "critic.ppo_max_token_len_per_gpu",
     "reward_model": "reward.reward_model.forward_max_token_len_per_gpu",
+    TEACHER: "distillation.log_prob_max_token_len_per_gpu",
 }
 USUAL_TOKENS, _FEWEST_TOKENS = 8192, 4096
 SIZE_KEYS = {
@@ -43,7 +45,8 @@ SIZE_KEYS = {
 def sections(config: Config) -> dict[str, Any]:
     """Returns each role's section of the config."""
     roles = config.actor_rollout_ref
-    return {"actor": roles.actor, "ref": roles.ref, "critic": config.critic, "reward_model": config.reward.reward_model}
+    frozen = {"ref": roles.ref, "reward_model": config.reward.reward_model, TEACHER: config.distillation}
+    return {"actor": roles.actor, "critic": config.critic, **frozen}
 
 
 def _megatron_spec(role: MegatronConfig, actor: MegatronConfig) -> MegatronSpec:
@@ -56,6 +59,7 @@ def allows_compile(config: Config, fsdp: FSDPConfig) -> bool:
     """Returns whether a role may use compiled kernels. They are tuned by timing, so no deterministic job does."""
     roles, critic = config.actor_rollout_ref, config.critic
     backends = [roles.actor.fsdp_config, roles.ref.fsdp_config, critic.fsdp, config.reward.reward_model.fsdp_config]
+    backends.append(config.distillation.fsdp_config)
     megatron = [roles.actor.megatron, roles.ref.megatron, critic.megatron]
     return fsdp.use_torch_compile and not any(own.full_determinism for group in (backends, megatron) for own in group)
 
@@ -115,6 +119,7 @@ def micro_batch_limits(config: Config) -> dict[str, MicroBatchLimit]:
         "actor": limit(None, None, None),
         "old": log_prob_limit(roles.rollout),
         "ref": log_prob_limit(roles.ref),
+        TEACHER: log_prob_limit(config.distillation),
         "critic": limit(critic.ppo_micro_batch_size_per_gpu, critic.ppo_max_token_len_per_gpu, critic.use_dynamic_bsz),
         "reward_model": limit(
             scalar.micro_batch_size_per_gpu, scalar.forward_max_token_len_per_gpu, scalar.use_dynamic_bsz

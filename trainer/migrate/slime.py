@@ -7,6 +7,7 @@ import json
 import math
 
 from conf.errors import ConfigError
+from trainer.migrate.distillation import convert_slime
 from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
 
 PROGRAM = r"(.*/)?train\w*\.py"
@@ -49,6 +50,7 @@ def convert(job: Migration) -> None:
     _sampling(job)
     _reward(job)
     _loss(job)
+    convert_slime(job)
     _optimizer(job, is_megatron, updates)
     offloads = _placement(job)
     (_megatron if is_megatron else _fsdp)(job, offloads)

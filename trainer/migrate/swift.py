@@ -8,6 +8,7 @@ import math
 from pathlib import PurePath
 
 from conf.errors import ConfigError
+from trainer.migrate.distillation import convert_swift
 from trainer.migrate.migration import ACTOR, FSDP, MODEL, NO_LIMIT, OPTIM, REF, ROLLOUT, VALIDATION, Migration
 from trainer.migrate.shell import LOOKUP
 
@@ -47,8 +48,8 @@ _DROPPED = {
 
 
 def convert(job: Migration) -> None:
-    """Adds the overrides and notes for a `swift rlhf` GRPO job to the migration."""
-    job.choice("rlhf-type", {"grpo": None}, "grpo")
+    """Adds the overrides and notes for a `swift rlhf` GRPO or GKD job to the migration."""
+    is_gkd = job.choice("rlhf-type", {"grpo": False, "gkd": True}, "grpo")
     for name in ("global-batch-size", "micro-batch-size"):
         if "rlhf-type" in job.script.flags and (flag := job.script.flags.get(name)):
             raise ConfigError(
@@ -60,9 +61,10 @@ def convert(job: Migration) -> None:
     _reward_model(job)
     _chat_template(job)
     _reward_settings(job)
-    updates = _batches(job)
+    updates = _batches(job, group_size=1 if is_gkd else 8)
     _sampling(job)
     _loss(job, is_lora)
+    convert_swift(job, is_gkd)
     _memory(job, is_lora)
     _intervals(job, updates)
     _constant_lr(job)
@@ -187,12 +189,12 @@ def _reward_settings(job: Migration) -> None:
         raise ConfigError("The reward soft_overlong needs --soft_cache_length. Set it in the file.")
 
 
-def _batches(job: Migration) -> int:
+def _batches(job: Migration, group_size: int) -> int:
     """Translates the device counts and batch sizes, and returns the number of optimizer updates in a step."""
     if not job.has("$NPROC_PER_NODE"):
         job.notes.append("NPROC_PER_NODE is not set, so the batch sizes are those of one device. Set it in the file.")
     nodes, per_node = job.count("$NNODES", 1), job.count("$NPROC_PER_NODE", 1)
-    per_device, n = job.count("per-device-train-batch-size", 1), job.count("num-generations", 8)
+    per_device, n = job.count("per-device-train-batch-size", 1), job.count("num-generations", group_size)
     per_pass, accumulation = per_device * per_node * nodes, job.count("gradient-accumulation-steps", 1)
     per_update = per_pass * accumulation
     generated = job.count("generation-batch-size", per_pass * job.count("steps-per-generation", accumulation))

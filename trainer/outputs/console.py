@@ -27,6 +27,7 @@ _COLUMNS = (
     ("turns", "num_turns/mean", "{:.1f}"),
     ("entropy", "actor/entropy", "{:.3f}"),
     ("kl", "actor/kl_loss", "{:.4f}"),
+    ("distillation", "distillation/loss", "{:.4f}"),
     ("value loss", "critic/vf_loss", "{:.3g}"),
     ("grad", "actor/grad_norm", "{:.3g}"),
     ("lr", "actor/lr", "{:.2g}"),

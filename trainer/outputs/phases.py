@@ -9,6 +9,7 @@ IN_STEP = {
     "old_log_prob": "Old log-probs",
     "ref": "Reference",
     "values": "Values",
+    "teacher": "Teacher",
     "adv": "Advantages",
     "update_critic": "Critic update",
     "update_actor": "Actor update",

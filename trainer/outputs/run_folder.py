@@ -188,7 +188,7 @@ class RunFolder:
 
     def _refuse_to_replace_inputs(self) -> None:
         """Refuses a run that would archive or delete the model, adapter or checkpoint that it starts from."""
-        builders = [model.builder for model in self.job.models.values()]
+        builders = [model.builder for model in self.job.all_models.values()]
         origins = [builder.pretrained.folder for builder in builders]
         origins += [self.job.reward_model.checkpoint.folder] if self.job.reward_model else []
         origins += [self.start.folder] if self.start and self.resumed_step is None else []

@@ -23,17 +23,17 @@ def check_job(config: Config) -> Job:
         check_episodes(preflight)
     preflight.checks.raise_if_failed()
     assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
-    for model in preflight.models.values():
+    for model in (preflight.models | preflight.teachers).values():
         model.check_weights()
     if preflight.reward_model:
         preflight.reward_model.check_weights()
     loaded = (preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)
-    return Job(preflight.config, *loaded, preflight.reward_model, preflight.environment)
+    return Job(preflight.config, *loaded, preflight.reward_model, preflight.environment, preflight.teachers)
 
 
 def fit_job_to_cluster(job: Job, executor: WorkerLauncher) -> Job:
     """Returns the job with its final number of ranks. If only the cluster gave that number, checks the layout too."""
     config = fit_to_cluster(job.config, executor)
     if not job.config.trainer.n_gpus_per_node:
-        check_layout(config, job.models, job.prompts, job.reward_model)
+        check_layout(config, job.all_models, job.prompts, job.reward_model)
     return replace(job, config=config)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from conf.distillation_schema import TEACHER
 from conf.frozen import with_values
 from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
@@ -59,7 +60,7 @@ def _upgrades(config: Config, models: dict[str, ModelSize]) -> Iterator[Upgrade]
     """Yields the upgrades of all roles. Those that gain the most come first, since they get the memory first."""
     specs, pools, limits = model_specs(config), pool_shapes(config), micro_batch_limits(config)
     passes = ["actor", "old", *(role for role in specs if role != "actor")]
-    passes += [REWARD_MODEL] * config.reward.scores_with_model
+    passes += [REWARD_MODEL] * config.reward.scores_with_model + [TEACHER] * config.distills
     budgets = {name: limits[name].tokens for name in passes if limits[name].is_left_to_plan}
     for name, tokens in budgets.items():
         yield Upgrade(TOKEN_KEYS[name], tokens, (USUAL_TOKENS,), needs_margin=False)

@@ -5,6 +5,7 @@ import functools
 import logging
 from dataclasses import replace
 
+from conf.distillation_schema import TEACHER
 from conf.frozen import with_values
 from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
@@ -12,6 +13,7 @@ from trainer.data.dataset import PromptStats
 from trainer.layout.placement import pool_shapes
 from trainer.layout.reward_model import RewardModel, reward_model_spec
 from trainer.layout.specs import model_specs, plans_memory
+from trainer.layout.teachers import teacher_spec
 from trainer.plan.activations import Lengths
 from trainer.plan.choices import Choices, choose
 from trainer.plan.episode_memory import tail_image_tokens
@@ -101,7 +103,8 @@ class LayoutCheck:
 
     def _specs(self, config: Config) -> dict[str, ModelSpec]:
         grouped = {REWARD_MODEL: reward_model_spec(config)} if REWARD_MODEL in self.models else {}
-        return model_specs(config) | grouped
+        teacher = {TEACHER: teacher_spec(config)} if TEACHER in self.models else {}
+        return model_specs(config) | grouped | teacher
 
     def _estimate(self, config: Config, may_end_early: bool = False) -> Memory:
         lengths, model, footprint = replace(self.lengths, may_end_early=may_end_early), self.reward_model, None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from conf.distillation_schema import TEACHER
 from conf.reward_model_schema import REWARD_MODEL
 from conf.schema import Config
 from trainer.layout.engine import sleep_level
@@ -24,6 +25,7 @@ from trainer.plan.pixels import bytes_per_image_token, pixels_on_a_node
 from trainer.plan.results import CheckResult, CheckStatus
 from trainer.plan.reward_model import SERVER_FRACTION, batch_keys, state_keys
 from trainer.plan.rules import ENGINE_SIZE, megatron_keys, rank_keys
+from trainer.plan.teacher_memory import as_student, teachers_footprint
 from workers.cluster.group import PoolShape
 from workers.specs.model import ModelSpec
 
@@ -31,6 +33,7 @@ PHASES = {
     "rollout": "generation",
     REWARD_MODEL: "reward model",
     "ref": "reference pass",
+    TEACHER: "teacher's pass",
     "critic": "critic's update",
     "actor": "actor's update",
 }
@@ -83,10 +86,14 @@ class Memory:
             pool = role if role in pools else "actor"
             if role == REWARD_MODEL and reward_model:
                 by_pool[pool][role] = reward_model
+            elif role == TEACHER and role in specs:
+                by_pool[pool][role] = teachers_footprint(config, specs[role], models, pools[pool], lengths)
             elif role in specs and not (role == "ref" and config.reference_is_actor):
                 by_pool[pool][role] = model_footprint(
                     config, role, specs[role], models[role], pools[pool].ranks, lengths
                 )
+        if TEACHER in specs:
+            by_pool["actor"]["actor"] = as_student(by_pool["actor"]["actor"], config, specs, models, lengths)
         # The feature cache fills over the steps, and stays on the device whichever role works.
         features = spec.config.feature_cache_gb * GIB if model.cached.total else 0
         self.has_device_features = bool(features) and config.trainer.device != "cpu"
@@ -218,7 +225,8 @@ class Memory:
                 keys += [f"{section}.fsdp_size", f"{section}.offload_policy"]
             if role != working:
                 keys += [
-                    f"{section}.{what}_offload" for what in offloadable[: 1 if role in ("ref", REWARD_MODEL) else None]
+                    f"{section}.{what}_offload"
+                    for what in offloadable[: 1 if role in ("ref", REWARD_MODEL, TEACHER) else None]
                 ]
         return tuple(dict.fromkeys(keys))
 
@@ -228,7 +236,7 @@ class Memory:
             return (f"{_ROLLOUT}.max_num_seqs", self.fraction_key)
         if role == REWARD_MODEL:
             return batch_keys(self.config)
-        prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role == 'ref' else 'ppo'}"
+        prefix = f"{ROLE_KEYS[role]}.{'log_prob' if role in ('ref', TEACHER) else 'ppo'}"
         keys = (f"{prefix}_micro_batch_size_per_gpu", f"{prefix}_max_token_len_per_gpu")
         splitting = () if self.specs[role].megatron else (f"{FSDP_KEYS[role]}.ulysses_sequence_parallel_size",)
         spec, model = self.specs[role], "actor_rollout_ref.model"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from conf.architectures import Architecture, architecture_of
+from conf.distillation_schema import TEACHER
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config, ModelConfig
 from trainer.plan.results import CheckLog
@@ -149,6 +150,12 @@ def _category_in_layer(name: str) -> str:
 
 
 def model_sizes(models: dict[str, MetaModel]) -> dict[str, ModelSize]:
-    """Returns the sizes by role. The reference's is derived from the actor's model."""
-    sizes = {role: ModelSize(meta_model) for role, meta_model in models.items()}
+    """Returns the sizes by role. The reference's is derived from the actor's, and `teacher` is the largest teacher."""
+    sizes = {role: ModelSize(meta_model, role.startswith(TEACHER)) for role, meta_model in models.items()}
+    if teachers := teachers_among(sizes):
+        sizes[TEACHER] = max(teachers, key=lambda size: size.whole.total)
     return sizes | {"ref": ModelSize(models["actor"], is_reference=True)}
+
+
+def teachers_among(sizes: dict[str, ModelSize]) -> list[ModelSize]:
+    return [size for role, size in sizes.items() if role.startswith(f"{TEACHER}:")]

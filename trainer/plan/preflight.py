@@ -34,6 +34,7 @@ from trainer.plan.models import AssumedPretrainedCheckpoint, meta_models
 from trainer.plan.notices import notices
 from trainer.plan.results import CheckLog
 from trainer.plan.sft import demonstration_encoder, supervised_rows
+from trainer.plan.teachers import distillation_notices, open_teachers, teacher_row_problems, without_task_terms
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
 from workers.reward.registry import resolve_rewards
 from workers.user_code import load_function
@@ -58,10 +59,13 @@ class Preflight:
                 "These keys have no effect %s SFT: %s.", "in" if config.algorithm.sft.enable else "outside", ignored
             )
         self.config = config = self._fit_to_hardware(for_algorithm(config))
+        self.config = config = with_values(config, without_task_terms(config))
         self.selections = checks.attempt("The data", self._open_data)
         checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
         checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
+        student = self.models["actor"].builder.pretrained if self.models else None
+        self.teachers = (student and checks.attempt("The teachers", open_teachers, config, student, checks)) or {}
         self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
         is_reward_known = self.models is not None or AUTO_REWARD not in config.reward.functions
         self.environment = checks.attempt("The environment and its tools", describe_environment, config)
@@ -75,6 +79,7 @@ class Preflight:
         self.layout: LayoutCheck | None = None
         if self.rows:
             checks.problems += self._row_problems(*self.rows)
+            checks.problems += teacher_row_problems(config, self.rows[0])
             checks.problems += episode_problems(self.environment, self.rows)
         if self.models and self.environment and config.generates:
             family, schemas = self.models["actor"].builder.pretrained.family, self.environment.tool_schemas
@@ -90,7 +95,8 @@ class Preflight:
                 checks.unchecked["The layout and memory"] = "They depend on the strategy's settings."
             elif config.trainer.n_gpus_per_node:
                 longest, image_tokens = prompts or (None, None)
-                self.layout = LayoutCheck(config, self.models, longest, image_tokens, reward_model=self.reward_model)
+                models = self.models | self.teachers
+                self.layout = LayoutCheck(config, models, longest, image_tokens, reward_model=self.reward_model)
                 self.layout.report_to(checks)
         checks.attempt("Megatron", check_megatron_installed, config)
         checks.attempt("The engine", check_engine_installed, config)
@@ -98,6 +104,8 @@ class Preflight:
         if missing := " ".join(missing_trackers(config)):
             checks.note("The trackers", ResourceUnavailable(missing))
         self._warn_of_ineffective_settings()
+        for notice in distillation_notices(config):
+            log.warning("%s", notice)
         for notice in notices(config, (is_reward_known and self.rewards) or [], self.rows):
             log.warning("%s", notice)
 

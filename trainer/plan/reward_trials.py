@@ -9,7 +9,7 @@ from trainer.data.rows import Row
 from trainer.plan.reply_forms import ReplyForm, plausible_forms
 from trainer.rewards.requests import tokenized_group
 from workers.batch import Group, Prompt, Response
-from workers.reward.builtin import ENVIRONMENT_REWARD
+from workers.reward.builtin import ENVIRONMENT_REWARD, ZERO_REWARD
 from workers.reward.builtin.answers import example_answers
 from workers.reward.messages import RewardResult
 from workers.reward.registry import RewardSpec
@@ -21,7 +21,7 @@ MAX_SEARCHES = 4
 # A smaller difference between two forms comes from their lengths, and not from how they are written.
 _MARGIN = 0.05
 # These built-in rewards give a made-up reply 0 at best.
-_UNEARNED = ("repetition", "soft_overlong", ENVIRONMENT_REWARD)
+_UNEARNED = ("repetition", "soft_overlong", ENVIRONMENT_REWARD, ZERO_REWARD)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class RowKind:
 
     def warnings(self, has_all_rewards: bool) -> Iterator[str]:
         """Yields a message for each sign that the rewards would not teach the task."""
-        if not self.was_searched or not self.trials[0].results or any(trial.failures for trial in self.trials):
+        has_results = self.trials[0].results.keys() - {ZERO_REWARD}
+        if not self.was_searched or not has_results or any(trial.failures for trial in self.trials):
             return
         where, has_answer = f"On rows such as {self.row.where}", bool(example_answers(self.row.answer)[0])
         for name in self.trials[0].earned:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from conf.distillation_schema import TEACHER
 from conf.errors import ConfigError
 from conf.schema import Config
 from trainer.layout.placement import POOL_KEYS
 from trainer.layout.specs import FSDP_KEYS, ROLE_KEYS, SIZE_KEYS, sections
-from trainer.plan.models import ModelSize
+from trainer.plan.models import ModelSize, teachers_among
 from trainer.plan.results import CheckResult, CheckStatus
 from workers.cluster.group import PoolShape
 from workers.rollout.capabilities import EXTERNAL_ENGINES
@@ -32,7 +33,8 @@ def rules(
         if spec.megatron:
             results += _megatron_rules(config, role, spec.megatron, models[role], pool, pools[pool].ranks)
         else:
-            results += _fsdp_rules(config, role, spec, models[role], pool, pools[pool].ranks)
+            for model in teachers_among(models) if role == TEACHER else [models[role]]:
+                results += _fsdp_rules(config, role, spec, model, pool, pools[pool].ranks)
     if config.actor_rollout_ref.rollout.name != "native":
         pool = "rollout" if "rollout" in pools else "actor"
         results += _engine_rules(config, models["actor"], pool, pools[pool])

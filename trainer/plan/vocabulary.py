@@ -29,6 +29,20 @@ def vocabulary_mismatch(reader: PretrainedCheckpoint, actor: PretrainedCheckpoin
     return None
 
 
+def vocabulary_difference(teacher: PretrainedCheckpoint, student: PretrainedCheckpoint) -> str | None:
+    """Returns the first id that the two tokenizers do not give the same token, in words, or None if there is none."""
+    if not any((teacher.folder / name).exists() for name in _VOCABULARY_FILES):
+        return "its folder has no tokenizer to compare with the student's"
+    own, students = (
+        {id_: token for token, id_ in _tokenizer(model).get_vocab().items()} for model in (teacher, student)
+    )
+    for token_id in sorted(own.keys() | students.keys()):
+        if own.get(token_id) != students.get(token_id):
+            first, second = (repr(known[token_id]) if token_id in known else "unknown" for known in (students, own))
+            return f"the id {token_id} is {first} to the student's tokenizer, and {second} to its own"
+    return None
+
+
 def _tokenizer(model: PretrainedCheckpoint) -> Any:
     try:
         return load_tokenizer(str(model.folder))

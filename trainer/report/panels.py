@@ -21,6 +21,8 @@ _TRAINING = {
     "actor/entropy": "Entropy",
     "actor/kl_loss": "KL to the reference",
     "actor/reward_kl_penalty": "KL to the reference, in the reward",
+    "distillation/loss": "Distillation loss",
+    "distillation/reverse_kl": "KL to the teacher",
     "actor/ppo_kl": "KL to the old policy",
     "training/rollout_probs_diff_mean": "Engine gap",
     "actor/grad_norm": "Gradient norm",

@@ -14,6 +14,7 @@ from workers.cluster.group import Pending, WorkerGroup, WorkerLauncher
 from workers.model_worker import ModelWorker
 from workers.models.families.base import Grid
 from workers.models.packing import packed_length
+from workers.models.policy import Head
 from workers.object_ref import ObjectRef
 from workers.specs.model import ModelSpec
 from workers.training.balance import MicroBatch, dispatch
@@ -78,7 +79,7 @@ class ModelWorkerGroup:
         """Starts `infer`, and returns a function that waits for its result."""
         dispatched = self._dispatch(groups, self.infer_limit)
         outputs = self.workers.each(ModelWorker.infer, self._put(dispatched))
-        return lambda: _collect(dispatched, outputs()[self._output_ranks])
+        return lambda: collect(dispatched, outputs()[self._output_ranks])
 
     def infer_and_record_routes(self, groups: list[Group]) -> tuple[InferResult, list[Group]]:
         """Runs `infer`, and also returns the groups with the experts that the routers chose."""
@@ -86,12 +87,12 @@ class ModelWorkerGroup:
         results = self.workers.each(ModelWorker.infer_and_record_routes, self._put(dispatched))()
         outputs, routes = zip(*results, strict=True)
         routed = with_routes(groups, self._for_every_rank(dispatched), routes)
-        return _collect(dispatched, outputs[self._output_ranks]), routed
+        return collect(dispatched, outputs[self._output_ranks]), routed
 
     def update(self, groups: list[Group], objective: Objective[Any], lr: float) -> UpdateResult:
         """Takes one optimizer step. Each micro-batch is sent only its own responses' part of the objective."""
         dispatched = [
-            [replace(batch, objective=objective.select(batch.responses)) for batch in batches]
+            [_with_objective(batch, objective.select(batch.responses)) for batch in batches]
             for batches in self._dispatch(groups, self.update_limit)
         ]
         updates = self.workers.each(ModelWorker.update, self._put(dispatched), lr)()
@@ -100,7 +101,7 @@ class ModelWorkerGroup:
         for update in updates[self._output_ranks]:
             for name, term in update.metrics.items():
                 metrics[name] += term
-        inferred = _collect(dispatched, [update.outputs for update in updates[self._output_ranks]])
+        inferred = collect(dispatched, [update.outputs for update in updates[self._output_ranks]])
         computed = [batch.groups for batches in dispatched for batch in batches]
         misses = [grid for update in updates for grid in update.cache_misses]
         return UpdateResult(inferred.outputs, inferred.tokens, dict(metrics), updates[0].applied, computed, misses)
@@ -145,7 +146,11 @@ class ModelWorkerGroup:
         return slice(-len(self.workers.pool) // self.spec.stages, None, self.spec.ranks_per_micro_batch)
 
 
-def _collect(dispatched: Dispatched, outputs: Sequence[list[np.ndarray]]) -> InferResult:
+def _with_objective(batch: MicroBatch, objective: Objective[Any]) -> MicroBatch:
+    return replace(batch, objective=objective, head=objective if isinstance(objective, Head) else None)
+
+
+def collect(dispatched: Dispatched, outputs: Sequence[list[np.ndarray]]) -> InferResult:
     """Cuts the micro-batches' outputs into responses, and puts those back in the batch's order."""
     by_response: dict[int, np.ndarray] = {}
     tokens = 0

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from conf.distillation_schema import TEACHER
 from conf.errors import ConfigError
 from conf.frozen import with_values
 from trainer.job import Job
@@ -22,6 +23,7 @@ from trainer.roles.model_group import ModelWorkerGroup
 from trainer.roles.reward_group import RewardWorkerGroup
 from trainer.roles.reward_model import ScalarHeadGroup, ServedGroup
 from trainer.roles.rollout_group import RolloutWorkerGroup
+from trainer.roles.teacher_group import TeacherGroup
 from trainer.roles.weight_sync import WeightSync, init_weight_update_group
 from workers.actor import ActorWorker
 from workers.cluster.group import WorkerGroup, WorkerLauncher
@@ -39,6 +41,7 @@ class Roles:
     actor: ModelWorkerGroup
     ref: ModelWorkerGroup
     critic: ModelWorkerGroup
+    teacher: TeacherGroup
     rollout: RolloutWorkerGroup
     reward: RewardWorkerGroup
     loader: DataLoader
@@ -72,7 +75,7 @@ class Roles:
         if "rollout" in self.ranks:
             init_weight_update_group(self.ranks["actor"], self.ranks["rollout"])
         device_bytes = min(min(ranks.broadcast(RankContext.device_bytes)) for ranks in self.ranks.values())
-        self.choices = choose_settings(job.config, job.models, job.prompts, device_bytes, job.reward_model)
+        self.choices = choose_settings(job.config, job.all_models, job.prompts, device_bytes, job.reward_model)
 
     def start(self, on_start: Callable[[list[WorkerInfo]], None] = lambda _: None) -> None:
         """Loads the engine and the models. `on_start` is told about each role's workers once they are up."""
@@ -116,6 +119,8 @@ class Roles:
         if "critic" in self.names:
             workers = launch("critic", CriticWorker, specs["critic"], config.critic.optim)
             self.critic = model_group(workers, specs["critic"], self.executor, limits["critic"], limits["critic"])
+        if TEACHER in self.names:
+            self.teacher = TeacherGroup(job, launch, self.executor)
         if config.reward.scores_with_model:
             self.reward.model = ScalarHeadGroup.start(job, launch, self.executor)
         self.loader = DataLoader(self.pools["actor"], config.data, job.make_encoder)

@@ -103,7 +103,7 @@ def _check_start(job: Job, roles: Roles, start: Checkpoint | None) -> None:
     if start:
         roles.check_shared_file_system(start.folder)
         start.check_tensors(on_ranks)
-    builders = [model.builder for model in job.models.values()]
+    builders = [model.builder for model in job.all_models.values()]
     # A model from the hub has been checked by its client, and may not be on the other nodes yet.
     stored = [builder.pretrained.weights for builder in builders if os.path.isdir(builder.config.path)]
     stored += [builder.adapters.stored for builder in builders if builder.adapters and builder.adapters.stored]

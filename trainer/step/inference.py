@@ -30,7 +30,7 @@ def compute_old_log_probs(
 
 def set_old_log_probs(rollouts: Sequence[Rollout], outputs: list[np.ndarray]) -> None:
     """Stores the outputs of one of the actor's passes as the samples' `old_log_probs` and `entropy`."""
-    for sample, (log_probs, entropy) in zip(samples_of(rollouts), outputs, strict=True):
+    for sample, (log_probs, entropy, *_) in zip(samples_of(rollouts), outputs, strict=True):
         sample.old_log_probs, sample.entropy = log_probs, entropy
 
 

@@ -31,11 +31,15 @@ class OptimizerStep:
     ) -> UpdateResult:
         """Takes the step. `default_metrics` are logged wherever the objective reports no metric of that name."""
         role, result = self.role, self.workers.update(groups_of(rollouts), objective, lr)
-        metrics.add_all({**(default_metrics or {}), "lr": lr, **result.metrics}, prefix=f"{role}/")
+        for name, value in {**(default_metrics or {}), "lr": lr, **result.metrics}.items():
+            metrics.add(self.metric_name(name), value)
         metrics.count("perf/computed_tokens", result.tokens)
         metrics.count(f"perf/flops/{role}", self.flops.update_flops(result.micro_batches, result.cache_misses))
         self.guard.record(role, result, metrics)
         return result
+
+    def metric_name(self, name: str) -> str:
+        return f"{self.role}/{name}"
 
 
 def loss_normalizer(mini_batch: Sequence[Rollout], length_scale: float) -> LossNormalizer:

@@ -16,6 +16,7 @@ from trainer.roles.worker_groups import Roles
 from trainer.step.actor_update import ActorUpdate
 from trainer.step.advantages import apply_kl_penalty, apply_rejection, compute_advantages
 from trainer.step.critic_update import CriticUpdate
+from trainer.step.distillation import StudentStep
 from trainer.step.inference import compute_old_log_probs, compute_ref_log_probs, compute_values
 from trainer.step.log_prob_check import LogProbCheck
 from trainer.step.nonfinite import NonFiniteGuard
@@ -47,8 +48,15 @@ class PPOStep:
             role: OptimizerStep(role, workers, FlopCount(job.models[role]), self.guard)
             for role, workers in roles.trained.items()
         }
+        self.student = None
+        if config.distills:
+            self.student = StudentStep(optimizer_steps["actor"], roles.teacher, config.distillation)
         self.update_actor = ActorUpdate(
-            optimizer_steps["actor"], actor, config.algorithm.rollout_correction, length_scale, job.total_steps
+            self.student or optimizer_steps["actor"],
+            actor,
+            config.algorithm.rollout_correction,
+            length_scale,
+            job.total_steps,
         )
         if config.needs_critic:
             self.update_critic = CriticUpdate(
@@ -81,6 +89,8 @@ class PPOStep:
             metrics.count_saved_tokens("ref", groups_of(rollouts))
         if plan.uses_critic:
             compute_values(roles.critic, rollouts, metrics)
+        if self.student and plan.updates_actor:
+            self.student.run_teachers(rollouts, metrics)
 
         # 6: advantages.
         wait_for_rewards()
@@ -106,6 +116,8 @@ class PPOStep:
             self.update_critic(scored, step, metrics)
         if plan.updates_actor:
             self.update_actor(scored, step, plan, metrics)
+        if self.student:
+            self.student.finish(metrics)
 
         # 8: checks and metrics.
         self.log_prob_check.after_update(scored, step)

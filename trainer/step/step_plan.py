@@ -48,5 +48,5 @@ class StepPlan:
             # Only then is such a group's gradient exactly zero.
             skips_zero_advantage_groups=may_skip
             and is_built_in_loss
-            and not (actor.entropy_coeff or actor.use_kl_loss),
+            and not (actor.entropy_coeff or actor.use_kl_loss or config.distills),
         )

@@ -1,6 +1,6 @@
 """Maps workers' calls to the phases that users see, and each phase to the config keys that set its memory use."""
 
-MODEL_ROLES = ("actor", "rollout", "ref", "critic", "reward", "reward_model", "environment")
+MODEL_ROLES = ("actor", "rollout", "ref", "critic", "teacher", "reward", "reward_model", "environment")
 START_UP, SHUT_DOWN, EXPORT = "start-up", "shut-down", "export"
 BOOKKEEPING, DATA_LOADING = "bookkeeping", "data loading"
 
@@ -23,6 +23,7 @@ _BY_METHOD = {
 # While one of these timers runs, the driver may be reading rows or waiting for its own threads, which no call shows.
 BY_TIMER = {"data": DATA_LOADING, "gen": "generation", "reward": "reward"}
 _BY_ROLE = {"actor": "old log-probs", "ref": "ref", "critic": "values", "reward": "reward", "loader": DATA_LOADING}
+_BY_ROLE["teacher"] = "teacher"
 _REWARD_MODEL_KEYS = ("micro_batch_size_per_gpu", "forward_max_token_len_per_gpu", "rollout.gpu_memory_utilization")
 
 _ACTOR, _MODEL, _REF, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
@@ -50,6 +51,7 @@ KEYS_TO_LOWER = {
     ),
     "old log-probs": (*(f"{_ROLLOUT}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
     "ref": (*(f"{_REF}.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
+    "teacher": (*(f"distillation.{key}" for key in _LOG_PROB_BATCH), *_FORWARD_KEYS),
     "update": (*(f"{_ACTOR}.{key}" for key in _MICRO_BATCH), _PLANNED_SIZE, *_FORWARD_KEYS),
     "values": _CRITIC_KEYS,
     "critic update": _CRITIC_KEYS,

@@ -30,14 +30,14 @@ def chunked_log_probs(head: Tensor, hidden: Tensor, labels: Tensor, settings: Lo
     return _ChunkedLogProbs.apply(hidden, head, local_labels, settings)
 
 
-def _logits(head: Tensor, hidden: Tensor) -> Tensor:
+def fp32_logits(head: Tensor, hidden: Tensor) -> Tensor:
     """Returns fp32 [tokens, vocabulary]."""
     if has_fp32_matmul_output(hidden):  # In bf16, a logit of 20 is rounded by up to 0.06.
         return torch.mm(hidden, head.T, out_dtype=torch.float32)
     return torch.mm(hidden, head.T).float()
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds `left @ right` to the fp32 tensor `total` in place. The factors may be 16-bit."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
@@ -137,7 +137,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         statistics = _STATISTICS if settings.compiles else _STATISTICS.plain
         chunks = [
-            statistics(_logits(head, states), chunk_labels, temperature=settings.temperature)
+            statistics(fp32_logits(head, states), chunk_labels, temperature=settings.temperature)
             for states, chunk_labels in zip(
                 hidden.split(settings.chunk_size), labels.split(settings.chunk_size), strict=True
             )
@@ -162,7 +162,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         for start in range(0, len(hidden), settings.chunk_size):
             chunk = slice(start, start + settings.chunk_size)
             gradient = logits_grad(
-                _logits(head, hidden[chunk]),
+                fp32_logits(head, hidden[chunk]),
                 *(None if tensor is None else tensor[chunk].contiguous() for tensor in per_token),
                 temperature=settings.temperature,
                 dtype=hidden.dtype,
@@ -170,6 +170,6 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if hidden_grad is not None:
                 torch.mm(gradient, head, out=hidden_grad[chunk])
             if head_grad is not None:
-                _add_product(head_grad, gradient.T, hidden[chunk])
+                add_product(head_grad, gradient.T, hidden[chunk])
             del gradient
         return hidden_grad, head_grad, None, None

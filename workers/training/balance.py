@@ -12,6 +12,7 @@ from workers.batch import Group, Objective, Prompt, Response
 from workers.buckets import even_slices
 from workers.models.families import Family
 from workers.models.packing import packed_length
+from workers.models.policy import Head
 from workers.training.micro_batches import MicroBatchLimit, micro_batches
 
 # A layer does about 24 x hidden^2 operations a token and 4 x hidden a pair of tokens. This is their ratio at 4096.
@@ -26,6 +27,7 @@ class MicroBatch:
     responses: list[int]  # The index of each of its responses in the whole batch.
     any_rank_has_images: bool  # Whether any rank has an image in the micro-batch that it runs at the same time.
     objective: Objective[Any] | None = None  # The loss of its responses, in an update.
+    head: Head | None = None  # Only the FSDP2 backend applies one.
 
     @property
     def response_lengths(self) -> list[int]:

@@ -49,8 +49,8 @@ def test_logits_exist_one_chunk_at_a_time(used):
 
 def test_a_whole_step_makes_logits_only_for_response_chunks(train, monkeypatch):
     """The config key must reach the head, or the logits of a whole micro-batch would exist at once."""
-    rows, compute = [], module._logits
-    monkeypatch.setattr(module, "_logits", lambda head, hidden: rows.append(len(hidden)) or compute(head, hidden))
+    rows, compute = [], module.fp32_logits
+    monkeypatch.setattr(module, "fp32_logits", lambda head, hidden: rows.append(len(hidden)) or compute(head, hidden))
     run = train({f"{MODEL}.logits_chunk_size": 7})
     assert max(rows) == 7
     # Once forward, and once more in the backward pass.

@@ -146,6 +146,16 @@ class Family(ABC):
 
         return interface(self) == interface(other)
 
+    @property
+    def image_format(self) -> dict[str, object]:
+        """What else the config says about how pixels become tokens and positions, by the name that messages give it."""
+        return {
+            "merge size": self.merge_size,
+            "number of values in a patch": self.vision.values_per_patch,
+            "tile size": self.vision.tile_size,
+            "time positions a second": getattr(self.config.vision_config, "tokens_per_second", None),
+        }
+
     # Loading.
 
     def build_model(self) -> Any:

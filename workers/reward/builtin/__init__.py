@@ -5,7 +5,7 @@ from typing import Any
 
 from workers.user_code import load_import_path
 
-ENVIRONMENT_REWARD = "environment"
+ENVIRONMENT_REWARD, ZERO_REWARD = "environment", "zero"
 # Built-in rewards are listed by import path, so that a reward's libraries load only when it is used.
 BUILT_IN = {
     "geo3k": "maths.geo3k",
@@ -20,6 +20,7 @@ BUILT_IN = {
     "judge": "judge.Judge",
     "remote": "remote.RemoteReward",
     ENVIRONMENT_REWARD: "environment.sum_of_turn_scores",
+    ZERO_REWARD: "zero.zero",
     # These are ms-swift's names.
     "accuracy": "maths.accuracy",
     "format": "formats.think_answer",

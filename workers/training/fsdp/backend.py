@@ -102,10 +102,11 @@ class FSDPBackend(TrainingBackend[Output]):
     def _forward(self, batch: MicroBatch, routes: list[Routes] | None = None) -> Output:
         progress.tick()
         packed = local_batch(batch, self.root, self.sequence_ranks)
+        head = [batch.head.apply_head] if batch.head and batch.groups else []
         if packed.inputs.experts is None and routes is None:
-            return self.root(packed)
+            return self.root(packed, *head)
         routing = Routing(packed.inputs.experts)
-        output = self.root(replace(packed, layout=RoutedLayout(packed.layout, routing)))
+        output = self.root(replace(packed, layout=RoutedLayout(packed.layout, routing)), *head)
         if routes is not None:
             routes.append(routing.report(packed.inputs.first_token))
         return output

@@ -1,0 +1,66 @@
+"""What slime's and ms-swift's flags for distillation become."""
+
+import pytest
+
+from tests.support.distillation import LOSS
+from tests.support.runs import ACTOR, ROLLOUT
+from tests.support.workloads import settings_of
+
+TEACHERS, TEMPERATURE = "distillation.teacher_models", "distillation.teacher_temperature"
+SLIME = "--hf-checkpoint a/student --rollout-temperature 0.8 --use-opd "
+SWIFT = "--model a/student --per_device_train_batch_size 8 "
+GKD = SWIFT + "--rlhf_type gkd --teacher_model a/teacher "
+ZERO = {"reward.functions": ["zero"]}
+SERVED = (
+    "--opd-type sglang --custom-rm-path slime.rollout.on_policy_distillation.reward_func --rm-url http://localhost "
+)
+
+
+@pytest.mark.parametrize(
+    ("tool", "flags", "expected"),
+    [
+        (
+            "slime",
+            SLIME + "--opd-type megatron --opd-teacher-load a/teacher --opd-kl-coef 0.5 --rm-type math",
+            {"distillation.advantage_coef": 0.5, TEMPERATURE: 0.8, "reward.functions": ["math"]},
+        ),
+        ("slime", SLIME + SERVED + "--opd-teacher-load a/teacher", {TEMPERATURE: 1, **ZERO}),
+        (
+            "swift",
+            SWIFT + "--rlhf_type grpo --teacher_model a/teacher",
+            {"distillation.advantage_coef": 1, TEMPERATURE: 0.9, f"{ACTOR}.use_kl_loss": True, **ZERO},
+        ),
+        (
+            "swift",
+            GKD + "--lmbda 1",
+            {f"{LOSS}.loss_mode": "jsd", f"{LOSS}.jsd_beta": 0.5, f"{LOSS}.use_task_rewards": False}
+            | {f"{ROLLOUT}.n": 1, "data.train_batch_size": 8, f"{ACTOR}.loss_agg_mode": "token-mean"},
+        ),
+        (
+            "swift",
+            GKD + "--lmbda 1 --beta 1 --gkd_logits_topk 20 --temperature 1.2",
+            {f"{LOSS}.loss_mode": "jsd_topk", f"{LOSS}.topk": 20, f"{LOSS}.jsd_beta": 1, TEMPERATURE: 1.2}
+            | {f"{ACTOR}.use_kl_loss": False},
+        ),
+    ],
+    ids=["slime", "slime_served", "swift_grpo", "gkd", "gkd_top_k"],
+)
+def test_the_flags_are_carried_over(migrate, tool, flags, expected):
+    output, expected = migrate(tool, flags), expected | {TEACHERS: {"teacher_model": {"model_path": "a/teacher"}}}
+    settings = settings_of(*output.lines)
+    assert {key: settings[key] for key in expected} == expected
+    assert settings["distillation.enabled"] and "unknown" not in output.notes
+
+
+@pytest.mark.parametrize(
+    ("tool", "flags", "cause"),
+    [
+        ("slime", SLIME + SERVED, "Add --opd-teacher-load"),
+        ("swift", GKD, "--lmbda 1"),
+        ("swift", GKD + "--lmbda 1 --sft_alpha 0.1", "remove --sft_alpha"),
+        ("swift", SWIFT + "--rlhf_type gkd --lmbda 1", "Self-distillation"),
+        ("swift", SWIFT + "--teacher_model_server http://localhost", "--teacher_model_server"),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused(migrate, tool, flags, cause):
+    assert cause in migrate(tool, flags, status=2).notes

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from statistics import NormalDist, fmean, stdev
 from typing import Any, Self
 
 from trainer.experience import Rollout
+from trainer.metrics.sampling import majority_vote, pass_at_k, sample_counts, vote_of
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -25,6 +27,7 @@ class RowResult:
     # `reward`, each part of it and each detail, for each response. None where a response lacks it, or is left out.
     values: dict[str, list[float | None]]
     failed: bool  # Whether a reward failed on any of the responses.
+    votes: list[str] = field(default_factory=list)  # Each response's final answer, if there are several responses.
 
     @classmethod
     def from_rollout(cls, rollout: Rollout) -> Self:
@@ -33,7 +36,9 @@ class RowResult:
         names = dict.fromkeys([*itertools.chain(*numbers), "reward"])
         values = {name: [response.get(name) for response in numbers] for name in names}
         texts, failed = [sample.text for sample in rollout.samples], any(reward.failed for reward in rewards)
-        return cls(row.set_name, row.number, row.where, row.answer, texts, values, failed)
+        replies = (own.response.turns[-1].text if own.response.turns else own.text for own in rollout.samples)
+        votes = list(map(vote_of, replies)) if len(texts) > 1 else []
+        return cls(row.set_name, row.number, row.where, row.answer, texts, values, failed, votes)
 
     @property
     def left_out(self) -> int:
@@ -44,32 +49,60 @@ class RowResult:
         return [value for value in self.values.get(variable, []) if value is not None]
 
 
-def validation_metrics(results: list[RowResult]) -> dict[str, float]:
-    """Returns each set's means. Its core metric is `acc` if the rewards give one, and otherwise `reward`."""
-    sets = defaultdict(list)
-    for result in results:
-        sets[result.set].append(result)
-    metrics = {}
-    for name, rows in sets.items():
-        k, variables = len(rows[0].outputs), dict.fromkeys(variable for row in rows for variable in row.values)
-        core = "acc" if "acc" in variables else "reward"
-        for variable in variables:
-            if not (samples := [known for row in rows if (known := row.known(variable))]):
+class _SetMetrics:
+    """Collects one set's statistics. It keeps a few numbers for each row, and no text."""
+
+    def __init__(self, n: int, judged: tuple[str, ...]) -> None:
+        """`judged` are the variables that get pass@k and a majority vote, if they turn out to be the core one."""
+        self.n, self.judged = n, judged
+        self.rows = self.left_out = 0
+        self.variables: set[str] = set()
+        self.per_row: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))  # By variable, statistic.
+        self.with_zeros: dict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, row: RowResult) -> None:
+        self.rows, self.left_out = self.rows + 1, self.left_out + row.left_out
+        self.variables.update(row.values)
+        for variable in ("acc", "reward"):
+            if filled := row.known(variable) + [0.0] * row.left_out:
+                self.with_zeros[variable].append(fmean(filled))
+        for variable, values in row.values.items():
+            if not (known := row.known(variable)):
                 continue
-            per_row = {f"mean@{k}": list(map(fmean, samples))}
-            if variable == "acc" and k > 1:
-                per_row[f"pass@{k}"] = [float(max(values) >= 1) for values in samples]
-            for statistic, values in per_row.items():
-                path = f"{name}/{variable}/{statistic}"
-                metrics[f"{'val-core' if variable == core else 'val-aux'}/{path}"] = fmean(values)
-                if variable == core:
-                    metrics[f"val-aux/{path}/ci_low"], metrics[f"val-aux/{path}/ci_high"] = confidence_interval(values)
-        metrics[f"val-aux/{name}/rows"] = len(rows)
-        metrics[f"val-aux/{name}/left_out"] = left_out = sum(row.left_out for row in rows)
-        if left_out:
-            filled = filter(None, (row.known(core) + [0.0] * row.left_out for row in rows))
-            metrics[f"val-aux/{name}/{core}/mean@{k}/left_out_as_zero"] = fmean(map(fmean, filled))
-    return metrics
+            self.per_row[variable, f"mean@{self.n}"].append(fmean(known))
+            if variable in self.judged and self.n > 1:
+                for k in sample_counts(self.n):
+                    self.per_row[variable, f"pass@{k}"].append(pass_at_k(known, k))
+                votes = zip(row.votes or row.outputs, values, strict=True)
+                counted = ((vote, value) for vote, value in votes if value is not None)
+                self.per_row[variable, f"maj@{self.n}"].append(majority_vote(counted))
+
+    def metrics(self, name: str) -> dict[str, float]:
+        core, metrics = "acc" if "acc" in self.variables else "reward", {}
+        for (variable, statistic), values in self.per_row.items():
+            path = f"{name}/{variable}/{statistic}"
+            if variable == core:
+                metrics[f"val-core/{path}"] = fmean(values)
+                metrics[f"val-aux/{path}/ci_low"], metrics[f"val-aux/{path}/ci_high"] = confidence_interval(values)
+            elif statistic.startswith("mean@"):
+                metrics[f"val-aux/{path}"] = fmean(values)
+        metrics[f"val-aux/{name}/rows"], metrics[f"val-aux/{name}/left_out"] = self.rows, self.left_out
+        if self.left_out:
+            metrics[f"val-aux/{name}/{core}/mean@{self.n}/left_out_as_zero"] = fmean(self.with_zeros[core])
+        return metrics
+
+
+def validation_metrics(results: Iterable[RowResult], judged: tuple[str, ...] = ("acc",)) -> dict[str, float]:
+    """Returns each set's means. Its core metric is `acc` if the rewards give one, and otherwise `reward`.
+
+    With several responses a row, a core metric that is in `judged` also gets pass@k and the majority vote.
+    """
+    sets: dict[str, _SetMetrics] = {}
+    for result in results:
+        if result.set not in sets:
+            sets[result.set] = _SetMetrics(len(result.outputs), judged)
+        sets[result.set].add(result)
+    return {metric: value for name, own in sets.items() for metric, value in own.metrics(name).items()}
 
 
 def shuffled_image_metrics(results: list[RowResult], shuffled: list[RowResult]) -> dict[str, float]:
@@ -99,7 +132,7 @@ def shuffled_image_metrics(results: list[RowResult], shuffled: list[RowResult]) 
     return metrics
 
 
-def confidence_interval(values: list[float]) -> tuple[float, float]:
+def confidence_interval(values: Sequence[float]) -> tuple[float, float]:
     """Returns the 95% interval of the mean. Give it one value a row: the responses to a row are not independent.
 
     If all values lie from 0 to 1, so does the interval.
@@ -112,7 +145,7 @@ def _are_fractions(values: Iterable[float]) -> bool:
     return all(0 <= value <= 1 for value in values)
 
 
-def _wilson_interval(values: list[float]) -> tuple[float, float]:
+def _wilson_interval(values: Sequence[float]) -> tuple[float, float]:
     """Returns Wilson's interval for values of 0 and 1, which keeps its coverage when nearly all are the same."""
     count, mean = len(values), fmean(values)
     shrink = 1 + _Z**2 / count
@@ -121,6 +154,6 @@ def _wilson_interval(values: list[float]) -> tuple[float, float]:
     return centre - half, centre + half
 
 
-def _normal_interval(values: list[float]) -> tuple[float, float]:
+def _normal_interval(values: Sequence[float]) -> tuple[float, float]:
     half = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.inf
     return fmean(values) - half, fmean(values) + half

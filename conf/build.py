@@ -76,6 +76,8 @@ def _invalid_values(config: Config) -> Iterator[str]:
     """Yields a message for each key whose value is outside its choices or range."""
     for key, holder, member in walk(config):
         value = getattr(holder, member.name)
+        if key == "actor_rollout_ref.rollout.temperature" and value == 0 and config.data.output_path:
+            continue  # Only training divides by it. Generation alone is then greedy.
         if expected := member.metadata["rule"].unmet_by(value):
             shown = "" if isinstance(value, dict) else f"={value}"  # Free-form keywords may hold secrets.
             yield f"{key}{shown} is not allowed. Make it {expected}."

@@ -33,6 +33,7 @@ hydra:
     template: |
       python -m trainer.main_ppo [GROUP=CHOICE ...] [KEY=VALUE ...]    trains
       python -m trainer.plan     [GROUP=CHOICE ...] [KEY=VALUE ...]    checks the same, with no accelerator or weights
+      python -m trainer.generate [GROUP=CHOICE ...] [KEY=VALUE ...]    generates and scores, into data.output_path
 
       Groups and their choices:
 

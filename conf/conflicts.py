@@ -136,7 +136,7 @@ def _rewards(config: Config) -> Iterator[str]:
             "reward.custom_reward_function replaces the default reward, and cannot be added to others. "
             "List it in reward.functions instead, as file.py:function."
         )
-    elif not reward.custom_reward_function.path and not reward.functions:
+    elif not reward.custom_reward_function.path and not (reward.functions or config.data.output_path):
         yield "No reward is set. Set reward.functions or reward.custom_reward_function.path."
     elif reward.weights and len(reward.weights) != len(reward.functions):
         yield f"reward.weights has {len(reward.weights)} values for {len(reward.functions)} functions. Give one each."

@@ -30,6 +30,9 @@ class DataConfig(Section):
     val_ratio: float = setting(
         0.0, "Fraction of each training file that is held out for validation.", at_least=0, below=1
     )
+    output_path: str | None = setting(
+        None, "The new `.parquet` or `.jsonl` file that `python -m trainer.generate` writes.", is_path=True
+    )
     prepare: PrepareConfig = section(PrepareConfig)
     prompt_key: str = setting(
         "prompt", "The column that holds the prompt. At the default, other common names are tried too."

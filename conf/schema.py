@@ -9,6 +9,7 @@ from conf.architectures import ARCHITECTURES
 from conf.data_schema import NO_REMOTE_CODE, DataConfig
 from conf.distillation_schema import TEACHER, DistillationConfig
 from conf.frozen import Section
+from conf.generate_schema import GenerateConfig
 from conf.layout_schema import ALWAYS_CHUNKED, STRATEGIES, FSDPConfig, LogProbConfig, PoolConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
 from conf.reward_schema import AUTO_REWARD, RewardConfig
@@ -351,6 +352,7 @@ class Config(Section):
     reward: RewardConfig = section(RewardConfig)
     distillation: DistillationConfig = section(DistillationConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+    generate: GenerateConfig = section(GenerateConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
 

@@ -25,6 +25,7 @@ STUDIES = {
     "scale": "measure the driver's share of a step, and ten times the prompts",
     "driver": "measure the driver's time and memory per token, with stub ranks",
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",
+    "generate": "measure the memory of trainer.generate on ten times the rows",
     "sharding": "measure memory per rank on 1 and 4 ranks",
     "weight_sync": "measure the CPU time of a weight sync to vLLM, with 48 layers of 128 tiny experts",
     "checksums": "time a save with and without checksums",

@@ -28,6 +28,7 @@ class Turn:
 
     text: str
     # The observation that follows: each message's role, and its texts and JPEG thumbnails. Empty after the last turn.
+    # Where episodes become SFT rows, the pictures are whole PNG files instead.
     observation: tuple[tuple[str, tuple[str | bytes, ...]], ...] = ()
     reward: float | None = None  # The environment's own, which is not that of a tool call.
     calls: tuple[ToolCall, ...] = ()

@@ -8,6 +8,7 @@ import zlib
 from PIL import Image
 
 SIZES = [(70, 100), (130, 64), (64, 64)]
+POSTER = Image.frombytes("RGB", (400, 40), random.Random(0).randbytes(3 * 400 * 40))  # It is wider than a thumbnail.
 
 
 def pictures(label):
@@ -46,6 +47,18 @@ class Endless:
 
     def step(self, text):
         return observation(11), 1.0, False
+
+
+class Poster:
+    """Shows `POSTER`, and ends after the next turn."""
+
+    def __init__(self, row):
+        self.turns = 0
+
+    def step(self, text):
+        self.turns += 1
+        parts = [{"type": "image", "image": POSTER}, {"type": "text", "text": "Look."}]
+        return [{"role": "user", "content": parts}], 0.0, self.turns == 2
 
 
 class Faulty(Scripted):

@@ -1,7 +1,6 @@
 """Supports repeating a run from its saved `config.yaml`, without overwriting what that run wrote."""
 
 import argparse
-from dataclasses import fields
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -10,6 +9,8 @@ from conf.schema import Config
 from conf.text_files import decode
 
 _DUMPS = ("rollout_data_dir", "validation_data_dir")
+# The configs that every release has saved have these.
+_SAVED_SECTIONS = {"data", "actor_rollout_ref", "algorithm", "critic", "reward", "trainer", "ray_kwargs"}
 
 
 def as_recipe(arguments: list[str]) -> list[str]:
@@ -34,8 +35,7 @@ def as_recipe(arguments: list[str]) -> list[str]:
 
 def redirect_dumps(config: Config, recipe: DictConfig) -> None:
     """Moves the dump folders into the new run folder, if the recipe is the saved config of a run in another folder."""
-    sections = {section.name for section in fields(Config)} - {"distillation"}  # Older runs saved none.
-    if not sections <= recipe.keys() or "default_local_dir" not in recipe.trainer:
+    if not _SAVED_SECTIONS.issubset(recipe.keys()) or "default_local_dir" not in recipe.trainer:
         return
     old, new = Path(recipe.trainer.default_local_dir), Path(config.trainer.default_local_dir)
     for name in _DUMPS if old.resolve() != new.resolve() else ():

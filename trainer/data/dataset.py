@@ -18,6 +18,7 @@ from trainer.data.lengths import LengthCache
 from trainer.data.prompts import PromptEncoder
 from trainer.data.rows import Row, RowReader, where
 from trainer.data.selection import FileSelection
+from trainer.data.shards import Shard
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,11 @@ class Dataset:
         """Returns the file and index of the row at `position`, for messages."""
         selection, index = self._locate(position)
         return where(selection.source, index)
+
+    def in_file(self, position: int) -> tuple[Shard, int]:
+        """Returns the shard that holds the row at `position`, and the row's index there."""
+        selection, index = self._locate(position)
+        return selection.source.locate(index)
 
     def first_rows_of_sources(self) -> Iterator[Row]:
         """Yields the first row of each data source."""

@@ -5,13 +5,13 @@ import re
 from trainer.data.chats import Message
 from trainer.data.errors import BadRow
 
-_IMG_TAG = re.compile(r"<img>([^<>\s](?:[^<>\n]*[^<>\s])?)</img>")
+IMG_TAG = re.compile(r"<img>([^<>\s](?:[^<>\n]*[^<>\s])?)</img>")
 
 
 def take_img_tags(messages: list[Message]) -> tuple[list[Message], list[str]]:
     """Replaces each of Qwen-VL's `<img>a.png</img>` with a placeholder, and returns the paths too."""
-    paths = [path for _, text in messages for path in _IMG_TAG.findall(text)]
-    return [(role, _IMG_TAG.sub("<image>", text)) for role, text in messages] if paths else messages, paths
+    paths = [path for _, text in messages for path in IMG_TAG.findall(text)]
+    return [(role, IMG_TAG.sub("<image>", text)) for role, text in messages] if paths else messages, paths
 
 
 def match_placeholders(messages: list[Message], kind: str, count: int, may_complete: bool) -> list[Message]:

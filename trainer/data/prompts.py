@@ -170,6 +170,10 @@ class PromptEncoder:
         image_mask = torch.isin(token_ids, self._image_token_ids)
         return Prompt(row.number, token_ids, image_mask, self.family.positions(image_mask, pieces), tuple(inputs))
 
+    def encode_text(self, text: str) -> list[int]:
+        """Returns the tokens of a user's text, in which a control token is ordinary text."""
+        return self.tokenizer.backend_tokenizer.encode(self._escape(text), add_special_tokens=False).ids
+
     def decode(self, token_ids: list[int], keep_special: bool = False) -> str:
         """Returns the text of the tokens, for rewards and logs. This text is never tokenized again."""
         return self.tokenizer.decode(token_ids, skip_special_tokens=not keep_special)

@@ -44,8 +44,10 @@ class EnvironmentWorker:
         make_encoder: Callable[[], PromptEncoder],
         config: MultiTurnConfig,
         limit: int,
+        keeps_pictures: bool = False,
     ) -> None:
-        """At most `limit` environments work at once."""
+        """At most `limit` environments work at once. With `keeps_pictures`, turns record whole pictures as PNG."""
+        self._recorded = functools.partial(_recorded, keep=_as_png if keeps_pictures else _thumbnail)
         self.encoder, self.put_object = make_encoder(), worker_process.share
         self.sandbox = Sandbox(config)
         self.is_stateful = bool(config.environment)
@@ -130,14 +132,14 @@ class EnvironmentWorker:
                 failure = prompt if isinstance(prompt, Failure) else Failure("invalid", "The prompts share no start.")
                 answers.append(Answer(Turn("", failure=failure)))
             else:
-                answers.append(Answer(Turn("", _recorded(chat)), split_prompt(prompt, length, family)[1]))
+                answers.append(Answer(Turn("", self._recorded(chat)), split_prompt(prompt, length, family)[1]))
         return split_prompt(begun[0], length, family)[0] if length else None, answers
 
     def _replay(self, call: Replay) -> bool:
         row = self._episode_row(call.source.get())
         if call.reset:
             chat = self._first_messages(call.episode, row)
-            if isinstance(chat, Failure) or _recorded(chat) != call.reset.observation:
+            if isinstance(chat, Failure) or self._recorded(chat) != call.reset.observation:
                 return False
         for sampled, saved in call.turns:
             turn, _ = self._answer(call.episode, row, sampled)
@@ -160,7 +162,7 @@ class EnvironmentWorker:
             return replace(turn, failure=result), ()
         messages = () if result.done or sampled.is_last else result.messages
         turn = replace(
-            turn, observation=_recorded(messages), reward=result.reward, calls=result.calls, info=result.info
+            turn, observation=self._recorded(messages), reward=result.reward, calls=result.calls, info=result.info
         )
         return turn, messages
 
@@ -192,11 +194,18 @@ def _not_encoded(error: BadRow) -> Failure:
     return Failure("invalid", f"Its messages cannot be shown to the model: {error}.")
 
 
-def _recorded(messages: Sequence[Message]) -> tuple[tuple[str, tuple[str | bytes, ...]], ...]:
+def _recorded(
+    messages: Sequence[Message], keep: Callable[[Image], bytes]
+) -> tuple[tuple[str, tuple[str | bytes, ...]], ...]:
     return tuple(
-        (message.role, tuple(part if isinstance(part, str) else _thumbnail(part) for part in message.parts))
+        (message.role, tuple(part if isinstance(part, str) else keep(part) for part in message.parts))
         for message in messages
     )
+
+
+def _as_png(image: Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG", exif=b"", icc_profile=None, transparency=None)
+    return buffer.getvalue()
 
 
 def _thumbnail(image: Image) -> bytes:

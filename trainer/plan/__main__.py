@@ -9,6 +9,7 @@ from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
 from conf.errors import ConfigError
+from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
 from trainer.cli.overrides import canonical
@@ -29,6 +30,7 @@ def main(arguments: list[str]) -> int:
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
+            refuse_generation_keys(config)
             _plan(config, notes, typed)
         except ConfigError as error:
             statuses.append(_print_error(error))

@@ -14,7 +14,15 @@ from workers.cluster.group import WorkerLauncher
 
 def check_job(config: Config) -> Job:
     """Runs every check, raises all problems in one `ConfigError`, and only then downloads the weights."""
-    preflight = Preflight(config, strict=True)
+    job = finish_checks(Preflight(config, strict=True))
+    for model in job.all_models.values():
+        model.check_weights()
+    return job
+
+
+def finish_checks(preflight: Preflight) -> Job:
+    """Tries the rewards and the tools, and returns the job. The weights of `all_models` are not opened."""
+    config = preflight.config
     # A CPU job reserves no accelerator, so it can wait for its first step to call the rewards. But a data source
     # without a scorer may first come up much later.
     if (config.trainer.device != "cpu" or scores_by_source(preflight.rewards or [])) and not preflight.checks.problems:
@@ -23,8 +31,6 @@ def check_job(config: Config) -> Job:
         check_episodes(preflight)
     preflight.checks.raise_if_failed()
     assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
-    for model in (preflight.models | preflight.teachers).values():
-        model.check_weights()
     if preflight.reward_model:
         preflight.reward_model.check_weights()
     loaded = (preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)

@@ -88,7 +88,7 @@ def engine_footprint(
         cache += states
     else:
         cache = max(0.0, budget - weights)
-    if is_native and _shares_the_actors_weights(config, spec, ranks):
+    if is_native and not config.data.output_path and _shares_the_actors_weights(config, spec, ranks):
         weights = 0
     working = MemoryUse(
         activations=extra_memory_fraction(config) * device_bytes, engine_weights=weights, kv_cache=cache

@@ -88,6 +88,8 @@ class Memory:
                 by_pool[pool][role] = reward_model
             elif role == TEACHER and role in specs:
                 by_pool[pool][role] = teachers_footprint(config, specs[role], models, pools[pool], lengths)
+            elif role == "actor" and config.data.output_path:  # The engine's weights come from files.
+                continue
             elif role in specs and not (role == "ref" and config.reference_is_actor):
                 by_pool[pool][role] = model_footprint(
                     config, role, specs[role], models[role], pools[pool].ranks, lengths
@@ -123,7 +125,7 @@ class Memory:
             host = pools[pool].per_node * host_per_rank + pixels + environments
             self.pools[pool] = PoolMemory(phases, host, pixels, environments)
         if config.trainer.val_only and config.generates and "rollout" not in pools:
-            del self.pools["actor"].phases["actor"]
+            self.pools["actor"].phases.pop("actor", None)
 
     @property
     def lowered_fraction_message(self) -> str | None:

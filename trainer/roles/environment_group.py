@@ -32,7 +32,8 @@ class EnvironmentGroup:
         self.longest_prompt, self.share = job.longest_prompt, executor.share
         pool = executor.reward_pool(min(rollout.agent.num_workers, self.config.max_concurrent), 0, False, ROLE)
         limit = self.config.max_concurrent // len(pool)
-        self.workers = WorkerGroup(ROLE, pool, EnvironmentWorker, job.make_encoder, self.config, limit)
+        arguments = job.make_encoder, self.config, limit, job.config.generate.writes_conversations
+        self.workers = WorkerGroup(ROLE, pool, EnvironmentWorker, *arguments)
         self._callers: Sequence[EnvironmentWorker | _RemoteCalls]
         if pool.is_inline:  # Only the main thread may use an inline pool.
             self._callers = self.workers.broadcast(EnvironmentWorker.in_this_process)

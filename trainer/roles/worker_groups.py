@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from workers.rank import ROLE, RankContext
 from workers.ref import LoraRefWorker, RefWorker
 from workers.reward.worker import RewardWorker
 from workers.rollout.engine import Engine
+from workers.specs.model import ModelSpec
 
 
 class Roles:
@@ -46,11 +47,11 @@ class Roles:
     reward: RewardWorkerGroup
     loader: DataLoader
 
-    def __init__(self, job: Job, executor: WorkerLauncher) -> None:
+    def __init__(self, job: Job, executor: WorkerLauncher, without: Collection[str] = ()) -> None:
         """Reserves the devices and creates the process groups. No model is loaded before `start`."""
         self.job = job
         self.executor = executor
-        self.names = job.config.roles
+        self.names = job.config.roles.difference(without)
         specs = model_specs(job.config)
         # Megatron overlaps communication with computing only if kernels start in order.
         variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if any(spec.megatron for spec in specs.values()) else {}
@@ -101,8 +102,7 @@ class Roles:
         if "rollout" in self.names:  # The engine starts first, since it sizes its cache by the free memory.
             engine = engine_setup(job, min(self._ranks_of("rollout").broadcast(RankContext.device_bytes)))
             engines = launch("rollout", engine.worker, specs["actor"], *engine.arguments)
-        optim, merged_scales = config.actor_rollout_ref.actor.optim, engine.merged_scales if engine else {}
-        workers = launch("actor", ActorWorker, specs["actor"], optim, temperature, merged_scales)
+        workers = launch("actor", *self._actor_worker(specs["actor"], engine.merged_scales if engine else {}))
         model_group = functools.partial(ModelWorkerGroup, quadratic_share=job.pretrained.family.decoder.quadratic_share)
         self.actor = model_group(
             workers, specs["actor"], self.executor, limits["old"], limits["actor"], replays_routes=True
@@ -178,6 +178,11 @@ class Roles:
             self.environments.close()
         for ranks in self.ranks.values():
             ranks.broadcast(RankContext.close)
+
+    def _actor_worker(self, spec: ModelSpec, merged_scales: dict[str, float]) -> tuple[Any, ...]:
+        """Returns the class of the actor's workers, followed by its constructor's arguments."""
+        roles = self.job.config.actor_rollout_ref
+        return ActorWorker, spec, roles.actor.optim, roles.rollout.temperature, merged_scales
 
     def _create_reward_group(self) -> RewardWorkerGroup:
         job, config = self.job, self.job.config.reward

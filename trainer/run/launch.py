@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from conf.errors import ConfigError, RunFailure
+from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
 from trainer.checkpoints.huggingface import check_export, export
 from trainer.checkpoints.inputs import input_fingerprints
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], None] = lambda _: None) -> None:
     """Runs one job. `on_folder` is called with the run folder once its contents belong to this run."""
+    refuse_generation_keys(config)
     if config.trainer.executor == "ray":
         prepare_environment(config.ray_kwargs.ray_init.address)
     with contextlib.ExitStack() as stack:

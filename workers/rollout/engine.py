@@ -65,7 +65,7 @@ class Engine(ABC):
     """The base class of rollout engines.
 
     All ranks of a pool make the calls for weights together, and all ranks of a replica those for requests.
-    An engine reads no weight files: all its weights come from the actor.
+    An engine reads no weight files: all its weights come from the actor, or from a `WeightSource` in its place.
     """
 
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, shapes: Shapes) -> None:

@@ -21,7 +21,7 @@ from workers.models.families import Family
 from workers.models.families.loading import read_family
 from workers.models.loading.safetensors_reader import StoredWeights
 from workers.models.loading.settings_files import readable_folder
-from workers.models.loading.training_checkpoints import refuse_training_checkpoint
+from workers.models.loading.training_checkpoints import is_settings_of_checkpoint, refuse_training_checkpoint
 from workers.models.tiny import create_if_tiny
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -45,7 +45,8 @@ class ModelFolder:
         create_if_tiny(Path(path))
         with disable_progress_bars():
             self.folder = self._fetch(_SMALL_FILES)
-        refuse_training_checkpoint(self.folder, key)
+        if not is_settings_of_checkpoint(self.folder):
+            refuse_training_checkpoint(self.folder, key)
         config_file, generation_file = self.folder / "config.json", self.folder / "generation_config.json"
         if not config_file.exists():
             raise ConfigError(f"There is no {config_file}. Set {key} to a Hugging Face checkpoint's folder.")
@@ -56,6 +57,7 @@ class ModelFolder:
     def weight_files(self) -> list[Path]:
         """The model's safetensors files, which are downloaded on first use."""
         folder = self._fetch(["*.safetensors"])
+        refuse_training_checkpoint(folder, self.key)
         index = folder / "model.safetensors.index.json"
         try:
             # As in Transformers, other files in the folder are not the model's.

@@ -6,6 +6,11 @@ from pathlib import Path
 from conf.errors import ConfigError
 
 
+def is_settings_of_checkpoint(folder: Path) -> bool:
+    """Returns whether this is a checkpoint's folder of config and processor, which serves until weights are needed."""
+    return (folder / "config.json").exists() and (folder.parent / "checkpoint.json").exists()
+
+
 def refuse_training_checkpoint(folder: Path, key: str, part: str = "") -> None:
     """Raises ConfigError if `folder` must be exported first. `part` is the folder in an export that `key` wants."""
     if any(folder.glob("*.safetensors")):

@@ -247,6 +247,11 @@ class ActorConfig(Section):
 
 @dataclass
 class RefConfig(LogProbConfig):
+    include_adapter: bool = setting(
+        False,
+        "The reference has the adapter of `model.lora_adapter_path`, as it is at the start. It is then a model of its "
+        "own, and not the actor's with the adapters off.",
+    )
     strategy: str | None = setting(None, "The reference model's backend. Defaults to the actor's.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
@@ -414,7 +419,7 @@ class Config(Section):
     def reference_is_actor(self) -> bool:
         """Whether the reference is the actor's model with its adapters off, as it is when colocated under LoRA."""
         roles = self.actor_rollout_ref
-        return self.needs_reference and roles.model.uses_lora and not roles.ref.nnodes
+        return self.needs_reference and roles.model.uses_lora and not (roles.ref.nnodes or roles.ref.include_adapter)
 
     @property
     def distills(self) -> bool:

@@ -83,7 +83,7 @@ def model_specs(config: Config) -> dict[str, ModelSpec]:
 
     specs = {"actor": spec(roles.model, actor, actor.fsdp_config)}
     if config.needs_reference:
-        base = replace(roles.model, **vars(LoraConfig()))
+        base = roles.model if roles.ref.include_adapter else replace(roles.model, **vars(LoraConfig()))
         specs["ref"] = specs["actor"] if config.reference_is_actor else spec(base, roles.ref, roles.ref.fsdp_config)
     if config.needs_critic:
         specs["critic"] = spec(config.critic_model, config.critic, config.critic.fsdp)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from conf.errors import ConfigError
 from conf.text_files import decode
-from trainer.migrate import slime, swift
+from trainer.migrate import slime, swift, swift_sft
 from trainer.migrate.migration import Migration
 from trainer.migrate.script import read_script
 
@@ -22,9 +22,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
     parser.add_argument("file", type=Path, help="its flags, or its launch script, which is read and never run")
     options = parser.parse_args(arguments)
-    program, convert = _TOOLS[options.tool]
     try:
-        job = Migration(read_script(_read(options.file), re.compile(program)))
+        text = _read(options.file)
+        is_sft = options.tool == "swift" and swift_sft.is_sft(text)
+        program, convert = (swift_sft.PROGRAM, swift_sft.convert) if is_sft else _TOOLS[options.tool]
+        job = Migration(read_script(text, re.compile(program)))
         convert(job)
         lines = job.finish()
     except ConfigError as error:

@@ -166,7 +166,8 @@ class Migration:
                 self.notes.append(f"{flag} is unknown, or does not apply to this job, and is dropped.{hint}")
             else:
                 self.notes.append(f"{flag} is not carried over. Export it if the job needs it.")
-        for key in (f"{MODEL}.path", "data.train_files", "data.train_batch_size", "reward.functions"):
+        rewards = [] if self.overrides.get("algorithm") == "sft" else ["reward.functions"]
+        for key in (f"{MODEL}.path", "data.train_files", "data.train_batch_size", *rewards):
             if key not in self.overrides:
                 self.notes.append(f"Nothing in the file gives {key}. Set it, or LookOnce's default applies.")
         lines = [f"{key}={_format_value(_validate(key, value))}" for key, value in self.overrides.items()]

@@ -28,7 +28,7 @@ _REWARD_FLAGS: dict[str, dict[str, type]] = {
     "repetition": {"repetition-n-grams": int, "repetition-max-penalty": float},
     "soft_overlong": {"soft-max-length": int, "soft-cache-length": int},
 }
-_DROPPED = {
+DROPPED = {
     "hub-token swanlab-token swanlab-lark-secret": "credentials stay in the environment",
     "dataloader-drop-last": "an epoch's last partial batch is always dropped",
     "per-device-eval-batch-size": "validation takes as many prompts at once as training",
@@ -56,23 +56,25 @@ def convert(job: Migration) -> None:
                 f"{flag} belongs to `megatron rlhf`, whose units and defaults differ. Give a `swift rlhf` job."
             )
     job.set_model("model")
-    is_lora = _tuning(job)
+    is_lora = tuning(job)
     _data(job)
     _reward_model(job)
-    _chat_template(job)
+    chat_template(job)
     _reward_settings(job)
     updates = _batches(job, group_size=1 if is_gkd else 8)
     _sampling(job)
-    _loss(job, is_lora)
+    _loss(job)
+    optimizer(job, is_lora)
     convert_swift(job, is_gkd)
-    _memory(job, is_lora)
-    _intervals(job, updates)
-    _constant_lr(job)
-    _tracking(job)
-    job.drop(_DROPPED)
+    # Under LoRA the reference is the actor's own model, unless it has the adapter.
+    memory(job, has_reference=_reference(job) or not is_lora)
+    intervals(job, updates)
+    constant_lr(job)
+    tracking(job)
+    job.drop(DROPPED)
 
 
-def _tuning(job: Migration) -> bool:
+def tuning(job: Migration) -> bool:
     """Translates LoRA, frozen parts, the dtype and the attention kernel, and returns whether the job uses LoRA."""
     is_lora = job.choice("tuner-type" if job.has("tuner-type") else "train-type", {"lora": True, "full": False}, "lora")
     parts = (("vit", "vision", True), ("aligner", "aligner", True), ("llm", "language", False))
@@ -97,19 +99,31 @@ def _tuning(job: Migration) -> bool:
 
 
 def _data(job: Migration) -> None:
-    lists = {"dataset": "data.train_files", "val-dataset": "data.val_files"}
-    lists |= {"external-plugins": "reward.plugins", "reward-funcs": "reward.functions"}
+    data_files(job)
+    lists = {"external-plugins": "reward.plugins", "reward-funcs": "reward.functions"}
     job.overrides |= {key: values for name, key in lists.items() if (values := job.texts(name))}
     if weights := job.texts("reward-weights"):
         job.overrides["reward.weights"] = [job.parse_number("reward-weights", text, float) for text in weights]
+    job.copy({"max-length": ("data.max_prompt_length", NO_LIMIT)})
+    job.copy({"max-completion-length": ("data.max_response_length", 512)})
+    if not job.has("max-length"):
+        job.notes.append(
+            f"ms-swift takes a prompt as long as the model does. Here data.max_prompt_length is {NO_LIMIT}."
+        )
+    if job.choice("truncation-strategy", {"left": True, "delete": False}, "left"):
+        job.notes.append("ms-swift would cut a prompt that is too long. Here such a row is dropped and counted.")
+
+
+def data_files(job: Migration) -> None:
+    """Translates the files, the validation split, and how rows are read."""
+    lists = {"dataset": "data.train_files", "val-dataset": "data.val_files"}
+    job.overrides |= {key: values for name, key in lists.items() if (values := job.texts(name))}
     job.copy(
         {
             "system": ("data.system_prompt", None),
             "dataset-shuffle": ("data.shuffle", True),
             "seed": ("trainer.seed", 42),
             "dataloader-num-workers": ("data.dataloader_num_workers", 1),
-            "max-length": ("data.max_prompt_length", NO_LIMIT),
-            "max-completion-length": ("data.max_response_length", 512),
             "max-pixels": ("data.max_pixels", None),
             "$MAX_PIXELS": ("data.max_pixels", None),
             "$MIN_PIXELS": ("data.min_pixels", None),
@@ -123,12 +137,6 @@ def _data(job: Migration) -> None:
         raise ConfigError(
             f"{job.script.flags['system']} has a line break, which an override cannot hold. Name a .txt file."
         )
-    if not job.has("max-length"):
-        job.notes.append(
-            f"ms-swift takes a prompt as long as the model does. Here data.max_prompt_length is {NO_LIMIT}."
-        )
-    if job.choice("truncation-strategy", {"left": True, "delete": False}, "left"):
-        job.notes.append("ms-swift would cut a prompt that is too long. Here such a row is dropped and counted.")
     job.overrides |= {
         "data.filter_overlong_prompts": True,
         "data.skip_bad_rows": not job.switch("strict"),
@@ -136,7 +144,7 @@ def _data(job: Migration) -> None:
     }
 
 
-def _chat_template(job: Migration) -> None:
+def chat_template(job: Migration) -> None:
     if job.has("enable-thinking"):
         job.overrides["data.apply_chat_template_kwargs.enable_thinking"] = job.switch("enable-thinking")
     if flag := job.script.flags.get("response-prefix"):
@@ -189,11 +197,18 @@ def _reward_settings(job: Migration) -> None:
         raise ConfigError("The reward soft_overlong needs --soft_cache_length. Set it in the file.")
 
 
-def _batches(job: Migration, group_size: int) -> int:
-    """Translates the device counts and batch sizes, and returns the number of optimizer updates in a step."""
+def devices(job: Migration) -> tuple[int, int]:
+    """Translates and returns the number of nodes, and of devices on each."""
     if not job.has("$NPROC_PER_NODE"):
         job.notes.append("NPROC_PER_NODE is not set, so the batch sizes are those of one device. Set it in the file.")
     nodes, per_node = job.count("$NNODES", 1), job.count("$NPROC_PER_NODE", 1)
+    job.overrides |= {"trainer.nnodes": nodes, "trainer.n_gpus_per_node": per_node}
+    return nodes, per_node
+
+
+def _batches(job: Migration, group_size: int) -> int:
+    """Translates the device counts and batch sizes, and returns the number of optimizer updates in a step."""
+    nodes, per_node = devices(job)
     per_device, n = job.count("per-device-train-batch-size", 1), job.count("num-generations", group_size)
     per_pass, accumulation = per_device * per_node * nodes, job.count("gradient-accumulation-steps", 1)
     per_update = per_pass * accumulation
@@ -206,8 +221,6 @@ def _batches(job: Migration, group_size: int) -> int:
             "--gradient_accumulation_steps."
         )
     job.overrides |= {
-        "trainer.nnodes": nodes,
-        "trainer.n_gpus_per_node": per_node,
         "data.train_batch_size": per_step // n,
         f"{ROLLOUT}.n": n,
         f"{ACTOR}.ppo_mini_batch_size": per_update // n,
@@ -247,7 +260,7 @@ def _sampling(job: Migration) -> None:
     job.overrides |= {f"{ROLLOUT}.free_cache_engine": bool(level), f"{ROLLOUT}.sleep_level": level}
 
 
-def _loss(job: Migration, is_lora: bool) -> None:
+def _loss(job: Migration) -> None:
     beta = job.number("beta", 0.04)
     scales = job.choice("scale-rewards", {"true": True, "group": True, "false": False, "none": False}, "true")
     job.overrides |= {
@@ -260,18 +273,12 @@ def _loss(job: Migration, is_lora: bool) -> None:
         f"{ACTOR}.use_kl_loss": bool(beta),
         f"{ACTOR}.kl_loss_coef": beta,
         f"{ACTOR}.kl_loss_type": "k3",
-        f"{OPTIM}.betas": [job.number("adam-beta1", 0.9), job.number("adam-beta2", 0.95)],
     }
     job.copy({"epsilon": (f"{ACTOR}.clip_ratio_low", 0.2)})
     job.copy(
         {
             "epsilon-high": (f"{ACTOR}.clip_ratio_high", job.overrides[f"{ACTOR}.clip_ratio_low"]),
             "delta": (f"{ACTOR}.clip_ratio_c", None),
-            "learning-rate": (f"{OPTIM}.lr", 1e-4 if is_lora else 1e-5),
-            "lr-scheduler-type": (f"{OPTIM}.lr_scheduler_type", "cosine"),
-            "warmup-ratio": (f"{OPTIM}.lr_warmup_steps_ratio", 0.0),
-            "weight-decay": (f"{OPTIM}.weight_decay", 0.1),
-            "max-grad-norm": (f"{OPTIM}.clip_grad", 1.0),
         }
     )
     if job.switch("dynamic-sample"):
@@ -279,7 +286,33 @@ def _loss(job: Migration, is_lora: bool) -> None:
         job.overrides["algorithm.filter_groups.max_num_gen_batches"] = 1 + job.count("max-resample-times", 3)
 
 
-def _memory(job: Migration, is_lora: bool) -> None:
+def _reference(job: Migration) -> bool:
+    """Translates `--ref_adapters`, and returns whether the reference has the adapter."""
+    if not (adapters := job.texts("ref-adapters")):
+        return False
+    own = job.overrides.get(f"{MODEL}.lora_adapter_path")
+    if not own or list(map(PurePath, adapters)) != [PurePath(own)]:
+        raise ConfigError(
+            f"{job.script.flags['ref-adapters']} can be carried over only if --adapters names the same LoRA adapter."
+        )
+    job.overrides[f"{REF}.include_adapter"] = True
+    return True
+
+
+def optimizer(job: Migration, is_lora: bool) -> None:
+    job.overrides[f"{OPTIM}.betas"] = [job.number("adam-beta1", 0.9), job.number("adam-beta2", 0.95)]
+    job.copy(
+        {
+            "learning-rate": (f"{OPTIM}.lr", 1e-4 if is_lora else 1e-5),
+            "lr-scheduler-type": (f"{OPTIM}.lr_scheduler_type", "cosine"),
+            "warmup-ratio": (f"{OPTIM}.lr_warmup_steps_ratio", 0.0),
+            "weight-decay": (f"{OPTIM}.weight_decay", 0.1),
+            "max-grad-norm": (f"{OPTIM}.clip_grad", 1.0),
+        }
+    )
+
+
+def memory(job: Migration, has_reference: bool) -> None:
     """Translates the DeepSpeed stage, offloading and the other memory settings to FSDP2's."""
     stage = job.text("deepspeed") or "zero0"
     if stage not in ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"):
@@ -299,11 +332,11 @@ def _memory(job: Migration, is_lora: bool) -> None:
             "gradient-checkpointing": (f"{MODEL}.enable_gradient_checkpointing", True),
         }
     )
-    if not is_lora:  # Under LoRA the reference is the actor's own model.
+    if has_reference:
         job.copy({"offload-model": (f"{REF}.fsdp_config.param_offload", False)})
 
 
-def _intervals(job: Migration, updates: int) -> None:
+def intervals(job: Migration, updates: int) -> None:
     """Translates the run's length, the warm-up, and the save, validation and logging intervals into steps."""
 
     def steps(name: str, default: float) -> int:
@@ -334,7 +367,7 @@ def _intervals(job: Migration, updates: int) -> None:
     job.overrides["trainer.log_freq"] = max(steps("logging-steps", 5), 1)
 
 
-def _constant_lr(job: Migration) -> None:
+def constant_lr(job: Migration) -> None:
     """Translates Transformers' constant learning-rate schedules.
 
     LookOnce's `constant` has a warm-up, like Transformers' `constant_with_warmup`. Transformers' `constant` has none.
@@ -348,7 +381,7 @@ def _constant_lr(job: Migration) -> None:
         job.overrides[f"{OPTIM}.lr_scheduler_type"] = "constant"
 
 
-def _tracking(job: Migration) -> None:
+def tracking(job: Migration) -> None:
     named = job.texts("report-to") or ["tensorboard"]
     trackers = [name for name in ("wandb", "swanlab", "tensorboard") if name in named]
     if set(named) - {*trackers, "none"}:

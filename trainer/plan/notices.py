@@ -25,6 +25,8 @@ def notices(config: Config, rewards: list[RewardSpec], rows: tuple[Dataset, Data
             "If your prompts ask for another form, set reward.functions."
         )
     yield from _unused_rollout_keys(config)
+    if config.actor_rollout_ref.ref.include_adapter and not (config.needs_reference or trainer.val_only):
+        yield "Without a KL term there is no reference, so actor_rollout_ref.ref.include_adapter has no effect."
     if trainer.save_freq <= 0 and not trainer.val_only:
         yield "trainer.save_freq is not set, so a run that crashes has no checkpoint to resume from."
     if len(rows[1]) if rows else config.data.val_files or config.data.val_ratio:

@@ -178,7 +178,7 @@ def test_no_credential_is_printed(migrate, ending, status):
     ("content", "cause"),
     [
         ("", "has no flag"),
-        ("swift sft --model a/b", "has no flag"),
+        ("swift infer --model a/b", "has no flag"),
         ("data.train_batch_size=8", "has no flag"),
         ("--model a/b\n--system 'Be brief.\n--beta 0", "Line 2 opens a quote"),
         ("--model ${NAME", "Line 1 opens a quote or a brace"),

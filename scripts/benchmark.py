@@ -22,6 +22,7 @@ STUDIES = {
     "share_prefix": "time the update of Qwen3.5 and Qwen3-VL with and without a shared prompt",
     "episodes": "time 64 episodes of three turns, whose tools take from 0.1 to 2 s",
     "partial_rollouts": "count the tokens trained a second with and without partial rollouts",
+    "sft": "time supervised fine-tuning beside TRL's SFTTrainer",
     "scale": "measure the driver's share of a step, and ten times the prompts",
     "driver": "measure the driver's time and memory per token, with stub ranks",
     "judge": "time the judge on 512 responses, against a server that takes 0.5 s a call",

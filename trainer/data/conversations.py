@@ -49,7 +49,7 @@ class Conversation(ParsedChat):
         """Appends an assistant message. One that follows another continues its turn, as ms-swift's tool calls do."""
         if self.messages and self.messages[-1][0] == "assistant":
             (_, before), earlier = self.messages.pop(), self.replies.pop()
-            weights = {earlier.weight, reply.weight} - {None}
+            weights = {weight for weight in (earlier.weight, reply.weight) if weight is not None}
             if len(weights) > 1:
                 raise BadRow("two messages of one assistant turn have different weights in the loss")
             if earlier.calls and text:
@@ -114,7 +114,7 @@ def _calls(cell: Any, has_padding: bool) -> tuple[dict[str, Any], ...]:
     calls = []
     for call in _objects(cell, "a message's tool calls"):
         function = call["function"] if isinstance(call.get("function"), dict) else call
-        given = next((function[name] for name in ("arguments", "parameters") if not is_blank(function.get(name))), {})
+        given = function.get("arguments") or function.get("parameters") or {}
         arguments = parse_nested(_without_nulls(given) if has_padding else given)
         if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
             raise BadRow("a tool call needs a name, and arguments that are a JSON object")

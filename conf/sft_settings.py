@@ -14,8 +14,8 @@ _POLICY = ("policy_loss", "ppo_epochs", "ppo_mini_batch_size", "clip_ratio", "ta
 _SAMPLING = ("n", "temperature", "top_k", "top_p", "repetition_penalty", "ignore_eos", "partial_tokens")
 # Each of these is the start of some keys. A key's end counts as a dot.
 _OF_RL = (
-    *("algorithm.", "critic.", "trainer.v1.", "trainer.critic_warmup.", "trainer.log_train_generations."),
-    *("data.gen_batch_size.", f"{_ROLLOUT}.enable_rollout_routing_replay."),
+    *("algorithm.", "critic.", "distillation.", "trainer.v1.", "trainer.critic_warmup."),
+    *("trainer.log_train_generations.", "data.gen_batch_size.", f"{_ROLLOUT}.enable_rollout_routing_replay."),
     *(f"{_ACTOR}.{name}" for name in (*_POLICY, "use_kl_loss", "kl_loss_")),
     *(f"{_ROLLOUT}.{name}." for name in _SAMPLING),
 )

@@ -116,7 +116,7 @@ def _calls(cell: Any, has_padding: bool) -> tuple[dict[str, Any], ...]:
         function = call["function"] if isinstance(call.get("function"), dict) else call
         given = function.get("arguments") or function.get("parameters") or {}
         arguments = parse_nested(_without_nulls(given) if has_padding else given)
-        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
+        if not (isinstance(function.get("name"), str) and function["name"].strip() and isinstance(arguments, dict)):
             raise BadRow("a tool call needs a name, and arguments that are a JSON object")
         calls.append({"name": function["name"], "arguments": arguments})
     return tuple(calls)

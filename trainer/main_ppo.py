@@ -56,7 +56,7 @@ def _report(error: ConfigError | RunFailure) -> int:
     return 2 if refused else 1
 
 
-def exit_process(status: int) -> None:
+def _exit(status: int) -> None:
     """Exits, by force if need be. Python waits for every thread, and one may be stuck for good on a hung disk."""
     sys.stdout.flush()
     deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [status])
@@ -67,4 +67,4 @@ def exit_process(status: int) -> None:
 
 if __name__ == "__main__":
     ignore_broken_pipes()
-    exit_process(main(sys.argv[1:]))
+    _exit(main(sys.argv[1:]))

@@ -5,6 +5,7 @@ import sys
 
 from conf.errors import ConfigError
 from trainer import main_ppo
+from trainer.cli.exiting import exit_by_force_if_stuck
 from trainer.cli.verl_sft import translate
 from workers.output import ignore_broken_pipes
 
@@ -33,4 +34,4 @@ def main(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     ignore_broken_pipes()
-    main_ppo.exit_process(main(sys.argv[1:]))
+    exit_by_force_if_stuck(main(sys.argv[1:]))

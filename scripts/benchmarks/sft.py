@@ -149,7 +149,7 @@ def compare(steps: int, is_tiny: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, help="steps timed, after one that is not (default: 4)")
+    parser.add_argument("--steps", type=int, default=3, help="steps timed, after one that is not (default: 3)")
     parser.add_argument("--tiny", action="store_true", help="only check that both sides run")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

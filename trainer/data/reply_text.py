@@ -67,6 +67,9 @@ class ReplyWriter:
 
     def _calls(self, calls: Sequence[dict[str, Any]]) -> str:
         """Returns what the template adds to a reply's text for these tool calls."""
+        offered = [tool.get("function", tool).get("name") for tool in self.template.keywords.get("tools") or ()]
+        for name in (call["name"] for call in calls if offered and call["name"] not in offered):
+            raise BadRow(f"it calls {name!r:.50}, and its prompt offers only {', '.join(map(str, offered))}")
         tool_calls = [{"type": "function", "function": call} for call in calls]
         for as_parts in (False, True):
             plain, calling = (self._after_reply(as_parts, own) for own in ({}, {"tool_calls": tool_calls}))

@@ -213,6 +213,12 @@ def test_a_bad_row_is_refused_with_its_cause(read, record, problem):
         read([record])
 
 
+def test_a_call_of_a_tool_that_rl_will_not_offer_is_refused(read):
+    record = {"messages": [said("user", "Q"), said("tool_call", CALL)], "tools": [ZOOM]}
+    with pytest.raises(ConfigError, match="it calls 'zoom', and its prompt offers only add"):
+        read([record], "qwen3_vl", agents=Agents(schemas=(ADD,)))
+
+
 def test_shuffling_keeps_blocks_of_rows_together():
     order = RowSampler(14, 14, shuffle=True, seed=0, block_size=4).peek()
     assert order != sorted(order) == list(range(14))

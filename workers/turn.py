@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+# Each message's role, and its texts and JPEG thumbnails.
+RecordedMessages = tuple[tuple[str, tuple[str | bytes, ...]], ...]
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -29,7 +32,8 @@ class Turn:
     text: str
     # The observation that follows: each message's role, and its texts and JPEG thumbnails. Empty after the last turn.
     # Where episodes become SFT rows, the pictures are whole PNG files instead.
-    observation: tuple[tuple[str, tuple[str | bytes, ...]], ...] = ()
+    observation: RecordedMessages = ()
+    prompt: RecordedMessages = ()  # In an episode's first turn: the prompt that a reset gave in place of the row's.
     reward: float | None = None  # The environment's own, which is not that of a tool call.
     calls: tuple[ToolCall, ...] = ()
     info: dict[str, Any] = field(default_factory=dict)  # Further values for the rewards, which JSON can hold.

@@ -118,6 +118,8 @@ class GroupProgress:
         """Records an environment's answer to a turn."""
         episode, observation = self.episodes[index], answer.observation
         response, turn = episode.response, replace(answer.turn, generation_s=episode.generation_s)
+        if episode.reset and not response.turns:
+            turn = replace(turn, prompt=episode.reset.observation)
         response = replace(response, turns=(*response.turns, turn), truncated=response.truncated or answer.is_too_long)
         episode.response = with_inserted(response, observation) if observation else response
         episode.turn_start, episode.generation_s, episode.is_done = len(episode.response), 0.0, not observation

@@ -26,7 +26,7 @@ from workers.cluster.worker_process import WorkerProcess
 from workers.environments.messages import EpisodeRow, Message, ModelTurn
 from workers.environments.sandbox import Sandbox
 from workers.liveness import progress
-from workers.turn import Failure, Turn
+from workers.turn import Failure, RecordedMessages, Turn
 
 T = TypeVar("T")
 
@@ -194,9 +194,7 @@ def _not_encoded(error: BadRow) -> Failure:
     return Failure("invalid", f"Its messages cannot be shown to the model: {error}.")
 
 
-def _recorded(
-    messages: Sequence[Message], keep: Callable[[Image], bytes]
-) -> tuple[tuple[str, tuple[str | bytes, ...]], ...]:
+def _recorded(messages: Sequence[Message], keep: Callable[[Image], bytes]) -> RecordedMessages:
     return tuple(
         (message.role, tuple(part if isinstance(part, str) else keep(part) for part in message.parts))
         for message in messages

@@ -83,7 +83,12 @@ def _episodes_for_report(samples: list[Sample]) -> dict[int, list[dict[str, Any]
 
 
 def _tracked(row: Row, sample: Sample, images: list[bytes]) -> TrackedSample:
-    prompt = "\n".join(f"{role}: {text}" for role, text in row.messages)
+    after_reset = [
+        (role, "".join(part if isinstance(part, str) else "<image>" for part in parts))
+        for turn in sample.response.turns[:1]
+        for role, parts in turn.prompt
+    ]
+    prompt = "\n".join(f"{role}: {text}" for role, text in after_reset or row.messages)
     answer = row.answer if isinstance(row.answer, str) else json.dumps(row.answer, ensure_ascii=False, default=str)
     text = sample.text
     if turns := shown_turns(sample.response.turns):

@@ -40,6 +40,10 @@ class GroupFilter:
             metrics.add("train/unfiltered_score/mean", fmean(scores))
         return tied
 
+    def may_draw(self, draws: int) -> bool:
+        """Returns whether a step that has drawn prompts so often is still within `max_num_gen_batches`."""
+        return not (self.config.enable and 0 < self.config.max_num_gen_batches <= draws)
+
     def gives_up(self, step: int, draws: int, kept: int) -> bool:
         """Returns whether a step that has drawn prompts so often must train on fewer groups than a batch."""
         limit = self.config.max_num_gen_batches

@@ -105,9 +105,7 @@ class RolloutCollector:
             if self.schedule.max_span:
                 buffer.discard(stale := buffer.stale(step))
                 metrics.count("training/off_policy/dropped_groups", len(stale))
-            if self._has_enough(step) or (
-                filters and self.group_filter.gives_up(step, buffer.draws, len(buffer.complete))
-            ):
+            if self._has_enough(step) or (filters and self._filter_gives_up(step)):
                 break
         batch = buffer.take_batch()
         if filters:
@@ -214,9 +212,19 @@ class RolloutCollector:
             return buffer.has_batch(step)
         return not self.group_filter.config.enable or max(buffer.intake, len(buffer.complete)) >= size
 
+    def _filter_gives_up(self, step: int) -> bool:
+        buffer = self.buffer
+        # Groups that were only interrupted may still fill the batch, without another draw.
+        may_fill = self.schedule.batches_ahead and len(buffer.complete) < len(buffer.groups)
+        if may_fill and not self.group_filter.may_draw(buffer.draws):
+            return False
+        return self.group_filter.gives_up(step, buffer.draws, len(buffer.complete))
+
     def _draw(self, step: int) -> int:
         """Fills the buffer with new groups, and returns the number of bad rows that were skipped."""
         size, skipped = self.prompts.sampler.batch_size, 0
+        if not self.group_filter.may_draw(self.buffer.draws):
+            return 0
         for _ in range(math.ceil(self.buffer.missing(self.total_steps - step + 1) / size)):
             sampling, drawn = self._sampling(step, self.buffer.draws + 1), self.prompts.draw(step < self.total_steps)
             self.buffer.add(

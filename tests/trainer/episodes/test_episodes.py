@@ -137,6 +137,7 @@ def test_a_reset_writes_the_prompt_and_what_differs_in_a_group_starts_the_tail(t
             expected = oracle.score(oracle.sampled_only(line))[0]
         torch.testing.assert_close(torch.tensor(line["rollout_log_probs"][first:]), expected, atol=1e-4, rtol=0)
     assert run.metrics[0]["rollout_corr/log_ppl_abs_diff"] < 1e-4
+    assert "Find x. Door 1." in (run.folder / "report.html").read_text()
 
 
 WAITING = """

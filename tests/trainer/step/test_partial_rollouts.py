@@ -220,6 +220,20 @@ def test_generation_runs_at_most_so_many_steps_ahead(train, one_step, checkpoint
             assert line["rollout_log_probs"] == pytest.approx(expected.tolist(), abs=BOUND)
 
 
+@slow
+def test_groups_that_were_only_interrupted_still_fill_a_filtered_batch(train, tmp_path):
+    rows = write_records(tmp_path / "rows.parquet", [record("Tied.", source="tied"), *RECORDS[:3]])
+    settings = {
+        **CORRECTED,
+        **FILTER,
+        STEPS: 2,
+        MODE: "colocate_async",
+        "algorithm.filter_groups.max_num_gen_batches": 1,
+    }
+    run = train({**settings, "data.train_files": rows, "data.shuffle": False, f"{ROLLOUT}.max_num_seqs": 3})
+    assert sorted({line["row"] for line in run.rollouts()}) == [1, 2]
+
+
 @exhaustive
 def test_interrupted_episodes_go_on_and_resume(train, checkpoint):
     settings = {**CORRECTED, **with_environment("Scripted"), MODE: "colocate_async", "trainer.save_freq": 2}

@@ -17,8 +17,9 @@ from PIL import Image
 
 from recipe.writing import write_problems
 
-ROWS, BATCH, SIDE = (400, 4000), 100, 160
+ROWS, BATCH, SIDE = (300, 3000), 100, 160
 MIB = 2**20
+PHASES = ("Checking", "Generating", "Writing")
 
 
 def write_rows(file: Path, count: int) -> None:
@@ -27,32 +28,31 @@ def write_rows(file: Path, count: int) -> None:
     write_problems(file, "noise", "Red or blue?", ((Image.fromarray(pixels), "red") for pixels in images))
 
 
-def measure(rows: Path, output: Path) -> tuple[float, float]:
-    """Runs the command, and returns its peak anonymous memory in MiB, and its CPU time in seconds."""
+def measure(rows: Path, output: Path) -> tuple[list[float], float]:
+    """Runs the command. Returns its peak anonymous memory in MiB in each of `PHASES`, and its CPU seconds."""
     settings = ["recipe=smoke", "device=cpu", "trainer.executor=inline", "reward.timeout_s=null"]
     settings += [f"data.train_files={rows}", f"data.output_path={output}", f"data.train_batch_size={BATCH}"]
     settings += ["data.max_pixels=4096", "data.max_response_length=4", "actor_rollout_ref.rollout.n=2"]
     variables = os.environ | {"LOOKONCE_CACHE": str(rows.parent / "cache")}
     command = [sys.executable, "-m", "trainer.generate", *settings]
-    process, peak, seconds = psutil.Popen(command, env=variables, stdout=subprocess.DEVNULL), 0, 0.0
+    process, peaks, seconds = psutil.Popen(command, env=variables, stdout=subprocess.DEVNULL), [0.0] * len(PHASES), 0.0
+    folder = Path(f"{output}.generation")
     while process.poll() is None:
-        memory = process.memory_info()
-        peak, seconds = max(peak, memory.rss - memory.shared), sum(process.cpu_times()[:2])
+        memory, phase = process.memory_info(), folder.exists() + (folder / "metrics.json").exists()
+        peaks[phase], seconds = max(peaks[phase], (memory.rss - memory.shared) / MIB), sum(process.cpu_times()[:2])
         time.sleep(0.02)
     if process.returncode:
         sys.exit(process.returncode)
-    return peak / MIB, seconds
+    return peaks, seconds
 
 
 def main() -> None:
-    print(f"{'Rows':>6} {'Input MiB':>10} {'Output MiB':>11} {'Peak MiB':>9} {'CPU s':>6}")
+    print(*(f"{name:>11}" for name in ("Rows", "Input MiB", *PHASES, "CPU s")))
     for count in ROWS:
         with tempfile.TemporaryDirectory() as scratch:
-            rows, output = Path(scratch, "rows.parquet"), Path(scratch, "output.parquet")
-            write_rows(rows, count)
-            peak, seconds = measure(rows, output)
-            sizes = (file.stat().st_size / MIB for file in (rows, output))
-            print(f"{count:6} {next(sizes):10.0f} {next(sizes):11.0f} {peak:9.0f} {seconds:6.0f}", flush=True)
+            write_rows(rows := Path(scratch, "rows.parquet"), count)
+            peaks, seconds = measure(rows, Path(scratch, "output.parquet"))
+            print(*(f"{value:11.0f}" for value in (count, rows.stat().st_size / MIB, *peaks, seconds)), flush=True)
 
 
 if __name__ == "__main__":

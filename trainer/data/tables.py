@@ -39,8 +39,10 @@ def open_table(path: str, answer_key: str | None) -> tuple[Shard, str]:
 
     def fill(folder: Path) -> None:
         if kind == "arrow":
-            with open(path, "rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+            # Without a buffer, it would read a row group's whole column at once, which may be all the file's images.
+            with open(path, "rb") as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as file:
                 _write(folder, file.schema_arrow, file.iter_batches(_PARQUET_BATCH_ROWS))
+            pa.default_memory_pool().release_unused()
         else:
             rows = _csv_rows(path) if kind == "csv" else _json_rows(path, answer_key)
             _write(folder, TEXT_COLUMNS, _batched(rows))

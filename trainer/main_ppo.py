@@ -1,19 +1,16 @@
 """The training command, `python -m trainer.main_ppo ARGS`. It composes each run's config and launches the run."""
 
-import os
 import signal
 import sys
-import threading
 import traceback
 
 from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
+from trainer.cli.exiting import exit_by_force_if_stuck
 from trainer.cli.sweep import RunResult, initial_results, sweep_table
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
-
-EXIT_WITHIN_S = 10
 
 
 def main(arguments: list[str]) -> int:
@@ -56,15 +53,6 @@ def _report(error: ConfigError | RunFailure) -> int:
     return 2 if refused else 1
 
 
-def _exit(status: int) -> None:
-    """Exits, by force if need be. Python waits for every thread, and one may be stuck for good on a hung disk."""
-    sys.stdout.flush()
-    deadline = threading.Timer(EXIT_WITHIN_S, os._exit, [status])
-    deadline.daemon = True
-    deadline.start()
-    sys.exit(status)
-
-
 if __name__ == "__main__":
     ignore_broken_pipes()
-    _exit(main(sys.argv[1:]))
+    exit_by_force_if_stuck(main(sys.argv[1:]))

@@ -4,18 +4,23 @@ import datetime
 import io
 import json
 import zipfile
+from dataclasses import replace
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from transformers import AutoTokenizer
 
 from tests.support import environments, samples
-from tests.support.episodes import with_environment
-from tests.support.runs import ROLLOUT
+from tests.support.episodes import TURNS, with_environment
+from tests.support.runs import MODEL, ROLLOUT, read_lines
+from tests.support.turns import call
 from trainer.data.media import read_into_memory
+from trainer.episodes.progress import GroupProgress
 from trainer.generate import tables
+from workers.batch import Response
 
 ADDED = {"responses", "scores", "truncated", "pass_rate"}
 exhaustive = pytest.mark.exhaustive
@@ -56,6 +61,10 @@ def test_relative_paths_and_mixed_types_train_as_they_did(generate, check, varie
     first = check(output.file).train_rows[0]
     assert first.media_columns == {"image": "../../data/pictures/0.png"}
     assert first.columns["notes"] == before.train_rows[0].columns["notes"]
+
+
+def test_embedded_images_train_from_json_lines(generate, check, settings):
+    assert as_trained(check(generate(into="a.jsonl").file)) == as_trained(check(settings["data.train_files"]))
 
 
 def test_columns_keep_their_types_and_labels_their_names(generate, check, tmp_path):
@@ -137,7 +146,7 @@ def test_sft_rows_have_the_prompt_and_no_truncated_response(generate, check, var
 
 
 @pytest.mark.slow
-def test_an_episode_becomes_messages_with_its_whole_pictures(generate, train):
+def test_an_episode_becomes_messages_with_its_whole_pictures(generate):
     job = with_environment("Poster", max_tokens_per_turn=60) | {"generate.output": "sft", "generate.min_score": 0}
     output = generate(job | {f"{ROLLOUT}.n": 2})
     for row, record in zip(output.rows, samples.RECORDS, strict=True):
@@ -146,8 +155,31 @@ def test_an_episode_becomes_messages_with_its_whole_pictures(generate, train):
         *own, shown = (image["bytes"] for image in row["images"])
         assert own == [image["bytes"] for image in record["images"]]
         assert Image.open(io.BytesIO(shown)).tobytes() == environments.POSTER.tobytes()
-    run = train({"algorithm": "sft", "data.train_files": output.file, "data.max_response_length": 400})
-    assert run.metrics[0]["train/loss"] > 0
+
+
+@pytest.mark.slow
+def test_sft_on_a_tool_episode_gets_the_tokens_that_rl_had(generate, train, settings, tmp_path, monkeypatch):
+    tokenizer, add_result = AutoTokenizer.from_pretrained(settings[f"{MODEL}.path"]), GroupProgress.add_result
+    script = ["Hm.\n" + call("image_zoom_in_tool", bbox_2d=[0, 0, 900, 900]), "It is 7."]
+
+    def scripted(group, index, result):
+        """A random model writes no call, so the engine's tokens are replaced."""
+        ids = tokenizer.encode(script[len(group.episodes[index].response.turns)] + tokenizer.eos_token)
+        return add_result(group, index, replace(result, response=Response.sampled(ids, [0] * len(ids), ids[-1:])))
+
+    monkeypatch.setattr(GroupProgress, "add_result", scripted)
+    job = {"data.train_files": samples.write_records(tmp_path / "a.parquet", samples.RECORDS[2:3]), f"{ROLLOUT}.n": 1}
+    job |= {"data.train_batch_size": 1, "data.max_prompt_length": 2000, "data.max_response_length": 400}
+    job |= {f"{MODEL}.custom_chat_template": "with_tools", "data.prompt_template": "{prompt} Zoom."}
+    tools = {f"{TURNS}.tools": "[zoom]", f"{TURNS}.max_tokens_per_turn": 200}
+    output = generate(job | tools | {"generate.output": "sft", "generate.min_score": -1})
+    (row,) = output.rows
+    assert [message["role"] for message in row["messages"]] == ["user", "assistant", "tool", "assistant"]
+    validation = {"trainer.val_only": True, "data.val_files": job["data.train_files"]}
+    train(job | tools | validation | {"trainer.validation_data_dir": tmp_path / "dump"})
+    (sampled,) = read_lines(tmp_path / "dump" / "0.jsonl")
+    (taught,) = train(job | {"algorithm": "sft", "data.train_files": output.file}).rollouts()
+    assert all(taught[name] == sampled[name] for name in ("prompt_ids", "response_ids", "response_mask"))
 
 
 def test_rows_that_are_solved_with_other_pictures_are_dropped(generate, tmp_path):

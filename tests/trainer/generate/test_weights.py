@@ -5,8 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from conf.generate_settings import for_generation
 from tests.support import samples
-from tests.support.runs import MODEL, ROLLOUT, read_lines
+from tests.support.plans import meta_model
+from tests.support.runs import MODEL, RANKS, ROLLOUT, as_arguments, read_lines
+from trainer.cli.compose import compose_runs
+from trainer.plan.layout_check import LayoutCheck
+from trainer.plan.results import CheckStatus
 
 RELEASE = Path(__file__).parents[2] / "releases" / "8f5b900"
 SAMPLED = {f"{ROLLOUT}.val_kwargs.{name}": value for name, value in {"n": 4, "temperature": 1.0}.items()}
@@ -81,3 +86,14 @@ def test_greedy_responses_of_a_checkpoint_on_other_engines(generate, train, chan
     run = train({f"{MODEL}.lora_rank": 2, "actor_rollout_ref.actor.optim.lr": 0.03, "trainer.save_freq": 1})
     greedy = {f"{MODEL}.path": run.folder / "global_step_1", f"{ROLLOUT}.temperature": 0, f"{ROLLOUT}.n": 1}
     assert responses(generate(greedy | changes)) == responses(generate(greedy))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["native", "vllm"])
+def test_a_model_that_cannot_train_on_one_gpu_can_generate_there(engine):
+    job = {"recipe": "geo3k_qwen3vl_30b", "device": "gpu", "trainer.nnodes": 1, RANKS: 1, "rollout": engine}
+    job |= {f"{ROLLOUT}.tensor_model_parallel_size": 1, f"{ROLLOUT}.gpu_memory_utilization": 0.85}
+    (config,) = compose_runs(as_arguments(job | {"trainer.device_memory_gb": 80, "data.output_path": "a.jsonl"}))
+    layout = LayoutCheck(for_generation(config, False), {"actor": meta_model("qwen3vl_30b", "[]")})
+    assert {result.status for result in layout.run_checks()} == {CheckStatus.HOLDS}
+    assert list(layout.memory().pools["actor"].phases) == ["rollout"]

@@ -37,7 +37,9 @@ class SeparateAsyncConfig(Section):
         at_least=1,
     )
     parameter_sync_step: int | None = setting(
-        None, "Updates between two weight syncs. If set, it must be the number of mini-batches in a step.", at_least=1
+        None,
+        "No effect: weights are sent once a step. If set, it must be the number of mini-batches in a step.",
+        at_least=1,
     )
 
 
@@ -72,8 +74,9 @@ class TrainerModeConfig(Section):
     @property
     def batches_ahead(self) -> int:
         """How many batches an engine that gets interrupted runs ahead, or 0 if it never is."""
-        by_mode = {"colocate_async": self.colocate_async, "separate_async": self.separate_async}
-        return getattr(by_mode.get(self.trainer_mode), "num_warmup_batches", None) or 0
+        if self.trainer_mode == "colocate_async":
+            return self.colocate_async.num_warmup_batches
+        return (self.trainer_mode == "separate_async" and self.separate_async.num_warmup_batches) or 0
 
 
 @dataclass

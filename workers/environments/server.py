@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from PIL import Image
 
+from conf.episode_schema import MultiTurnConfig
 from conf.errors import ConfigError
 from workers.child_process import connect_to_parent, die_with_parent, kill_group
 from workers.environments.loading import load_adapter
@@ -23,7 +24,7 @@ from workers.environments.runner import Runner
 
 
 def _serve(connection: Connection) -> None:
-    config = connection.recv()
+    config: MultiTurnConfig = connection.recv()
     try:
         runner = Runner(load_adapter(config), config.max_observation_mb)
     except ConfigError as error:

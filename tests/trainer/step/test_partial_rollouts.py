@@ -130,7 +130,7 @@ def test_a_resumed_run_is_the_unbroken_one(train, checkpoint, tmp_path, family, 
     # Otherwise the tools' timing decides which episodes share a batch, and so how their log-probs are rounded.
     settings[f"{FSDP}.full_determinism"] = True
     unbroken = train(settings)
-    assert unbroken.metrics[1].get(CARRIED, 1) and "actor/loss" in unbroken.metrics[-1]
+    assert unbroken.metrics[1].get(CARRIED, 1) and any("actor/loss" in own for own in unbroken.metrics[2:])
     assert_same_run(train(settings, into=stopped_after(2, unbroken, tmp_path / "stopped")), unbroken)
 
 

@@ -41,7 +41,8 @@ class Answers:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         conversations = [own and Conversation(**own) for own in fields["conversations"]]
         results: dict[str, Any] = {name: fields[name] and RowResult(**fields[name]) for name in ("result", "blind")}
-        return cls(**fields | results | {"conversations": conversations})
+        results["conversations"] = conversations
+        return cls(**fields | results)
 
     @property
     def scores(self) -> list[float | None]:

@@ -199,7 +199,8 @@ def test_layouts(distil, loss, changes):
     assert_run_equals_oracle(*distil(loss, changes))
 
 
-@pytest.mark.parametrize("changes", [pytest.param({}, marks=slow), pytest.param({RANKS: 2}, marks=exhaustive)], ids=str)
+@exhaustive
+@pytest.mark.parametrize("changes", [{}, {RANKS: 2}], ids=str)
 def test_lora(distil, checkpoint, tmp_path, changes):
     adapter = write_adapter(tmp_path / "adapter", checkpoint(), "language")
     assert_run_equals_oracle(*distil(FULL, {f"{MODEL}.lora_adapter_path": adapter, **changes}, adapter=adapter))

@@ -14,8 +14,6 @@ def distillation_conflicts(config: Config) -> Iterator[str]:
     section, loss = config.distillation, config.distillation.distillation_loss
     if not config.distills:
         return
-    if config.algorithm.sft.enable:
-        yield "Distillation trains on the student's own responses, and SFT has none. Remove one of them."
     yield from _teachers(section)
     if section.n_gpus_per_node and not section.nnodes:
         yield "distillation.n_gpus_per_node sizes a pool of its own. Set distillation.nnodes too, or remove it."

@@ -90,7 +90,7 @@ def report(
 
 
 def _assumed_sizes(preflight: Preflight) -> Iterator[str]:
-    models = (model.builder.pretrained for model in (preflight.models or {}).values())
+    models = (model.builder.pretrained for model in ((preflight.models or {}) | preflight.teachers).values())
     assumed = {model.path: model.family for model in models if isinstance(model, AssumedPretrainedCheckpoint)}
     for path, family in assumed.items():
         yield f"{path}, by published figures and Transformers' defaults:"

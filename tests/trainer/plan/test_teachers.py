@@ -67,7 +67,6 @@ def test_every_conflict_is_listed(refused, checkpoint):
     ("changes", "cause"),
     [
         ({f"{TEACHERS}.teacher_model.model_path": None}, "needs a teacher"),
-        ({"algorithm": "sft"}, "SFT has none"),
         ({f"{TEACHERS}.teacher_model.model_path": "/no/teacher"}, "There is no folder /no/teacher"),
         ({f"{LOSS}.loss_mode": "jsd", "strategy": "megatron"}, "all logits of a token on one rank"),
         ({f"{LOSS}.loss_mode": "jsd", "distillation.advantage_coef": 1}, "replaces the distillation loss"),
@@ -106,7 +105,7 @@ def test_the_plan_counts_the_teacher_and_its_head(plan):
     added = taught.memory("actor's update")["weights"] - alone.memory("actor's update")["weights"]
     assert added == pytest.approx(teacher + head, abs=0.03)
     assert taught.memory("teacher's pass")["weights"] > teacher
-    assert "teacher" not in alone.out
+    assert "teacher" not in alone.out and "32B" in taught.section("Sizes that were assumed")
 
 
 @exhaustive

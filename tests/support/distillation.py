@@ -90,7 +90,8 @@ class DistillationOracle(Oracle):
             if loss.use_policy_gradient:
                 total = rl_loss(own_settings, advantages=[-formulas.stop_gradient(term) for term in terms])
             else:
-                total = formulas.aggregate(settings, terms, tokens, len(samples))
+                kept = (own for own in zip(terms, sample["weights"], sample["mask"], strict=True) if own[2])
+                total = formulas.aggregate(settings, [term * weight for term, weight, _ in kept], tokens, len(samples))
             if loss.use_task_rewards:
                 total = rl_loss(settings) + loss.distillation_loss_coef * total
             return total, log_probs

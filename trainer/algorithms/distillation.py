@@ -53,7 +53,8 @@ class DistillationObjective(PerResponseObjective):
         own = {name: normalizer.mean_term(values, mask) for name, values in reported.items()}
         if config.loss_max_clamp:
             losses = losses.clamp(-config.loss_max_clamp, config.loss_max_clamp)
-        own["loss"] = normalizer.loss_term(losses, mask, mode)
+        accepted, is_weights = self._rollout_correction(output.log_probs.detach(), mask)
+        own["loss"] = normalizer.loss_term(is_weights * losses, accepted, mode)
 
         if (coefficient := self.config.advantage_coef) is not None:
             task = padded_like(policy.advantages, teacher) if config.use_task_rewards else torch.zeros_like(teacher)
@@ -67,6 +68,15 @@ class DistillationObjective(PerResponseObjective):
                 task_loss, metrics = policy(scored)
                 loss = task_loss + config.distillation_loss_coef * loss
         return loss, metrics | {PREFIX + name: value for name, value in own.items()}
+
+    def _rollout_correction(self, log_probs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Returns the mask and the IS weights of the loss that is differentiated directly."""
+        policy = self.policy
+        # Like REINFORCE, this loss has no ratio in it that would stand in for the weights under `bypass_mode`.
+        if (correction := policy.correction) and correction.bypass_mode and not correction.uses_reinforce:
+            weighting = replace(correction, loss_type="reinforce", rollout_is=correction.rollout_is or "token")
+            policy = replace(policy, correction=weighting)
+        return policy.rollout_correction(log_probs, mask)
 
     def _policy_gradient(self) -> PolicyObjective:
         """Returns the objective with distillation's own policy loss. Rollout correction stays as the RL loss has it."""

@@ -58,7 +58,7 @@ class PolicyObjective(PerResponseObjective):
         """Evaluates the objective with the given advantages, [responses, longest]."""
         config, normalizer, log_probs = self.config, self.normalizer, output.log_probs
         mask, old_log_probs = padded_like(self.mask, log_probs), self.old(log_probs)
-        policy_mask, is_weights = self._rollout_correction(log_probs.detach(), mask)
+        policy_mask, is_weights = self.rollout_correction(log_probs.detach(), mask)
 
         inputs = LossInput(log_probs, old_log_probs, advantages, policy_mask)
         losses, reported = self._token_losses(inputs)
@@ -76,7 +76,7 @@ class PolicyObjective(PerResponseObjective):
             loss = loss + config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics
 
-    def _rollout_correction(self, log_probs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | float]:
+    def rollout_correction(self, log_probs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | float]:
         """Returns the mask and the IS weights of the policy loss."""
         if not (config := self.correction):
             return mask, 1.0 if self.is_weights is None else padded_like(self.is_weights, log_probs)

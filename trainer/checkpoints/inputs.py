@@ -1,4 +1,4 @@
-"""Fingerprints what a job trains on but its config only names: data, users' code, prompt files and the template."""
+"""Fingerprints what a job trains on but its config only names: data, teachers, users' code, prompts, the template."""
 
 import ast
 import contextlib
@@ -39,6 +39,9 @@ def input_fingerprints(job: Job) -> dict[str, str]:
     for key, rows in (("data.train_files", job.train_rows), ("data.val_files", job.val_rows)):
         for source in (selection.source for selection in rows.selections):
             found[f"{key} (the contents of {source.label})"] = source.version
+    for role, teacher in job.teachers.items():
+        files = sorted(teacher.builder.pretrained.fingerprints.values())
+        found[f"the weights of the teacher {role.partition(':')[2]}"] = _text_fingerprint(" ".join(files))
     settings = dict(flat(asdict(job.config)))
     for key in (*_MODULE_KEYS, *_FUNCTION_KEYS, *_TEXT_KEYS):
         values = settings.get(key) or []

@@ -4,11 +4,13 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support.distillation import LOSS, taught_by
 from tests.support.plans import NO_DATA
 from tests.support.runs import ROLLOUT
 from tests.support.samples import RECORDS, write_records
+from trainer.checkpoints.inputs import input_fingerprints
 
 exhaustive = pytest.mark.exhaustive
 TEACHERS = "distillation.teacher_models"
@@ -25,6 +27,15 @@ def edited(checkpoint, tmp_path):
         return folder
 
     return folder_with
+
+
+def test_other_weights_at_a_teachers_path_change_its_fingerprint(check, one_step, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(), tmp_path / "teacher")
+    before = input_fingerprints(check(one_step["data.train_files"], taught_by(folder)))
+    file = next(folder.glob("*.safetensors"))
+    save_file({name: weight + 1 for name, weight in load_file(file).items()}, file, {"format": "pt"})
+    now = input_fingerprints(check(one_step["data.train_files"], taught_by(folder)))
+    assert [name for name in now if now[name] != before[name]] == ["the weights of the teacher teacher_model"]
 
 
 def swap_two_tokens(tokenizer):

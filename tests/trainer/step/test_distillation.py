@@ -214,11 +214,12 @@ def test_a_sampled_token_loss_under_megatron(distil):
 
 
 @exhaustive
-def test_rollout_weights_and_a_frozen_tower(distil):
+@pytest.mark.parametrize("loss", [{"loss_mode": "k1", "use_policy_gradient": True}, FULL], ids=str)
+def test_rollout_weights_and_a_frozen_tower(distil, loss):
     """The student's cached features must not reach the teacher."""
     changes = {f"{MODEL}.freeze": "[vision,aligner]", "rollout_correction": "token_is", f"{ROLLOUT}.top_k": 50}
     settings = {"freeze": ("vision", "aligner"), "weight_level": "token"}
-    run, oracle = distil({"loss_mode": "k1", "use_policy_gradient": True}, changes, settings)
+    run, oracle = distil(loss, changes, settings)
     assert_run_equals_oracle(run, oracle, plain_sampling=False)
 
 

@@ -47,7 +47,7 @@ class DataConfig(Section):
         None, "The column that holds the answer; dots select a field of a struct. By default, common names are tried."
     )
     response_key: str | None = setting(
-        None, "For SFT: the column that holds the reply, if the prompt does not end in one. Dots select a field."
+        None, "For SFT: the column that holds the reply, in place of any that ends the chat. Dots select a field."
     )
     tools_key: str = setting("tools", "For SFT: the column with the tools that a row offers, if the job has none.")
     enable_thinking_key: str = setting("enable_thinking", "For SFT: the column with a row's own `enable_thinking`.")

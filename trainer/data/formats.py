@@ -12,6 +12,7 @@ PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS, "problem", "question", "query", "inst
 IMAGE_COLUMNS = ("images", "image")
 VIDEO_COLUMNS = ("videos", "video")
 SYSTEM_COLUMNS = ("system", "system_prompt")
+FINAL_COLUMN = "prompt_is_final"  # Where it is true, no system prompt and no template is added.
 _OTHER_ANSWER_COLUMNS = ("label", "ground_truth", "answers", "answer_key", "target", "targets", "response", "output")
 ANSWER_COLUMNS = ("answer", "solution", "reward_model", *_OTHER_ANSWER_COLUMNS)
 

@@ -6,12 +6,22 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from conf.episode_schema import KEY as MULTI_TURN
 from trainer.data.chat_template import WITH_TOOLS, ChatTemplate
 from trainer.data.errors import BadRow
 
 _REPLY = "\ufdd1"  # Unicode keeps this code point out of all text.
 _QUESTION = ("user", ["text"])
+_WORD = re.compile(r"</?think>|\S")
 EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\s*")  # The prompt may have opened it.
+
+
+def repeated_prefill(text: str, prefill: str) -> int:
+    """Returns how many of a reply's first characters repeat the prefill, in whatever spacing."""
+    if not prefill:
+        return 0
+    spaced = r"\s*".join(["", *map(re.escape, _WORD.findall(prefill))]) + r"\s*" * prefill[-1].isspace()
+    return repeated.end() if (repeated := re.match(spaced, text)) else 0
 
 
 class ReplyWriter:
@@ -52,10 +62,9 @@ class ReplyWriter:
         """Removes the start that the prompt already has, and closes a thought that only the prompt opens."""
         if not self.prefill:
             return text
-        words = re.findall(r"</?think>|\S", self.prefill)
-        spaced = r"\s*".join(["", *map(re.escape, words)]) + r"\s*" * self.prefill[-1].isspace()
-        if repeated := re.match(spaced, text):
-            text = text[repeated.end() :]
+        words = _WORD.findall(self.prefill)
+        if (repeated := repeated_prefill(text, self.prefill)) or not words:
+            text = text[repeated:]
             is_empty = words == ["<think>"] and text.startswith("</think>")
             return "\n" * (is_empty and self.prefill.endswith("\n")) + text
         if words[0] == "<think>" and text.lstrip().startswith("<think>"):
@@ -68,8 +77,10 @@ class ReplyWriter:
     def _calls(self, calls: Sequence[dict[str, Any]]) -> str:
         """Returns what the template adds to a reply's text for these tool calls."""
         offered = [tool.get("function", tool).get("name") for tool in self.template.keywords.get("tools") or ()]
-        for name in (call["name"] for call in calls if offered and call["name"] not in offered):
-            raise BadRow(f"it calls {name!r:.50}, and its prompt offers only {', '.join(map(str, offered))}")
+        for name in (call["name"] for call in calls if call["name"] not in offered):
+            fix = f"no tools; give the row a tools column (data.tools_key), or set {MULTI_TURN}.tools"
+            offer = f"only {', '.join(map(str, offered))}" if offered else fix
+            raise BadRow(f"it calls {name!r:.50}, and its prompt offers {offer}")
         tool_calls = [{"type": "function", "function": call} for call in calls]
         for as_parts in (False, True):
             plain, calling = (self._after_reply(as_parts, own) for own in ({}, {"tool_calls": tool_calls}))

@@ -9,6 +9,7 @@ from conf.text_setting import text_or_file
 from trainer.data import formats, objects
 from trainer.data.cells import formatted_number_warnings, is_blank, parse_nested
 from trainer.data.chats import Message, ParsedChat, apply_template, read_chat
+from trainer.data.conversations import read_number
 from trainer.data.errors import BadRow
 from trainer.data.formats import AnswerCell, Columns
 from trainer.data.media import Locator, Media, media_entries
@@ -158,11 +159,12 @@ class RowReader:
         _check_text("".join(text for _, text in messages))
         if not entries["image"]:
             messages, entries["image"] = take_img_tags(messages)
-        messages = apply_template(messages, self.config.prompt_template)
-        own = columns.value(*formats.SYSTEM_COLUMNS)
-        if (system := own if isinstance(own, str) else self.system_prompt) and messages[0][0] != "system":
-            _check_text(system)
-            messages = [("system", system), *messages]
+        if not is_final(columns):
+            messages = apply_template(messages, self.config.prompt_template)
+            own = columns.value(*formats.SYSTEM_COLUMNS)
+            if (system := own if isinstance(own, str) else self.system_prompt) and messages[0][0] != "system":
+                _check_text(system)
+                messages = [("system", system), *messages]
         for kind, media in entries.items():
             messages = match_placeholders(messages, kind, len(media), prompt_column.lower() in formats.SWIFT_COLUMNS)
         return messages
@@ -196,6 +198,12 @@ class RowReader:
         if answer_at and isinstance(answer, str):
             answer_at.holder[answer_at.name] = texts.pop()
         return [(role, text) for (role, _), text in zip(messages, texts, strict=True)]
+
+
+def is_final(columns: Columns) -> bool:
+    """Returns whether a record says that its messages are already those that the model gets."""
+    cell = columns.value(formats.FINAL_COLUMN)
+    return cell is not None and bool(read_number(formats.FINAL_COLUMN, cell))
 
 
 def where(source: Source, index: int) -> str:

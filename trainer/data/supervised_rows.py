@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from conf.data_schema import DataConfig
+from conf.episode_schema import KEY as MULTI_TURN
 from conf.sft_schema import SFTConfig
 from trainer.data import formats, objects
 from trainer.data.cells import is_blank
@@ -15,7 +16,7 @@ from trainer.data.errors import BadRow
 from trainer.data.formats import AnswerCell, Columns
 from trainer.data.media import Media
 from trainer.data.media_options import MediaOptions
-from trainer.data.rows import Row, RowReader
+from trainer.data.rows import Row, RowReader, is_final
 from trainer.data.shards import Shard
 from trainer.data.targets import Target, TargetTurn
 
@@ -37,12 +38,19 @@ class SupervisedRowReader(RowReader):
     """Reads the whole conversation as a prompt, which locates its media and fills its boxes, and then splits it."""
 
     def __init__(
-        self, config: DataConfig, sft: SFTConfig, box_extent: objects.BoxExtent, has_episodes: bool, is_scored: bool
+        self,
+        config: DataConfig,
+        sft: SFTConfig,
+        box_extent: objects.BoxExtent,
+        has_episodes: bool,
+        is_scored: bool,
+        is_validation: bool,
     ) -> None:
         """With `is_scored` the model also answers the rows, so each needs an answer, and none needs a target."""
         own = replace(config, prompt_template=None, require_answer=config.require_answer and is_scored)
         super().__init__(own, box_extent, has_episodes)
         self.prompt_template, self.sft, self.is_scored = config.prompt_template, sft, is_scored
+        self.is_validation = is_validation
 
     def _prompt_column(self, columns: Columns) -> str | None:
         """Prefers a whole chat to a `prompt` beside it, and also takes a field of a struct."""
@@ -59,13 +67,15 @@ class SupervisedRowReader(RowReader):
         for entry in chat_entries(columns, column):
             chat.add(entry, has_padding)
         self._add_response_column(chat, columns, shard)
-        chat.reply = next((text for role, text in reversed(chat.messages) if role == "assistant"), None)
+        # A reply before the last question is not that question's answer.
+        last_round = itertools.takewhile(lambda message: message[0] != "user", reversed(chat.messages))
+        chat.reply = next((text for role, text in last_round if role == "assistant"), None)
         start = self._choose_turns(chat)
         prompt, rest = chat.messages[:start], chat.messages[start:]
         if not any(text.strip() for role, text in prompt if role != "system"):
             raise BadRow("the prompt is empty")
         hidden = [(role, _MEDIA_TAG_START.sub(_HIDDEN, text) if role == "assistant" else text) for role, text in rest]
-        chat.messages = apply_template(prompt, self.prompt_template) + hidden
+        chat.messages = apply_template(prompt, None if is_final(columns) else self.prompt_template) + hidden
         if not self.has_episodes:
             chat.tools = read_tools(columns.value(config.tools_key), has_padding)
         if (thinks := columns.value(config.enable_thinking_key)) is not None:
@@ -82,6 +92,10 @@ class SupervisedRowReader(RowReader):
         keys = [named] if named else [] if has_reply else RESPONSE_COLUMNS
         cells = filter(None, (formats.find_answer(columns.record, key) for key in keys))
         if not (cell := next((cell for cell in cells if not is_blank(cell.holder[cell.name])), None)):
+            if named and (has_reply or not self.is_validation):
+                raise BadRow(
+                    f"it has nothing in data.response_key={named}; its columns are {', '.join(columns.record)}"
+                )
             return
         if has_reply:
             del chat.messages[-1], chat.replies[-1]
@@ -98,7 +112,8 @@ class SupervisedRowReader(RowReader):
     def _choose_turns(self, chat: _SplitConversation) -> int:
         """Gives each reply its weight, keeps those of the target, and returns the number of the prompt's messages.
 
-        The target starts at the first turn that has loss or calls a tool.
+        The target starts at the first turn that has loss or calls a tool. If the model is to answer the row with a
+        single reply, it is the last turn, since that is what the reply is scored against.
         """
         roles = [role for role, _ in chat.messages]
         places = [index for index, role in enumerate(roles) if role == "assistant"]
@@ -110,13 +125,22 @@ class SupervisedRowReader(RowReader):
             for place, reply in zip(places, chat.replies, strict=True)
         }
         # A chat that ends in a question has lost its answer. Its history is not what the row is there to teach.
-        if not places or roles[-1] == "user":
+        is_open, is_one_reply = not places or roles[-1] == "user", self.is_scored and not self.has_episodes
+        if is_one_reply and any(reply.calls for reply in (chat.replies if is_open else chat.replies[:-1])):
+            raise BadRow(f"it calls a tool before its last reply, so to score it, set {MULTI_TURN}.tools")
+        if is_open:
             if self.is_scored:
                 return len(roles)
+            if self.is_validation:
+                raise BadRow(
+                    "this validation row has no reply to take a loss on; set data.val_files=[], or name a reward in "
+                    "reward.functions to score the model's own replies, or name a column in data.response_key"
+                )
             raise BadRow("it does not end in an assistant's turn; name a column that has one in data.response_key")
         if not any(reply.weight for reply in replies.values()):
             raise BadRow("none of its assistant turns has loss")
-        start = next(place for place, reply in replies.items() if reply.weight or reply.calls)
+        first = next(place for place, reply in replies.items() if reply.weight or reply.calls)
+        start = places[-1] if is_one_reply else first
         chat.replies = [reply for place, reply in replies.items() if place >= start]
         chat.turns = len(chat.replies)
         if any(

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.data.dataset import Dataset
 from trainer.data.errors import BadRow
+from trainer.data.reply_text import repeated_prefill
 from trainer.data.rows import Row
 from trainer.experience import Reward, Rollout, samples_of
 from trainer.generate.answers import Answers, conversation_of
@@ -145,7 +146,10 @@ class Answerer:
         assert self.settings.responses_key
         texts, stop = given_responses(row, self.settings.responses_key), self.encoder.tokenizer.eos_token_id
         cut = row.columns.get(self.settings.responses_key.removesuffix("responses") + "truncated")
-        cut = cut if isinstance(cut, list) and len(cut) == len(texts) else [False] * len(texts)
+        if not (isinstance(cut, list) and len(cut) == len(texts)):
+            # Unlike an earlier output's, these may be whole replies, which start with what the prompt already holds.
+            prefill, cut = self.encoder.prefill(row), [False] * len(texts)
+            texts = [text[repeated_prefill(text, prefill) :] for text in texts]
         responses = []
         for text, is_cut in zip(texts, cut, strict=True):
             tokens = self.encoder.encode_text(text) + [stop] * (not is_cut)

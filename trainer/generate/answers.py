@@ -22,7 +22,7 @@ class Conversation:
 
     messages: list[tuple[str, str]]  # Each message's role and text.
     pictures: list[str]  # PNG files in base64.
-    has_prompt: bool = False  # Whether it starts with an environment's own prompt, in place of the row's.
+    reset_messages: int = 0  # How many of the messages are an environment's own prompt, in place of the row's.
 
 
 @dataclass(frozen=True)
@@ -91,4 +91,5 @@ def conversation_of(encoder: PromptEncoder, row: Row, response: Response, reset:
     if any(map(_MEDIA_TAG.search, texts)):
         return None
     messages = [(role, "".join(own if isinstance(own, str) else "<image>" for own in parts)) for role, parts in chat]
-    return Conversation(messages, [base64.b64encode(picture).decode() for picture in pictures], bool(reset))
+    encoded = [base64.b64encode(picture).decode() for picture in pictures]
+    return Conversation(messages, encoded, len(reset.observation) if reset else 0)

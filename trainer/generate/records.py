@@ -10,6 +10,7 @@ from typing import Any
 from conf.errors import ConfigError
 from trainer.data import formats
 from trainer.data.cells import is_blank
+from trainer.data.chats import Message
 from trainer.data.formats import Columns
 from trainer.data.media import Locator, Media
 from trainer.data.media_options import NO_OPTIONS, MediaOptions
@@ -60,6 +61,7 @@ class OutputRecords:
     def new_columns(self) -> set[str]:
         """The columns whose types in the input files no longer apply."""
         rebuilt = {"messages", self.data.image_key, self.data.video_key, "tools", "rejected_response"}
+        rebuilt |= {"reward_model", formats.FINAL_COLUMN}
         return {*self._added.values(), *(rebuilt if self.settings.writes_conversations else ())}
 
     def of(self, all_answers: Iterable[Answers]) -> Iterator[Record]:
@@ -105,27 +107,52 @@ class OutputRecords:
     def _conversations(self, row: Row, answers: Answers, relocator: Relocator) -> Iterator[Record]:
         """Yields a record in verl's SFT form for each kept response. Its prompt is the one that the model got."""
         in_prompt = self._prompt_columns(row.columns)
-        own = {name: cell for name, cell in row.columns.items() if name.strip().lower() not in _PART_OF_PROMPT}
-        own = {name: cell for name, cell in own.items() if name not in in_prompt}
+        rebuilt = {*_PART_OF_PROMPT, formats.FINAL_COLUMN}
+        for key, usual in ((self.data.image_key, formats.IMAGE_COLUMNS), (self.data.video_key, formats.VIDEO_COLUMNS)):
+            rebuilt |= {*usual} if key == usual[0] else {key.lower()}
+        own = {name: cell for name, cell in row.columns.items() if name.strip().lower() not in rebuilt}
+        own = {name: cell for name, cell in own.items() if name not in in_prompt} | {formats.FINAL_COLUMN: True}
         if self.agents and (names := self.agents.tool_names(row)):
             schemas = [schema for schema in self.agents.schemas if schema["function"]["name"] in names]
             own["tools"] = json.dumps(schemas, ensure_ascii=False)
-        if row.videos:
-            own[self.data.video_key] = [self._video_entry(video, relocator) for video in row.videos]
         for index in best_responses(answers, self.settings):
             conversation = answers.conversations[index]
             assert conversation
-            messages, images = [], []
-            if not conversation.has_prompt:
+            messages, images, videos = [], [], []
+            if not conversation.reset_messages:
+                videos = [self._video_entry(video, relocator) for video in row.videos]
                 messages = row.messages
                 images = list(map(self._image_entry, map(relocator.portable, row.images), row.options_of_images))
             images += (self._image_entry(base64.b64decode(picture), NO_OPTIONS) for picture in conversation.pictures)
-            chat = [{"role": role, "content": text} for role, text in (*messages, *conversation.messages)]
+            chat = self._chat([*messages, *conversation.messages], conversation.reset_messages or len(messages))
             record = {"messages": chat, self.data.image_key: images, **own}
+            if videos:
+                record[self.data.video_key] = videos
+            self._keep_answer(record, row)
             if self.settings.output == "pairs" and (worst := worst_response(answers, index)) is not None:
                 rejected = answers.conversations[worst]
                 record["rejected_response"] = rejected and rejected.messages[0][1]
             yield self._completed(record, row, answers, score=answers.scores[index])
+
+    def _chat(self, messages: list[Message], in_prompt: int) -> list[Record]:
+        """Returns the messages in verl's form. An assistant's turn among the first `in_prompt` has no loss."""
+        chat: list[Record] = [{"role": role, "content": text} for role, text in messages]
+        given = [message for message in chat[:in_prompt] if message["role"] == "assistant"]
+        if given and not self.is_text:  # The structs of a parquet column all have the same fields.
+            for message in chat:
+                message["loss"] = None
+        for message in given:
+            message["loss"] = False
+        return chat
+
+    def _keep_answer(self, record: Record, row: Row) -> None:
+        """Puts the row's answer where it is looked for first, if `messages` would make another cell the answer."""
+        if self.data.answer_key or row.answer is None:
+            return
+        cell = formats.find_answer(record, None)
+        if not (cell and cell.holder[cell.name] is row.answer):
+            fields = record.get("reward_model")
+            record["reward_model"] = (fields if isinstance(fields, dict) else {}) | {"ground_truth": row.answer}
 
     def _image_entry(self, image: Media, options: MediaOptions) -> Any:
         if self.is_text:

@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from conf.data_schema import DataConfig
+from conf.errors import ConfigError
 from conf.schema import Config
 from trainer.data.agents import Agents
 from trainer.data.dataset import Dataset, LengthLimit
 from trainer.data.errors import BadRow
+from trainer.data.formats import Columns
 from trainer.data.selection import FileSelection
 from trainer.data.supervised_rows import SupervisedRowReader
 from trainer.episodes.demonstrations import DemonstrationEncoder
@@ -32,12 +35,18 @@ def supervised_rows(
     data = config.data
     limit = LengthLimit("conversation", "data.max_length", data.longest_conversation)
 
-    def dataset(selections: list[FileSelection], is_scored: bool) -> Dataset:
+    def dataset(selections: list[FileSelection], is_validation: bool) -> Dataset:
+        is_scored = is_validation and config.generates
         extent, has_episodes = encoder.resizer.box_extent, bool(encoder.agents)
-        reader = SupervisedRowReader(data, config.algorithm.sft, extent, has_episodes, is_scored)
+        reader = SupervisedRowReader(data, config.algorithm.sft, extent, has_episodes, is_scored, is_validation)
         return Dataset(selections, data, encoder, reader, limit)
 
-    return dataset(training, is_scored=False), dataset(validation, is_scored=config.generates)
+    datasets = dataset(training, is_validation=False), dataset(validation, is_validation=True)
+    columns = Columns({name: True for rows in datasets for name in sorted(rows.columns)})
+    for key in ("tools_key", "enable_thinking_key"):
+        if columns.record and (named := getattr(data, key)) != getattr(DataConfig(), key) and not columns.find(named):
+            raise ConfigError(f"No row has the column data.{key}={named}. The columns are {', '.join(columns.record)}.")
+    return datasets
 
 
 def target_preview(rows: Dataset, encoder: DemonstrationEncoder) -> Iterator[str]:

@@ -41,7 +41,9 @@ class Reading:
     def __init__(self, pretrained, processor, config, agents):
         self.config, self.processor = config, processor
         self.encoder = demonstration_encoder(config, processor, pretrained, agents)
-        self.rows, _ = supervised_rows(config, self.encoder, *open_selections(config.data, with_training=True))
+        self.rows, self.val_rows = supervised_rows(
+            config, self.encoder, *open_selections(config.data, with_training=True)
+        )
         self.items = [self.encoder.encode(row, LocalRef) for row in rows_of(self.rows)]
         assert [len(item) + len(item.response) for item in self.items] == self.rows.prompt_lengths.tolist()
 
@@ -205,7 +207,7 @@ def test_a_replys_text_stays_text_and_its_boxes_are_filled(read):
         ({"messages": [said("user", "Q"), said("assistant", "A", loss=False)]}, "none of its assistant turns"),
         ({"messages": [said("user", "Q"), said("assistant", "A", loss_scale=-1)]}, "its loss_scale is -1"),
         ({"messages": [said("user", "Q"), said("tool_call", '{"name": "f", "arguments": "{"}')]}, "a JSON object"),
-        ({"messages": [said("user", "Q"), said("tool_call", CALL)]}, "custom_chat_template=with_tools"),
+        ({"messages": [said("user", "Q"), said("tool_call", CALL)]}, "its prompt offers no tools"),
     ],
 )
 def test_a_bad_row_is_refused_with_its_cause(read, record, problem):
@@ -213,10 +215,46 @@ def test_a_bad_row_is_refused_with_its_cause(read, record, problem):
         read([record])
 
 
+def test_a_call_that_the_template_cannot_write_is_refused(read):
+    record = {"messages": [said("user", "Q"), said("tool_call", CALL)], "tools": [ZOOM]}
+    with pytest.raises(ConfigError, match=r"row 0: .*custom_chat_template=with_tools"):
+        read([record], None, {CUSTOM: published("qwen3_vl").replace("message.tool_calls", "message.other")})
+
+
 def test_a_call_of_a_tool_that_rl_will_not_offer_is_refused(read):
     record = {"messages": [said("user", "Q"), said("tool_call", CALL)], "tools": [ZOOM]}
     with pytest.raises(ConfigError, match="it calls 'zoom', and its prompt offers only add"):
         read([record], "qwen3_vl", agents=Agents(schemas=(ADD,)))
+
+
+@pytest.mark.parametrize("key", ["response_key", "tools_key", "enable_thinking_key"])
+def test_a_misspelt_column_is_refused(read, key):
+    with pytest.raises(ConfigError, match=f"data.{key}=fxed.*fixed"):
+        read([chat("Q", "Old", fixed="New")], None, {f"data.{key}": "fxed"})
+
+
+def test_a_scored_row_is_asked_the_question_that_its_answer_belongs_to(read, tmp_path):
+    def validating(record, changes):
+        write_json_lines(file := tmp_path / "val.jsonl", [record])
+        return read([chat("Q", "A")], None, {"data.val_files": [str(file)], **changes}).val_rows[0]
+
+    scored = {"reward.functions": ["exact_match"]}
+    row = validating(chat("2+2?", "4", "3+3?", "6"), scored)
+    assert ([text for _, text in row.messages], row.answer) == (["2+2?", "4", "3+3?"], "6")
+    with_call = {"messages": [said("user", "Q"), said("tool_call", CALL), said("tool", "7"), said("assistant", "7")]}
+    for record, changes, problem in (
+        (chat("2+2?", "4", "3+3?"), scored, "there is no answer"),
+        (with_call | {"tools": [ZOOM]}, scored, "calls a tool before its last reply"),
+        ({"problem": "Q", "answer": "7"}, {"algorithm.sft.enable": True}, r"set data.val_files=\[\], or name a reward"),
+    ):
+        with pytest.raises(ConfigError, match=problem):
+            validating(record, changes)
+
+
+def test_a_final_prompt_gets_no_template_and_no_system_prompt(read):
+    records = [chat("Q", "A", prompt_is_final=True), chat("Q", "A", prompt_is_final=True, system="Be long.")]
+    reading = read(records, None, {"data.system_prompt": "Be brief.", "data.prompt_template": "{prompt} Think."})
+    assert reading.prompt(0) == reading.prompt(1) == f"<|im_start|>user\nQ{END}\n{HEADER}"
 
 
 def test_shuffling_keeps_blocks_of_rows_together():

@@ -132,6 +132,22 @@ def test_rejection_sampling_keeps_the_best_distinct_responses(generate, tmp_path
     assert rows[0]["messages"] == [{"role": "user", "content": "Why? Think."}, {"role": "assistant", "content": "11"}]
 
 
+@pytest.mark.parametrize("suffix", [pytest.param("jsonl", marks=exhaustive), "parquet"])
+def test_sft_rows_keep_their_prompt_pictures_and_answer(generate, check, varied, suffix):
+    turns = (("user", "One?"), ("assistant", "Wrong"), ("user", "Again?"), ("assistant", "8"))
+    records = [
+        {"messages": [{"role": role, "content": text} for role, text in turns]},
+        {"problem": "<image>Two?", "image": "pictures/0.png", "images": None, "answer": "7", "solution": "Working"},
+    ]
+    file = write_lines(varied.with_name("given.jsonl"), [own | {"responses": ["<think>Hm"]} for own in records])
+    job = {"data.prompt_template": "{prompt} Think.", "data.response_prefix": "<think>"}
+    given = {"generate.responses_key": "responses", "generate.output": "sft", "generate.min_score": -1}
+    output = generate(job | given | {"data.train_files": file}, into=f"sft.{suffix}")
+    sft = check(output.file, job | {"algorithm": "sft", "data.system_prompt": "Another."})
+    assert as_trained(sft) == as_trained(check(file, job))
+    assert [turn.text for row in range(2) for turn in sft.train_rows[row].target.turns] == ["<think>Hm"] * 2
+
+
 def test_sft_rows_have_the_prompt_and_no_truncated_response(generate, check, varied):
     job = {"data.train_files": varied, "data.system_prompt": "Be brief.", "data.response_prefix": "So:"}
     job |= {"reward.custom_reward_function.path": None, "reward.functions": "[]", "data.max_response_length": 4}

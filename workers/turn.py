@@ -33,11 +33,11 @@ class Turn:
     # The observation that follows: each message's role, and its texts and JPEG thumbnails. Empty after the last turn.
     # Where episodes become SFT rows, the pictures are whole PNG files instead.
     observation: RecordedMessages = ()
-    prompt: RecordedMessages = ()  # In an episode's first turn: the prompt that a reset gave in place of the row's.
     reward: float | None = None  # The environment's own, which is not that of a tool call.
     calls: tuple[ToolCall, ...] = ()
     info: dict[str, Any] = field(default_factory=dict)  # Further values for the rewards, which JSON can hold.
     failure: Failure | None = None
     was_cut: bool = False  # A length limit ended it, and not a stop token.
+    prompt: RecordedMessages = ()  # In an episode's first turn: the prompt that a reset gave in place of the row's.
     generation_s: float = field(default=0.0, compare=False)
     environment_s: float = field(default=0.0, compare=False)

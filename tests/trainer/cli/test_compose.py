@@ -260,7 +260,7 @@ def test_a_dollar_and_brace_in_a_prompt_stay_text_also_in_the_saved_config(tmp_p
     assert "^{14}C$" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("argument", ["data.system_prompt=${data.max_length}", "trainer.experiment_name=${run}"])
+@pytest.mark.parametrize("argument", ["data.system_prompt=${data.max_lenght}", "trainer.experiment_name=${run}"])
 def test_a_misspelt_interpolation_is_refused(argument):
     with pytest.raises(ConfigError, match="not found"):
         compose(argument)

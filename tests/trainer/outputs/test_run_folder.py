@@ -29,7 +29,7 @@ def test_what_a_run_leaves(train, capsys):
     ]
     lines, record = run.rollouts(2), run.metrics[1]
     assert " ".join(lines[0]) == (
-        "step row group input output gts score prompt_ids response_ids rollout_log_probs "
+        "step row group input output gts score prompt_ids response_ids response_mask rollout_log_probs "
         "rewards reward_details reasoning"
     )
     assert (lines[0]["step"], lines[0]["gts"]) == (2, "7")

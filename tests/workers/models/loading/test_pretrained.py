@@ -141,7 +141,10 @@ def test_a_checkpoint_of_verl_as_the_model(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "model_type"), [*zip(NAMES, ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl"], strict=True)])
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [*zip(NAMES, ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"], strict=True)],
+)
 def test_tiny_models_are_made_on_first_use_and_always_alike(name, model_type, tmp_path):
     (config,) = compose_runs([f"model={name}"])
     made = PretrainedCheckpoint(config.actor_rollout_ref.model.path)

@@ -19,8 +19,10 @@ from tests.support.runs import MODEL, ROLLOUT, read_lines
 from tests.support.turns import call
 from trainer.data.media import read_into_memory
 from trainer.episodes.progress import GroupProgress
-from trainer.generate import tables
+from trainer.generate import answering, tables
+from trainer.generate.answers import conversation_of
 from workers.batch import Response
+from workers.turn import Turn
 
 ADDED = {"responses", "scores", "truncated", "pass_rate"}
 exhaustive = pytest.mark.exhaustive
@@ -146,6 +148,18 @@ def test_sft_rows_keep_their_prompt_pictures_and_answer(generate, check, varied,
     sft = check(output.file, job | {"algorithm": "sft", "data.system_prompt": "Another."})
     assert as_trained(sft) == as_trained(check(file, job))
     assert [turn.text for row in range(2) for turn in sft.train_rows[row].target.turns] == ["<think>Hm"] * 2
+
+
+def test_a_resets_prompt_replaces_all_of_the_rows(generate, check, varied, monkeypatch):
+    prompt = [("user", "Door 1?"), ("assistant", "Shut."), ("user", "Door 2?")]
+    reset = Turn("", observation=tuple((role, (text,)) for role, text in prompt))
+    monkeypatch.setattr(answering, "conversation_of", lambda *own: conversation_of(*own[:-1], reset))
+    frames = [f"pictures/{number}.png" for number in range(4)]
+    record = {"problem": "<video>Why?", "videos": [frames], "system": "Be long.", "answer": "7", "responses": ["Open."]}
+    job = {"data.train_files": write_lines(varied.with_name("given.jsonl"), [record]), "generate.min_score": -1}
+    output = generate(job | {"generate.responses_key": "responses", "generate.output": "sft"})
+    row = check(output.file, {"algorithm": "sft", "data.prompt_template": "{prompt} Think."}).train_rows[0]
+    assert (row.messages, row.videos, [turn.text for turn in row.target.turns]) == (prompt, [], ["Open."])
 
 
 def test_sft_rows_have_the_prompt_and_no_truncated_response(generate, check, varied):

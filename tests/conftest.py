@@ -18,6 +18,8 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 pytest.register_assert_rewrite("tests.support")
 
+import torch  # noqa: E402
+
 from tests.support import samples, scores, shortcuts  # noqa: E402, F401
 from tests.support.ranks import run_on_forked_ranks  # noqa: E402
 from tests.support.reading import Pool, checked_job  # noqa: E402
@@ -57,6 +59,14 @@ def pytest_collection_finish():
 def unchecked_fast_paths():
     """Makes each test start as a new process does, so that one test's planted fault does not reach the next."""
     fast_paths._causes.clear()
+
+
+@pytest.fixture(autouse=True)
+def usual_algorithms():
+    """An inline run with `full_determinism` sets this for the whole process."""
+    yield
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")

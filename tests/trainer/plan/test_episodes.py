@@ -80,11 +80,11 @@ def test_an_environment_that_fails_is_refused_unless_it_only_raises(plan, job, a
 
 
 @slow
-def test_a_job_on_an_accelerator_makes_the_trial_and_one_on_a_cpu_does_not(job, monkeypatch):
-    config = checked_job(job(with_environment("Faulty"), answer="dies")).config
-    monkeypatch.setattr(check, "Preflight", lambda _, strict: Preflight(config, strict))
+def test_a_job_on_an_accelerator_makes_the_trial_and_one_on_a_cpu_does_not(job):
+    preflight = Preflight(checked_job(job(with_environment("Faulty"), answer="dies")).config, strict=True)
+    preflight.config = with_values(preflight.config, {"trainer.device": "cuda"})
     with pytest.raises(ConfigError, match="The environment failed on"):
-        check.check_job(with_values(config, {"trainer.device": "cuda"}))
+        check.finish_checks(preflight)
 
 
 @slow

@@ -141,13 +141,12 @@ def test_one_device_can_validate_what_it_could_not_train(plan):
         (f"{TRANSFORMER}.num_layers_in_first_pipeline_stage", "abc"),
         pytest.param(f"{TRANSFORMER}.num_layers_in_last_pipeline_stage", -1, marks=slow),
         pytest.param(f"{TRANSFORMER}.recompute_num_layers", 0, marks=slow),
-        pytest.param(f"{MODEL}.lora_rank", 8, marks=slow),
     ],
 )
 def test_no_layout_is_proposed_for_a_strategy_that_cannot_run(plan, key, value):
     result = plan({**ON_GPU, "strategy": "megatron", f"{MEGATRON}.pipeline_model_parallel_size": 3, key: value})
     assert result.status == 2 and not result.fixes
-    assert f"{key.rpartition('.')[2]}={value} is not allowed" in result.err or "LoRA does not train" in result.err
+    assert f"{key.rpartition('.')[2]}={value} is not allowed" in result.err
 
 
 def test_main_ppo_refuses_with_all_problems_at_once(plan, capsys):

@@ -129,7 +129,8 @@ def test_a_checkpoint_as_the_model_names_the_command_that_works(refused, tmp_pat
 )
 def test_other_folders_of_a_run_as_the_model(key, path, advice):
     with pytest.raises(ConfigError) as refusal:
-        ModelBuilder(ModelConfig(**{"path": str(RELEASE / "model"), key: str(RELEASE / path)}), seed=0)
+        builder = ModelBuilder(ModelConfig(**{"path": str(RELEASE / "model"), key: str(RELEASE / path)}), seed=0)
+        assert builder.pretrained.weight_files  # A checkpoint's settings alone are enough for `trainer.generate`.
     assert advice.format(RELEASE) in str(refusal.value)
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from conf.distillation_conflicts import distillation_conflicts
 from conf.errors import ConfigError
+from conf.model_schema import MODEL_PARTS
 from conf.reward_model_schema import REWARD_MODEL
 from conf.rollout_conflicts import episode_conflicts, schedule_conflicts
-from conf.schema import MODEL_PARTS, Config
+from conf.schema import Config
 from conf.setting import split_import_path
 from conf.sft_settings import for_algorithm
 from conf.thresholds import rejection_rules, weight_band

@@ -4,14 +4,16 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from conf.actor_schema import ActorConfig
 from conf.algorithm_schema import AlgorithmConfig
 from conf.distillation_schema import DistillationConfig
 from conf.episode_schema import KEY as MULTI_TURN
 from conf.errors import ConfigError
 from conf.frozen import with_values
 from conf.generate_schema import GenerateConfig
+from conf.model_schema import LoraConfig
 from conf.rollout_schema import ValidationSamplingConfig
-from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, RefConfig
+from conf.schema import Config, CriticConfig, RefConfig
 from conf.trainer_schema import TrainerModeConfig
 
 OUTPUT_SUFFIXES = (".parquet", ".jsonl")

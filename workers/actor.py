@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.batch import TokenLogProbs
 from workers.cluster.worker_process import WorkerProcess
 from workers.model_worker import ModelWorker

@@ -1,6 +1,6 @@
 """The critic role: PPO's value function."""
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.batch import TokenValues
 from workers.cluster.worker_process import WorkerProcess
 from workers.model_worker import ModelWorker

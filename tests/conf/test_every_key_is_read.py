@@ -24,8 +24,10 @@ NOT_A_USE = {"conf.conflicts", "conf.rollout_conflicts"}  # They only refuse val
 SIZES = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 BY_NAME = {("conf.megatron_schema.MegatronConfig", f"{size}_parallel_size") for size in SIZES}
 BY_NAME |= {("conf.rollout_schema.EngineKwargs", name) for name in ("vllm", "sglang")}
-BY_NAME |= {("conf.schema.CriticModelConfig", name) for name in ("lora_alpha", "target_modules", "exclude_modules")}
-BY_NAME |= {("conf.schema.CriticModelConfig", "override_config")}
+BY_NAME |= {
+    ("conf.model_schema.CriticModelConfig", name) for name in ("lora_alpha", "target_modules", "exclude_modules")
+}
+BY_NAME |= {("conf.model_schema.CriticModelConfig", "override_config")}
 # A new name, one that another section has, and one that is only written.
 PLANTED = {"data.unheard_of", "data.temperature", "data.written"}
 PLANT = """

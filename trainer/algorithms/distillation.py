@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from conf.actor_schema import ActorConfig, PolicyLossConfig
 from conf.distillation_schema import DistillationConfig
-from conf.schema import ActorConfig, PolicyLossConfig
 from trainer.algorithms.divergences import compare
 from trainer.algorithms.kl import estimate_kl
 from trainer.algorithms.objective import PerResponseObjective, PolicyObjective, padded_like

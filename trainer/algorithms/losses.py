@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conf.schema import ActorConfig
+from conf.actor_schema import ActorConfig
 from workers.user_code import load_import_path
 
 

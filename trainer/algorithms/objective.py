@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from conf.actor_schema import ActorConfig
 from conf.algorithm_schema import RolloutCorrectionConfig
-from conf.schema import ActorConfig
 from trainer.algorithms.correction import accepted_mask, bounded_weights
 from trainer.algorithms.kl import estimate_kl
 from trainer.algorithms.loss_aggregation import LossNormalizer

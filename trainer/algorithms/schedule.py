@@ -2,7 +2,7 @@
 
 import math
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:

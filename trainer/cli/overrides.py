@@ -8,9 +8,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from conf.algorithm_schema import Threshold
+from conf.aliases import ALIASES
 from conf.errors import ConfigError, suggest
 from conf.interpolation import escape_in_prose
-from conf.schema import ALIASES, Config
+from conf.schema import Config
 from conf.setting import walk
 from conf.thresholds import refuse_misread_argument
 

@@ -13,7 +13,7 @@ from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
 from conf.data_schema import DataConfig
 from conf.errors import ConfigError, suggest
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from conf.text_setting import text_or_file
 from trainer.data.errors import BadRow
 from workers.models.families import Family

@@ -10,8 +10,9 @@ from jinja2 import TemplateError
 
 from conf.errors import ConfigError
 from conf.layout_schema import FSDPConfig
+from conf.model_schema import LoraConfig
 from conf.reward_model_schema import KEY, REWARD_MODEL, RewardModelConfig, RewardServerConfig
-from conf.schema import Config, LoraConfig
+from conf.schema import Config
 from trainer.data.rows import Row
 from trainer.layout.engine import engine_length
 from trainer.layout.placement import pool_shapes, runs_on_driver_packages

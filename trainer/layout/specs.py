@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from conf.actor_schema import ActorConfig
 from conf.distillation_schema import TEACHER
 from conf.layout_schema import FSDPConfig, LogProbConfig
 from conf.megatron_schema import MegatronConfig
-from conf.schema import ActorConfig, Config, CriticConfig, LoraConfig, ModelConfig, RefConfig
+from conf.model_schema import LoraConfig, ModelConfig
+from conf.schema import Config, CriticConfig, RefConfig
 from trainer.layout.placement import runs_on_driver_packages
 from workers.device import Device
 from workers.models.loading.meta_model import MetaModel

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from conf.distillation_schema import DistillationConfig
-from conf.schema import Config, LoraConfig
+from conf.model_schema import LoraConfig
+from conf.schema import Config
 from trainer.data.rows import Row
 from trainer.layout.specs import allows_compile, model_specs
 from workers.device import Device

@@ -8,7 +8,8 @@ import torch
 from conf.architectures import Architecture, architecture_of
 from conf.distillation_schema import TEACHER
 from conf.errors import ConfigError, ResourceUnavailable
-from conf.schema import Config, ModelConfig
+from conf.model_schema import ModelConfig
+from conf.schema import Config
 from trainer.plan.results import CheckLog
 from trainer.plan.vocabulary import vocabulary_mismatch
 from workers.models.families.loading import family_from_json

@@ -11,8 +11,9 @@ from conf.file_spec import FileSpec
 from conf.frozen import with_values
 from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
+from conf.model_schema import LoraConfig
 from conf.reward_schema import AUTO_REWARD
-from conf.schema import Config, LoraConfig
+from conf.schema import Config
 from conf.sft_settings import for_algorithm, ignored_settings
 from trainer.algorithms.advantages import find_estimator
 from trainer.algorithms.losses import find_policy_loss

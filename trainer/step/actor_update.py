@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from conf.actor_schema import ActorConfig
 from conf.algorithm_schema import RolloutCorrectionConfig
-from conf.schema import ActorConfig
 from trainer.algorithms.correction import importance_weights, weight_normalizer
 from trainer.algorithms.objective import PolicyObjective
 from trainer.algorithms.schedule import learning_rate

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from conf.schema import ActorConfig, CriticConfig
+from conf.actor_schema import ActorConfig
+from conf.schema import CriticConfig
 from trainer.algorithms.objective import ValueObjective
 from trainer.algorithms.schedule import learning_rate
 from trainer.experience import Rollout, mini_batches, samples_of

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from workers.models.families import Family
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from conf.layout_schema import FSDPConfig
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from workers.device import Device, dtype_named
 from workers.models.loading.builder import ModelBuilder
 from workers.specs.megatron import MegatronSpec

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.models.policy import Policy
 from workers.models.value_model import ValueModel
 from workers.rank import RankContext

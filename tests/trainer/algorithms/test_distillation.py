@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from conf.actor_schema import ActorConfig
 from conf.algorithm_schema import RolloutCorrectionConfig
 from conf.distillation_schema import DistillationConfig, DistillationLossConfig
-from conf.schema import ActorConfig
 from trainer.algorithms.distillation import DistillationObjective
 from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.objective import PolicyObjective

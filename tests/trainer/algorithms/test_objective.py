@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from conf.actor_schema import ActorConfig, PolicyLossConfig
 from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, KLControlConfig, RolloutCorrectionConfig
-from conf.schema import ActorConfig, PolicyLossConfig
 from tests.support import formulas
 from tests.support.batches import padded, ragged, random_samples
 from trainer.algorithms.kl import KLController, estimate_kl

@@ -1,6 +1,6 @@
 import pytest
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from tests.support.runs import ACTOR
 from trainer.algorithms.schedule import learning_rate
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 from conf.data_schema import DataConfig
 from conf.errors import ConfigError
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from tests.support import environments
 from tests.support.templates import published
 from trainer.data.agents import Agents

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from workers.models.loading.pretrained import PretrainedCheckpoint
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from conf.errors import ConfigError, ResourceUnavailable, suggest
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from conf.text_files import read_json
 from workers.models.families import Family
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, StoredWeights

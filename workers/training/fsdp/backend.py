@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.batch import Output
 from workers.liveness import progress
 from workers.models.loading.builder import ModelBuilder, named_weights

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.device import Device
 from workers.training.backend import MOMENTS
 from workers.training.fsdp.sharding import local

@@ -11,7 +11,7 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from conf.schema import OptimConfig
+from conf.actor_schema import OptimConfig
 from workers.batch import Output
 from workers.liveness import progress
 from workers.models.attention.ulysses import local_shard

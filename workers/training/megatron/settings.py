@@ -13,8 +13,8 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
+from conf.actor_schema import OptimConfig
 from conf.errors import ConfigError, suggest
-from conf.schema import OptimConfig
 from workers.models.families import Family
 from workers.specs.megatron import EMBEDDING, FIRST, LAST, LOSS
 from workers.specs.model import ModelSpec

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from conf.errors import ConfigError
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from tests.support.comparison import assert_engine_agrees, assert_run_equals_oracle
 from tests.support.oracle import Oracle, plain_inputs
 from tests.support.runs import ACTOR, MODEL, load_weights

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from conf.errors import ConfigError
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from tests.support.editors import FORMS, save_all_again
 from tests.support.samples import write_adapter
 from workers.models.loading.builder import ModelBuilder

@@ -10,7 +10,7 @@ import transformers
 from conf.architectures import ARCHITECTURES
 from conf.layout_schema import FSDPConfig
 from conf.megatron_schema import MegatronConfig
-from conf.schema import ModelConfig
+from conf.model_schema import ModelConfig
 from tests.support.megatron_runs import needs_megatron
 from tests.support.ranks import in_a_fork
 from trainer.plan.footprints import stage_parameters

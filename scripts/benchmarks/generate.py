@@ -29,30 +29,30 @@ def write_rows(file: Path, count: int) -> None:
 
 
 def measure(rows: Path, output: Path) -> tuple[list[float], float]:
-    """Runs the command. Returns its peak anonymous memory in MiB in each of `PHASES`, and its CPU seconds."""
+    """Runs the command. Returns its peak anonymous memory in MiB in each of `PHASES`, and its peak with files."""
     settings = ["recipe=smoke", "device=cpu", "trainer.executor=inline", "reward.timeout_s=null"]
     settings += [f"data.train_files={rows}", f"data.output_path={output}", f"data.train_batch_size={BATCH}"]
     settings += ["data.max_pixels=4096", "data.max_response_length=4", "actor_rollout_ref.rollout.n=2"]
     variables = os.environ | {"LOOKONCE_CACHE": str(rows.parent / "cache")}
     command = [sys.executable, "-m", "trainer.generate", *settings]
-    process, peaks, seconds = psutil.Popen(command, env=variables, stdout=subprocess.DEVNULL), [0.0] * len(PHASES), 0.0
+    process, peaks, resident = psutil.Popen(command, env=variables, stdout=subprocess.DEVNULL), [0.0] * len(PHASES), 0.0
     folder = Path(f"{output}.generation")
     while process.poll() is None:
         memory, phase = process.memory_info(), folder.exists() + (folder / "metrics.json").exists()
-        peaks[phase], seconds = max(peaks[phase], (memory.rss - memory.shared) / MIB), sum(process.cpu_times()[:2])
+        peaks[phase], resident = max(peaks[phase], (memory.rss - memory.shared) / MIB), max(resident, memory.rss / MIB)
         time.sleep(0.02)
     if process.returncode:
         sys.exit(process.returncode)
-    return peaks, seconds
+    return peaks, resident
 
 
 def main() -> None:
-    print(*(f"{name:>11}" for name in ("Rows", "Input MiB", *PHASES, "CPU s")))
+    print(*(f"{name:>11}" for name in ("Rows", "Input MiB", *PHASES, "With files")))
     for count in ROWS:
         with tempfile.TemporaryDirectory() as scratch:
             write_rows(rows := Path(scratch, "rows.parquet"), count)
-            peaks, seconds = measure(rows, Path(scratch, "output.parquet"))
-            print(*(f"{value:11.0f}" for value in (count, rows.stat().st_size / MIB, *peaks, seconds)), flush=True)
+            peaks, resident = measure(rows, Path(scratch, "output.parquet"))
+            print(*(f"{value:11.0f}" for value in (count, rows.stat().st_size / MIB, *peaks, resident)), flush=True)
 
 
 if __name__ == "__main__":

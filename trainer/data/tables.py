@@ -39,9 +39,8 @@ def open_table(path: str, answer_key: str | None) -> tuple[Shard, str]:
 
     def fill(folder: Path) -> None:
         if kind == "arrow":
-            # Without a buffer, it would read a row group's whole column at once, which may be all the file's images.
-            with open(path, "rb") as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as file:
-                _write(folder, file.schema_arrow, file.iter_batches(_PARQUET_BATCH_ROWS))
+            with _open_parquet(path) as file:
+                _write(folder, file.schema_arrow, file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False))
             pa.default_memory_pool().release_unused()
         else:
             rows = _csv_rows(path) if kind == "csv" else _json_rows(path, answer_key)
@@ -71,11 +70,23 @@ def label_names(feature: Any, column: str = "") -> dict[str, list[str]]:
     return {name: names for columns in found for name, names in columns.items()}
 
 
+@contextlib.contextmanager
+def _open_parquet(path: str) -> Iterator[Any]:
+    """Maps the file if it can. Reading would copy each page twice before unpacking it, and one may hold 1024 images."""
+    try:
+        stream, buffer_size = pa.memory_map(os.fsencode(path)), 0
+    except OSError:  # Without a buffer, it would read a row group's whole column, which may be all the file's images.
+        stream, buffer_size = pa.OSFile(os.fsencode(path)), 2**20
+    with stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=buffer_size) as file:
+        yield file
+
+
 def _write(folder: Path, schema: Any, batches: Iterable[Any]) -> None:
     # The stream format, unlike the file format, lets each batch have its own dictionaries.
     with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for batch in batches:
             writer.write_batch(batch)
+            pa.default_memory_pool().release_unused()
 
 
 def _batched(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:

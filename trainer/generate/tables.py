@@ -13,7 +13,7 @@ from trainer.data.shards import Shard
 from trainer.generate.records import Record
 from trainer.generate.relocation import data_uri
 
-_GROUP_ROWS, _GROUP_BYTES = 1024, 16 * 2**20  # A row group of parquet ends at either.
+_GROUP_ROWS, _GROUP_BYTES = 1024, 8 * 2**20  # A row group of parquet ends at either.
 _LINE_BREAK = re.compile("[\x85\u2028\u2029]")  # Some readers take these for a line's end.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
@@ -52,6 +52,8 @@ def write_parquet(file: Path, records: Callable[[], Iterable[Record]], shards: l
         for group in _groups(records()):
             columns = [_column([record.get(name) for record in group], kind) for name, kind in types.items()]
             writer.write_batch(pa.record_batch(columns, schema))
+            del group, columns  # They would stay while the next group is collected.
+            pa.default_memory_pool().release_unused()
 
 
 def _as_json(value: Any) -> str:

@@ -18,6 +18,7 @@ from conf.errors import ConfigError
 from conf.file_spec import FileSpec
 from tests.support.reading import read_rows, write_json_lines
 from tests.support.samples import noise
+from trainer.data import tables
 from trainer.data.errors import BadRow
 from trainer.data.media import read_into_memory
 
@@ -236,3 +237,24 @@ def test_a_replaced_file_is_read_again_and_cached_once(tmp_path, monkeypatch, en
     file.touch()
     read_rows(tmp_path / entry)
     assert copy.stat().st_mtime_ns == made
+
+
+@pytest.mark.parametrize(("can_map", "most_pages"), [(True, 2.5), (False, 6)])  # Of the file's ten.
+def test_reading_parquet_holds_a_few_pages_however_many_it_has(tmp_path, monkeypatch, can_map, most_pages):
+    page, write, before, held = 1024 * 1000, tables._write, pa.total_allocated_bytes(), []
+    pictures = [os.urandom(1000) for _ in range(10 * 1024)]
+    pq.write_table(pa.table({"image": pictures}), tmp_path / "rows.parquet", dictionary_pagesize_limit=page)
+
+    def watched(batches):
+        for batch in batches:
+            held.append(pa.total_allocated_bytes() - before)
+            yield batch
+
+    def map_only_the_cache(path, memory_map=pa.memory_map):
+        return memory_map(path if can_map or path.endswith(b".arrow") else tmp_path.as_posix())
+
+    monkeypatch.setattr(tables, "_write", lambda folder, schema, batches: write(folder, schema, watched(batches)))
+    monkeypatch.setattr(pa, "memory_map", map_only_the_cache)
+    shard, _ = tables.open_table(str(tmp_path / "rows.parquet"), None)
+    assert pa.Table.from_batches(shard.batches)["image"].to_pylist() == pictures
+    assert max(held) < most_pages * page

@@ -16,6 +16,7 @@ setup(
         "trainer.report": ["templates/*"],
     },
     include_package_data=False,
+    entry_points={"console_scripts": ["lookonce = trainer.cli.main:main"]},
     install_requires=[
         "datasets>=5.2,<6",
         "huggingface-hub>=1.31",

@@ -1,14 +1,29 @@
-# Completes groups, choices and keys after `python -m trainer.main_ppo`, `python -m trainer.plan` and scripts/train.sh.
+# Completes commands, groups, choices and keys after `lookonce`, the `python -m` forms and scripts/train.sh.
 _lookonce() {
-  local line=${COMP_LINE:0:COMP_POINT} python
-  case $line in
-    *-m\ trainer.main_ppo\ * | *-m\ trainer.plan\ *) python=$1 ;;
-    *train.sh\ *) python=$(dirname "$1")/../.venv/bin/python ;;
+  local line=${COMP_LINE:0:COMP_POINT} ask words
+  local word=${line##* }
+  COMPREPLY=()
+  read -ra words <<<"${line% *}"
+  case ${1##*/}:$line in
+    lookonce:*)
+      if [ ${#words[@]} = 1 ]; then
+        local name
+        for name in train plan generate sft export report migrate; do
+          if [[ $name == "$word"* ]]; then COMPREPLY+=("$name "); fi
+        done
+        return
+      fi
+      case ${words[1]} in
+        train | plan | generate) ask=("$1" train) ;;
+        *) return ;;
+      esac
+      ;;
+    *-m\ trainer.main_ppo\ * | *-m\ trainer.plan\ * | *-m\ trainer.generate\ *) ask=("$1" -m trainer.main_ppo) ;;
+    *train.sh\ *) ask=("$(dirname "$1")/../.venv/bin/lookonce" train) ;;
     *) return ;;
   esac
-  local word=${line##* }
-  read -ra COMPREPLY < <(COMP_LINE="lookonce $word" "$python" -m trainer.main_ppo -sc query=bash 2>/dev/null)
+  read -ra COMPREPLY < <(COMP_LINE="lookonce $word" "${ask[@]}" -sc query=bash 2>/dev/null)
   # Bash replaces only what follows the last `=`.
   if [[ $word == *=* && $COMP_WORDBREAKS == *=* ]]; then COMPREPLY=("${COMPREPLY[@]#*=}"); fi
 }
-complete -o nospace -o default -F _lookonce python python3 train.sh
+complete -o nospace -o default -F _lookonce lookonce python python3 train.sh

@@ -28,16 +28,3 @@ hydra:
   output_subdir: null
   run:
     dir: .
-  help:
-    app_name: LookOnce
-    template: |
-      python -m trainer.main_ppo [GROUP=CHOICE ...] [KEY=VALUE ...]    trains
-      python -m trainer.plan     [GROUP=CHOICE ...] [KEY=VALUE ...]    checks the same, with no accelerator or weights
-      python -m trainer.generate [GROUP=CHOICE ...] [KEY=VALUE ...]    generates and scores, into data.output_path
-
-      Groups and their choices:
-
-      $APP_CONFIG_GROUPS
-      -m, --multirun       sweep over values that are separated by commas
-      --cfg job --resolve  print every key and its value; docs/config-reference.md explains them
-      -sc install=bash     print the script for tab completion, to give to `eval`

@@ -6,6 +6,7 @@ from typing import Any
 
 from conf.actor_schema import ActorConfig
 from conf.algorithm_schema import AlgorithmConfig
+from conf.commands import command
 from conf.distillation_schema import DistillationConfig
 from conf.episode_schema import KEY as MULTI_TURN
 from conf.errors import ConfigError
@@ -24,7 +25,7 @@ def refuse_generation_keys(config: Config) -> None:
     """Raises ConfigError if a training job has a key that it would ignore."""
     if config.data.output_path or config.generate != GenerateConfig():
         raise ConfigError(
-            "Only `python -m trainer.generate` reads data.output_path and the keys under generate. "
+            f"Only `{command('generate')}` reads data.output_path and the keys under generate. "
             "Run that command, or remove them."
         )
 

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pkgutil
 import sys
 
 # `python -m` puts the working folder first on the path, and it may have packages of these names, as verl's checkout
@@ -11,11 +10,3 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
 for _name in ("conf", "recipe", "workers"):
     importlib.import_module(_name)
 del sys.path[0]
-
-
-def set_up_ray_worker() -> None:
-    """Calls the user's own set-up hook, if any. As Ray's hook, it makes a worker import this package before others."""
-    from workers.own_packages import USER_HOOK_VARIABLE
-
-    if hook := os.environ.get(USER_HOOK_VARIABLE):
-        pkgutil.resolve_name(hook)()

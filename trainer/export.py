@@ -4,12 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError
 from conf.layout_schema import DTYPES
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m trainer.export", description="Write a Hugging Face folder.")
+    parser = argparse.ArgumentParser(prog=command("export"), description="Write a Hugging Face folder.")
     parser.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run folder for its newest")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="the type of the weights (default: fp32)")

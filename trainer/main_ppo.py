@@ -8,6 +8,7 @@ from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
 from trainer.cli.exiting import exit_by_force_if_stuck
+from trainer.cli.help import exit_if_help_is_wanted
 from trainer.cli.sweep import RunResult, initial_results, sweep_table
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
@@ -15,6 +16,7 @@ from workers.output import ignore_broken_pipes
 
 def main(arguments: list[str]) -> int:
     """Trains, and returns the exit status. A sweep continues past a bad run and returns the first bad status."""
+    exit_if_help_is_wanted("train", arguments)
     try:
         runs = compose_runs(arguments, defer_conflicts=True)
     except ConfigError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import assert_all_ended, needs_strace, staying_on_loopback, workers_of
-from tests.support.runs import Run, command
+from tests.support.runs import Run
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -53,8 +53,7 @@ def test_the_smoke_run_works_from_an_install_and_stays_on_loopback(source, tmp_p
     assert call(python, "-c", "import trainer; print(trainer.__file__)", cwd=tmp_path).startswith(str(site_packages))
 
     with staying_on_loopback(tmp_path) as strace:
-        result = command("recipe=smoke", prefix=strace, python=python, cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
+        call(*strace, python.with_name("lookonce"), "train", "recipe=smoke", cwd=tmp_path, timeout=1500)
     run = Run(tmp_path / "checkpoints/lookonce/smoke")
     assert [record["training/global_step"] for record in run.metrics] == [0, 1, 2]
     assert (run.folder / "final/model.safetensors").exists()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import Run, command
+from tests.support.runs import Run, lookonce
 from workers.own_packages import module_command
 
 ROOT = Path(__file__).parents[2]
@@ -46,10 +46,28 @@ def test_each_command_starts(tmp_path, name):
     assert result.returncode == 0 and f"python -m trainer.{name}" in result.stdout, result.stderr
 
 
+@pytest.mark.parametrize("own", ["trainer/notes.txt", "trainer/__init__.py", "trainer.py"])
+def test_lookonce_and_its_children_get_our_trainer_and_the_users_modules(tmp_path, own):
+    fill(tmp_path, [own, *LAYOUTS["packages"]])
+    (tmp_path / "recipe/mine.py").touch()
+    (tmp_path / "users_module.py").write_text("import recipe.mine, trainer.cli; print(trainer.__file__)")
+    script = "from conf.commands import COMMANDS, Command; COMMANDS['mine'] = Command('users_module', '')"
+    for words in ([*lookonce(tmp_path, script), "mine"], module_command("users_module")):
+        result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+        assert result.stdout == f"{ROOT}/trainer/__init__.py\n", result.stderr
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", ["folders", "packages"])
-def test_a_run_under_ray_with_a_reward_from_the_users_recipe_folder(tmp_path, layout):
+@pytest.mark.parametrize("form", ["module", "lookonce"])
+def test_a_run_under_ray_with_a_reward_from_the_users_recipe_folder(tmp_path, form, layout):
     fill(tmp_path, LAYOUTS[layout])
+    words, variables = [*lookonce(tmp_path), "train"], dict(os.environ)
+    if form == "module":
+        words = [sys.executable, "-m", "trainer.main_ppo"]
+        variables["PYTHONPATH"] = os.pathsep.join([".", *filter(None, [os.environ.get("PYTHONPATH")])])
+    else:
+        fill(tmp_path, [{"folders": "trainer/notes.txt", "packages": "trainer/__init__.py"}[layout]])
     (tmp_path / "recipe/mine.py").write_text("def compute_score(**_):\n    return 0.25")
     (tmp_path / "hook.py").write_text("import os\ndef set_up():\n    open(f'{os.getpid()}.hooked', 'w').close()")
     arguments = ["recipe=smoke", "reward.custom_reward_function.path=pkg://recipe.mine", "reward.num_workers=1"]
@@ -57,8 +75,7 @@ def test_a_run_under_ray_with_a_reward_from_the_users_recipe_folder(tmp_path, la
         "ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=hook.set_up",
         "trainer.logger=[tensorboard]",
     ]
-    path = os.pathsep.join([".", *filter(None, [os.environ.get("PYTHONPATH")])])
-    result = command(*arguments, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    result = subprocess.run([*words, *arguments], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0 and "own." not in result.stderr, result.stderr
     run = Run(tmp_path / "checkpoints/lookonce/smoke")
     assert run.metrics[-1]["critic/score/mean"] == 0.25 and list(run.folder.glob("trackers/tensorboard/*/*"))

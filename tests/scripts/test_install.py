@@ -62,6 +62,7 @@ def test_each_install_keeps_what_earlier_ones_asked_for(clone, tmp_path):
             f'#!/bin/sh\n[ "$1" = -P ] && echo $3 || echo {venv} "$@" >>{tmp_path}/calls\n'
         )
         (programs / "python").chmod(0o755)
+        shutil.copy(programs / "python", programs / "lookonce")
     for_tests = "(source scripts/venv.sh; use_venv requirements-dev.txt)"
     assert not clone(
         f"scripts/train.sh vllm; {for_tests}; scripts/train.sh vllm; scripts/train.sh sglang"
@@ -69,11 +70,11 @@ def test_each_install_keeps_what_earlier_ones_asked_for(clone, tmp_path):
     assert re.sub(rf"{tmp_path}/clone/?", "", (tmp_path / "calls").read_text()).splitlines() == [
         ".venv -m pip install -r requirements.txt -e ",
         ".venv -m pip install -r requirements.txt -e [vllm]",
-        ".venv -m trainer.main_ppo vllm",
+        ".venv train vllm",
         ".venv -m pip install -r requirements-dev.txt -r requirements.txt -e [vllm]",
-        ".venv -m trainer.main_ppo vllm",
+        ".venv train vllm",
         ".venv/sglang -m pip install -e [sglang]",
-        ".venv/sglang -m trainer.main_ppo sglang",
+        ".venv/sglang train sglang",
     ]
 
 

@@ -52,6 +52,13 @@ def command(*arguments, prefix=(), python=sys.executable, **options):
     return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=1500, check=False, **options)
 
 
+def lookonce(folder, prelude=""):
+    """Returns the words that start a script like the one that pip writes for the `lookonce` command."""
+    (script := folder / "bin" / "lookonce").parent.mkdir(exist_ok=True)
+    script.write_text(f"import sys\nfrom trainer.cli.main import main\n{prelude}\nsys.exit(main())")
+    return [sys.executable, str(script)]
+
+
 @dataclass
 class Run:
     folder: Path

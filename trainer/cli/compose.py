@@ -43,7 +43,7 @@ T = TypeVar("T")
 def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Config]:
     """Returns the frozen config of each run that the command line asks for.
 
-    Every run of a sweep is composed before any starts. `--help` and `--cfg` print their output and give no run. With
+    Every run of a sweep is composed before any starts. `--cfg` prints its output and gives no run. With
     `defer_conflicts`, a single run's conflicts between keys are left to the preflight checks where possible, so that
     one error lists all problems.
     """

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from conf.commands import command
 from conf.errors import ConfigError
 from trainer.cli.overrides import canonical
 
@@ -55,7 +56,7 @@ def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
         typed.pop(key, None)
         typed[key] = value
     if typed.pop("algorithm", "sft") != "sft":
-        raise ConfigError("This command runs only algorithm=sft. For RL, run `python -m trainer.main_ppo`.")
+        raise ConfigError(f"This command runs only algorithm=sft. For RL, run `{command('train')}`.")
     # The older trainer, which has this name for the model, reads two columns unless it is told otherwise.
     if "model.partial_pretrain" in typed and typed.get("data.multiturn.enable", "false").lower() != "true":
         typed = {"data.prompt_key": "question", "data.response_key": "answer"} | typed

@@ -8,6 +8,7 @@ from conf.errors import ConfigError, RunFailure
 from conf.generate_settings import for_generation
 from trainer.cli.compose import compose_runs
 from trainer.cli.exiting import exit_by_force_if_stuck
+from trainer.cli.help import exit_if_help_is_wanted
 from trainer.cli.overrides import canonical
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
@@ -17,6 +18,7 @@ _TO_RESUME = "To resume after the last finished batch, run the same command agai
 
 def main(arguments: list[str]) -> int:
     """Generates, and returns the exit status."""
+    exit_if_help_is_wanted("generate", arguments)
     try:
         _run(arguments)
     except ConfigError as error:

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError
 from conf.text_files import decode
 from trainer.migrate import slime, swift, swift_sft
@@ -16,8 +17,8 @@ _TOOLS = {"slime": (slime.PROGRAM, slime.convert), "swift": (swift.PROGRAM, swif
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "python -m trainer.migrate",
-        description="Prints another tool's job as overrides for trainer.main_ppo, one a line.",
+        command("migrate"),
+        description=f"Prints another tool's job as overrides for `{command('train')}`, one a line.",
     )
     parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
     parser.add_argument("file", type=Path, help="its flags, or its launch script, which is read and never run")

@@ -12,11 +12,13 @@ from conf.errors import ConfigError
 from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
+from trainer.cli.help import exit_if_help_is_wanted
 from trainer.cli.overrides import canonical
 
 
 def main(arguments: list[str]) -> int:
     """Prints the plan of each run, and returns the exit status: 2 if any run is refused, and otherwise 0."""
+    exit_if_help_is_wanted("plan", arguments)
     notes = []
     try:
         runs = compose_runs(arguments, defer_conflicts=True)

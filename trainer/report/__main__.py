@@ -5,6 +5,7 @@ import io
 import sys
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError
 from trainer.report.comparison import Comparison
 from trainer.report.folder import SavedRun, is_own_report, run_folders
@@ -14,7 +15,7 @@ from trainer.report.text import visible
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m trainer.report", description="Write a run's report, or compare runs with the first."
+        prog=command("report"), description="Write a run's report, or compare runs with the first."
     )
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder, or a sweep's")
     parser.add_argument("--out", type=Path, help="the page (default: RUN/report.html, or ./comparison.html)")

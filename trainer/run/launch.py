@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError, RunFailure
 from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
@@ -96,7 +97,7 @@ def _write_report(folder: RunFolder) -> None:
         try:
             print(f"The report is in {write_report(folder.path)}")
         except (OSError, ConfigError) as error:
-            log.warning("Cannot write the report: %s. `python -m trainer.report` takes the run folder.", error)
+            log.warning("Cannot write the report: %s. `%s` takes the run folder.", error, command("report"))
 
 
 def _export_final(last: Checkpoint, folder: RunFolder, config: Config) -> None:
@@ -106,7 +107,7 @@ def _export_final(last: Checkpoint, folder: RunFolder, config: Config) -> None:
     except (OSError, ConfigError) as error:
         raise RunFailure(
             f"Cannot write {folder.final}: {error}. The weights are safe in {last.folder}; "
-            "`python -m trainer.export` takes that folder."
+            f"`{command('export')}` takes that folder."
         ) from None
     if last.folder == folder.unexported:
         shutil.rmtree(last.folder)

@@ -6,7 +6,6 @@ import pickle
 import queue
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +16,7 @@ import psutil
 from conf.saved import hide_secrets
 from trainer.tracking import tracker_process
 from trainer.tracking.messages import End, Entry, TrackerSetup
+from workers.own_packages import module_command
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Relay:
     def _attempt(self, setup: TrackerSetup) -> str | None:
         """Starts a tracker's process and feeds it until the run ends. Returns why that failed, or None on success."""
         timeout = 0 if setup.offline else START_TIMEOUT_S
-        command = [sys.executable, "-m", tracker_process.__name__, self.name, str(timeout)]
+        command = [*module_command(tracker_process.__name__), self.name, str(timeout)]
         with self._lock:
             if self._abandoned:
                 return None

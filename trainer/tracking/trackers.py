@@ -109,6 +109,4 @@ def _environment(config: Config) -> dict[str, str]:
     variables.pop("SWANLAB_DEBUG", None)  # It writes the saved key to a log in the run folder.
     if config.trainer.wandb.host:
         variables["WANDB_BASE_URL"] = config.trainer.wandb.host
-    # The driver may have found this package through its working folder alone.
-    paths = [variables.get("PYTHONPATH"), str(Path(__file__).parents[2])]
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return variables

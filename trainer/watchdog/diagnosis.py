@@ -6,6 +6,7 @@ Ranks that only wait for that process, or fail because of it, are not named as t
 import re
 from dataclasses import dataclass
 
+from conf.commands import command
 from trainer.watchdog.monitored_executor import WorkerStatus
 from trainer.watchdog.phases import BOOKKEEPING, START_UP, keys_to_lower
 from workers.liveness.flight_recorder import OPEN
@@ -157,7 +158,7 @@ def _other_roles(worker: WorkerStatus) -> str:
 
 def _memory_advice(phase: str) -> str:
     keys = ", ".join(keys_to_lower(phase))
-    return f"Lower one of {keys}. `python -m trainer.plan` with the same arguments shows what takes the memory."
+    return f"Lower one of {keys}. `{command('plan')}` with the same arguments shows what takes the memory."
 
 
 def _label(process: ProcessStatus) -> str:

@@ -284,8 +284,7 @@ def ray_executor(config: RayInitConfig) -> Iterator[RayExecutor]:
 def _runtime_env(config: RayInitConfig, **variables: str) -> dict[str, Any]:
     settings = dict(config.runtime_env)
     if own_packages.are_shadowed():
-        variables[own_packages.USER_HOOK_VARIABLE] = settings.get(_SETUP_HOOK) or ""
-        settings[_SETUP_HOOK] = "trainer.set_up_ray_worker"
+        settings[_SETUP_HOOK] = own_packages.ray_setup_hook(settings.get(_SETUP_HOOK))
     return {**settings, "env_vars": variables | config.env_vars}
 
 

@@ -1,7 +1,4 @@
 import os
-import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -190,34 +187,6 @@ def test_each_run_of_a_sweep_has_its_own_folder(one_step, tmp_path, monkeypatch)
     for number, n in enumerate([2, 3]):
         assert (tmp_path / f"runs/{number}/final/config.json").exists()
         assert len(read_lines(f"dumps/{number}/1.jsonl")) == 4 * n
-
-
-def test_help_lists_the_groups(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["--help"])
-    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines() if re.match(r"[a-z]\w*: ", line))
-    assert list(lines) == [
-        "algorithm",
-        "data",
-        "device",
-        "model",
-        "recipe",
-        "reward",
-        "rollout",
-        "rollout_correction",
-        "strategy",
-    ]
-    assert "qwen3vl_235b" in lines["model"] and "smoke" in lines["recipe"]
-
-
-@pytest.mark.slow
-def test_bash_completes_choices_and_keys(capsys):
-    assert main(["-sc", "install=bash"]) == 0
-    script = capsys.readouterr().out
-    for line in ("-m trainer.plan device=npu model=qwen3vl_3", "-m trainer.main_ppo trainer.nn", "other.py mod"):
-        script += f'\nCOMPREPLY=(); COMP_LINE="python {line}" COMP_POINT=99 _lookonce "$0"; echo "${{COMPREPLY[*]}}"'
-    done = subprocess.run(["bash", "-c", script, sys.executable], capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == ["qwen3vl_30b qwen3vl_32b", "trainer.nnodes=", ""]
 
 
 def test_recipe_files_leave_nothing_behind_for_later_jobs(tmp_path):

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError
 
 
@@ -27,6 +28,6 @@ def refuse_training_checkpoint(folder: Path, key: str, part: str = "") -> None:
         checkpoint = owners[0] if owners else folder
         raise ConfigError(
             f"{folder} holds a training checkpoint, not a Hugging Face folder. Run "
-            f"`python -m trainer.export {shlex.quote(str(checkpoint))} OUT`, and set {key}={Path('OUT', part)}. To go "
+            f"`{command('export')} {shlex.quote(str(checkpoint))} OUT`, and set {key}={Path('OUT', part)}. To go "
             f"on with that run instead, set trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}"
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.algorithm_schema import AGGREGATIONS, KL_ESTIMATORS, POLICY_LOSSES
+from conf.algorithm_schema import AGGREGATIONS, COVARIANCE_LOSSES, KL_ESTIMATORS, POLICY_LOSSES
 from conf.frozen import Section
 from conf.layout_schema import STRATEGIES, FSDPConfig
 from conf.megatron_schema import MegatronConfig, RouterReplayConfig
@@ -36,6 +36,16 @@ class OptimConfig(Section):
 @dataclass
 class PolicyLossConfig(Section):
     loss_mode: str = setting("vanilla", "The per-token policy loss.", choices=POLICY_LOSSES, or_import_path=True)
+    loss_kwargs: dict[str, Any] = setting({}, "Keyword arguments for a loss of your own.")
+    clip_cov_ratio: float = setting(
+        0.0002, "The share of a mini-batch's tokens whose loss `clip_cov` sets to zero.", above=0, at_most=1
+    )
+    clip_cov_lb: float = setting(1.0, "`clip_cov` chooses among tokens whose covariance is above this value.")
+    clip_cov_ub: float = setting(5.0, "`clip_cov` chooses among tokens whose covariance is below this value.")
+    kl_cov_ratio: float = setting(
+        0.0002, "The share of a mini-batch's tokens that `kl_cov` penalizes.", above=0, at_most=1
+    )
+    ppo_kl_coef: float = setting(0.1, "Weight of the penalty of `kl_cov`.", at_least=0)
 
 
 @dataclass
@@ -52,7 +62,9 @@ class ActorConfig(Section):
     loss_scale_factor: float | None = setting(
         None, "The divisor of `loss_agg_mode=seq-mean-token-sum-norm`. Defaults to `data.max_response_length`.", above=0
     )
-    ppo_epochs: int = setting(1, "Passes over a step's responses, each in the same order.", at_least=1)
+    ppo_epochs: int = setting(1, "Passes over a step's responses.", at_least=1)
+    shuffle: bool = setting(False, "Deal the groups into mini-batches in a new order for each of `ppo_epochs`.")
+    data_loader_seed: int | None = setting(None, "Seeds the order of `shuffle`. Default: `trainer.seed`.", at_least=0)
     ppo_mini_batch_size: int = setting(
         256, "Prompts per optimizer update. A step with fewer prompts makes one update.", at_least=1
     )
@@ -87,12 +99,34 @@ class ActorConfig(Section):
     )
     tau_pos: float = setting(1.0, "Temperature of the `sapo` loss where the advantage is positive.", above=0)
     tau_neg: float = setting(1.05, "Temperature of the `sapo` loss where the advantage is zero or negative.", above=0)
+    top_entropy_quantile: float = setting(
+        1.0, "The policy loss keeps this share of a mini-batch's tokens: those of highest entropy.", above=0, at_most=1
+    )
+    off_policy_sequence_mask_delta: float | None = setting(
+        None,
+        "The policy loss drops a response whose advantage is negative, if its mean log-prob has fallen by more than "
+        "this since it was generated. Null turns it off.",
+        above=0,
+    )
+    off_policy_sequence_mask_source: str = setting(
+        "old",
+        "Whether `off_policy_sequence_mask_delta` measures the fall from the trainer's old log-probs, or the engine's.",
+        choices=("old", "rollout"),
+    )
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.")
     use_kl_loss: bool = setting(False, "Add a KL term against the reference model to the loss.")
     kl_loss_coef: float = setting(0.001, "Weight of the KL term that `use_kl_loss` adds.", at_least=0)
     kl_loss_type: str = setting(
         "low_var_kl", "The KL estimator for the term that `use_kl_loss` adds.", choices=KL_ESTIMATORS
     )
+    use_unbiased_kl: bool = setting(
+        False, "Multiply each token's term of `use_kl_loss` by the ratio of its current to its old probability."
+    )
     freeze_vision_tower: bool = setting(
         False, "Freeze the vision tower, by adding `vision` and `aligner` to `model.freeze`."
     )
+
+    @property
+    def ranks_tokens(self) -> bool:
+        """Whether the loss treats a token by how it ranks among those of its mini-batch."""
+        return self.top_entropy_quantile < 1 or self.policy_loss.loss_mode in COVARIANCE_LOSSES

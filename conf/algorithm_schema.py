@@ -1,13 +1,24 @@
 """The keys under `algorithm`, and the names of built-in estimators and losses. See docs/algorithms.md for formulas."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from conf.frozen import Section
 from conf.setting import section, setting
 from conf.sft_schema import SFTConfig
 
-ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "gae")
-POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "bypass_mode")
+ESTIMATORS = (
+    *("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "gae"),
+    *("gdpo", "grpo_passk", "opo", "gpg", "grpo_vectorized", "rloo_vectorized"),
+)
+WHITENED_ESTIMATORS = ("reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae", "gdpo")
+COVARIANCE_LOSSES = ("clip_cov", "kl_cov")
+POLICY_LOSSES = (
+    *("vanilla", "gspo", "cispo", "sapo", "bypass_mode"),
+    *("geo_mean", "dppo_tv", "dppo_kl", "gpg", *COVARIANCE_LOSSES),
+)
+# Estimators get the overlong penalty under this name, beside the rewards' scores.
+OVERLONG_REWARD = "overlong_reward"
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 KL_ESTIMATORS = tuple(
     name + suffix for suffix in ("", "+") for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
@@ -55,12 +66,14 @@ class FilterGroupsConfig(Section):
 class RolloutCorrectionConfig(Section):
     rollout_is: str | None = setting(
         None,
-        "Weight the loss by the ratio of the trainer's probability to the engine's (importance sampling), per token "
-        "or per sequence. Null turns it off.",
-        choices=("token", "sequence"),
+        "Weight the loss by the ratio of the trainer's probability to the engine's (importance sampling): each "
+        "token's, or their product (`sequence`) or geometric mean over the response. Null turns it off.",
+        choices=("token", "sequence", "geometric"),
     )
     rollout_is_threshold: Threshold = setting(
-        2.0, "Upper limit of the importance weights. With a range `lo_hi`, weights outside the range become zero."
+        2.0,
+        "Upper limit of the importance weights. With a range `lo_hi`, weights outside the range become zero; `lo` may "
+        "be 0.",
     )
     rollout_is_batch_normalize: bool = setting(False, "Normalize the importance weights to a mean of 1.")
     rollout_rs: str | None = setting(
@@ -105,11 +118,36 @@ class RolloutCorrectionConfig(Section):
 @dataclass
 class AlgorithmConfig(Section):
     adv_estimator: str = setting("grpo", "The advantage estimator.", choices=ESTIMATORS, or_import_path=True)
+    adv_estimator_kwargs: dict[str, Any] = setting({}, "Keyword arguments for an estimator of your own.")
     norm_adv_by_std_in_grpo: bool = setting(
         True, "Divide GRPO's advantages by the standard deviation of the group's rewards."
     )
+    scale_rewards: str | None = setting(
+        None,
+        "Divide the advantages of `grpo` or `rloo` by the standard deviation of the rewards in the group, or in the "
+        "step's whole batch. With null, `grpo` uses the group's and `rloo` does not divide.",
+        choices=("group", "batch"),
+    )
     std_epsilon: float = setting(
         1e-6, "Added to a group's standard deviation before the advantages are divided by it.", above=0
+    )
+    normalize_advantages: bool = setting(
+        False, "Whiten the advantages over the step's batch, after an estimator that does not do so itself."
+    )
+    whiten_over: str = setting(
+        "tokens",
+        "Whether whitening takes its mean and variance over all tokens, or over each response's mean advantage.",
+        choices=("tokens", "responses"),
+    )
+    gdpo_reward_keys: list[str] | None = setting(
+        None,
+        "What `gdpo` normalizes one by one: names of rewards, or of numbers that they return. Default: each reward.",
+    )
+    gdpo_reward_weights: list[float] | None = setting(
+        None, "The weight of each of `gdpo_reward_keys`. Default: 1 for each; without those keys, `reward.weights`."
+    )
+    mask_truncated_completions: bool = setting(
+        False, "Leave responses that a length limit cut out of the loss. Their scores still count in the advantages."
     )
     gamma: float = setting(
         1.0, "Discount factor of the `gae` and `reinforce_plus_plus` estimators.", at_least=0, at_most=1

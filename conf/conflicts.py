@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from conf.algorithm_conflicts import estimator_conflicts, loss_conflicts
 from conf.distillation_conflicts import distillation_conflicts
 from conf.errors import ConfigError
 from conf.model_schema import MODEL_PARTS
@@ -30,6 +31,8 @@ def conflicts(config: Config) -> Iterator[str]:
         _reward_model,
         _folders,
         _algorithm,
+        estimator_conflicts,
+        loss_conflicts,
         _correction,
         episode_conflicts,
         schedule_conflicts,

@@ -74,6 +74,12 @@ class CriticConfig(PoolConfig):
         "Size micro-batches by tokens, even if `ppo_micro_batch_size_per_gpu` is set. Defaults to the actor's value.",
     )
     ppo_epochs: int | None = setting(None, "Passes over a step's responses. Defaults to the actor's value.", at_least=1)
+    shuffle: bool | None = setting(
+        None, "Deal the groups into mini-batches in a new order for each pass. Defaults to the actor's value."
+    )
+    data_loader_seed: int | None = setting(
+        None, "Seeds the order of `shuffle`. Defaults to the actor's value.", at_least=0
+    )
     loss_agg_mode: str | None = setting(
         None,
         "How per-token value losses are aggregated into one loss. Defaults to the actor's value.",

@@ -16,7 +16,8 @@ _SAMPLING = ("n", "temperature", "top_k", "top_p", "repetition_penalty", "ignore
 _OF_RL = (
     *("algorithm.", "critic.", "distillation.", "trainer.v1.", "trainer.critic_warmup."),
     *("trainer.log_train_generations.", "data.gen_batch_size.", f"{_ROLLOUT}.enable_rollout_routing_replay."),
-    *(f"{_ACTOR}.{name}" for name in (*_POLICY, "use_kl_loss", "kl_loss_")),
+    *(f"{_ACTOR}.{name}" for name in (*_POLICY, "use_kl_loss", "kl_loss_", "use_unbiased_kl")),
+    *(f"{_ACTOR}.{name}" for name in ("shuffle", "data_loader_seed", "top_entropy_quantile", "off_policy_")),
     *(f"{_ROLLOUT}.{name}." for name in _SAMPLING),
 )
 _OF_GENERATION = (

@@ -71,7 +71,11 @@ def _refuse_misread(text: str, where: str) -> None:
 
 def weight_band(config: RolloutCorrectionConfig) -> Band:
     """Parses `rollout_is_threshold` into the range of the importance weights."""
-    return _band(str(config.rollout_is_threshold), "rollout_is_threshold")
+    text = str(config.rollout_is_threshold)
+    low, _, high = text.partition("_")
+    if re.fullmatch(r"0+(\.0*)?", low) and len(bounds := _positive_numbers(high)) == 1:
+        return Band(0.0, bounds[0], two_sided=True)
+    return _band(text, "rollout_is_threshold")
 
 
 def rejection_rules(config: RolloutCorrectionConfig) -> list[RejectionRule]:

@@ -20,7 +20,9 @@ class Reward:
     failed: bool = False
     left_out: bool = False  # Its environment failed, or a reward without a fallback did, so it must not be trained on.
     reasoning: dict[str, str] = field(default_factory=dict)  # What each judge wrote about the response.
-    score_before_penalty: float | None = None  # It is set only where the overlong penalty is on.
+    # These two are set only where the overlong penalty is on.
+    score_before_penalty: float | None = None
+    overlong_penalty: float | None = None
 
     @property
     def components(self) -> dict[str, float]:
@@ -37,9 +39,9 @@ class Reward:
 class Sample:
     """One response, and all that a step computes for it.
 
-    The step's stages fill in the fields. Reading one too early raises an AttributeError, except for `kl_penalty`
-    and `accepted_mask`, which have initial values. The arrays are float32 [response tokens] unless stated, and have
-    no padding.
+    The step's stages fill in the fields. Reading one too early raises an AttributeError, except for
+    `kl_penalty`, `accepted_mask` and `is_masked`, which have initial values. The arrays are float32 [response tokens]
+    unless stated, and have no padding.
     """
 
     response: Response
@@ -51,6 +53,7 @@ class Sample:
     values: np.ndarray = field(init=False)
     kl_penalty: np.ndarray | None = field(init=False, default=None)  # float64, under `use_kl_in_reward`
     accepted_mask: np.ndarray = field(init=False)  # bool: the loss mask, minus what rejection sampling removes
+    is_masked: bool = field(init=False, default=False)  # It is truncated, and none of its tokens counts in a loss.
     advantages: np.ndarray = field(init=False)
     returns: np.ndarray = field(init=False)
     is_weights: np.ndarray = field(init=False)
@@ -95,10 +98,12 @@ def groups_of(rollouts: Iterable[Rollout]) -> list[Group]:
     return [rollout.group for rollout in rollouts]
 
 
-def mini_batches(rollouts: Sequence[Rollout], size: int) -> list[Sequence[Rollout]]:
-    """Cuts a batch into mini-batches of `size` groups, in order. The last may be smaller.
+def mini_batches(rollouts: Sequence[Rollout], size: int, seed: Sequence[int] | None = None) -> list[Sequence[Rollout]]:
+    """Cuts a batch into mini-batches of `size` groups, in order, or shuffled by `seed`. The last may be smaller.
 
     Groups without samples are then dropped, and so are mini-batches that have no other.
     """
+    if seed is not None:
+        rollouts = [rollouts[index] for index in np.random.default_rng(seed).permutation(len(rollouts))]
     batches = (rollouts[start : start + size] for start in range(0, len(rollouts), size))
     return [kept for batch in batches if (kept := [rollout for rollout in batch if rollout.samples])]

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 
 from conf.errors import ConfigError
 from conf.frozen import with_values
-from conf.thresholds import rejection_rules, weight_band
+from conf.thresholds import Band, rejection_rules, weight_band
 from tests.support.runs import ACTOR, ROLLOUT
 from trainer.cli.compose import compose_runs
 
@@ -69,6 +69,11 @@ def test_a_threshold_on_the_command_line_means_what_was_typed(typed, bounds):
         rejection_rules(config.algorithm.rollout_correction),
     )
     assert (band.low, band.high) == bounds == pytest.approx((math.exp(rule.low), math.exp(rule.high)))
+
+
+def test_a_range_of_weights_may_start_at_zero():
+    (config,) = compose_runs(["rollout_correction=token_is", f"{CORRECTION}.rollout_is_threshold=0_2.0"])
+    assert weight_band(config.algorithm.rollout_correction) == Band(0, 2, two_sided=True)
 
 
 def test_lists_of_modes_and_sweeps_of_thresholds():

@@ -19,7 +19,12 @@ from conf.setting import walk
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("unread_keys")]
 
 ROOT = Path(__file__).parents[2]
-NOT_A_USE = {"conf.conflicts", "conf.rollout_conflicts"}  # They only refuse values.
+NOT_A_USE = {
+    "conf.conflicts",
+    "conf.algorithm_conflicts",
+    "trainer.plan.algorithm_notices",
+    "conf.rollout_conflicts",
+}  # They only refuse values.
 # Read through `getattr` or `vars`, which have no type.
 SIZES = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 BY_NAME = {("conf.megatron_schema.MegatronConfig", f"{size}_parallel_size") for size in SIZES}

@@ -8,6 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workers.batch import Group, Prompt, Response
 
+REWARD_WEIGHTS = {"first": 1.0, "second": 0.3}
+
 
 def random_samples(seed, groups=4, n=3, rejected=0.25):
     chance = random.Random(seed)
@@ -33,7 +35,11 @@ def random_samples(seed, groups=4, n=3, rejected=0.25):
             **{"gaps": numbers(0, 0.4), "ref": numbers(-3, 1), "entropy": numbers(2, 0.3)},
         }
 
-    return [sample(group) for group in range(groups) for _ in range(n)]
+    samples = [sample(group) for group in range(groups) for _ in range(n)]
+    for own in samples:  # The second reward does not apply to some responses.
+        own["scores"] = {"first": chance.random()} | ({"second": chance.gauss(0, 9)} if chance.random() < 0.7 else {})
+        own["old_entropy"] = [chance.gauss(2, 0.3) for _ in own["mask"]]
+    return samples
 
 
 def padded(samples, name):

@@ -191,10 +191,14 @@ class Oracle:
     def values(self, line):
         return self.logits(line["row"], line["response_ids"], self.value_model)[:, 0]
 
+    @functools.cached_property
+    def stop_tokens(self):
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        return [*self.model.generation_config.eos_token_id, tokenizer.eos_token_id]
+
     def greedy(self, row, length):
         """The response that `generate` gives."""
-        inputs, tokenizer = self.inputs(row), getattr(self.processor, "tokenizer", self.processor)
-        stops = [*self.model.generation_config.eos_token_id, tokenizer.eos_token_id]
+        inputs, stops = self.inputs(row), self.stop_tokens
         self.model.model.rope_deltas = None
         generated = self.model.generate(**inputs, do_sample=False, max_new_tokens=length, eos_token_id=stops)
         return generated[0, inputs["input_ids"].shape[1] :].tolist()
@@ -212,19 +216,29 @@ class Oracle:
                 sample["weights"] = [weight / scale for weight in formulas.bounded_weights(settings, sample["gaps"])]
                 sample["mask"] = formulas.survivors(settings, sample["gaps"])
         formulas.fill_advantages(settings, samples)
-        size = settings.mini_batch_prompts
-        mini_batches = [
+        for sample in samples:
+            is_masked = settings.mask_truncated and sample["response_ids"][-1] not in self.stop_tokens
+            sample["tokens"] = 0 if is_masked else len(sample["mask"])
+            sample["mask"] = [is_kept and not is_masked for is_kept in sample["mask"]]
+        if settings.estimator == "gae":
+            self.critic_updates += map(self.update_critic, self.mini_batches(samples))
+        return list(map(self.update_actor, self.mini_batches(samples)))
+
+    def mini_batches(self, samples):
+        """The samples of each of a step's updates."""
+        size = self.settings.mini_batch_prompts
+        return [
             [sample for sample in samples if sample["group"] // size == index]
             for index in sorted({sample["group"] // size for sample in samples})
-        ] * settings.epochs
-        if settings.estimator == "gae":
-            self.critic_updates += map(self.update_critic, mini_batches)
-        return list(map(self.update_actor, mini_batches))
+        ] * self.settings.epochs
 
     @torch.no_grad()
     def prepare(self, sample):
         settings, length, engine = self.settings, len(sample["response_ids"]), sample["rollout_log_probs"]
-        sample["old"] = engine if settings.bypass else self.score(sample)[0].tolist()
+        if not settings.bypass or settings.entropy_share < 1 or settings.loss.endswith("_cov"):
+            sample["before"], sample["old_entropy"] = (own.tolist() for own in self.score(sample))
+        sample["old"] = engine if settings.bypass else sample["before"]
+        sample["scores"] = sample.get("reward_details", {}) | sample.get("rewards", {})
         sample["gaps"] = [old - sampled for old, sampled in zip(sample["old"], engine, strict=True)]
         sample["mask"], sample["weights"] = [True] * length, [1.0] * length
         sample["rewards"] = [0.0] * (length - 1) + [sample["score"]]
@@ -240,7 +254,8 @@ class Oracle:
         return sample
 
     def update_actor(self, samples):
-        tokens, normaliser = sum(len(sample["mask"]) for sample in samples), 1.0
+        tokens, normaliser = sum(sample["tokens"] for sample in samples), 1.0
+        formulas.rank_tokens(self.settings, samples)
         if self.settings.bypass and self.settings.normalise:
             with torch.no_grad():
                 gaps = [(self.score(sample)[0] - torch.tensor(sample["old"])).tolist() for sample in samples]
@@ -254,7 +269,7 @@ class Oracle:
         return self.actor.update(samples, loss_of)
 
     def update_critic(self, samples):
-        tokens = sum(len(sample["mask"]) for sample in samples)
+        tokens = sum(sample["tokens"] for sample in samples)
 
         def loss_of(sample):
             values = self.values(sample)

@@ -17,9 +17,11 @@ LOG_BOUND = 20
 
 
 def raw_weights(log_ratio: Tensor, mask: Tensor, level: str | None) -> Tensor:
-    """Returns the probability ratio of each token, or of each response if `level` is `sequence`."""
-    if level == "sequence":
+    """Returns the probability ratio of each token, or by `level` each response's product or geometric mean of them."""
+    if level in ("sequence", "geometric"):
         log_ratio = (log_ratio * mask).sum(dim=1, keepdim=True)
+    if level == "geometric":
+        log_ratio = log_ratio / mask.sum(dim=1, keepdim=True).clamp(min=1)
     return log_ratio.clamp(-LOG_BOUND, LOG_BOUND).exp()
 
 

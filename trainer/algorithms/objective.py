@@ -15,7 +15,14 @@ from conf.algorithm_schema import RolloutCorrectionConfig
 from trainer.algorithms.correction import accepted_mask, bounded_weights
 from trainer.algorithms.kl import estimate_kl
 from trainer.algorithms.loss_aggregation import LossNormalizer
-from trainer.algorithms.losses import LossInput, TokenLosses, clipped_value_loss, find_policy_loss, reinforce
+from trainer.algorithms.losses import (
+    AVERAGED_BY_RESPONSE,
+    LossInput,
+    TokenLosses,
+    clipped_value_loss,
+    find_policy_loss,
+    reinforce,
+)
 from trainer.algorithms.padding import Ragged, pad
 from workers.batch import TokenLogProbs, TokenValues
 from workers.upload import upload
@@ -46,6 +53,9 @@ class PolicyObjective(PerResponseObjective):
     correction: RolloutCorrectionConfig | None = None
     rollout_log_probs: Ragged | None = None
     is_weight_normalizer: float = 1.0
+    step: int = 0
+    high_entropy: Ragged | None = None  # bool: the tokens that `top_entropy_quantile` keeps
+    high_covariance: Ragged | None = None  # bool: the tokens chosen for `clip_cov` or `kl_cov`
 
     def __call__(self, output: TokenLogProbs) -> tuple[Tensor, dict[str, Tensor]]:
         return self.on_advantages(output, padded_like(self.advantages, output.log_probs))
@@ -60,18 +70,29 @@ class PolicyObjective(PerResponseObjective):
         mask, old_log_probs = padded_like(self.mask, log_probs), self.old(log_probs)
         policy_mask, is_weights = self.rollout_correction(log_probs.detach(), mask)
 
-        inputs = LossInput(log_probs, old_log_probs, advantages, policy_mask)
-        losses, reported = self._token_losses(inputs)
+        ref_log_probs, chosen = (
+            None if arrays is None else padded_like(arrays, log_probs)
+            for arrays in (self.ref_log_probs, self.high_covariance)
+        )
+        inputs = LossInput(
+            log_probs, old_log_probs, advantages, policy_mask, output.entropy, ref_log_probs, self.step, chosen
+        )
+        losses, reported = self._without_dropped_tokens(inputs, *self._token_losses(inputs))
         zeros = torch.zeros_like(mask)
         reported = {"pg_clipfrac": zeros, "pg_clipfrac_lower": zeros, "ppo_kl": old_log_probs - log_probs, **reported}
         metrics = {name: normalizer.mean_term(values, policy_mask) for name, values in reported.items()}
 
-        mode = "seq-mean-token-mean" if config.policy_loss.loss_mode == "sapo" else config.loss_agg_mode
+        name = config.policy_loss.loss_mode
+        mode = "seq-mean-token-mean" if name in AVERAGED_BY_RESPONSE else config.loss_agg_mode
+        if name == "geo_mean" and isinstance(is_weights, Tensor):
+            is_weights = inputs.response_means((is_weights + 1e-10).log()).exp()
         loss = metrics["pg_loss"] = normalizer.loss_term(is_weights * losses, policy_mask, mode)
         if config.entropy_coeff:
             loss = loss - config.entropy_coeff * normalizer.loss_term(output.entropy, mask, config.loss_agg_mode)
         if config.use_kl_loss:
-            kl = estimate_kl(log_probs, padded_like(self.ref_log_probs, log_probs), config.kl_loss_type)
+            assert ref_log_probs is not None
+            kl = estimate_kl(log_probs, ref_log_probs, config.kl_loss_type)
+            kl = kl * inputs.ratio if config.use_unbiased_kl else kl
             metrics["kl_loss"] = normalizer.loss_term(kl, mask, config.loss_agg_mode)
             loss = loss + config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics
@@ -86,10 +107,23 @@ class PolicyObjective(PerResponseObjective):
             return accepted, 1.0
         return accepted, bounded_weights(log_ratio, mask, config) / self.is_weight_normalizer
 
+    def _without_dropped_tokens(self, inputs: LossInput, losses: Tensor, reported: dict[str, Tensor]) -> TokenLosses:
+        """Zeroes the policy loss of low-entropy tokens and off-policy responses. They stay in its denominator."""
+        config, log_probs = self.config, inputs.log_probs.detach()
+        if config.top_entropy_quantile < 1:
+            losses = losses.where(padded_like(self.high_entropy, log_probs), 0)
+        if config.off_policy_sequence_mask_delta is None:
+            return losses, reported
+        from_engine = config.off_policy_sequence_mask_source == "rollout"
+        before = padded_like(self.rollout_log_probs, log_probs) if from_engine else inputs.old_log_probs
+        has_fallen = inputs.response_means(before - log_probs) > config.off_policy_sequence_mask_delta
+        dropped = has_fallen & (inputs.advantages < 0)
+        return losses.masked_fill(dropped, 0), {**reported, "off_policy_masked": dropped}
+
     def _token_losses(self, inputs: LossInput) -> TokenLosses:
         """Calls the configured loss function, and checks the shapes that it returns."""
-        name = self.config.policy_loss.loss_mode
-        function = reinforce if self.correction and self.correction.uses_reinforce else find_policy_loss(name)
+        name, kwargs = self.config.policy_loss.loss_mode, self.config.policy_loss.loss_kwargs
+        function = reinforce if self.correction and self.correction.uses_reinforce else find_policy_loss(name, kwargs)
         result = function(inputs, self.config)
         losses, reported = result if isinstance(result, tuple) else (result, {})
         for tensor in (losses, *reported.values()):

@@ -73,7 +73,7 @@ def _weights(log_ratio: Tensor, mask: Tensor, config: RolloutCorrectionConfig) -
     raw = correction.raw_weights(log_ratio, mask, config.rollout_is)
     bounded = correction.bounded_weights(log_ratio, mask, config)
     per_token, per_response = bounded.expand_as(mask)[mask], _response_means(bounded, mask)
-    extremes = unmasked(raw, mask) if config.rollout_is == "sequence" else per_token
+    extremes = per_token if config.rollout_is == "token" else unmasked(raw, mask)
     yield "rollout_is_mean", "mean", per_token
     yield "rollout_is_std", "std", per_token
     yield "rollout_is_min", "min", extremes

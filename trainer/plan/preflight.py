@@ -62,8 +62,9 @@ class Preflight:
         self.config = config = self._fit_to_hardware(for_algorithm(config))
         self.config = config = with_values(config, without_task_terms(config))
         self.selections = checks.attempt("The data", self._open_data)
-        checks.attempt("The estimator", find_estimator, config.algorithm.adv_estimator)
-        checks.attempt("The loss", find_policy_loss, config.actor_rollout_ref.actor.policy_loss.loss_mode)
+        algorithm, loss = config.algorithm, config.actor_rollout_ref.actor.policy_loss
+        checks.attempt("The estimator", find_estimator, algorithm.adv_estimator, algorithm.adv_estimator_kwargs)
+        checks.attempt("The loss", find_policy_loss, loss.loss_mode, loss.loss_kwargs)
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
         student = self.models["actor"].builder.pretrained if self.models else None
         self.teachers = (student and checks.attempt("The teachers", open_teachers, config, student, checks)) or {}

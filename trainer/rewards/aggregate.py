@@ -68,6 +68,11 @@ class RewardAggregator:
             )
         return rewards
 
+    @property
+    def detail_names(self) -> list[str]:
+        """The names of the extra numbers that the rewards have returned so far."""
+        return sorted(set().union(*self._detail_names.values()))
+
     def take_counts(self) -> dict[str, int]:
         """Returns the failure counts since the last call, by metric name."""
         counts, self._counts = self._counts, Counter()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from conf.algorithm_schema import OVERLONG_REWARD
 from conf.reward_schema import RewardShapingConfig
 from trainer.experience import Sample
 
@@ -15,8 +16,6 @@ def apply_overlong_penalty(samples: Iterable[Sample], config: RewardShapingConfi
     free_length = (config.max_resp_len or max_response_length) - buffer.len
     for sample in samples:
         penalty = min(0.0, -buffer.penalty_factor * (sample.response.sampled_tokens - free_length) / buffer.len)
-        logged = {"overlong_reward": penalty, "overlong": float(penalty < 0)} if buffer.log else {}
-        reward = sample.reward
-        sample.reward = replace(
-            reward, score=reward.score + penalty, score_before_penalty=reward.score, details=reward.details | logged
-        )
+        logged = {OVERLONG_REWARD: penalty, "overlong": float(penalty < 0)} if buffer.log else {}
+        reward = replace(sample.reward, score_before_penalty=sample.reward.score, overlong_penalty=penalty)
+        sample.reward = replace(reward, score=reward.score + penalty, details=reward.details | logged)

@@ -1,10 +1,10 @@
 """The actor's optimizer steps on one batch, without the passes that cannot change a weight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from conf.actor_schema import ActorConfig
-from conf.algorithm_schema import RolloutCorrectionConfig
+from conf.algorithm_schema import POLICY_LOSSES, RolloutCorrectionConfig
 from trainer.algorithms.correction import importance_weights, weight_normalizer
 from trainer.algorithms.objective import PolicyObjective
 from trainer.algorithms.schedule import learning_rate
@@ -12,29 +12,12 @@ from trainer.experience import Rollout, groups_of, mini_batches, samples_of
 from trainer.metrics.step import StepMetrics
 from trainer.outputs.progress import progress_bar
 from trainer.step.inference import compute_old_log_probs, set_old_log_probs
+from trainer.step.mini_batch import MiniBatch
 from trainer.step.optimizer_step import OptimizerStep, loss_normalizer
 from trainer.step.step_plan import StepPlan
 
 # The objective's metrics on a mini-batch whose groups were all skipped.
 _METRICS_WITHOUT_ADVANTAGE = dict.fromkeys(("pg_loss", "pg_clipfrac", "pg_clipfrac_lower", "ppo_kl"), 0.0)
-
-
-@dataclass(frozen=True)
-class MiniBatch:
-    """The groups of one optimizer step. The skipped ones count in the loss's normalizer, and are not computed."""
-
-    rollouts: Sequence[Rollout]
-    trained: list[Rollout]
-    skipped: list[Rollout]
-
-    @classmethod
-    def split(cls, rollouts: Sequence[Rollout], skips_zero_advantage: bool) -> "MiniBatch":
-        trained: list[Rollout] = []
-        skipped: list[Rollout] = []
-        for rollout in rollouts:
-            is_skipped = skips_zero_advantage and not any(sample.advantages.any() for sample in rollout.samples)
-            (skipped if is_skipped else trained).append(rollout)
-        return cls(rollouts, trained, skipped)
 
 
 class ActorUpdate:
@@ -47,6 +30,7 @@ class ActorUpdate:
         correction: RolloutCorrectionConfig,
         length_scale: float,
         total_steps: int,
+        seed: int,
     ) -> None:
         self.optimizer_step = optimizer_step
         self.actor = optimizer_step.workers
@@ -54,29 +38,43 @@ class ActorUpdate:
         self.correction = correction
         self.length_scale = length_scale
         self.total_steps = total_steps
+        self.seed = seed
 
     def __call__(self, rollouts: Sequence[Rollout], step: int, plan: StepPlan, metrics: StepMetrics) -> None:
         """Updates the actor. Afterwards every sample has `old_log_probs`, whether or not the plan recomputed them."""
         config, correction = self.config, self.correction
-        batches = [
-            MiniBatch.split(mini_batch, plan.skips_zero_advantage_groups)
-            for mini_batch in mini_batches(rollouts, config.ppo_mini_batch_size)
-        ]
-        recording = 0 if plan.recomputes_old_log_probs else self._prepare_old_log_probs(batches, metrics)
+        epochs = [self._mini_batches(rollouts, step, epoch, plan) for epoch in range(config.ppo_epochs)]
+        recording = 0 if plan.recomputes_old_log_probs else self._prepare_old_log_probs(epochs[0], metrics)
         lr = learning_rate(config.optim, step, self.total_steps)
         default_metrics = _METRICS_WITHOUT_ADVANTAGE | ({"kl_coef": config.kl_loss_coef} if config.use_kl_loss else {})
-        updates = batches * config.ppo_epochs
+        if config.off_policy_sequence_mask_delta is not None:
+            default_metrics["off_policy_masked"] = 0.0
+        updates = [batch for batches in epochs for batch in batches]
         bar = progress_bar("Updating", len(updates), "update", hidden=len(updates) == 1)
         with metrics.timer("update_actor"), bar as progress:
             for number, batch in enumerate(updates):
                 if number == recording and correction.rollout_is and not correction.bypass_mode:
                     self._compute_is_weights(rollouts)  # From here on, all old log-probs are known.
-                objective = self._objective(batch, on_policy=number < recording, metrics=metrics)
+                objective = self._objective(batch, step, plan, on_policy=number < recording, metrics=metrics)
+                if config.policy_loss.loss_mode == "kl_cov" and not (correction.bypass_mode or (number and lr)):
+                    # No weight has moved yet, and the gradient of |lp - old| would be the sign of a rounding error.
+                    objective = replace(objective, old_log_probs=None)
                 result = self.optimizer_step(batch.trained, objective, lr, metrics, default_metrics)
                 if number < recording:
                     set_old_log_probs(batch.trained, result.outputs)
                 metrics.count_saved_tokens("zero_advantage", groups_of(batch.skipped))
                 progress.update()
+
+    def _mini_batches(self, rollouts: Sequence[Rollout], step: int, epoch: int, plan: StepPlan) -> list[MiniBatch]:
+        config = self.config
+        order_seed = self.seed if config.data_loader_seed is None else config.data_loader_seed
+        batches = mini_batches(
+            rollouts, config.ppo_mini_batch_size, (order_seed, step, epoch) if config.shuffle else None
+        )
+        return [
+            MiniBatch.build(batch, config, plan.skips_zero_advantage_groups, seed=(self.seed, step, epoch, number))
+            for number, batch in enumerate(batches, 1)
+        ]
 
     def _prepare_old_log_probs(self, batches: list[MiniBatch], metrics: StepMetrics) -> int:
         """Computes the old log-probs that no update will supply, and returns how many leading updates supply theirs.
@@ -103,20 +101,28 @@ class ActorUpdate:
         for sample, sample_weights in zip(samples, weights, strict=True):
             sample.is_weights = sample_weights
 
-    def _objective(self, batch: MiniBatch, on_policy: bool, metrics: StepMetrics) -> PolicyObjective:
+    def _objective(
+        self, batch: MiniBatch, step: int, plan: StepPlan, on_policy: bool, metrics: StepMetrics
+    ) -> PolicyObjective:
         """Builds the loss of the mini-batch's trained groups.
 
         `on_policy` means that this update's own forward pass gives the old log-probs. Under `bypass_mode` the
         engine's are used instead, whatever its value.
         """
-        samples, correction = samples_of(batch.trained), self.correction
+        samples, config, correction = samples_of(batch.trained), self.config, self.correction
         rollout_log_probs = [sample.response.log_probs for sample in samples]
+        is_users_loss = config.policy_loss.loss_mode not in POLICY_LOSSES
+        reads_ref = config.use_kl_loss or (is_users_loss and plan.computes_ref_log_probs)
         objective = PolicyObjective(
-            self.config,
+            config,
             loss_normalizer(batch.rollouts, self.length_scale),
             mask=[sample.accepted_mask for sample in samples],
             advantages=[sample.advantages for sample in samples],
-            ref_log_probs=[sample.ref_log_probs for sample in samples] if self.config.use_kl_loss else None,
+            ref_log_probs=[sample.ref_log_probs for sample in samples] if reads_ref else None,
+            rollout_log_probs=rollout_log_probs if config.off_policy_sequence_mask_source == "rollout" else None,
+            step=step,
+            high_entropy=batch.high_entropy,
+            high_covariance=batch.high_covariance,
         )
         if correction.bypass_mode:
             return replace(

@@ -21,6 +21,7 @@ class CriticUpdate:
         actor: ActorConfig,
         length_scale: float,
         total_steps: int,
+        seed: int,
     ) -> None:
         """Reads the critic's settings. Those that are null fall back to the actor's."""
         self.optimizer_step = optimizer_step
@@ -28,13 +29,16 @@ class CriticUpdate:
         self.loss_agg_mode = config.loss_agg_mode or actor.loss_agg_mode
         self.mini_batch_size = config.ppo_mini_batch_size or actor.ppo_mini_batch_size
         self.epochs = config.ppo_epochs or actor.ppo_epochs
+        self.shuffles = actor.shuffle if config.shuffle is None else config.shuffle
+        self.seed = next(own for own in (config.data_loader_seed, actor.data_loader_seed, seed) if own is not None)
         self.length_scale = length_scale
         self.total_steps = total_steps
 
     def __call__(self, rollouts: Sequence[Rollout], step: int, metrics: StepMetrics) -> None:
         lr = learning_rate(self.config.optim, step, self.total_steps)
+        seeds = [(self.seed, step, epoch) if self.shuffles else None for epoch in range(self.epochs)]
         with metrics.timer("update_critic"):
-            for mini_batch in mini_batches(rollouts, self.mini_batch_size) * self.epochs:
+            for mini_batch in (batch for seed in seeds for batch in mini_batches(rollouts, self.mini_batch_size, seed)):
                 samples = samples_of(mini_batch)
                 objective = ValueObjective(
                     self.config.cliprange_value,

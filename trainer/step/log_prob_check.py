@@ -54,11 +54,16 @@ class LogProbCheck:
     def from_config(cls, config: Config) -> Self:
         rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor
         sampling, dtype = training_sampling(config), model_specs(config)["actor"].device.compute_dtype
+        is_bypass = config.algorithm.rollout_correction.bypass_mode
         return cls(
             sampling,
             tolerance=rollout.agreement_tolerance or TOLERANCES[dtype] / min(rollout.temperature, 1),
-            needs_probe=config.is_async or config.carries_groups or not sampling.is_plain,
-            groups_compared=actor.ppo_mini_batch_size if config.algorithm.rollout_correction.bypass_mode else None,
+            # A shuffled first update does not take the leading groups.
+            needs_probe=config.is_async
+            or config.carries_groups
+            or not sampling.is_plain
+            or (is_bypass and actor.shuffle),
+            groups_compared=actor.ppo_mini_batch_size if is_bypass else None,
             engine={"name": rollout.name, "dtype": str(dtype), "tolerance": rollout.agreement_tolerance},
         )
 

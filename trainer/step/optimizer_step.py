@@ -43,7 +43,7 @@ class OptimizerStep:
 
 
 def loss_normalizer(mini_batch: Sequence[Rollout], length_scale: float) -> LossNormalizer:
-    """Counts the responses and tokens of a whole mini-batch."""
+    """Counts the responses and tokens of a whole mini-batch. A masked response counts, and its tokens do not."""
     samples = samples_of(mini_batch)
-    loss_masks = [sample.response.loss_mask for sample in samples]
+    loss_masks = [sample.accepted_mask if sample.is_masked else sample.response.loss_mask for sample in samples]
     return LossNormalizer.count(loss_masks, [sample.accepted_mask for sample in samples], length_scale)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from conf.algorithm_schema import OVERLONG_REWARD
 from trainer.algorithms.kl import KLController
 from trainer.checkpoints.store import Checkpoint
 from trainer.experience import Rollout, groups_of, samples_of
@@ -14,7 +15,13 @@ from trainer.metrics.step import StepMetrics
 from trainer.outputs.dumps import RolloutDump
 from trainer.roles.worker_groups import Roles
 from trainer.step.actor_update import ActorUpdate
-from trainer.step.advantages import apply_kl_penalty, apply_rejection, compute_advantages
+from trainer.step.advantages import (
+    apply_kl_penalty,
+    apply_rejection,
+    check_gdpo_keys,
+    compute_advantages,
+    mask_truncated,
+)
 from trainer.step.critic_update import CriticUpdate
 from trainer.step.distillation import StudentStep
 from trainer.step.inference import compute_old_log_probs, compute_ref_log_probs, compute_values
@@ -42,6 +49,9 @@ class PPOStep:
         self.dump = RolloutDump(config.trainer.rollout_data_dir, job.encoder, self.logs_mismatch)
         self.log_prob_check = log_prob_check or LogProbCheck.from_config(config)
         self.kl_controller = KLController(config.algorithm.kl_ctrl, config.algorithm.kl_penalty)
+        self.reward_weights = {reward.label: reward.weight for reward in job.rewards}
+        if config.reward.reward_kwargs.overlong_buffer_cfg.enable:
+            self.reward_weights[OVERLONG_REWARD] = 1.0
         self.guard = NonFiniteGuard(config.trainer.max_nonfinite_steps)
         length_scale = actor.loss_scale_factor or config.data.max_response_length
         optimizer_steps = {
@@ -57,10 +67,11 @@ class PPOStep:
             config.algorithm.rollout_correction,
             length_scale,
             job.total_steps,
+            config.trainer.seed,
         )
         if config.needs_critic:
             self.update_critic = CriticUpdate(
-                optimizer_steps["critic"], config.critic, actor, length_scale, job.total_steps
+                optimizer_steps["critic"], config.critic, actor, length_scale, job.total_steps, config.trainer.seed
             )
 
     def run(self, step: int, metrics: StepMetrics) -> list[Rollout]:
@@ -108,8 +119,11 @@ class PPOStep:
             apply_kl_penalty(scored, self.kl_controller, config.rollout_correction, metrics)
         if plan.applies_rejection:
             apply_rejection(scored, config.rollout_correction)
+        check_gdpo_keys(config, [*self.reward_weights, *roles.reward.aggregator.detail_names])
         with metrics.timer("adv"):
-            compute_advantages(rollouts, config, plan.uses_critic)
+            compute_advantages(rollouts, config, plan.uses_critic, self.reward_weights)
+        if config.mask_truncated_completions:
+            mask_truncated(scored, step)
 
         # 7: updates.
         if plan.uses_critic:

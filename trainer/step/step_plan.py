@@ -32,6 +32,7 @@ class StepPlan:
         records_routes = config.replay_mode == "R2"
         reads_old_before_update = algorithm.use_kl_in_reward or correction.spans_batch or records_routes
         needs_old_pass = not correction.bypass_mode and (reads_old_before_update or not may_skip)
+        needs_old_pass |= actor.ranks_tokens  # The engine reports no entropy, so this holds under bypass mode too.
         reads_ref = algorithm.use_kl_in_reward or updates_actor or not may_skip
         is_built_in_loss = actor.policy_loss.loss_mode in losses.BUILT_IN
         return cls(

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -13,8 +14,10 @@ MASK = padded(SAMPLES, "real")
 GAPS = padded(SAMPLES, "gaps").masked_fill(~MASK, 5)  # Padding must not count.
 
 
-@pytest.mark.parametrize("level", ["token", "sequence"])
-@pytest.mark.parametrize(("threshold", "bounds"), [(1.3, (None, 1.3)), ("0.7_1.3", (0.7, 1.3)), ("90_99", (90, 99))])
+@pytest.mark.parametrize("level", ["token", "sequence", "geometric"])
+@pytest.mark.parametrize(
+    ("threshold", "bounds"), [(1.3, (None, 1.3)), ("0.7_1.3", (0.7, 1.3)), ("90_99", (90, 99)), ("0_1.3", (0, 1.3))]
+)
 @pytest.mark.parametrize("normalise", [False, True])
 def test_weights_equal_the_plain_formula(level, threshold, bounds, normalise):
     settings = formulas.Settings(weight_level=level, weight_bounds=bounds, normalise=normalise)
@@ -52,3 +55,10 @@ def test_k1_bounds_the_reciprocal_of_the_weight():
     assert accepted_mask(torch.tensor([[0.61, 1.65]]).log(), torch.ones(1, 2).bool(), config).tolist() == [
         [False, True]
     ]
+
+
+def test_a_geometric_weight_that_is_masked_above_its_threshold():
+    ratios, masks = [np.array([4.0, 1.0]), np.array([9.0, 1.0]), np.array([0.01])], [np.ones(2, bool)] * 2
+    config = RolloutCorrectionConfig("geometric", "0_2.5")
+    weights = importance_weights(list(map(np.log, ratios)), [0 * own for own in ratios], [*masks, masks[0][:1]], config)
+    assert np.concatenate(weights).tolist() == pytest.approx([2, 2, 0, 0, 0.01])

@@ -1,5 +1,7 @@
+import itertools
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +15,10 @@ from trainer.algorithms.kl import KLController, estimate_kl
 from trainer.algorithms.loss_aggregation import LossNormalizer
 from trainer.algorithms.losses import LossInput, find_policy_loss
 from trainer.algorithms.objective import PolicyObjective, ValueObjective
+from trainer.algorithms.token_ranking import high_covariance_tokens, high_entropy_tokens
 from workers.batch import TokenLogProbs, TokenValues
 
-LOSSES = ("vanilla", "gspo", "cispo", "sapo")
+LOSSES = ("vanilla", "gspo", "cispo", "sapo", "geo_mean", "dppo_tv", "dppo_kl", "gpg", "clip_cov", "kl_cov")
 
 
 def actor_config(loss="vanilla", mode="token-mean", kl_type="k3"):
@@ -23,11 +26,13 @@ def actor_config(loss="vanilla", mode="token-mean", kl_type="k3"):
     config.clip_ratio_low, config.clip_ratio_high, config.clip_ratio_c = 0.1, 0.3, 1.6
     config.tau_pos, config.tau_neg = 0.7, 1.9
     config.use_kl_loss, config.kl_loss_coef, config.entropy_coeff = True, 0.2, 0.05
+    config.policy_loss.kl_cov_ratio, config.policy_loss.clip_cov_ratio, config.policy_loss.clip_cov_lb = 0.2, 1, 0.1
     return config
 
 
 def plain_settings(loss="vanilla", mode="token-mean", **more):
     clips = {"clip_low": 0.1, "clip_high": 0.3, "clip_c": 1.6, "tau": (0.7, 1.9)}
+    clips |= {"covariance_share": 0.2 if loss == "kl_cov" else 1, "covariance_bounds": (0.1, 5)}
     return formulas.Settings(loss=loss, aggregation=mode, kl_coef=0.2, entropy_coeff=0.05, **clips, **more)
 
 
@@ -37,6 +42,11 @@ def normalizer_of(samples):
 
 def policy_objective(samples, config, **more):
     arrays = [ragged(samples, name) for name in ("mask", "advantages", "old", "ref", "weights")]
+    masks, advantages, old = arrays[:3]
+    if config.top_entropy_quantile < 1:
+        more["high_entropy"] = high_entropy_tokens(ragged(samples, "old_entropy"), masks, config.top_entropy_quantile)
+    if config.policy_loss.loss_mode.endswith("_cov"):
+        more["high_covariance"] = high_covariance_tokens(advantages, old, masks, config.policy_loss, seed=[0])
     return PolicyObjective(config, normalizer_of(samples), *arrays, **more)
 
 
@@ -61,6 +71,7 @@ def evaluate(objective, samples, kind, names, split=None):
 def assert_equals_formula(objective, samples, settings):
     loss, _, gradients = evaluate(objective, samples, TokenLogProbs, ("log_probs", "entropy"))
     tokens, expected = sum(len(sample["mask"]) for sample in samples), 0
+    formulas.rank_tokens(settings, samples)
     for sample in samples:
         both = torch.tensor([sample["log_probs"], sample["entropy"]], dtype=torch.float64, requires_grad=True)
         share = formulas.response_loss(settings, sample, *both, tokens, len(samples)) + 0 * both.sum()
@@ -84,6 +95,62 @@ def test_each_loss_and_aggregation_equals_the_plain_formula(loss, mode):
     samples = random_samples(seed=3, groups=8)
     assert not all(any(sample["mask"]) for sample in samples)
     assert_equals_formula(policy_objective(samples, actor_config(loss, mode)), samples, plain_settings(loss, mode))
+
+
+@pytest.mark.parametrize("loss", ["dppo_tv", "dppo_kl"])
+def test_dppo_on_likely_tokens_equals_the_plain_formula(loss):
+    """An unlikely token never leaves the trust region."""
+    samples, chance = random_samples(seed=3, groups=12), random.Random(0)
+    for sample, name in itertools.product(samples, ("log_probs", "old")):
+        sample[name] = [math.log(chance.uniform(0.05, 0.99)) for _ in sample[name]]
+    objective = policy_objective(samples, actor_config(loss))
+    _, metrics, _ = evaluate(objective, samples, TokenLogProbs, ("log_probs", "entropy"))
+    assert min(metrics["pg_clipfrac"], metrics["pg_clipfrac_lower"]) > 0.05
+    assert_equals_formula(objective, samples, plain_settings(loss))
+
+
+# The actor's keys, and the same for the plain formulas.
+OPTIONS = [
+    ({"top_entropy_quantile": 0.3}, {"entropy_share": 0.3}),
+    ({"off_policy_sequence_mask_delta": 0.1}, {"off_policy_delta": 0.1}),
+    (
+        {"off_policy_sequence_mask_delta": 0.1, "off_policy_sequence_mask_source": "rollout"},
+        {"off_policy_delta": 0.1, "off_policy_source": "ref"},  # Any other log-probs will do for the engine's.
+    ),
+    ({"use_unbiased_kl": True}, {"weighted_kl": True}),
+]
+
+
+@pytest.mark.parametrize(("keys", "settings"), OPTIONS, ids=str)
+@pytest.mark.parametrize(("loss", "mode"), [("vanilla", "token-mean"), ("sapo", "seq-mean-token-mean")])
+def test_each_option_equals_the_plain_formula_under_any_split(keys, settings, loss, mode):
+    samples, names = random_samples(seed=3, groups=8), ("log_probs", "entropy")
+    plain = policy_objective(samples, actor_config(loss, mode))
+    objective = policy_objective(samples, replace(plain.config, **keys), rollout_log_probs=ragged(samples, "ref"))
+    assert_equals_formula(objective, samples, plain_settings(loss, mode, **settings))
+    whole = evaluate(objective, samples, TokenLogProbs, names)
+    assert whole[2] != evaluate(plain, samples, TokenLogProbs, names)[2]
+    split = evaluate(objective, samples, TokenLogProbs, names, [range(5), [5], range(6, 24)])
+    torch.testing.assert_close(split, whole, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        # The log-ratios are 0.1 and ln 3, which is clipped at 0.3.
+        ("geo_mean", [-2 * math.exp(0.2)] * 2),
+        # The second probability rose by 0.4. The binary KL of that is 0.2 ln(1/3) + 0.8 ln 2 = 0.335.
+        ("dppo_tv", [-2 * math.exp(0.1) * (math.log(0.5) + 0.1), 0]),
+        ("dppo_kl", [-2 * math.exp(0.1) * (math.log(0.5) + 0.1), 0]),
+        ("clip_cov", [0, -2 * 1.3]),
+        ("kl_cov", [-2 * math.exp(0.1) + 0.01, -6 + 0.1 * math.log(3)]),
+    ],
+)
+def test_worked_losses(loss, expected):
+    old, both = torch.tensor([[0.5, 0.2]]).double().log(), torch.ones(1, 2).bool()
+    inputs = LossInput(old + torch.tensor([0.1, math.log(3)]), old, 2.0 * both, both, chosen=both)
+    result = find_policy_loss(loss)(inputs, actor_config(loss))
+    assert (result[0] if isinstance(result, tuple) else result)[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", KL_ESTIMATORS)
@@ -149,7 +216,7 @@ def test_nothing_depends_on_the_split_or_on_the_order_of_groups(loss, mode):
             ValueObjective(0.4, mode, normalizer_of(samples), *arrays), samples, TokenValues, ["gaps"], split
         )
 
-    for seed in range(10):
+    for seed in range(10 if loss in (*LOSSES[:4], "value") else 2):
         chance, samples = random.Random(seed), random_samples(seed)
         shuffled = [sample for group in chance.sample(range(4), 4) for sample in samples if sample["group"] == group]
         cuts = [0, *sorted(chance.sample(range(1, 12), chance.randint(1, 11))), 12]
@@ -193,7 +260,7 @@ def test_no_advantage_gives_no_gradient_even_at_an_extreme_ratio(loss):
     """What the skipping of groups relies on."""
     log_probs = torch.tensor([[-90.0, -0.1, -2.0]], requires_grad=True)
     inputs = LossInput(log_probs, torch.tensor([[-1.0, -200.0, -2.0]]), torch.zeros(1, 3), torch.ones(1, 3).bool())
-    result = find_policy_loss(loss)(inputs, ActorConfig())
+    result = find_policy_loss(loss)(replace(inputs, chosen=~inputs.mask), ActorConfig())
     losses = result[0] if isinstance(result, tuple) else result
     assert not losses.any()
     assert not torch.autograd.grad(losses.sum(), log_probs)[0].any()

@@ -206,7 +206,7 @@ def test_non_finite_gradients_that_persist_end_the_run(train, own, capsys, limit
 
 
 def test_the_example_in_the_docs(train, tmp_path):
-    (tmp_path / "mine.py").write_text(code_blocks("algorithms.md", "python")[0])
+    (tmp_path / "mine.py").write_text(code_blocks("own-algorithms.md", "python")[0])
     run = train({ESTIMATOR: tmp_path / "mine.py:above_the_median", LOSS: tmp_path / "mine.py:unclipped"})
     assert run.metrics[0]["actor/ratio"] == 1
     assert run.metrics[0]["critic/advantages/min"] < 0 < run.metrics[0]["actor/grad_norm"]

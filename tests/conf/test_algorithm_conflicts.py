@@ -1,0 +1,64 @@
+import pytest
+
+from conf.conflicts import conflicts
+from conf.frozen import with_values
+from conf.schema import Config
+from conf.sft_settings import ignored_settings
+from tests.support.runs import ACTOR, ROLLOUT
+from trainer.plan.algorithm_notices import algorithm_notices
+
+ESTIMATOR, LOSS = "algorithm.adv_estimator", f"{ACTOR}.policy_loss"
+GDPO = {ESTIMATOR: "gdpo", "algorithm.gdpo_reward_keys": ["acc", "format"]}
+OVERLONG = {f"reward.reward_kwargs.overlong_buffer_cfg.{key}": value for key, value in (("enable", True), ("len", 4))}
+TAUGHT = {"distillation.enabled": True, "distillation.teacher_models": {"teacher_model": {"model_path": "teacher"}}}
+OFF_POLICY = {f"{ACTOR}.off_policy_sequence_mask_delta": 0.1, f"{ACTOR}.off_policy_sequence_mask_source": "rollout"}
+
+
+def config_with(values):
+    return with_values(Config(), {"reward.functions": ["math"], "trainer.default_local_dir": "run", **values})
+
+
+@pytest.mark.parametrize(
+    ("valid", "change", "expected"),
+    [
+        ({ESTIMATOR: "grpo_passk"}, {f"{ROLLOUT}.n": 1}, "two best responses"),
+        ({"algorithm.scale_rewards": "batch"}, {ESTIMATOR: "opo"}, "applies to grpo and rloo"),
+        ({"algorithm.scale_rewards": "batch"}, {"algorithm.norm_adv_by_std_in_grpo": False}, "contradicts"),
+        ({ESTIMATOR: "a.py:f", f"{ESTIMATOR}_kwargs": {"k": 1}}, {ESTIMATOR: "rloo"}, "rloo takes none"),
+        ({f"{LOSS}.loss_mode": "a.py:f", f"{LOSS}.loss_kwargs": {"k": 1}}, {f"{LOSS}.loss_mode": "gpg"}, "takes none"),
+        ({"algorithm.mask_truncated_completions": True}, {f"{ROLLOUT}.ignore_eos": True}, "nothing to train on"),
+        (GDPO, {"algorithm.use_kl_in_reward": True}, "would not see the penalty"),
+        (GDPO, {"algorithm.gdpo_reward_weights": [1.0]}, "1 values for 2"),
+        (GDPO, {"algorithm.gdpo_reward_keys": ["acc", "acc"]}, "a name twice"),
+        ({ESTIMATOR: "gdpo", **OVERLONG}, GDPO, "Add overlong_reward"),
+        ({f"{LOSS}.loss_mode": "clip_cov"}, {f"{LOSS}.clip_cov_lb": 5}, "no token to choose"),
+        ({f"{LOSS}.loss_mode": "gpg"}, {"algorithm.rollout_correction.bypass_mode": True}, "would correct nothing"),
+        (OFF_POLICY, {f"{ROLLOUT}.calculate_log_probs": False}, "needs the engine's log-probs"),
+        ({**TAUGHT, "algorithm.normalize_advantages": True}, {"distillation.advantage_coef": 1.0}, "teacher's part"),
+        ({**TAUGHT, f"{LOSS}.loss_mode": "kl_cov"}, {"distillation.advantage_coef": 1.0}, "ranks tokens before"),
+        ({**TAUGHT, **OFF_POLICY}, {"distillation.distillation_loss.use_task_rewards": False}, "turns off"),
+    ],
+)
+def test_refusals(valid, change, expected):
+    assert not list(conflicts(config_with(valid)))
+    (message,) = conflicts(config_with(valid | change))
+    assert expected in message
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "need"),
+    [
+        ("algorithm.gdpo_reward_keys", ["acc"], {ESTIMATOR: "gdpo"}),
+        ("algorithm.whiten_over", "responses", {"algorithm.normalize_advantages": True}),
+        (f"{LOSS}.clip_cov_ub", 3, {f"{LOSS}.loss_mode": "clip_cov"}),
+        (f"{LOSS}.ppo_kl_coef", 1, {f"{LOSS}.loss_mode": "kl_cov"}),
+        (f"{ACTOR}.use_unbiased_kl", True, {f"{ACTOR}.use_kl_loss": True}),
+        (f"{ACTOR}.off_policy_sequence_mask_source", "rollout", OFF_POLICY),
+        (f"{ACTOR}.data_loader_seed", 3, {f"{ACTOR}.shuffle": True}),
+    ],
+)
+def test_a_key_without_effect_gets_a_notice(key, value, need):
+    (notice,) = algorithm_notices(config_with({key: value}))
+    assert key in notice
+    assert not list(algorithm_notices(config_with({key: value, **need})))
+    assert key in ignored_settings(config_with({key: value, "algorithm.sft.enable": True}))

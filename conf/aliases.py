@@ -22,6 +22,16 @@ ALIASES = {
     "rollout.n_gpus_per_node": "actor_rollout_ref.rollout.n_gpus_per_node",
     "actor_rollout_ref.model.lora.merge": "actor_rollout_ref.rollout.merge_lora",
     "actor_rollout_ref.actor.megatron.router_replay": "actor_rollout_ref.actor.router_replay",
+    "actor_rollout_ref.actor.model_engine": "actor_rollout_ref.actor.strategy",
+    "actor_rollout_ref.actor.policy_loss.tau_pos": "actor_rollout_ref.actor.tau_pos",
+    "actor_rollout_ref.actor.policy_loss.tau_neg": "actor_rollout_ref.actor.tau_neg",
+    "actor_rollout_ref.rollout.engine_kwargs.vllm.max_model_len": "actor_rollout_ref.rollout.max_model_len",
+    "actor_rollout_ref.rollout.update_weights_bucket_megabytes": (
+        "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes"
+    ),
+    "critic.optim.lr_decay_style": "critic.optim.lr_scheduler_type",
+    "reward_manager": "reward.reward_manager",
+    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp_config": "critic.fsdp",
     # Aliases apply in order, so any other key of the older `reward_model` section must come before these.
@@ -32,6 +42,9 @@ ALIASES = {
 }
 for _model in ("actor_rollout_ref.model", "critic.model"):  # Under Megatron, verl has its LoRA keys in a section.
     ALIASES |= {f"{_model}.lora.{_name}": f"{_model}.lora_{_name}" for _name in ("rank", "alpha", "adapter_path")}
+    ALIASES[f"{_model}.override_config.model_config.max_position_embeddings"] = (
+        f"{_model}.override_config.max_position_embeddings"
+    )
     for _name in ("target_modules", "exclude_modules", "lora_A_init_method"):
         ALIASES[f"{_model}.lora.{_name}"] = f"{_model}.{_name}"
 for _role, _section in (

@@ -81,7 +81,12 @@ class DataConfig(Section):
     filter_overlong_prompts: bool = setting(
         False, "Drop and count prompts over `max_prompt_length`, instead of refusing the job."
     )
-    truncation: str = setting("error", "No effect: a prompt is never truncated.", choices=("error",))
+    truncation: str = setting(
+        "error",
+        "No effect: a prompt is never truncated. One that is too long refuses the job, unless "
+        "`filter_overlong_prompts` drops it.",
+        choices=("error", "left", "right", "middle"),
+    )
     filter_overlong_prompts_workers: int = setting(
         1, "No effect: prompt lengths come from image headers, and are cached."
     )

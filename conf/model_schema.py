@@ -18,6 +18,11 @@ class OverrideConfig(Section):
     attn_implementation: str | None = setting(
         None, "With `sdpa` or `eager`, a GPU uses the portable attention and unfused norms, as a CPU does."
     )
+    max_position_embeddings: int | None = setting(
+        None,
+        "The context that vLLM and SGLang allow, in place of the model's. The trainer has no such limit.",
+        at_least=2,
+    )
 
 
 @dataclass

@@ -31,12 +31,17 @@ _FREE_FORM = ("reward_kwargs", "kwargs", "engine_kwargs", "runtime_env")
 def saved_config(config: Config) -> dict[str, Any]:
     """Returns the config without secrets, as a dictionary that can be saved and loaded again."""
     # The text is already resolved, so a `${` that is left in it must not be resolved again on loading.
-    return _without_secrets(_as_dict(config), interpolation.escape)
+    return _without_secrets(_with_text_variables(asdict(config)), interpolation.escape)
 
 
 def shown_config(config: Config) -> dict[str, Any]:
     """Returns the config without secrets, for people and trackers. It is not escaped for loading again."""
-    return _without_secrets(_as_dict(config), str)
+    return without_secrets(asdict(config))
+
+
+def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    """Hides the secrets in a whole config that is given as nested dictionaries."""
+    return _without_secrets(_with_text_variables(values), str)
 
 
 def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -70,13 +75,13 @@ def replace_login(text: str, name: str, replacement: str) -> str:
     return _replace_login(text, replacement, _is_address(text, name, is_free_form=True))
 
 
-def _as_dict(config: Config) -> dict[str, Any]:
-    values, ray_init = asdict(config), config.ray_kwargs.ray_init
-    if ray_init.env_vars:  # Only strings are hidden, so a secret made of digits has to become one.
-        values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"] = {
-            name: HIDDEN if name == config.reward.judge_key_variable else value
-            for name, value in ray_init.env_vars.items()
-        }
+def _with_text_variables(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns the workers' environment variables into strings, as only those are hidden, and hides the judge's key."""
+    leaves, section = dict(flat(values)), "ray_kwargs.ray_init.runtime_env.env_vars."
+    if any(key.startswith(section) for key in leaves):
+        judges = leaves.get("reward.kwargs.judge.api_key_env")
+        variables = values["ray_kwargs"]["ray_init"]["runtime_env"]["env_vars"]
+        variables.update({name: HIDDEN if name == judges else str(value) for name, value in variables.items()})
     return values
 
 

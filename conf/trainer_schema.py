@@ -20,7 +20,11 @@ class ProfilerConfig(Section):
     steps: list[int] | None = setting(
         None, "Steps to profile. Each rank writes its trace to the run folder.", at_least=1
     )
-    tool: str = setting("torch", "No effect: traces always come from PyTorch's profiler.", choices=("torch",))
+    tool: str | None = setting(
+        "torch",
+        "No effect: traces always come from PyTorch's profiler.",
+        choices=("torch", "npu", "nsys", "torch_memory"),
+    )
 
 
 @dataclass

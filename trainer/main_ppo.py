@@ -10,6 +10,7 @@ from trainer.cli.compose import compose_runs
 from trainer.cli.exiting import exit_by_force_if_stuck
 from trainer.cli.help import exit_if_help_is_wanted
 from trainer.cli.sweep import RunResult, initial_results, sweep_table
+from trainer.cli.verl.command import read_command
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
 
@@ -21,6 +22,8 @@ def main(arguments: list[str]) -> int:
         runs = compose_runs(arguments, defer_conflicts=True)
     except ConfigError as error:
         return _report(error)
+    for warning in read_command(arguments).warnings:
+        print(warning, file=sys.stderr)
     results = initial_results(runs)
     try:
         statuses = [_run(config, result, len(runs) > 1) for config, result in zip(runs, results, strict=True)]

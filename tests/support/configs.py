@@ -27,12 +27,12 @@ def _composed_groups(choices):
 def apply_keys_to_cached_groups(arguments, defer_conflicts=False):
     """Returns the config of one CPU job whose arguments are all `group=choice` or `key=value`."""
     pairs = [word.lstrip("+").split("=", 1) for word in arguments]
-    composed = pickle.loads(_composed_groups(tuple(f"{key}={value}" for key, value in pairs if key in compose._GROUPS)))
+    composed = pickle.loads(_composed_groups(tuple(f"{key}={value}" for key, value in pairs if key in compose.GROUPS)))
     compose._register(typed={key for key, _ in pairs})
     overrides = [
-        prepare_override(key, value, sweeping=False, groups=compose._GROUPS)
+        prepare_override(key, value, sweeping=False, groups=compose.GROUPS)
         for key, value in pairs
-        if key not in compose._GROUPS
+        if key not in compose.GROUPS
     ]
     ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(overrides), composed)
     return freeze(build_config(composed, defer_conflicts))

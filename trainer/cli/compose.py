@@ -1,6 +1,5 @@
 """Composes a command line into one validated `Config` for each run, using Hydra for composition and sweeps."""
 
-import argparse
 import contextlib
 import os
 import re
@@ -28,12 +27,13 @@ from conf.layouts import layout_for
 from conf.paths import cache_dir
 from conf.schema import Config
 from conf.thresholds import refuse_misread_file
-from trainer.cli.overrides import prepare_override, unknown_key
+from trainer.cli.overrides import GROUPS, bad_arguments, is_flag, prepare_override, unknown_key
+from trainer.cli.printing import print_config, split_print_flags
 from trainer.cli.recipe_file import load_recipe
 from trainer.cli.rerun import as_recipe, redirect_dumps
+from trainer.cli.verl.command import Command, read_command
 
 _CONF_DIR = Path(conf.__file__).parent
-_GROUPS = sorted({file.parent.name for file in _CONF_DIR.glob("*/*.yaml")} | {"recipe"})
 _LAYOUT = "chosen"
 _FROM_FILE = "file_"
 
@@ -50,19 +50,40 @@ def compose_runs(arguments: list[str], defer_conflicts: bool = False) -> list[Co
     if arguments in (["-sc", "install=bash"], ["--shell-completion", "install=bash"]):
         print((_CONF_DIR / "completion.bash").read_text(encoding="utf-8"))  # Hydra's script lacks `python -m`.
         return []
-    arguments = as_recipe(arguments)
+    command = read_command(arguments)
+    if command.absent_config:
+        raise command.absent_config
+    return compose_command(command, defer_conflicts)
+
+
+def compose_command(command: Command, defer_conflicts: bool = False) -> list[Config]:
+    """Does what `compose_runs` does, for a command that is already read. One error lists all its bad keys."""
+    if command.problems:
+        raise ConfigError("\n".join([*command.problems, *bad_arguments(command.arguments)]))
+    try:
+        runs = _compose(as_recipe(command.arguments), defer_conflicts)
+    except ConfigError as error:
+        problems = list(bad_arguments(command.arguments))
+        if len(problems) < 2:
+            raise
+        # A bad group or flag is not among them.
+        first = [] if re.match(r"There is no key|Bad value|\S+ is not allowed", str(error)) else [str(error)]
+        raise ConfigError("\n".join(dict.fromkeys([*first, *problems]))) from None
+    if problems := [problem for config in runs for problem in command.disagreements(config)]:
+        raise ConfigError("\n".join(dict.fromkeys(problems)))
+    return runs
+
+
+def _compose(arguments: list[str], defer_conflicts: bool) -> list[Config]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            _register(typed={word.lstrip("+").partition("=")[0] for word in arguments})
+            _register(typed={word.partition("=")[0] for word in arguments})
             words = _to_hydra_arguments(arguments, scratch)
-            printing, run_words = _split_print_flags(words)
-            if printing.cfg:
-                if printing.cfg == "job" and printing.resolve and not printing.package:
-                    _for_each_run(run_words, _print_resolved)
-                    return []
-                _for_each_run(run_words, _with_layout)  # This stores the layout, so that `--cfg` shows it too.
-                words = [f"_layout={_LAYOUT}", *words]
-            return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
+            printing, run_words = split_print_flags(words)
+            if not printing.cfg:
+                return _for_each_run(words, lambda composed: _build(composed, defer_conflicts))
+            _for_each_run(run_words, lambda composed: print_config(_with_layout(composed), printing))
+            return []
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise _as_config_error(error) from None
         finally:
@@ -86,20 +107,6 @@ def _for_each_run(words: list[str], action: Callable[[DictConfig], T]) -> list[T
     if errors:
         raise errors[0]
     return results
-
-
-def _split_print_flags(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Returns `--cfg` and its options, with which the config is printed and nothing runs, and the other arguments."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--cfg", "-c")
-    parser.add_argument("--package", "-p")
-    parser.add_argument("--resolve", action="store_true")
-    return parser.parse_known_args(words)
-
-
-def _print_resolved(composed: DictConfig) -> None:
-    """Does what Hydra's `--cfg job --resolve` does. That resolves in place, and so fails on a prompt's own `${`."""
-    print(OmegaConf.to_yaml(_with_layout(composed), resolve=True), end="")
 
 
 def _with_layout(composed: DictConfig) -> DictConfig:
@@ -169,7 +176,7 @@ def _detected_device() -> str:
 
 def _to_hydra_arguments(arguments: list[str], scratch: str) -> list[str]:
     """Rewrites the user's arguments as Hydra overrides, followed by the flags. Hydra's sweep files go to `scratch`."""
-    flags = [word for word in arguments if word.startswith(("-", "~")) or "=" not in word]
+    flags = list(filter(is_flag, arguments))
     if "-sc" in flags or "--shell-completion" in flags:
         return arguments
     sweeping = "-m" in flags or "--multirun" in flags
@@ -178,13 +185,11 @@ def _to_hydra_arguments(arguments: list[str], scratch: str) -> list[str]:
         if word in flags:
             continue
         key, value = word.lstrip("+").split("=", 1)
-        if key == "model_engine":  # This is verl's name for the `strategy` group.
-            key, value = "strategy", re.sub(r"\bdp\b", "fsdp2", value)
         if key == "recipe":
             overrides.pop(key, None)
             if value != "null":
                 overrides[key] = "recipe=" + ",".join(map(_recipe_name, value.split(",")))
-        elif key in _GROUPS and not value.startswith("{"):
+        elif key in GROUPS and not value.startswith("{"):
             _check_choices(key, value)
             if sweeping and "," in value:  # Hydra first composes without the swept values, and some groups have none.
                 overrides[f"{key},"] = f"{key}={value.partition(',')[0]}"
@@ -194,7 +199,7 @@ def _to_hydra_arguments(arguments: list[str], scratch: str) -> list[str]:
             overrides[f"{key}@"] = f"+{key}@_global_=${{{key}}}"
         else:
             overrides.pop(word, None)  # The last of a repeated argument counts.
-            overrides[word] = prepare_override(key, value, sweeping=sweeping, groups=_GROUPS)
+            overrides[word] = prepare_override(key, value, sweeping=sweeping, groups=GROUPS)
     return [*overrides.values(), *flags]
 
 
@@ -273,7 +278,7 @@ def _as_config_error(error: BaseException) -> ConfigError:
     if cause is None:
         return ConfigError(str(error))
     if isinstance(cause, ConfigKeyError | ConfigAttributeError):
-        return unknown_key(str(cause.full_key), _GROUPS)
+        return unknown_key(str(cause.full_key), GROUPS)
     return ConfigError(
         f"Bad value for {cause.full_key or 'a key'}: {str(cause).splitlines()[0]}. Correct or remove it."
     )

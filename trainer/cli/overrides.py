@@ -1,20 +1,30 @@
 """Rewrites one `key=value` argument so that Hydra reads it as the user meant it."""
 
+import copy
 import re
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from pathlib import Path
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+import conf
 from conf.algorithm_schema import Threshold
 from conf.aliases import ALIASES
-from conf.errors import ConfigError, suggest
+from conf.build import SCHEMA
+from conf.errors import ConfigError
 from conf.interpolation import escape_in_prose
 from conf.schema import Config
 from conf.setting import walk
 from conf.thresholds import refuse_misread_argument
 
+GROUPS = sorted({file.parent.name for file in Path(conf.__file__).parent.glob("*/*.yaml")} | {"recipe"})
+_RULES = {key: member.metadata["rule"] for key, _, member in walk(Config())}
 _TYPES = {key: member.type for key, _, member in walk(Config())}
 _SECTIONS = {key[: dot.start()] for key in _TYPES for dot in re.finditer(r"\.", key)}
 _TEXT_TYPES = (str, str | None, list[str], Any, Threshold)
@@ -55,6 +65,47 @@ def prepare_override(key: str, value: str, *, sweeping: bool, groups: list[str])
     return f"{key}=" + ",".join(_as_text(choice, kind) for choice in choices)
 
 
+def is_flag(word: str) -> bool:
+    """Returns whether an argument is anything but `key=value`: a flag, a flag's value or a deletion."""
+    return word.startswith(("-", "~")) or "=" not in word
+
+
+def is_setting(key: str) -> bool:
+    return key in _TYPES
+
+
+def read_value(text: str) -> Any:
+    """Returns a value as Hydra reads it, or the text itself if that is not one value."""
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return text
+    return text if override.is_sweep_override() else override.value()
+
+
+def bad_arguments(arguments: list[str]) -> Iterator[str]:
+    """Yields a message for each `key=value` that is wrong in itself. Hydra would stop at the first."""
+    scratch = copy.deepcopy(SCHEMA)
+    for key, _, text in (word.partition("=") for word in arguments if not is_flag(word)):
+        if key in GROUPS:
+            continue
+        try:
+            prepared = prepare_override(key, text, sweeping=True, groups=GROUPS)
+            override = OverridesParser.create().parse_override(prepared)
+            if key not in _TYPES or override.is_sweep_override() or "${" in text or get_origin(_TYPES[key]) is dict:
+                continue
+            OmegaConf.update(scratch, key, override.value(), merge=False)
+            value = OmegaConf.select(scratch, key)
+            if expected := _RULES[key].unmet_by(OmegaConf.to_object(value) if OmegaConf.is_config(value) else value):
+                yield f"{key}={text} is not allowed. Make it {expected}."
+        except ConfigError as error:
+            yield str(error)
+        except HydraException:
+            yield f"Cannot read the value of {key}. Put it in quotes."
+        except OmegaConfBaseException as error:
+            yield f"Bad value for {key}: {str(error).splitlines()[0]}. Correct or remove it."
+
+
 def holds_keys(key: str) -> bool:
     """Returns whether a recipe has more keys under this one: it is a section, a dictionary or Hydra's own."""
     key = canonical(key)
@@ -71,10 +122,32 @@ def unknown_key(key: str, groups: list[str]) -> ConfigError:
         )
     if key in _TYPES:
         return ConfigError(f"In YAML, {key} is written as nested keys, without dots.")
-    # A key that was typed without its section is matched by suffix, since a fuzzy match would miss it.
-    longer = [known for known in _TYPES if known.endswith(f".{key}")]
-    hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(key, [*_TYPES, *groups])
+    if ".override_config." in key:
+        return ConfigError(f"There is no key {key}. Edit config.json in a copy of the model's folder instead.")
+    close = _close_keys(key, groups)
+    hint = f" Did you mean {' or '.join(close)}?" if close else ""
     return ConfigError(f"There is no key {key}.{hint} To list the keys, add --cfg job.")
+
+
+def _close_keys(key: str, groups: list[str]) -> list[str]:
+    """Returns the keys that differ from this one by a missing or a wrong section, or by a slip in spelling.
+
+    Sections and names are compared apart, since a long section that two keys share says nothing about their names.
+    """
+    if longer := [known for known in _TYPES if known.endswith(f".{key}")]:
+        return longer
+
+    def likeness(known: str, part: int) -> float:
+        return SequenceMatcher(None, key.rpartition(".")[part], known.rpartition(".")[part]).ratio()
+
+    scores = {known: (likeness(known, 0), name) for known in (*_TYPES, *groups) if (name := likeness(known, 2)) >= 0.75}
+    is_specific = "_" in key.rpartition(".")[2]  # A name such as `path` or `enable` is in many sections.
+    close = [
+        known
+        for known, (section, name) in scores.items()
+        if (section == 1 and name >= (0.85 if is_specific else 0.75)) or (name == 1 and (section >= 0.9 or is_specific))
+    ]
+    return sorted(close, key=lambda known: -sum(scores[known]))[:1]
 
 
 def _parses_unquoted(value: str, sweeping: bool) -> bool:

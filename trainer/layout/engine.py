@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -14,6 +15,7 @@ from workers.rollout.capabilities import EXTERNAL_ENGINES
 log = logging.getLogger(__name__)
 
 _KEY = "actor_rollout_ref.rollout"
+_SCALED_BY_CONTEXT = re.compile(r"type': '(dynamic|longrope)'")
 
 
 def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
@@ -84,7 +86,13 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
     """
     rollout, data = config.actor_rollout_ref.rollout, config.data
     length = engine_length(config, longest_prompt or 0)
-    context = actor.builder.pretrained.family.decoder.context_length
+    pretrained, override = actor.builder.pretrained, config.actor_rollout_ref.model.override_config
+    context = override.max_position_embeddings or pretrained.family.decoder.context_length
+    if override.max_position_embeddings and _SCALED_BY_CONTEXT.search(str(getattr(pretrained, "configs", ""))):
+        yield (
+            "This model's rotations depend on its context, which override_config.max_position_embeddings changes only "
+            "for the engine. Edit config.json in a copy of the model's folder instead."
+        )
     if rollout.name != "native" and length > context:
         yield (
             f"A prompt and its response may have {length} tokens, and the model's context has {context}. "

@@ -5,15 +5,16 @@ import gc
 import logging
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
 from conf.errors import ConfigError
 from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
-from trainer.cli.compose import compose_runs
+from trainer.cli.compose import compose_command
 from trainer.cli.help import exit_if_help_is_wanted
-from trainer.cli.overrides import canonical
+from trainer.cli.verl.command import Command, read_command
 
 
 def main(arguments: list[str]) -> int:
@@ -21,19 +22,20 @@ def main(arguments: list[str]) -> int:
     exit_if_help_is_wanted("plan", arguments)
     notes = []
     try:
-        runs = compose_runs(arguments, defer_conflicts=True)
-        if runs and _are_meant_for_gpus(runs, arguments):
+        command = read_command(arguments)
+        runs = compose_command(command, defer_conflicts=True)
+        if runs and _are_meant_for_gpus(runs, command.arguments):
             notes = ["There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those."]
-            runs = compose_runs([*(word for word in arguments if word != "device=auto"), "device=gpu"], True)
+            runs = compose_command(replace(command, arguments=[*command.arguments, "device=gpu"]), True)
     except ConfigError as error:
         return _print_error(error)
-    statuses, typed = [0], {canonical(word.lstrip("+").partition("=")[0]) for word in arguments}
+    statuses = [0]
     for number, config in enumerate(runs):
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
             refuse_generation_keys(config)
-            _plan(config, notes, typed)
+            _plan(config, notes, command)
         except ConfigError as error:
             statuses.append(_print_error(error))
     return max(statuses)
@@ -54,7 +56,7 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
     )
 
 
-def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
+def _plan(config: Config, notes: list[str], command: Command) -> None:
     # These imports take seconds, which an invalid command line should not wait for.
     from trainer.plan.episode_check import check_episodes
     from trainer.plan.preflight import Preflight
@@ -66,8 +68,10 @@ def _plan(config: Config, notes: list[str], typed: set[str]) -> None:
         reward_checks = check_rewards(preflight)
         episode_trials = check_episodes(preflight)
     preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
-    messages = [record.getMessage() for record in warnings]
-    print(report(preflight, reward_checks, messages, notes, typed, episode_trials), flush=True)
+    if command.absent_config:
+        preflight.checks.note("The named config, and all that it sets", command.absent_config)
+    messages = [*command.warnings, *(record.getMessage() for record in warnings)]
+    print(report(preflight, reward_checks, messages, notes, command, episode_trials), flush=True)
     preflight.checks.raise_if_failed()
     print("\nThe plan holds, as far as it was checked.")  # The summary at the top has scrolled away.
 

@@ -3,12 +3,13 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 
 import numpy as np
 
 from conf.setting import walk
 from conf.sft_settings import is_unused
+from trainer.cli.verl.command import Command
 from trainer.data.dataset import media_summary
 from trainer.episodes.demonstrations import DemonstrationEncoder
 from trainer.job import total_steps
@@ -60,10 +61,10 @@ def report(
     reward_checks: list[RowKind],
     warnings: list[str],
     notes: list[str],
-    typed: Collection[str],
+    command: Command,
     episode_trials: Sequence[EpisodeTrial] = (),
 ) -> str:
-    """Returns the text of the plan. `typed` holds the keys that the command line sets."""
+    """Returns the text of the plan."""
     layout = preflight.layout
     lowered = layout and not preflight.checks.fixes and layout.memory().lowered_fraction_message
     sections = {
@@ -82,7 +83,7 @@ def report(
         "Prompt, as the model sees it": _prompt(preflight, episode_trials),
         "Tokens with loss": _target(preflight),
         "Rewards, for a right and a wrong reply": _reward_scores(preflight, reward_checks),
-        "Keys that are accepted and have no effect": _keys_without_effect(preflight, typed),
+        "Keys that are accepted and have no effect": _keys_without_effect(preflight, command),
     }
     bodies = {title: "\n".join(lines or ()) for title, lines in sections.items()}
     shown = (f"{title}\n{textwrap.indent(body, '  ')}" for title, body in bodies.items() if body)
@@ -237,9 +238,10 @@ def _reward_scores(preflight: Preflight, kinds: list[RowKind]) -> Iterator[str]:
             yield f"{spec.label}: applies to none of the rows that were tried"
 
 
-def _keys_without_effect(preflight: Preflight, typed: Collection[str]) -> Iterator[str]:
+def _keys_without_effect(preflight: Preflight, command: Command) -> Iterator[str]:
     """Returns a line for each reason why a typed key has no effect, with the keys that it applies to."""
     by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+    typed = command.typed
     for key, _, member in walk(preflight.config):
         is_typed = any(typed_key == key or typed_key.startswith(f"{key}.") for typed_key in typed)
         doc = member.metadata["rule"].doc
@@ -249,4 +251,7 @@ def _keys_without_effect(preflight: Preflight, typed: Collection[str]) -> Iterat
             doc = f"{_NO_EFFECT}this SFT job starts no such role."
         if is_typed and doc.startswith(_NO_EFFECT):
             by_reason[doc.removeprefix(_NO_EFFECT)][member.name if "_" in member.name else key] = None
+    for key, (_, entry) in command.dropped.items():
+        name = key.rpartition(".")[2]
+        by_reason[f"{entry.reason}."][name if "_" in name else key.removeprefix("actor_rollout_ref.")] = None
     return (f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

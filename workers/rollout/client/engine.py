@@ -80,7 +80,8 @@ class EngineClient(Engine):
         self._adapter_folder: Path | None = None
         self.process: EngineProcess | None = None
         if capabilities.one_process_per_rank or self.replica.is_first_on_node:
-            folder = model_folder(pretrained, job.pixel_limits, job.stop_tokens[0])
+            context = spec.config.override_config.max_position_embeddings
+            folder = model_folder(pretrained, job.pixel_limits, job.stop_tokens[0], context)
             environment = engine_environment(
                 capabilities,
                 worker_process.address,

@@ -1,5 +1,6 @@
 """Writes the folder that vLLM and SGLang open as the model. It has a config and the trainer's processor."""
 
+import copy
 import hashlib
 import json
 from importlib import metadata
@@ -10,14 +11,21 @@ from workers.models.loading.pretrained import PretrainedCheckpoint
 
 
 def model_folder(
-    pretrained: PretrainedCheckpoint, pixel_limits: tuple[int | None, int | None], stop_token: int
+    pretrained: PretrainedCheckpoint,
+    pixel_limits: tuple[int | None, int | None],
+    stop_token: int,
+    context: int | None = None,
 ) -> Path:
     """Returns the folder, and writes it if need be. It has no weights, nor the model's sampling defaults.
 
-    The same contents always get the same path, so that the engines' compile caches hit.
+    The same contents always get the same path, so that the engines' compile caches hit. `context` replaces the
+    model's `max_position_embeddings`, by which the engines size their tables of rotations.
     """
     processor = pretrained.load_processor(*pixel_limits)
     config = pretrained.family.engine_config(pretrained.configs["config.json"], stop_token)
+    if context:
+        config = copy.deepcopy(config)
+        config.get("text_config", config)["max_position_embeddings"] = context
     tokenizer = processor.tokenizer.backend_tokenizer.to_str()
     contents = (
         config,

@@ -18,6 +18,12 @@ KERNELS = {
 }
 # These have no effect, since LookOnce supplies the core attention.
 ATTENTION_OPTIONS = ("attention_backend", "attention_softmax_in_fp32", "apply_rope_fusion")
+# These would add to the loss, drop tokens or add noise. Each maps to its values that do nothing.
+_OFF_VALUES = {
+    "moe_router_load_balancing_type": ("none",),
+    **dict.fromkeys(("moe_z_loss_coeff", "moe_input_jitter_eps", "moe_expert_capacity_factor", "fp8"), (None,)),
+    **dict.fromkeys(("hidden_dropout", "attention_dropout"), (0,)),
+}
 # The fields that users may change. Most others would alter the model or the update silently.
 OVERRIDABLE = {
     "override_transformer_config": (
@@ -42,6 +48,9 @@ def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator
     """
     if spec.overrides.get("recompute_granularity") not in (None, "full"):
         yield "layers are recomputed whole. Set override_transformer_config.recompute_granularity to full or null."
+    for name, off in _OFF_VALUES.items():
+        if name in spec.overrides and spec.overrides[name] not in off:
+            yield f"override_transformer_config.{name} would change the update, and is not supported. Remove it."
     if optimizer.get("use_precision_aware_optimizer") and not optimizer.get("optimizer_cpu_offload"):
         yield "use_precision_aware_optimizer works only with optimizer_cpu_offload. Set both, or neither."
     for name in (FIRST, LAST, "recompute_num_layers"):
@@ -56,7 +65,15 @@ def override_problems(spec: MegatronSpec, optimizer: dict[str, Any]) -> Iterator
     fraction = optimizer.get("optimizer_offload_fraction", 1)
     if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
         yield f"optimizer_offload_fraction={fraction} is not allowed. Make it a number from 0 to 1."
-    handled_elsewhere = (FIRST, LAST, EMBEDDING, LOSS, *ATTENTION_OPTIONS, "use_precision_aware_optimizer")
+    handled_elsewhere = (
+        FIRST,
+        LAST,
+        EMBEDDING,
+        LOSS,
+        *ATTENTION_OPTIONS,
+        *_OFF_VALUES,
+        "use_precision_aware_optimizer",
+    )
     for key, overrides in zip(OVERRIDABLE, (spec.overrides, spec.config.override_ddp_config, optimizer), strict=True):
         for name in sorted(overrides.keys() - {*OVERRIDABLE[key], *handled_elsewhere}):
             log.warning(

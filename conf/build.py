@@ -38,6 +38,10 @@ def _as_list(files: Any) -> list[str]:
     if isinstance(files, dict):
         files = [f"{name}={file}" for name, named in files.items() for file in _as_list(named)]
     entries = files if isinstance(files, list) else [files] if files else []
+    if entries == [""]:  # A script's unset variable. An empty path would mean the working folder.
+        return []
+    if "" in entries:
+        raise ConfigError("A list of data files has an empty entry. Remove it, or name its file.")
     return [str(FileSpec.parse(str(entry)).absolute()) for entry in entries]
 
 

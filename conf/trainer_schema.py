@@ -153,8 +153,8 @@ class TrainerConfig(Section):
     )
     logger: list[str] = setting(
         ["console"],
-        "Where metrics are logged, besides `metrics.jsonl`.",
-        choices=("console", "wandb", "swanlab", "tensorboard"),
+        "Where metrics are logged, besides `metrics.jsonl`, which `file` stands for.",
+        choices=("console", "wandb", "swanlab", "tensorboard", "file"),
     )
     log_freq: int = setting(
         1, "Steps between sending training metrics to the trackers. The last step's are sent too.", at_least=1

@@ -24,7 +24,7 @@ _PROJECT_NAMES = {
 
 def tracker_names(config: Config) -> list[str]:
     """Returns the configured trackers' names. Each also names its package, its extra and its module in `clients`."""
-    return [name for name in dict.fromkeys(config.trainer.logger) if name != "console"]
+    return [name for name in dict.fromkeys(config.trainer.logger) if name not in ("console", "file")]
 
 
 def missing_trackers(config: Config) -> Iterator[str]:

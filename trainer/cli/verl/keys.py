@@ -135,6 +135,7 @@ _TABLE = (
         _UNSET,
         "Edit that file in a copy of the folder.",
     ),
+    VerlKeys("MODEL.torch_dtype", "the backend's section sets the dtypes, as it does in verl", ("bfloat16", "auto")),
     VerlKeys("MODEL.override_config.moe_config.freeze_moe_router", "routers train with their layers", _OFF),
     VerlKeys("MODEL.(enable_activation_offload|tiled_mlp)", "memory for activations is saved by recomputing layers"),
     VerlKeys("MODEL.fused_kernel_options ROLE.use_fused_kernels", "logits are always computed in chunks"),

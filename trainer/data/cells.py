@@ -10,8 +10,9 @@ from trainer.data.errors import BadRow
 
 MAX_DEPTH = 100
 TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels; flatten it, or store the deep part in a file"
+_QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]++|\\.)*+{quote}" for quote in "'\"")
 # NumPy prints an array's items without commas, and pandas writes that into a CSV cell.
-_NUMPY_STRINGS = re.compile(r"\[(?:'[^'\\]*'\s+)+'[^'\\]*'\]")
+_NUMPY_STRINGS = re.compile(rf"\[(?:(?:{_QUOTED})\s+)+(?:{_QUOTED})\]")
 # A decimal comma that cannot mark thousands, or a negative number as accountants write it.
 _FORMATTED_NUMBER = re.compile(
     r"-?(?![1-9]\d{0,2},\d{3}\b)(?:\d+|\d{1,3}(?:\.\d{3})+),\d+(?: ?%)?|\(\d+(?:,\d{3})*\.\d+\)|\d[\d.,]*-"
@@ -30,7 +31,7 @@ def parse_nested(cell: Any) -> Any:
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{")):
         return cell
     if _NUMPY_STRINGS.fullmatch(text):
-        return re.findall("'([^']*)'", text)
+        text = f"[{', '.join(re.findall(_QUOTED, text))}]"  # Python would join the items into one.
     parsed = None
     try:
         parsed = json.loads(text)

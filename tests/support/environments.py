@@ -4,6 +4,7 @@ import os
 import random
 import time
 import zlib
+from pathlib import Path
 
 from PIL import Image
 
@@ -47,6 +48,24 @@ class Endless:
 
     def step(self, text):
         return observation(11), 1.0, False
+
+
+class Crowded:
+    """Its reward is the number of turns that are being answered. The row's answer names a folder to count them in."""
+
+    def __init__(self, row):
+        self.folder = Path(row["answer"])
+
+    def step(self, text):
+        (mark := self.folder / f"{os.getpid()}.turn").touch()
+        deadline = time.monotonic() + 20
+        while not (self.folder / "met").exists() and len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)  # Any further turn has time to begin.
+        count = len(list(self.folder.glob("*.turn")))
+        (self.folder / "met").touch()
+        mark.unlink()
+        return observation(10), count, True
 
 
 class Poster:

@@ -15,6 +15,7 @@ from tests.support.samples import RECORDS, record, write_records
 from tests.support.templates import CUSTOM
 from trainer.data.prompts import PromptEncoder
 from trainer.main_ppo import main
+from workers.cluster.inline import InlineExecutor
 from workers.models.images import ImageEmbedder
 from workers.rollout.native.kv_cache import PagedCache
 from workers.rollout.native.model import InferenceModel
@@ -198,3 +199,15 @@ def test_the_docs_commands(page, tmp_path):
         ]
         assert main([*shlex.split(command.replace("\\\n", ""))[3:], *own]) == 0
         assert any("actor/loss" in record for record in Run(tmp_path / str(number)).metrics)
+
+
+@slow
+def test_the_numbers_of_workers_and_of_turns_that_are_answered_at_once(train, on_rows, tmp_path, monkeypatch):
+    asked, make = [], InlineExecutor.reward_pool
+    monkeypatch.setattr(InlineExecutor, "reward_pool", lambda *given: asked.append(given[1:]) or make(*given))
+    (folder := tmp_path / "turns").mkdir()
+    rows = on_rows([record("Wait.", answer=str(folder))])
+    settings = {**with_environment("Crowded", max_concurrent=2), f"{ROLLOUT}.n": 6, f"{ROLLOUT}.agent.num_workers": 1}
+    lines = train(rows | settings).rollouts()
+    assert [count for count, *_, name in asked if name == "environment"] == [1]
+    assert max(line["turns"][0]["reward"] for line in lines) == 2

@@ -32,46 +32,38 @@ VARIANTS = list(itertools.product(("gpu", "npu"), ("vllm", "sglang"), ("fsdp2", 
 IN_CI = {("gpu", "vllm", "megatron"), ("npu", "sglang", "fsdp2")}
 
 
+def tier(model, *variant):
+    in_ci = variant in IN_CI if model in PUBLISHED else (model, *variant) in NEWER_IN_CI
+    return pytest.mark.slow if in_ci else pytest.mark.exhaustive
+
+
 @pytest.mark.parametrize(
     ("model", "device", "engine", "strategy"),
-    [
-        pytest.param(model, *variant, marks=pytest.mark.slow if variant in IN_CI else pytest.mark.exhaustive)
-        for model in PUBLISHED
-        for variant in VARIANTS
-    ],
+    [pytest.param(model, *variant, marks=tier(model, *variant)) for model in PUBLISHED | NEWER for variant in VARIANTS],
 )
-def test_each_model_passes_the_plan_with_the_meta_models_parameters(plan, model, device, engine, strategy):
+def test_each_model_passes_the_plan_and_has_its_published_size(plan, model, device, engine, strategy):
     settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
     result = plan({**NO_DATA, **GEO3K_LENGTHS, **settings, f"{ACTOR}.use_kl_loss": True})
     assert result.status == 0, result.err
     warnings = result.section("Warnings").splitlines()
     assert ["MindSpeed" in line for line in warnings] == [True] * ((device, strategy) == ("npu", "megatron"))
     assert result.fullest <= 0.95 * {"gpu": 80, "npu": 64}[device]
+    (assert_whole_size if model in PUBLISHED else assert_decoder_size)(model, result.section("Layout"))
+
+
+def assert_whole_size(model, layout):
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**ARCHITECTURES[model].config_json())
         count = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
-    assert f"{count / 1e9:.2f}B parameters" in result.section("Layout")
+    assert f"{count / 1e9:.2f}B parameters" in layout
     assert round(count / 1e9, len(str(PUBLISHED[model]).partition(".")[2])) == PUBLISHED[model]
 
 
-@pytest.mark.parametrize(
-    ("model", "device", "engine", "strategy"),
-    [
-        pytest.param(*case, marks=pytest.mark.slow if case in NEWER_IN_CI else pytest.mark.exhaustive)
-        for case in ((model, *variant) for model in NEWER for variant in VARIANTS)
-    ],
-)
-def test_each_qwen35_and_text_only_model_fits_and_has_the_size_in_its_name(plan, model, device, engine, strategy):
-    settings = {"model": model, "device": device, "rollout": engine, "strategy": strategy}
-    result = plan({**NO_DATA, **GEO3K_LENGTHS, **settings, f"{ACTOR}.use_kl_loss": True})
-    assert result.status == 0, result.err
-    warnings = result.section("Warnings").splitlines()
-    assert ["MindSpeed" in line for line in warnings] == [True] * ((device, strategy) == ("npu", "megatron"))
-    assert result.fullest <= 0.95 * {"gpu": 80, "npu": 64}[device]
+def assert_decoder_size(model, layout):
     family = family_from_json(ARCHITECTURES[model].config_json())
     with torch.device("meta"):
         built = family.build_model()
-    assert f"Qwen/{ARCHITECTURES[model].name}: " in result.section("Layout")
+    assert f"Qwen/{ARCHITECTURES[model].name}: " in layout
     billions = sum(weight.numel() for weight in family.parts(built)["language"]) / 1e9
     assert billions == pytest.approx(NEWER[model], abs=0.05 if isinstance(NEWER[model], float) else 0.7)
 

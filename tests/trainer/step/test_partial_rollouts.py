@@ -185,6 +185,15 @@ def test_a_group_that_is_begun_a_step_ahead_reaches_the_threshold_a_step_sooner(
 
 
 @slow
+def test_a_group_that_passes_the_threshold_is_dropped(train):
+    settings = {**CORRECTED, MODE: "colocate_async", THRESHOLD: 2, "data.max_response_length": 40}
+    dropping = train({**settings, STRATEGY: "drop"})
+    assert any(record["training/off_policy/dropped_groups"] for record in dropping.metrics)
+    assert max(record.get(WORST, 0) for record in dropping.metrics) == 1
+    assert [len(dropping.rollouts(step)) for step in range(1, 6)] == [6] * 5
+
+
+@slow
 def test_a_group_that_reaches_the_threshold_is_finished(train):
     run = train({**PARTIAL, BUDGET: 1, THRESHOLD: 2, STRATEGY: "wait"})
     assert [record.get(WORST) for record in run.metrics[1:]] == [1] * 4

@@ -41,6 +41,16 @@ def test_one_turn_with_a_shared_prompt(sft, checkpoint, tmp_path):
     assert all(title in (run.folder / "report.html").read_text() for title in ("Training loss", "Validation loss"))
 
 
+@slow
+def test_shuffling_keeps_each_block_of_rows_in_one_batch(sft):
+    settings = {"data.train_batch_size": 2, "data.shuffle": True, "trainer.total_training_steps": 3}
+    settings["algorithm.sft.shuffle_block_size"] = 2
+    run = sft([chat("Guess.", str(number)) for number in range(16)], settings)
+    batches = [sorted(line["row"] for line in run.rollouts(step)) for step in range(1, 4)]
+    assert all(first % 2 == 0 and second == first + 1 for first, second in batches)
+    assert batches != [[0, 1], [2, 3], [4, 5]]
+
+
 def read_manifest(run):
     return json.loads((run.folder / "manifest.json").read_text())
 

@@ -94,6 +94,12 @@ def test_images_come_before_the_text_which_stays_text(sandbox):
     assert answer(sandbox, call("evaluate", code="[{'a': 1}]")).messages[0].parts == ("[{'a': 1}]",)
 
 
+def test_the_side_to_truncate_is_the_configs(start, write):
+    path = write("functions.py", FUNCTIONS)
+    sandbox = start(tools=[f"{path}:add"], max_tool_response_length=2, tool_response_truncate_side="left")
+    assert answer(sandbox, call("add", a=12344)).messages[0].parts == ("(truncated)...45",)
+
+
 def test_long_text_is_truncated(sandbox):
     (message,) = answer(sandbox, call("evaluate", code="'a' * 100 + 'b' * 100")).messages
     assert message.parts == ("a" * 60 + "...(truncated)..." + "b" * 60,)

@@ -1,7 +1,7 @@
 """Turns a training job's config into that of its generation alone, and keeps the two commands' keys apart."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from conf.actor_schema import ActorConfig
@@ -21,24 +21,35 @@ OUTPUT_SUFFIXES = (".parquet", ".jsonl")
 _MODEL, _ACTOR, _ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
 
 
+def has_generation_keys(config: Config) -> bool:
+    return bool(config.data.output_path) or config.generate != GenerateConfig()
+
+
 def refuse_generation_keys(config: Config) -> None:
     """Raises ConfigError if a training job has a key that it would ignore."""
-    if config.data.output_path or config.generate != GenerateConfig():
+    if has_generation_keys(config):
         raise ConfigError(
             f"Only `{command('generate')}` reads data.output_path and the keys under generate. "
             "Run that command, or remove them."
         )
 
 
+def refuse_sweep(runs: list[Config]) -> None:
+    if len(runs) > 1:
+        raise ConfigError("A sweep's runs would all write data.output_path. Run one command for each.")
+
+
 def has_rewards(config: Config) -> bool:
     return bool(config.reward.functions or config.reward.custom_reward_function.path)
 
 
-def for_generation(config: Config, names_only_val_files: bool) -> Config:
+def for_generation(config: Config, typed: Collection[str]) -> Config:
     """Returns the config of a job that only validates, on the rows to answer and with the sampling that they get.
 
-    All that only training reads is neutral in it, so that no check or role acts on that.
+    All that only training reads is neutral in it, so that no check or role acts on that. `typed` has the keys that the
+    command line sets.
     """
+    names_only_val_files = "data.val_files" in typed and "data.train_files" not in typed
     config, data = copy.deepcopy(config), config.data
     split = config.generate.split or ("val" if names_only_val_files or not data.train_files else "train")
     if problems := list(_problems(config, split)):

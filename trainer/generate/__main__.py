@@ -5,11 +5,11 @@ import sys
 import traceback
 
 from conf.errors import ConfigError, RunFailure
-from conf.generate_settings import for_generation
+from conf.generate_settings import for_generation, refuse_sweep
 from trainer.cli.compose import compose_runs
 from trainer.cli.exiting import exit_by_force_if_stuck
 from trainer.cli.help import exit_if_help_is_wanted
-from trainer.cli.overrides import canonical
+from trainer.cli.verl.command import read_command
 from trainer.watchdog.signals import Stopped
 from workers.output import ignore_broken_pipes
 
@@ -39,11 +39,10 @@ def main(arguments: list[str]) -> int:
 
 def _run(arguments: list[str]) -> None:
     runs = compose_runs(arguments, defer_conflicts=True)
-    if len(runs) > 1:
-        raise ConfigError("A sweep's runs would all write data.output_path. Run one command for each.")
-    typed = {canonical(word.lstrip("+").partition("=")[0]) for word in arguments}
+    refuse_sweep(runs)
+    typed = read_command(arguments).typed
     for config in runs:
-        config = for_generation(config, "data.val_files" in typed and "data.train_files" not in typed)
+        config = for_generation(config, typed)
         from trainer.generate.launch import launch  # This import takes seconds, which a bad command line is spared.
 
         launch(config, typed)

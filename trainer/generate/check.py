@@ -9,27 +9,19 @@ from conf.schema import Config
 from trainer.data.cells import parse_nested
 from trainer.data.formats import Columns
 from trainer.data.rows import Row
-from trainer.data.selection import FileSelection, open_selections
 from trainer.job import Job
 from trainer.plan.check import finish_checks
 from trainer.plan.preflight import Preflight
-from workers.user_code import load_function
-
-
-class _Preflight(Preflight):
-    def _open_data(self) -> tuple[list[FileSelection], list[FileSelection]]:
-        """Puts the training rows, without those that are held out, in the place of the validation rows."""
-        data = self.config.data
-        if self.config.generate.split == "val":
-            return super()._open_data()
-        if data.prepare.path:
-            load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
-        return [], open_selections(replace(data, val_files=[]), with_training=True)[0]
 
 
 def check_generation(config: Config) -> Job:
     """Raises all problems in one `ConfigError`. It does not look at the model's weights."""
-    job = finish_checks(_Preflight(config, strict=True))
+    return check_rows(finish_checks(Preflight(config, strict=True)))
+
+
+def check_rows(job: Job) -> Job:
+    """Raises ConfigError unless the rows suit the keys under `generate`. Given responses set the job's `n`."""
+    config = job.config
     if config.generate.drop_blind and max(job.val_rows.rows_with_images, job.val_rows.rows_with_videos) < 2:
         raise ConfigError("generate.drop_blind needs at least two rows with pictures. Remove it.")
     if key := config.generate.responses_key:

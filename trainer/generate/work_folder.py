@@ -34,14 +34,7 @@ class WorkFolder:
         self._lock: int | None = None
 
     def __enter__(self) -> Self:
-        """Refuses files that this command did not write, before anything slow has been loaded."""
-        if os.path.lexists(self.path) and not (self.path / _SETTINGS).is_file():
-            raise ConfigError(f"{self.path} exists, and this command did not write it. Change data.output_path.")
-        self.has_output = os.path.lexists(self.output)
-        if self.has_output and not self._wrote_output():
-            raise ConfigError(
-                f"{self.output} exists, and is not what this command wrote. Set data.output_path to a new file."
-            )
+        self.refuse_others_files()
         if self.path.exists():
             self._take_lock()
         return self
@@ -50,6 +43,16 @@ class WorkFolder:
         if self._lock is not None:
             self.unfinished.unlink(missing_ok=True)
             os.close(self._lock)
+
+    def refuse_others_files(self) -> None:
+        """Raises ConfigError if the output or the folder exists, and this command did not write it."""
+        if os.path.lexists(self.path) and not (self.path / _SETTINGS).is_file():
+            raise ConfigError(f"{self.path} exists, and this command did not write it. Change data.output_path.")
+        self.has_output = os.path.lexists(self.output)
+        if self.has_output and not self._wrote_output():
+            raise ConfigError(
+                f"{self.output} exists, and is not what this command wrote. Set data.output_path to a new file."
+            )
 
     def open(self, settings: dict[str, Any], filters: dict[str, Any]) -> None:
         """Makes the folder, or refuses to go on with other settings. The `filters` count once the output exists."""

@@ -1,4 +1,7 @@
-"""`python -m trainer.plan ARGS` prints what `trainer.main_ppo ARGS` would do, and checks that it can run."""
+"""`python -m trainer.plan ARGS` prints what `trainer.main_ppo ARGS` would do, and checks that it can run.
+
+With `data.output_path`, it does so for `trainer.generate ARGS`.
+"""
 
 import contextlib
 import gc
@@ -10,7 +13,7 @@ from logging.handlers import BufferingHandler
 
 from conf.architectures import architecture_of
 from conf.errors import ConfigError
-from conf.generate_settings import refuse_generation_keys
+from conf.generate_settings import has_generation_keys, refuse_sweep
 from conf.schema import Config
 from trainer.cli.compose import compose_command
 from trainer.cli.help import exit_if_help_is_wanted
@@ -24,6 +27,8 @@ def main(arguments: list[str]) -> int:
     try:
         command = read_command(arguments)
         runs = compose_command(command, defer_conflicts=True)
+        if any(map(has_generation_keys, runs)):
+            refuse_sweep(runs)
         if runs and _are_meant_for_gpus(runs, command.arguments):
             notes = ["There is no accelerator here, so this plan is for device=gpu. Type device=npu or cpu for those."]
             runs = compose_command(replace(command, arguments=[*command.arguments, "device=gpu"]), True)
@@ -34,7 +39,6 @@ def main(arguments: list[str]) -> int:
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
-            refuse_generation_keys(config)
             _plan(config, notes, command)
         except ConfigError as error:
             statuses.append(_print_error(error))
@@ -64,10 +68,17 @@ def _plan(config: Config, notes: list[str], command: Command) -> None:
     from trainer.plan.reward_check import check_rewards
 
     with _collected_warnings() as warnings:
-        preflight = Preflight(config, strict=False)
+        if has_generation_keys(config):
+            from trainer.generate.plan import plan_generation
+
+            preflight, own_notes = plan_generation(config, command.typed)
+            notes = [*own_notes, *notes]
+        else:
+            preflight = Preflight(config, strict=False)
         reward_checks = check_rewards(preflight)
         episode_trials = check_episodes(preflight)
-    preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
+    if not config.data.output_path:
+        preflight.checks.unchecked["The weights and the run folder"] = "A plan opens neither."
     if command.absent_config:
         preflight.checks.note("The named config, and all that it sets", command.absent_config)
     messages = [*command.warnings, *(record.getMessage() for record in warnings)]

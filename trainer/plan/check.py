@@ -30,9 +30,14 @@ def finish_checks(preflight: Preflight) -> Job:
     if config.trainer.device != "cpu" and not preflight.checks.problems:
         check_episodes(preflight)
     preflight.checks.raise_if_failed()
-    assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
     if preflight.reward_model:
         preflight.reward_model.check_weights()
+    return job_of(preflight)
+
+
+def job_of(preflight: Preflight) -> Job:
+    """Returns the job that the checks have loaded. They must have got as far as its rows and its rewards."""
+    assert preflight.models and preflight.encoder and preflight.rewards is not None and preflight.rows
     loaded = (preflight.models, preflight.processor, preflight.encoder, preflight.rewards, *preflight.rows)
     return Job(preflight.config, *loaded, preflight.reward_model, preflight.environment, preflight.teachers)
 

@@ -37,6 +37,7 @@ from trainer.plan.results import CheckLog
 from trainer.plan.sft import demonstration_encoder, supervised_rows
 from trainer.plan.teachers import distillation_notices, open_teachers, teacher_row_problems, without_task_terms
 from trainer.tracking.trackers import missing_trackers, tracker_conflicts
+from workers.models.loading.training_checkpoints import refuse_training_checkpoint
 from workers.reward.registry import resolve_rewards
 from workers.user_code import load_function
 
@@ -68,6 +69,7 @@ class Preflight:
         self.models = checks.attempt("The model, its layout and memory", meta_models, config, checks)
         student = self.models["actor"].builder.pretrained if self.models else None
         self.teachers = (student and checks.attempt("The teachers", open_teachers, config, student, checks)) or {}
+        checks.attempt("The weights", self._refuse_training_checkpoints)
         self.is_text_only = bool(self.models and not self.models["actor"].builder.pretrained.family.reads_images)
         is_reward_known = self.models is not None or AUTO_REWARD not in config.reward.functions
         self.environment = checks.attempt("The environment and its tools", describe_environment, config)
@@ -126,10 +128,18 @@ class Preflight:
         data = self.config.data
         if data.prepare.path:
             load_function(data.prepare.path, data.prepare.name, "data.prepare.path or .name")()
+        if self.config.generate.split == "train":  # The rows to answer take the place of the validation rows.
+            return [], open_selections(replace(data, val_files=[]), with_training=True)[0]
         only_val_files = self.config.trainer.val_only and not data.val_ratio
         if not data.train_files and not only_val_files:
             raise ConfigError("No training data is set. Set data.train_files, or try recipe=quickstart.")
         return open_selections(data, with_training=not only_val_files)
+
+    def _refuse_training_checkpoints(self) -> None:
+        """Refuses a checkpoint's folder of settings as a model. Only generation reads the weights beside that."""
+        for model in ((self.models or {}) | self.teachers).values() if not self.config.data.output_path else ():
+            if not isinstance(pretrained := model.builder.pretrained, AssumedPretrainedCheckpoint):
+                refuse_training_checkpoint(pretrained.folder, pretrained.key)
 
     def _read_rows(self) -> tuple[Dataset, Dataset] | None:
         """Returns the training and validation datasets, or None if the data or the tokenizer is unavailable."""

@@ -65,17 +65,16 @@ def report(
     episode_trials: Sequence[EpisodeTrial] = (),
 ) -> str:
     """Returns the text of the plan."""
-    layout = preflight.layout
+    layout = None if preflight.config.generate.responses_key else preflight.layout  # Scoring alone loads no model.
     lowered = layout and not preflight.checks.fixes and layout.memory().lowered_fraction_message
     sections = {
         "Warnings": warnings,
         "Notes": [*notes, lowered] if lowered else notes,
         "Not checked": (f"{what}: not checked. {why}" for what, why in preflight.checks.unchecked.items()),
         "Sizes that were assumed": _assumed_sizes(preflight),
-        "Batches": _batches(preflight),
+        "Batches": _generation_batches(preflight) if preflight.config.data.output_path else _batches(preflight),
         "Layout": layout and _layout(layout),
-        "Rules": layout
-        and (f"{'ok' if rule.status == CheckStatus.HOLDS else 'NO'}  {rule.text}" for rule in layout.rules()),
+        "Rules": layout and _rules(layout),
         "Chosen by the free memory": layout and as_overrides(layout.choices),
         "Memory, in GiB on the fullest device": layout and _memory(layout),
         "Data": _data(preflight),
@@ -123,13 +122,26 @@ def _batches(preflight: Preflight) -> Iterator[str]:
         yield f"An epoch: {rows // max(prompts, draw)} steps, which leave {rows % draw} of the {rows} rows out."
 
 
+def _generation_batches(preflight: Preflight) -> Iterator[str]:
+    config = preflight.config
+    size = config.data.val_batch_size or config.data.train_batch_size
+    n = config.actor_rollout_ref.rollout.n * (2 if config.generate.drop_blind else 1)
+    yield f"A batch: up to {size} rows{'' if config.generate.responses_key else f', with {n} responses each'}."
+    if preflight.selections:
+        rows = len(preflight.rows[1]) if preflight.rows else sum(len(own.indices) for own in preflight.selections[1])
+        responses = "" if config.generate.responses_key else f", {rows * n} responses"
+        bound = "" if preflight.rows else ", if no row is dropped"
+        yield f"In all: {rows} rows{responses}{bound}."
+
+
 def _layout(layout: LayoutCheck) -> Iterator[str]:
     config, actor = layout.config, layout.models["actor"]
     pools, label, rollout = pool_shapes(config), HARDWARE[config.trainer.device].label, config.actor_rollout_ref.rollout
     total, trained = _parameter_count(actor.whole.total), _parameter_count(actor.whole.trained)
-    yield f"{actor.pretrained.path}: {total} parameters, {trained} train."
+    has_trainer = not config.data.output_path
+    yield f"{actor.pretrained.path}: {total} parameters{f', {trained} train' * has_trainer}."
     specs, first = layout.specs(), 0
-    roles = [*specs, *["rollout"] * config.generates]
+    roles = [*(role for role in specs if has_trainer or role != "actor"), *["rollout"] * config.generates]
     roles += ["reward_model"] if layout.reward_model and "reward_model" not in specs else []
     for pool, shape in pools.items():
         yield f"{label} {first} to {first + shape.ranks - 1}, on {shape.nodes} x {shape.per_node} (nodes x ranks):"
@@ -145,6 +157,14 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
             else:
                 how = _parallelism(specs[role], shape.ranks, bool(layout.models[role].experts))
             yield f"  {role:7} {how}"
+
+
+def _rules(layout: LayoutCheck) -> Iterator[str]:
+    for rule in layout.rules():
+        if rule.status != CheckStatus.HOLDS:
+            yield f"NO  {rule.text}"
+        elif not (layout.config.data.output_path and rule.text.startswith("actor_rollout_ref.actor.")):
+            yield f"ok  {rule.text}"
 
 
 def _parameter_count(count: float) -> str:
@@ -187,8 +207,8 @@ def _memory(layout: LayoutCheck) -> Iterator[str]:
 
 def _data(preflight: Preflight) -> Iterator[str]:
     data, roles = preflight.config.data, preflight.config.actor_rollout_ref
-    mean = float(data.max_prompt_length)
-    for name, rows in zip(("Training", "Validation"), preflight.rows or (), strict=False):
+    mean, names = float(data.max_prompt_length), ("Training", "To answer" if data.output_path else "Validation")
+    for name, rows in zip(names, preflight.rows or (), strict=False):
         if len(rows):
             percentiles = np.percentile(rows.prompt_lengths, [50, 90, 99, 100], method="higher")
             yield "{}: {} rows; dropped {overlong} overlong and {bad} bad.".format(name, len(rows), **rows.dropped)
@@ -196,7 +216,7 @@ def _data(preflight: Preflight) -> Iterator[str]:
                 yield f"  {media_summary(rows)}."
             yield "  {} tokens: median {}, 90% {}, 99% {}, longest {}.".format(rows.limit.subject.title(), *percentiles)
             mean = rows.prompt_lengths.mean() if name == "Training" else mean
-    if roles.model.share_prefix and not preflight.config.algorithm.sft.enable:
+    if roles.model.share_prefix and not (preflight.config.algorithm.sft.enable or data.output_path):
         n, longest = roles.rollout.n, data.max_response_length
         savings = (  # A response's last token is never an input.
             f"{(n - 1) / n * mean / (mean + length - 1):.0%} with responses of {length}"

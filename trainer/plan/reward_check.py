@@ -40,7 +40,7 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
     A reward that fails on every response is recorded as a problem, unless it only lacks something that the workers'
     machines may have.
     """
-    if not preflight.config.generates:
+    if not preflight.config.generates or (preflight.config.data.output_path and preflight.rewards == []):
         return []
     checks, what = preflight.checks, "The rewards' scores"
     needs_rows = "They need the rewards and some rows."

@@ -52,7 +52,7 @@ def test_a_refusal_keeps_its_status_and_names_the_command_as_it_was_typed(tmp_pa
     assert result.returncode == 2 and f"run `{script} train`" in result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_its_own_help(tmp_path, name):
     python, script = lookonce(tmp_path)
@@ -60,6 +60,7 @@ def test_each_command_has_its_own_help(tmp_path, name):
     assert result.returncode == 0 and result.stdout.startswith(f"usage: {script} {name}"), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAGES)
 def test_the_helps_example_and_ten_keys_are_real(name, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -5,8 +5,10 @@ import io
 import json
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -21,6 +23,7 @@ from trainer.data.media import read_into_memory
 from trainer.episodes.progress import GroupProgress
 from trainer.generate import answering, tables
 from trainer.generate.answers import conversation_of
+from trainer.generate.check import given_responses
 from workers.batch import Response
 from workers.turn import Turn
 
@@ -176,6 +179,17 @@ def test_sft_rows_have_the_prompt_and_no_truncated_response(generate, check, var
 
 
 @pytest.mark.slow
+def test_an_environments_reset_gives_the_prompt_and_its_own_reward(generate, check):
+    job = with_environment("Greeting", max_tokens_per_turn=60) | {"generate.output": "sft", "generate.min_score": 2}
+    template = {f"{MODEL}.custom_chat_template": "with_tools", "data.max_prompt_length": 1500}
+    output = generate(job | template | {f"{ROLLOUT}.n": 2})
+    assert len(check(output.file, template | {"algorithm": "sft"}).train_rows) == len(samples.RECORDS)
+    for row, record in zip(output.rows, samples.RECORDS, strict=True):
+        assert row["messages"][-2]["content"].endswith(" Door 1.") and row["score"] >= 2
+        assert [image["bytes"] for image in row["images"]] == [image["bytes"] for image in record["images"]]
+
+
+@pytest.mark.slow
 def test_an_episode_becomes_messages_with_its_whole_pictures(generate):
     job = with_environment("Poster", max_tokens_per_turn=60) | {"generate.output": "sft", "generate.min_score": 0}
     output = generate(job | {f"{ROLLOUT}.n": 2})
@@ -229,3 +243,9 @@ def test_rows_that_are_solved_with_other_pictures_are_dropped(generate, tmp_path
     output = generate(greedy | {"generate.drop_blind": True})
     assert [(row["pass_rate"], row["blind_pass_rate"]) for row in output.rows] == [(1, 0), (0, 0), (1, None)]
     assert "1 solved without looking" in output.printed
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda texts: str(np.array(texts, dtype=object))])
+def test_responses_in_a_csv_cell_as_json_python_and_pandas_write_them(spell):
+    texts = ["\\boxed{7}", "It's\n8", "Both ' and \"", "", "Zoë " * 30]
+    assert given_responses(SimpleNamespace(columns={"responses": spell(texts)}, where=""), "responses") == texts

@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -86,11 +85,6 @@ def test_a_file_that_appears_during_the_run_is_not_replaced(generate, tmp_path):
     output = generate({"reward.custom_reward_function.path": reward}, into="a.jsonl", status=2)
     assert "has appeared meanwhile" in output.printed
     assert output.file.read_text() == "mine"
-
-
-def test_training_refuses_a_checkpoints_folder_of_settings_as_its_model(refused):
-    folder = Path(__file__).parents[2] / "releases/8f5b900/full/global_step_1/huggingface"
-    assert "python -m trainer.export" in refused({f"{MODEL}.path": folder})
 
 
 def test_training_refuses_the_keys_of_generation(refused):

@@ -94,6 +94,6 @@ def test_a_model_that_cannot_train_on_one_gpu_can_generate_there(engine):
     job = {"recipe": "geo3k_qwen3vl_30b", "device": "gpu", "trainer.nnodes": 1, RANKS: 1, "rollout": engine}
     job |= {f"{ROLLOUT}.tensor_model_parallel_size": 1, f"{ROLLOUT}.gpu_memory_utilization": 0.85}
     (config,) = compose_runs(as_arguments(job | {"trainer.device_memory_gb": 80, "data.output_path": "a.jsonl"}))
-    layout = LayoutCheck(for_generation(config, False), {"actor": meta_model("qwen3vl_30b", "[]")})
+    layout = LayoutCheck(for_generation(config, ()), {"actor": meta_model("qwen3vl_30b", "[]")})
     assert {result.status for result in layout.run_checks()} == {CheckStatus.HOLDS}
     assert list(layout.memory().pools["actor"].phases) == ["rollout"]

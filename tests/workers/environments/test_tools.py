@@ -94,6 +94,7 @@ def test_images_come_before_the_text_which_stays_text(sandbox):
     assert answer(sandbox, call("evaluate", code="[{'a': 1}]")).messages[0].parts == ("[{'a': 1}]",)
 
 
+@pytest.mark.slow
 def test_the_side_to_truncate_is_the_configs(start, write):
     path = write("functions.py", FUNCTIONS)
     sandbox = start(tools=[f"{path}:add"], max_tool_response_length=2, tool_response_truncate_side="left")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from conf.commands import command
 from conf.layout_schema import DTYPES
 from conf.schema import Config
 
@@ -328,12 +329,12 @@ _TABLE = (
     VerlKeys(
         "ROLE.checkpoint.load_contents",
         "a run resumes from the whole checkpoint",
-        instead=f"To take only the weights, export them with `python -m trainer.export` and set {_MODEL}.path.",
+        instead=f"To take only the weights, export them with `{command('export')}` and set {_MODEL}.path.",
         agrees=_is_whole_checkpoint,
     ),
     VerlKeys(
         "ROLE.checkpoint.(save_contents|async_save|strict) MEGATRON.(dist_ckpt|distrib)_optim_fully_reshardable*",
-        "a checkpoint has one form, with all that resuming needs; `python -m trainer.export` makes a model of it",
+        f"a checkpoint has one form, with all that resuming needs; `{command('export')}` makes a model of it",
     ),
     VerlKeys(
         "trainer.default_hdfs_dir", "checkpoints go to trainer.default_local_dir", _UNSET, "Mount the store there."

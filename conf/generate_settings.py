@@ -125,10 +125,11 @@ def _sampling(config: Config, split: str) -> dict[str, Any]:
     """Gives the keys of training's and of validation's sampling the same values: those of the split."""
     rollout = config.actor_rollout_ref.rollout
     if split == "train":
-        own = ValidationSamplingConfig(rollout.n, None, True, rollout.temperature, rollout.top_k, rollout.top_p)
+        cuts = rollout.top_k, rollout.top_p, rollout.min_p
+        own = ValidationSamplingConfig(rollout.n, None, True, rollout.temperature, *cuts)
         return {f"{_ROLLOUT}.val_kwargs": own}
     own = rollout.val_kwargs
     values = {"n": own.n, "temperature": own.temperature * own.do_sample, "top_k": own.top_k, "top_p": own.top_p}
-    values |= {"repetition_penalty": 1.0, "ignore_eos": False}
+    values |= {"min_p": own.min_p, "repetition_penalty": 1.0, "ignore_eos": False}
     length = {"data.max_response_length": own.max_response_length or config.data.max_response_length}
     return {f"{_ROLLOUT}.{name}": value for name, value in values.items()} | length

@@ -17,12 +17,13 @@ class ValidationSamplingConfig(Section):
     )
     do_sample: bool = setting(
         False,
-        "Sample with the three settings below. If off, validation is greedy. Typing `temperature` on the command line "
+        "Sample with the four settings below. If off, validation is greedy. Typing `temperature` on the command line "
         "turns it on, unless it is set too.",
     )
     temperature: float = setting(1.0, "Validation temperature; 0 is greedy.", at_least=0)
     top_k: int = setting(-1, "Validation top-k; off when not positive.")
     top_p: float = setting(1.0, "Validation top-p.", above=0, at_most=1)
+    min_p: float = setting(0.0, "Validation min-p.", at_least=0, at_most=1)
 
 
 @dataclass
@@ -72,6 +73,18 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     temperature: float = setting(1.0, "Divides the logits, in the engine and in every training pass.", above=0)
     top_k: int = setting(-1, "Sample among this many tokens; off when not positive.")
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this mass.", above=0, at_most=1)
+    min_p: float = setting(
+        0.0,
+        "Sample among the tokens that have at least this share of the likeliest's probability.",
+        at_least=0,
+        at_most=1,
+    )
+    stop: list[str] = setting(
+        [], "A response or turn also ends with the token that completes one of these strings, in validation too."
+    )
+    stop_token_ids: list[int] = setting(
+        [], "A response or turn also ends with one of these tokens, in validation too.", at_least=0
+    )
     repetition_penalty: float = setting(1.0, "Penalises tokens of the prompt and the response so far.", above=0)
     calculate_log_probs: bool = setting(True, "Keep the engine's log-probs, for rollout correction and its metrics.")
     ignore_eos: bool = setting(False, "Generate training responses to full length, for benchmarks.")

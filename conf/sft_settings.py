@@ -11,7 +11,7 @@ from conf.setting import walk
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _POLICY = ("policy_loss", "ppo_epochs", "ppo_mini_batch_size", "clip_ratio", "tau_", "entropy_coeff", "router_replay")
-_SAMPLING = ("n", "temperature", "top_k", "top_p", "repetition_penalty", "ignore_eos", "partial_tokens")
+_SAMPLING = ("n", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "ignore_eos", "partial_tokens")
 # Each of these is the start of some keys. A key's end counts as a dot.
 _OF_RL = (
     *("algorithm.", "critic.", "distillation.", "trainer.v1.", "trainer.critic_warmup."),

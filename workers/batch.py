@@ -85,7 +85,7 @@ class Response:
     token_ids: np.ndarray  # int32 [tokens], the stop token included
     log_probs: np.ndarray  # float32 [tokens], under the distribution that the engine sampled from; 0 if inserted
     loss_mask: np.ndarray  # bool [tokens]: False on tokens that the policy did not choose
-    truncated: bool = False  # True if the length limit ended it, and not a stop token.
+    truncated: bool = False  # True if the length limit ended it, and not a stop token or string.
     experts: Tensor | None = None  # uint8 [tokens - 1, layers, experts per token], for routing replay
     images: TailImages | None = None
     turns: tuple[Turn, ...] = ()  # Only an episode has any.

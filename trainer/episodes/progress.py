@@ -90,7 +90,8 @@ class GroupProgress:
         limit, stops = int(min(self._left_in_turn(episode), episode.allowance)), () if sampling.ignore_eos else None
         if self.limits:
             self._requested_at[index] = time.perf_counter()
-        return Request(request_id, seed, limit, stops, response.token_ids, response.images, bool(self.limits))
+        tail = response.token_ids, response.images
+        return Request(request_id, seed, limit, stops, *tail, bool(self.limits), episode.turn_start)
 
     def add_result(self, index: int, result: RequestResult) -> SampledTurn | None:
         """Appends the engine's tokens. Returns the turn if it is complete and the environment must answer it."""

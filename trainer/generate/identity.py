@@ -8,7 +8,10 @@ from trainer.checkpoints.inputs import input_fingerprints
 from trainer.job import Job
 
 _ROLLOUT = "actor_rollout_ref.rollout"
-_SAMPLING = ("name", "n", "temperature", "top_k", "top_p", "repetition_penalty", "ignore_eos", "max_model_len")
+_SAMPLING = (
+    *("name", "n", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("stop", "stop_token_ids", "ignore_eos", "max_model_len"),
+)
 # Each of these is the start of some keys. A key's end counts as a dot.
 _COMPARED = (
     *("data.", "reward.", "generate.", "trainer.device.", "actor_rollout_ref.model.path."),

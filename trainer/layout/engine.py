@@ -22,8 +22,15 @@ def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
     """Yields a message for each setting, or model, that the engine does not support."""
     rollout, family = config.actor_rollout_ref.rollout, actor.builder.pretrained.family
     _warn_of_ignored_keys(config)
+    if "" in rollout.stop:
+        yield f"{_KEY}.stop has an empty string, which would end every response at once. Remove it."
+    if (highest := max(rollout.stop_token_ids, default=0)) >= (vocabulary := family.decoder.vocab_size):
+        yield f"{_KEY}.stop_token_ids has {highest}, and the model's ids end at {vocabulary - 1}. Correct it."
     if rollout.name == "native":
         return
+    is_seeded = rollout.name == "sglang" and rollout.engine_kwargs.sglang.get("enable_deterministic_inference")
+    if is_seeded and (rollout.min_p or rollout.val_kwargs.min_p):
+        yield "SGLang cannot sample with min_p under enable_deterministic_inference. Remove one of them."
     engine, tile_size = EXTERNAL_ENGINES[rollout.name], family.vision.tile_size
     if family.engine_quirks(rollout.name) is None:
         others = [name for name in EXTERNAL_ENGINES if family.engine_quirks(name)] + ["native"]

@@ -53,10 +53,11 @@ def _validation_sampling(settings: ValidationSamplingConfig) -> Iterator[str]:
             f"Validation is greedy, so a row's {settings.n} responses are identical, and pass@{settings.n} says no "
             f"more than one response would. Set {_VALIDATION}.do_sample=true with a temperature above 0, or n=1."
         )
-    if not settings.do_sample and (settings.temperature not in (0, 1) or settings.top_k > 1 or settings.top_p < 1):
+    cuts = settings.top_k > 1 or settings.top_p < 1 or settings.min_p > 0
+    if not settings.do_sample and (settings.temperature not in (0, 1) or cuts):
         yield (
-            f"{_VALIDATION}.do_sample is false, so validation is greedy and ignores its temperature, top_k and top_p. "
-            "verl samples whenever that temperature is above 0; set do_sample=true for the same."
+            f"{_VALIDATION}.do_sample is false, so validation is greedy and ignores its temperature, top_k, top_p and "
+            "min_p. verl samples whenever that temperature is above 0; set do_sample=true for the same."
         )
 
 

@@ -16,6 +16,7 @@ from workers.rollout.client.engine import EngineClient, EngineJob
 from workers.rollout.engine import Engine, Shapes
 from workers.rollout.native.engine import NativeEngine
 from workers.rollout.servers.messages import Adapter
+from workers.rollout.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,13 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
     if config.trainer.device != "cpu":
         fraction = engine_memory_fraction(config, job.all_models, job.prompts, device_bytes, job.reward_model)
         rollout = _with_memory_fraction(rollout, fraction)
-    declared = (job.encoder.tokenizer.eos_token_id, *job.pretrained.stop_tokens)
+    declared = (job.encoder.tokenizer.eos_token_id, *job.pretrained.stop_tokens, *rollout.stop_token_ids)
     stop_tokens = [token for token in declared if token is not None]
+    stop_strings = StopStrings(rollout.stop, job.encoder.tokenizer.backend_tokenizer) if rollout.stop else None
     shapes, changing = meta_model.shapes, set(meta_model.trained)
     bucket_bytes = rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
     if rollout.name == "native":
-        arguments = (rollout, stop_tokens, config.replay_mode == "R3")
+        arguments = (rollout, stop_tokens, config.replay_mode == "R3", stop_strings)
         return EngineSetup(NativeEngine, arguments, shapes, changing, bucket_bytes, rollout.max_num_seqs)
 
     scales = adapters.scales(meta_model.model) if adapters else {}
@@ -75,6 +77,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         max_running=max_running,
         sleep_level=sleep_level(config),
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
+        stop_strings=stop_strings,
     )
     size = rollout.tensor_model_parallel_size
     return EngineSetup(

@@ -12,7 +12,7 @@ from trainer.episodes.progress import Episode, GroupProgress
 from trainer.experience import Reward, Rollout
 from trainer.roles.data_loader import DataLoader
 from trainer.roles.rollout_group import RolloutWorkerGroup
-from trainer.step.pending_rollout import prompt_identity
+from trainer.step.pending_rollout import prompt_identity, sampling_identity
 from trainer.step.rollout_buffer import BufferedGroup, RolloutBuffer
 from trainer.step.stored_responses import (
     ImageStore,
@@ -81,7 +81,7 @@ def load_buffer(
 def _request(group: BufferedGroup) -> tuple[object, ...]:
     """Returns what must be unchanged for the group's responses to go on."""
     limits = group.progress.limits
-    return prompt_identity(group.row_prompt), asdict(group.progress.sampling), limits and limits.turn_limits
+    return prompt_identity(group.row_prompt), sampling_identity(group.progress.sampling), limits and limits.turn_limits
 
 
 def _store(group: BufferedGroup) -> Stored:

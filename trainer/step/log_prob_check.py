@@ -38,7 +38,7 @@ If the gap is expected, raise actor_rollout_ref.rollout.agreement_tolerance."""
 class LogProbCheck:
     """Compares the engine's log-probs with the trainer's.
 
-    A step's own rollouts can be compared only if they come from the current weights, without top-k, top-p or a
+    A step's own rollouts can be compared only if they come from the current weights, without top-k, top-p, min-p or a
     repetition penalty. Otherwise the first step generates a few short responses of that kind as a probe.
     """
 
@@ -80,7 +80,7 @@ class LogProbCheck:
         if not self.needs_probe or self.has_probed:
             return
         chosen = sorted(rollouts, key=lambda rollout: -len(rollout.prompt.images))[:PROBE_PROMPTS]
-        sampling = replace(self.sampling, step=step, n=1, top_k=-1, top_p=1.0, repetition_penalty=1.0)
+        sampling = replace(self.sampling, step=step, n=1, top_k=-1, top_p=1.0, min_p=0.0, repetition_penalty=1.0)
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, PROBE_TOKENS))
         groups = roles.rollout.generate([rollout.prompt for rollout in chosen], sampling)
         probes = list(map(Rollout.from_group, [rollout.row for rollout in chosen], groups))

@@ -16,6 +16,7 @@ from trainer.episodes.progress import Episode
 from trainer.step.rollout_buffer import BufferedGroup
 from trainer.step.stored_responses import ImageStore, load_prompt, load_response, store_prompt, store_response
 from workers.batch import Prompt, VisionInput
+from workers.rollout.engine import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +59,17 @@ def prompt_identity(prompt: Prompt, version: int = _VERSION) -> tuple[object, ..
     return prompt.row, prompt.token_ids.tolist(), [_image_key(image, version) for image in prompt.images]
 
 
+def sampling_identity(sampling: SamplingParams) -> dict[str, Any]:
+    """Returns the sampling's fields. An unused `min_p` is left out, since earlier releases' files lack it."""
+    return {name: value for name, value in asdict(sampling).items() if value or name != "min_p"}
+
+
 def _request(groups: list[BufferedGroup], with_experts: bool, version: int) -> dict[str, Any]:
     """Returns the prompts and sampling settings that identify the saved responses, in file format `version`."""
     prompts = [prompt_identity(group.row_prompt, version) for group in groups]
     request = {
         "prompts": prompts,
-        "sampling": groups and asdict(groups[0].progress.sampling),
+        "sampling": groups and sampling_identity(groups[0].progress.sampling),
         "with_experts": with_experts,
     }
     limits = [group.progress.limits and group.progress.limits.turn_limits for group in groups]

@@ -17,6 +17,7 @@ def training_sampling(config: Config) -> SamplingParams:
         temperature=rollout.temperature,
         top_k=rollout.top_k,
         top_p=rollout.top_p,
+        min_p=rollout.min_p,
         repetition_penalty=rollout.repetition_penalty,
         ignore_eos=rollout.ignore_eos,
         max_total=rollout.max_model_len,
@@ -33,5 +34,6 @@ def validation_sampling(config: Config) -> SamplingParams:
         temperature=settings.temperature if settings.do_sample else 0.0,
         top_k=settings.top_k,
         top_p=settings.top_p,
+        min_p=settings.min_p,
         max_total=config.actor_rollout_ref.rollout.max_model_len,
     )

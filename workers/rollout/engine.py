@@ -36,15 +36,17 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
     max_total: int | None = None  # The limit on the tokens of a prompt and its response together.
+    min_p: float = 0.0
 
     @property
     def is_plain(self) -> bool:
         """Whether only a temperature is applied, so that the engine samples from the trainer's distribution."""
-        return self.temperature > 0 and self.top_k <= 0 and self.top_p == 1 and self.repetition_penalty == 1
+        keeps_all = self.top_k <= 0 and self.top_p == 1 and not self.min_p
+        return self.temperature > 0 and keeps_all and self.repetition_penalty == 1
 
     @property
     def distribution(self) -> Distribution:
-        return Distribution(self.repetition_penalty, self.temperature, self.top_k, self.top_p)
+        return Distribution(self.repetition_penalty, self.temperature, self.top_k, self.top_p, self.min_p)
 
     def tokens_after(self, prompt: Prompt) -> int:
         """Returns the most tokens that a response to this prompt may have."""

@@ -16,6 +16,7 @@ class Distribution:
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = -1
     top_p: float = 1.0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +26,14 @@ class Request:
     id: int  # No two unfinished requests of an engine have the same.
     seed: tuple[int, ...]
     max_tokens: int  # The limit on new tokens, at least 1. The tail does not count.
-    stop_tokens: tuple[int, ...] | None = None  # None means the model's own.
+    stop_tokens: tuple[int, ...] | None = None  # None means the engine's own, and its stop strings.
     # int32 [tokens]: tokens that follow the prompt, and that the response continues.
     tail: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     tail_images: TailImages | None = None
     # If set, a later request with the same id and prompt may continue this one. The native engine then keeps its
     # cache, until that request or `Engine.forget`. vLLM and SGLang find it in their prefix caches.
     may_continue: bool = False
+    turn_start: int = 0  # Where the present turn begins in the tail. A stop string may begin from there on.
 
 
 @dataclass(frozen=True)

@@ -215,13 +215,16 @@ def test_greedy_equals_generate(rig, oracle):
         assert line["response_ids"] == oracle.greedy(line["row"], 8)
 
 
-@pytest.mark.parametrize("changes", [{}, {"top_k": 3}, {"top_p": 0.5}, {"repetition_penalty": 1.5}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.3}, {"repetition_penalty": 1.5}], ids=str
+)
 def test_sampling_settings_and_the_log_probs_that_each_engine_reports(rig, oracle, engine, changes):
     """SGLang reports before truncation, and penalises the response's tokens only."""
     penalty = transformers.RepetitionPenaltyLogitsProcessor(changes.get("repetition_penalty", 1.0))
     cuts = [
         transformers.TopKLogitsWarper(changes.get("top_k", 320)),
         transformers.TopPLogitsWarper(changes.get("top_p", 1)),
+        transformers.MinPLogitsWarper(changes.get("min_p", 0)),
     ]
     for line in rig.generate(temperature=0.6, ignore_eos=True, **changes):
         with torch.no_grad():

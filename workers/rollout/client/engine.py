@@ -30,6 +30,7 @@ from workers.rollout.engine import Engine, SamplingParams, Shapes
 from workers.rollout.requests import GroupRequest, RequestResult
 from workers.rollout.servers.ipc_bucket import BucketWriter
 from workers.rollout.servers.messages import Adapter, ServerConfig
+from workers.rollout.stop_strings import StopStrings
 from workers.specs.model import ModelSpec
 
 
@@ -49,6 +50,7 @@ class EngineJob:
     max_running: int  # The number of responses that a replica runs at once.
     sleep_level: int  # At 0, the engine never sleeps.
     ranks_per_node: int
+    stop_strings: StopStrings | None = None
 
 
 class EngineClient(Engine):
@@ -67,11 +69,18 @@ class EngineClient(Engine):
         self._takes_calls = capabilities.one_process_per_rank or self.replica.is_first
         self.feeder = RequestFeeder(
             self._call,
-            functools.partial(message_for, family=self.family, engine=self.name, model_stops=job.stop_tokens),
+            functools.partial(
+                message_for,
+                family=self.family,
+                engine=self.name,
+                model_stops=job.stop_tokens,
+                stop_strings=job.stop_strings,
+            ),
             self.replica if capabilities.one_process_per_rank else None,
             job.max_running,
             # With a seed per response, vllm-ascend would launch one kernel per response at every token.
             shares_one_stream=capabilities.ignores_seeds or self.device.kind == "npu",
+            stop_strings=job.stop_strings,
         )
         self._writer = BucketWriter()
         self._asleep: set[str] = set()  # It may hold "weights" and "cache".

@@ -12,6 +12,7 @@ from workers.rollout.client.requests import RunningGroup, empty_result, prompt_w
 from workers.rollout.requests import GroupRequest, RequestResult
 from workers.rollout.servers.ipc_bucket import BucketWriter, IpcBucket
 from workers.rollout.servers.messages import Completion, GenerateRequest
+from workers.rollout.stop_strings import StopStrings
 
 
 class RequestFeeder:
@@ -28,11 +29,12 @@ class RequestFeeder:
         replica: Replica | None,
         max_running: int,
         shares_one_stream: bool,
+        stop_strings: StopStrings | None = None,
     ) -> None:
         """`call` calls the server. `replica` is given if all of its ranks have a server, which all need the pixels."""
         self.call, self.describe, self.replica = call, describe, replica
         self.limit = 2 * max_running
-        self.shares_one_stream = shares_one_stream
+        self.shares_one_stream, self.stop_strings = shares_one_stream, stop_strings
         self._waiting: deque[GroupRequest] = deque()
         self._running: dict[int, RunningGroup] = {}  # By the id of each unfinished request.
         self._on_device: Normalization | None = None  # What the engine applies to pixels. If None, the host does it.
@@ -82,7 +84,8 @@ class RequestFeeder:
         finally:
             writer.release()
         requests = {response.id: response for response in message.responses}
-        running = RunningGroup(group.prompt, requests, joined_tokens=len(prompt) - len(group.prompt))
+        turns = {request.id: request.tail[request.turn_start :] for request in group.requests}
+        running = RunningGroup(group.prompt, requests, len(prompt) - len(group.prompt), self.stop_strings, turns)
         self._running |= dict.fromkeys(running.requests, running)
 
     def _write_pixels(self, writer: BucketWriter, prompt: Prompt) -> IpcBucket | None:

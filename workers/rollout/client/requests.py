@@ -1,7 +1,7 @@
 """Converts requests to messages for an engine's process, and its completions to results."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from workers.models.families import Family
 from workers.rollout.requests import GroupRequest, Request, RequestResult
 from workers.rollout.servers.ipc_bucket import IpcBucket
 from workers.rollout.servers.messages import Completion, GenerateRequest, ImageItem, ResponseRequest, SamplingOptions
+from workers.rollout.stop_strings import StopStrings
 
 
 def seed_of(request: Request) -> int:
@@ -43,7 +44,12 @@ def prompt_with_images(group: GroupRequest) -> Prompt:
 
 
 def message_for(
-    group: GroupRequest, pixels: IpcBucket | None, family: Family, engine: str, model_stops: Sequence[int]
+    group: GroupRequest,
+    pixels: IpcBucket | None,
+    family: Family,
+    engine: str,
+    model_stops: Sequence[int],
+    stop_strings: StopStrings | None = None,
 ) -> GenerateRequest:
     """Builds the message for a part from `split_by_images`. `engine` is "vllm" or "sglang"."""
     prompt, distribution = prompt_with_images(group), group.distribution
@@ -60,6 +66,7 @@ def message_for(
             request.max_tokens,
             list(model_stops if request.stop_tokens is None else request.stop_tokens),
             request.tail[len(prompt) - len(group.prompt) :].tolist(),
+            stop_strings.strings if stop_strings and request.stop_tokens is None else [],
         )
         for request in group.requests
     ]
@@ -67,7 +74,11 @@ def message_for(
     if any(len(request.tail) for request in group.requests):  # SGLang would take a placeholder in a tail for an image.
         positions = prompt.positions.tolist()
     options = SamplingOptions(
-        distribution.temperature, distribution.top_k, distribution.top_p, distribution.repetition_penalty
+        distribution.temperature,
+        distribution.top_k,
+        distribution.top_p,
+        distribution.repetition_penalty,
+        distribution.min_p,
     )
     return GenerateRequest(described.token_ids, images, pixels, positions, options, responses)
 
@@ -85,6 +96,8 @@ class RunningGroup:
     prompt: Prompt
     requests: dict[int, ResponseRequest]  # By id.
     joined_tokens: int = 0  # How much of a tail the message has in its prompt.
+    stop_strings: StopStrings | None = None
+    turns: dict[int, np.ndarray] = field(default_factory=dict)  # By id: the tokens of the tail's last turn.
     prompt_experts: Tensor | None = None  # The results share one tensor, which is then pickled once.
 
     def result(self, completion: Completion) -> RequestResult:
@@ -98,15 +111,34 @@ class RunningGroup:
                 f"trainer {len(prompt)}. The usual causes: this version of the engine expands image placeholders "
                 "again, resizes images itself, or adds a start token; or an entry of engine_kwargs cuts prompts."
             )
+        has_stop_string = False
+        if self.stop_strings and request.stop_strings:
+            # The engine has looked only in the new tokens, and a string may have begun in the tail.
+            end = self.stop_strings.end_in(completion.token_ids, self.turns[completion.id][::-1])
+            stopped_early = not completion.aborted and len(completion.token_ids) < request.max_tokens
+            completion, has_stop_string = _cut(completion, end) if end else completion, bool(end) or stopped_early
         if self.prompt_experts is None:
             self.prompt_experts = _experts(completion, slice(len(prompt)))
         experts = _experts(completion, slice(len(prompt), None))
         response = Response.sampled(completion.token_ids, completion.log_probs, request.stop_tokens, experts)
+        if has_stop_string:
+            response = replace(response, truncated=False)
         # The token that was under way at an abort may have been the last one anyway.
         is_aborted = completion.aborted and response.truncated and len(response) < request.max_tokens
         if is_aborted:
             response = replace(response, truncated=False)
         return RequestResult(completion.id, response, is_aborted, self.prompt_experts)
+
+
+def _cut(completion: Completion, count: int) -> Completion:
+    """Keeps only the first `count` new tokens."""
+    experts, dropped = completion.experts, len(completion.token_ids) - count
+    return replace(
+        completion,
+        token_ids=completion.token_ids[:count],
+        log_probs=completion.log_probs[:count],
+        experts=None if experts is None else experts[: len(experts) - dropped],
+    )
 
 
 def _experts(completion: Completion, tokens: slice) -> Tensor | None:

@@ -22,6 +22,7 @@ from workers.rollout.native.recurrent_cache import RecurrentCache, max_rows
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequences import GroupState, SequenceState
 from workers.rollout.requests import GroupRequest, RequestResult
+from workers.rollout.stop_strings import StopStrings
 from workers.specs.model import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,9 @@ class NativeEngine(Engine):
         config: RolloutConfig,
         stop_tokens: list[int],
         reports_experts: bool,
+        stop_strings: StopStrings | None = None,
     ) -> None:
-        self.config, self.stop_tokens = config, frozenset(stop_tokens)
+        self.config, self.stop_tokens, self.stop_strings = config, frozenset(stop_tokens), stop_strings
         self.model = InferenceModel(spec, RankContext.of(worker_process).features, reports_experts)
         super().__init__(worker_process, spec, self.model.shapes)
         sizes, itemsize = self.model.family.decoder, self.device.compute_dtype.itemsize
@@ -117,9 +119,10 @@ class NativeEngine(Engine):
         last, sequences = int(group.prompt.token_ids[-1]), []
         for request in group.requests:
             stops = self.stop_tokens if request.stop_tokens is None else frozenset(request.stop_tokens)
-            if self.states and request.stop_tokens:  # Its state would run on past stop tokens of its own.
+            strings = self.stop_strings if request.stop_tokens is None else None
+            if self.states and (request.stop_tokens or strings):  # Its state would run on past such an end.
                 request = replace(request, may_continue=False)
-            sequence = SequenceState(request, stops, [last, *request.tail.tolist()])
+            sequence = SequenceState(request, stops, [last, *request.tail.tolist()], stop_strings=strings)
             if not self.scheduler.resume(sequence):
                 sequences.append(sequence)
         for start in range(0, len(sequences), self.max_group_size):

@@ -21,6 +21,7 @@ class Stages(NamedTuple):
     penalty: bool
     top_k: int  # The largest of the rows', or 0.
     top_p: bool
+    min_p: bool
     greedy: bool
     random: bool
 
@@ -31,20 +32,21 @@ class Stages(NamedTuple):
             penalty=any(own.repetition_penalty != 1 for own in distributions),
             top_k=max([0, *(own.top_k for own in sampled)]),
             top_p=any(own.top_p < 1 for own in sampled),
+            min_p=any(own.min_p > 0 for own in sampled),
             greedy=len(sampled) < len(distributions),
             random=bool(sampled),
         )
 
 
 class Sampler:
-    """Applies each row's repetition penalty, temperature, top-k and top-p, and samples from the result.
+    """Applies each row's repetition penalty, temperature, top-k, top-p and min-p, and samples from the result.
 
     Its tensors never move, so that a CUDA graph can read them.
     """
 
     def __init__(self, max_rows: int, max_passes: int, vocabulary: int, device: str) -> None:
         self.vocabulary = vocabulary
-        self.settings = torch.ones(4, max_rows, 1, device=device)  # Penalty, temperature, top-k and top-p.
+        self.settings = torch.ones(5, max_rows, 1, device=device)  # Penalty, temperature, top-k, top-p and min-p.
         self.draws = torch.zeros(max_passes, max_rows, 1, dtype=HARDWARE[device].widest_float, device=device)
         self.seen: Tensor | None = None  # [max rows, vocabulary] bool. It is made when a penalty is first used.
 
@@ -54,7 +56,7 @@ class Sampler:
         settings, draws = np.ones(self.settings.shape[:2], np.float32), np.zeros((passes, self.draws.shape[1]))
         for row, (group, sequence) in enumerate(rows):
             own, upcoming = group.distribution, sequence.draws[len(sequence.log_probs) :][:passes]
-            settings[:, row] = own.repetition_penalty, own.temperature, own.top_k, own.top_p
+            settings[:, row] = own.repetition_penalty, own.temperature, own.top_k, own.top_p, own.min_p
             draws[: len(upcoming), row] = upcoming
         upload_into(self.settings, settings[:, :, None])
         upload_into(self.draws, draws.clip(max=1 - torch.finfo(self.draws.dtype).eps)[:, :, None])
@@ -74,7 +76,7 @@ class Sampler:
         `logits` is [rows, vocabulary], `fed` has the tokens that they follow, and `index`, [1], is the pass's index.
         """
         logits, rows = logits.float(), len(logits)
-        penalty, temperature, top_k, top_p = self.settings[:, :rows]
+        penalty, temperature, top_k, top_p, min_p = self.settings[:, :rows]
         if stages.penalty and self.seen is not None:
             seen = self.seen[:rows].scatter_(1, fed[:, None], True)
             logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -93,6 +95,8 @@ class Sampler:
             ranked, order = logits.softmax(dim=-1).sort(descending=True)
             beyond = (ranked.cumsum(dim=-1) - ranked >= top_p) & (top_p < 1)
             logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+        if stages.min_p:
+            logits = logits.masked_fill(logits < logits.amax(dim=-1, keepdim=True) + min_p.log(), -math.inf)
         probabilities = logits.softmax(dim=-1)
         tokens = _pick(probabilities, self.draws.index_select(0, index)[0, :rows])
         log_probs = probabilities.gather(1, tokens[:, None])[:, 0].log()

@@ -1,6 +1,7 @@
 """The state of the native engine's unfinished requests."""
 
 import functools
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -12,6 +13,7 @@ from torch import Tensor
 from workers.batch import Prompt, Response
 from workers.rollout.native.kv_cache import pages_for
 from workers.rollout.requests import Distribution, Request, RequestResult
+from workers.rollout.stop_strings import StopStrings
 
 
 @dataclass(eq=False)
@@ -29,6 +31,8 @@ class SequenceState:
     cached: int = 0  # From when it is resumed until it runs: how many of its tokens are in the cache.
     # While it is paused, by layer: each delta net's state, and its convolution's last inputs.
     states: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    stop_strings: StopStrings | None = None
+    has_stop_string: bool = False
 
     @property
     def remaining(self) -> int:
@@ -37,7 +41,8 @@ class SequenceState:
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.log_probs) and (not self.remaining or self.tokens[-1] in self.stop_tokens)
+        has_stopped = self.has_stop_string or self.tokens[-1] in self.stop_tokens
+        return bool(self.log_probs) and (not self.remaining or has_stopped)
 
     @property
     def pauses(self) -> bool:
@@ -70,9 +75,13 @@ class SequenceState:
         return max(0, pages_for(slots) - len(self.pages))
 
     def extend(self, tokens: list[int], log_probs: list[float], experts: Tensor | None) -> None:
-        """Appends sampled tokens, up to the first stop token or the limit."""
+        """Appends sampled tokens, up to the first stop token or string, or the limit."""
         ends = (count for count, token in enumerate(tokens, 1) if token in self.stop_tokens)
         count = min(next(ends, len(tokens)), self.remaining)
+        if self.stop_strings:
+            turn = itertools.islice(reversed(self.tokens), len(self.tokens) - 1 - self.request.turn_start)
+            if end := self.stop_strings.end_in(tokens[:count], turn):
+                count, self.has_stop_string = end, True
         if not np.isfinite(log_probs[:count]).all():
             raise FloatingPointError("The model gave non-finite logits. Check the checkpoint, or lower the rate.")
         self.tokens += tokens[:count]
@@ -84,7 +93,7 @@ class SequenceState:
         new_tokens = self.tokens[len(self.tokens) - len(self.log_probs) :]
         experts = torch.cat(self.experts)[1:].clone() if self.experts else None
         response = Response.sampled(new_tokens, self.log_probs, self.stop_tokens, experts)
-        if not self.has_ended:
+        if self.has_stop_string or not self.has_ended:
             response = replace(response, truncated=False)
         return RequestResult(self.request.id, response, not self.has_ended, prompt_experts)
 

@@ -88,6 +88,7 @@ class SamplingOptions:
     top_k: int
     top_p: float
     repetition_penalty: float
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class ResponseRequest:
     max_tokens: int
     stop_tokens: list[int]  # It stops at these and no others.
     tail: list[int]
+    stop_strings: list[str] = field(default_factory=list)  # They are looked for in the new tokens' text.
 
 
 @dataclass(frozen=True)

@@ -135,10 +135,12 @@ def _sampling_params(group: GenerateRequest, request: ResponseRequest) -> dict[s
         "temperature": options.temperature,
         "top_k": options.top_k if options.top_k > 0 else -1,
         "top_p": options.top_p,
+        "min_p": options.min_p,
         "repetition_penalty": options.repetition_penalty,
         "sampling_seed": request.seed,
         "max_new_tokens": request.max_tokens,
         "stop_token_ids": request.stop_tokens,
+        "stop": request.stop_strings or None,
         "ignore_eos": not request.stop_tokens,
         "no_stop_trim": True,
     }

@@ -127,13 +127,17 @@ class Server:
                 temperature=options.temperature,
                 top_k=max(options.top_k, 0),
                 top_p=options.top_p,
+                min_p=options.min_p,
                 repetition_penalty=options.repetition_penalty,
                 seed=None if self._shares_one_stream else response.seed,
                 max_tokens=response.max_tokens,
                 ignore_eos=True,
                 stop_token_ids=response.stop_tokens,
                 logprobs=0,
-                detokenize=False,
+                stop=response.stop_strings,
+                detokenize=bool(response.stop_strings),
+                skip_special_tokens=False,
+                spaces_between_special_tokens=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             continued = prompt | {"prompt_token_ids": group.token_ids + response.tail}

@@ -31,6 +31,13 @@ def test_tokens_are_drawn_in_proportion():
     assert shares.tolist() == pytest.approx([0.5 / 0.95, 0, 0.3 / 0.95, 0.15 / 0.95], abs=0.025)
 
 
+def test_min_p_is_a_share_of_the_likeliest_tokens_probability():
+    probabilities = torch.tensor([0.5, 0.05, 0.3, 0.15])
+    tokens, log_probs = loaded([Distribution(min_p=0.4)] * 50, 4)[1](probabilities.log().expand(50, -1))
+    assert set(tokens.tolist()) == {0, 2}
+    torch.testing.assert_close(log_probs.exp(), probabilities[tokens] / 0.8)
+
+
 def test_a_draw_picks_the_token_at_its_quantile():
     """The vocabulary has many blocks. Most of its tokens, and some whole blocks, have no probability."""
     torch.manual_seed(0)
@@ -52,6 +59,7 @@ MIXED = [
     Distribution(top_k=9),
     Distribution(top_k=999),
     Distribution(top_p=0.5),
+    Distribution(min_p=0.2),
     Distribution(repetition_penalty=3),
     Distribution(repetition_penalty=3, temperature=0),
 ]

@@ -62,19 +62,20 @@ def test_lookonce_and_its_children_get_our_trainer_and_the_users_modules(tmp_pat
 @pytest.mark.parametrize("form", ["module", "lookonce"])
 def test_a_run_under_ray_with_a_reward_from_the_users_recipe_folder(tmp_path, form, layout):
     fill(tmp_path, LAYOUTS[layout])
-    words, variables = [*lookonce(tmp_path), "train"], dict(os.environ)
+    (hooks := tmp_path / "hooks").mkdir()  # Ray calls a hook before it adds the working folder to the path.
+    words, paths = [*lookonce(tmp_path), "train"], [str(hooks), *filter(None, [os.environ.get("PYTHONPATH")])]
     if form == "module":
-        words = [sys.executable, "-m", "trainer.main_ppo"]
-        variables["PYTHONPATH"] = os.pathsep.join([".", *filter(None, [os.environ.get("PYTHONPATH")])])
+        words, paths = [sys.executable, "-m", "trainer.main_ppo"], [".", *paths]
     else:
         fill(tmp_path, [{"folders": "trainer/notes.txt", "packages": "trainer/__init__.py"}[layout]])
     (tmp_path / "recipe/mine.py").write_text("def compute_score(**_):\n    return 0.25")
-    (tmp_path / "hook.py").write_text("import os\ndef set_up():\n    open(f'{os.getpid()}.hooked', 'w').close()")
+    (hooks / "hook.py").write_text("import os\ndef set_up():\n    open(f'{os.getpid()}.hooked', 'w').close()")
     arguments = ["recipe=smoke", "reward.custom_reward_function.path=pkg://recipe.mine", "reward.num_workers=1"]
     arguments += [
         "ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=hook.set_up",
         "trainer.logger=[tensorboard]",
     ]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     result = subprocess.run([*words, *arguments], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0 and "own." not in result.stderr, result.stderr
     run = Run(tmp_path / "checkpoints/lookonce/smoke")

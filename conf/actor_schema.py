@@ -13,6 +13,8 @@ from conf.setting import section, setting
 @dataclass
 class OptimConfig(Section):
     lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
+    vit_lr: float | None = setting(None, "The vision tower's peak learning rate. Default: `lr`.", above=0)
+    aligner_lr: float | None = setting(None, "The aligner's peak learning rate. Default: `lr`.", above=0)
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
     weight_decay: float = setting(
         0.01, "AdamW's decoupled weight decay, applied to every trained parameter.", at_least=0
@@ -31,6 +33,11 @@ class OptimConfig(Section):
         0.0, "The learning rate at the end of the decay, as a fraction of `lr`.", at_least=0, at_most=1
     )
     override_optimizer_config: dict[str, Any] = setting({}, "Overrides for fields of Megatron's `OptimizerConfig`.")
+
+    @property
+    def part_rates(self) -> dict[str, float]:
+        """The peak rate of each part of the model that has its own."""
+        return {part: rate for part, rate in (("vision", self.vit_lr), ("aligner", self.aligner_lr)) if rate}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Finds settings of the advantage estimator and of the policy loss that cannot work with the rest of the job."""
+"""Finds settings of the estimator, the loss and the moving reference that cannot work with the rest of the job."""
 
 from collections.abc import Iterator
 
@@ -88,3 +88,13 @@ def loss_conflicts(config: Config) -> Iterator[str]:
         chosen["off_policy_sequence_mask_delta"] = masks_off_policy
         for key in filter(chosen.get, chosen):
             yield f"{_ACTOR}.{key} applies to the RL loss, which use_task_rewards=false turns off. Remove it."
+
+
+def reference_conflicts(config: Config) -> Iterator[str]:
+    roles, key = config.actor_rollout_ref, "actor_rollout_ref.ref"
+    if not (config.needs_reference and roles.ref.sync_ref_model):
+        return
+    if roles.model.uses_lora:
+        yield f"{key}.sync_ref_model mixes whole weights, and LoRA trains only adapters. Remove it, or train in full."
+    if roles.ref.nnodes:
+        yield f"{key}.sync_ref_model needs the reference on the actor's devices. Remove it, or {key}.nnodes."

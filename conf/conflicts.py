@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from conf.algorithm_conflicts import estimator_conflicts, loss_conflicts
+from conf.algorithm_conflicts import estimator_conflicts, loss_conflicts, reference_conflicts
 from conf.distillation_conflicts import distillation_conflicts
 from conf.errors import ConfigError
 from conf.model_schema import MODEL_PARTS
@@ -33,6 +33,7 @@ def conflicts(config: Config) -> Iterator[str]:
         _algorithm,
         estimator_conflicts,
         loss_conflicts,
+        reference_conflicts,
         _correction,
         episode_conflicts,
         schedule_conflicts,
@@ -59,6 +60,8 @@ def _training(config: Config) -> Iterator[str]:
                 f"prompts. Set {key}.ppo_mini_batch_size={_largest_divisor_up_to(role.ppo_mini_batch_size, prompts)}, "
                 "or another divisor of it."
             )
+        if role.optim.part_rates and not role.optim.lr:
+            yield f"{key}.optim.vit_lr and aligner_lr need an lr above 0. To train them alone, freeze `language`."
         if len(role.optim.betas) != 2:
             yield f"{key}.optim.betas={role.optim.betas} needs two values, such as [0.9,0.999]."
     for key, model in (

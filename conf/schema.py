@@ -28,6 +28,11 @@ class RefConfig(LogProbConfig):
         "The reference has the adapter of `model.lora_adapter_path`, as it is at the start. It is then a model of its "
         "own, and not the actor's with the adapters off.",
     )
+    sync_ref_model: bool = setting(False, "Move the reference towards the actor every `ref_model_sync_steps` steps.")
+    ref_model_sync_steps: int = setting(512, "Steps between two moves of the reference.", at_least=1)
+    ref_model_mixup_alpha: float = setting(
+        0.6, "The actor's share in the reference after a move. With 1, it becomes a copy.", above=0, at_most=1
+    )
     strategy: str | None = setting(None, "The reference model's backend. Defaults to the actor's.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)

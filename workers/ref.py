@@ -1,4 +1,4 @@
-"""The reference role: the pretrained model, which never trains."""
+"""The reference role: the pretrained model, which gets no gradient."""
 
 from collections.abc import Sequence
 
@@ -20,6 +20,15 @@ class RefWorker(ModelWorker[TokenLogProbs]):
     def __init__(self, worker_process: WorkerProcess, spec: ModelSpec, temperature: float) -> None:
         # The actor's frozen vision tower equals this model's, so colocated roles use one feature cache.
         self.backend = open_backend(spec, RankContext.of(worker_process), None, temperature)
+        self.worker_process = worker_process
+
+    def move_towards_actor(self, names: list[str], share: float) -> None:
+        """Mixes the colocated actor's named weights into this model's.
+
+        No cached feature goes stale, since only the parts that the actor does not train are cached.
+        """
+        self.backend.rank.acquire_device(self.backend)  # The actor offloads before it gathers, as in weight sync.
+        self.backend.move_towards(self.worker_process.workers["actor"].backend.gather(names), share)
 
 
 class LoraRefWorker(ModelWorker[TokenLogProbs]):

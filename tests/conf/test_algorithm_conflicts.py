@@ -3,7 +3,7 @@ import pytest
 from conf.conflicts import conflicts
 from conf.frozen import with_values
 from conf.schema import Config
-from conf.sft_settings import ignored_settings
+from conf.sft_settings import ignored_settings, is_unused
 from tests.support.runs import ACTOR, ROLLOUT
 from trainer.plan.algorithm_notices import algorithm_notices
 
@@ -12,6 +12,8 @@ GDPO = {ESTIMATOR: "gdpo", "algorithm.gdpo_reward_keys": ["acc", "format"]}
 OVERLONG = {f"reward.reward_kwargs.overlong_buffer_cfg.{key}": value for key, value in (("enable", True), ("len", 4))}
 TAUGHT = {"distillation.enabled": True, "distillation.teacher_models": {"teacher_model": {"model_path": "teacher"}}}
 OFF_POLICY = {f"{ACTOR}.off_policy_sequence_mask_delta": 0.1, f"{ACTOR}.off_policy_sequence_mask_source": "rollout"}
+REF = "actor_rollout_ref.ref"
+MOVING = {f"{REF}.sync_ref_model": True, f"{ACTOR}.use_kl_loss": True}
 
 
 def config_with(values):
@@ -33,6 +35,9 @@ def config_with(values):
         ({ESTIMATOR: "gdpo", **OVERLONG}, GDPO, "Add overlong_reward"),
         ({f"{LOSS}.loss_mode": "clip_cov"}, {f"{LOSS}.clip_cov_lb": 5}, "no token to choose"),
         ({f"{LOSS}.loss_mode": "gpg"}, {"algorithm.rollout_correction.bypass_mode": True}, "would correct nothing"),
+        (MOVING, {"actor_rollout_ref.model.lora_rank": 8}, "LoRA trains only adapters"),
+        (MOVING, {f"{REF}.nnodes": 1}, "on the actor's devices"),
+        ({f"{ACTOR}.optim.vit_lr": 1e-6}, {f"{ACTOR}.optim.lr": 0}, "an lr above 0"),
         (OFF_POLICY, {f"{ROLLOUT}.calculate_log_probs": False}, "needs the engine's log-probs"),
         ({**TAUGHT, "algorithm.normalize_advantages": True}, {"distillation.advantage_coef": 1.0}, "teacher's part"),
         ({**TAUGHT, f"{LOSS}.loss_mode": "kl_cov"}, {"distillation.advantage_coef": 1.0}, "ranks tokens before"),
@@ -55,10 +60,13 @@ def test_refusals(valid, change, expected):
         (f"{ACTOR}.use_unbiased_kl", True, {f"{ACTOR}.use_kl_loss": True}),
         (f"{ACTOR}.off_policy_sequence_mask_source", "rollout", OFF_POLICY),
         (f"{ACTOR}.data_loader_seed", 3, {f"{ACTOR}.shuffle": True}),
+        (f"{REF}.sync_ref_model", True, MOVING),
+        (f"{REF}.ref_model_sync_steps", 3, MOVING),
     ],
 )
 def test_a_key_without_effect_gets_a_notice(key, value, need):
     (notice,) = algorithm_notices(config_with({key: value}))
     assert key in notice
     assert not list(algorithm_notices(config_with({key: value, **need})))
-    assert key in ignored_settings(config_with({key: value, "algorithm.sft.enable": True}))
+    supervised = config_with({key: value, "algorithm.sft.enable": True})
+    assert key in ignored_settings(supervised) or is_unused(supervised, key)

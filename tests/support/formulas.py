@@ -16,6 +16,7 @@ class Settings:
     temperature: float = 1.0
     freeze: tuple = ()
     lr: float = 1e-3
+    part_rates: dict | None = None  # The rate of "vision" or "aligner".
     betas: tuple = (0.9, 0.999)
     weight_decay: float = 0.01
     clip_grad: float = 1.0

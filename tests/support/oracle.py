@@ -106,9 +106,11 @@ class Learner:
             for name, weight in model.named_parameters()
             if weight.requires_grad and part_of(name) not in settings.freeze
         }
-        self.optimizer = torch.optim.AdamW(
-            self.trained.values(), lr=settings.lr, betas=settings.betas, weight_decay=settings.weight_decay
-        )
+        groups = {}
+        for name, weight in self.trained.items():
+            rate = (settings.part_rates or {}).get(part_of(name), settings.lr)
+            groups.setdefault(rate, {"params": [], "lr": rate})["params"].append(weight)
+        self.optimizer = torch.optim.AdamW(groups.values(), betas=settings.betas, weight_decay=settings.weight_decay)
 
     def update(self, samples, loss_of):
         """`loss_of(sample)` gives its share of the loss, and the model's output for it."""

@@ -1,4 +1,4 @@
-"""Finds settings of the estimator and of the loss that the job's other choices leave without an effect."""
+"""Finds settings of the estimator, the loss and the reference that the job's other choices leave without an effect."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from conf.algorithm_schema import ESTIMATORS, POLICY_LOSSES, WHITENED_ESTIMATORS
 from conf.schema import Config
 
-_ACTOR = "actor_rollout_ref.actor"
+_ACTOR, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 _LOSS = f"{_ACTOR}.policy_loss"
 
 
@@ -41,6 +41,12 @@ def algorithm_notices(config: Config) -> Iterator[str]:
             "off_policy_sequence_mask_delta",
         ),
         ((f"{_ACTOR}.data_loader_seed",), actor.shuffle or bool(config.critic.shuffle), "shuffle"),
+        ((f"{_REF}.sync_ref_model",), actor.use_kl_loss or algorithm.use_kl_in_reward, "a KL term"),
+        (
+            (f"{_REF}.ref_model_sync_steps", f"{_REF}.ref_model_mixup_alpha"),
+            config.actor_rollout_ref.ref.sync_ref_model,
+            "sync_ref_model",
+        ),
     ]
     default = Config()
     for keys, is_read, need in needs:

@@ -1,6 +1,7 @@
 """Builds a job's models on the meta device, and counts their parameters by how ranks shard them."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from conf.distillation_schema import TEACHER
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.model_schema import ModelConfig
 from conf.schema import Config
+from trainer.layout.specs import ROLE_KEYS, sections
 from trainer.plan.results import CheckLog
 from trainer.plan.vocabulary import vocabulary_mismatch
 from workers.models.families.loading import family_from_json
@@ -60,7 +62,20 @@ def meta_models(config: Config, checks: CheckLog) -> dict[str, MetaModel]:
         _check_critic(builders["critic"].pretrained, builders["actor"].pretrained, checks)
     if own:
         check_is_used(own, [builder.pretrained.family for builder in builders.values()])
-    return {role: MetaModel(builder) for role, builder in builders.items()}
+    models = {role: MetaModel(builder) for role, builder in builders.items()}
+    checks.problems += [problem for role, model in models.items() for problem in _rate_problems(config, role, model)]
+    return models
+
+
+def _rate_problems(config: Config, role: str, model: MetaModel) -> Iterator[str]:
+    """Yields a message for each part that has a learning rate of its own, and no weight that trains."""
+    parts = model.builder.pretrained.family.parts(model.model)
+    for part in sections(config)[role].optim.part_rates:
+        if not any(weight.requires_grad for weight in parts[part]):
+            yield (
+                f"{ROLE_KEYS[role]}.optim.{'vit_lr' if part == 'vision' else 'aligner_lr'} is set, but the {role}'s "
+                f"{part} part does not train: it is frozen, has no LoRA adapter, or does not exist. Remove the rate."
+            )
 
 
 def _check_critic(critic: PretrainedCheckpoint, actor: PretrainedCheckpoint, checks: CheckLog) -> None:

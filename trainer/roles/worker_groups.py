@@ -127,8 +127,20 @@ class Roles:
 
     @property
     def trained(self) -> dict[str, ModelWorkerGroup]:
-        """The roles whose weights go into a checkpoint, by name."""
+        """The roles that have an optimizer, by name."""
         return {role: getattr(self, role) for role in self.job.models}
+
+    @property
+    def changed(self) -> dict[str, ModelWorkerGroup]:
+        """The roles whose weights go into a checkpoint: those that train, and a reference that has moved."""
+        return self.trained | ({"ref": self.ref} if "ref" in self.names and self.ref.version else {})
+
+    def load(self, checkpoint: Path) -> None:
+        """Loads the trained roles from a checkpoint's folder, and the reference if it had moved by then."""
+        for role, workers in self.trained.items():
+            workers.load(checkpoint / role)
+        if "ref" in self.names and (checkpoint / "ref").exists():
+            self.ref.load(checkpoint / "ref")
 
     def enter_step(self, step: int) -> None:
         """Tells every rank that a step begins, so that its feature cache can tell this step's images from older."""

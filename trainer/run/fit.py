@@ -52,8 +52,7 @@ class TrainingLoop:
         done, last = start.step if start else 0, start
         if start:
             self.logger.console.say(f"Resuming from {start.folder}")
-            for role, workers in self.roles.trained.items():
-                workers.load(start.folder / role)
+            self.roles.load(start.folder)
         self.watchdog.enter(None)
         if (self.config.val_only or (self.config.val_before_train and not start)) and self.has_val_rows:
             metrics = StepMetrics(done)

@@ -59,9 +59,9 @@ class CheckpointSaver:
         hf_config = staging / HF_CONFIG_FOLDER
         hf_config.mkdir(parents=True)
         self._checksums = {}
-        for role, workers in self.roles.trained.items():
+        for role, workers in self.roles.changed.items():
             if resumable or role == "actor":
-                self._checksums |= workers.save(staging / role, with_optimizer=resumable)
+                self._checksums |= workers.save(staging / role, with_optimizer=resumable and role != "ref")
         if self._unused:
             save_tensors(self._unused, staging / UNUSED_WEIGHTS)
         job.processor.save_pretrained(hf_config)

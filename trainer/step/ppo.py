@@ -13,6 +13,7 @@ from trainer.metrics.episodes import turn_metrics
 from trainer.metrics.flops import FlopCount
 from trainer.metrics.step import StepMetrics
 from trainer.outputs.dumps import RolloutDump
+from trainer.roles.reference_sync import ReferenceSync
 from trainer.roles.worker_groups import Roles
 from trainer.step.actor_update import ActorUpdate
 from trainer.step.advantages import (
@@ -34,7 +35,7 @@ from trainer.step.validation import ValidationResult, Validator
 
 
 class PPOStep:
-    """The `Step` of all policy-gradient algorithms. `run` is the algorithm; the constructor wires up its stages."""
+    """The `Step` of all policy-gradient algorithms. `train` is the algorithm; the constructor wires up its stages."""
 
     def __init__(self, job: Job, roles: Roles, log_prob_check: LogProbCheck | None = None) -> None:
         """Builds the stages. All attempts at a run share `log_prob_check`, so a restart does not repeat its check."""
@@ -73,8 +74,18 @@ class PPOStep:
             self.update_critic = CriticUpdate(
                 optimizer_steps["critic"], config.critic, actor, length_scale, job.total_steps, config.trainer.seed
             )
+        moves_reference = config.needs_reference and config.actor_rollout_ref.ref.sync_ref_model
+        self.sync_reference = ReferenceSync(job, roles.ref) if moves_reference else None
 
     def run(self, step: int, metrics: StepMetrics) -> list[Rollout]:
+        """Trains, and then moves the reference if that is due, even after a step that had nothing to train on."""
+        rollouts = self.train(step, metrics)
+        if self.sync_reference and self.sync_reference.is_due(step):
+            with metrics.timer("ref"):
+                self.sync_reference()
+        return rollouts
+
+    def train(self, step: int, metrics: StepMetrics) -> list[Rollout]:
         """Trains on one batch, and returns its rollouts. The numbers are the stages of docs/architecture.md."""
         roles, config = self.roles, self.algorithm_config
         plan = self.plan if step >= self.critic_warmup else self.warmup_plan

@@ -9,7 +9,7 @@ from trainer.algorithms import losses
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The optional stages of `PPOStep.run` that are switched on."""
+    """The optional stages of `PPOStep.train` that are switched on."""
 
     is_async: bool
     computes_baselines: bool

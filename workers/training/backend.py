@@ -125,6 +125,10 @@ class TrainingBackend(ABC, Generic[Output]):
         """Returns the named weights unsharded, on the device and in the compute dtype."""
 
     @abstractmethod
+    def move_towards(self, targets: dict[str, Tensor], share: float) -> None:
+        """Moves the named weights of a frozen model by `share` of the way to these unsharded tensors."""
+
+    @abstractmethod
     def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
         """Writes this rank's shards of the weights, and optionally of the optimizer's state.
 
@@ -134,6 +138,10 @@ class TrainingBackend(ABC, Generic[Output]):
     @abstractmethod
     def load(self, folder: Path) -> None:
         """Loads what `save` wrote, under any parallel layout and by either backend."""
+
+    @abstractmethod
+    def release_device(self) -> None:
+        """Offloads to the host what the config asks for, because another role is about to use the device."""
 
     @abstractmethod
     def _backward(self, batches: Sequence[MicroBatch], losses: LossAccumulator) -> float:

@@ -114,7 +114,7 @@ class _Roles:
             setattr(owner, name, self.gpu.phase(phase)(getattr(owner, name)))
 
     def run_step(self, step: int, workload: Workload, response_length: int) -> dict[str, Counts]:
-        """The workers' part of `PPOStep.run`, with no pass skipped."""
+        """The workers' part of `PPOStep.train`, with no pass skipped."""
         gpu, data, actor = self.gpu, self.config.data, self.config.actor_rollout_ref.actor
         gpu.phases.clear()
         self.rank.enter_step(step)

@@ -52,7 +52,7 @@ def test_each_notice_has_its_own_cause(settings, expected):
         ({"n": 2, "do_sample": True, "temperature": 0}, 0, ["2 responses are identical"]),
         ({"n": 4, "do_sample": True, "top_k": 1}, 1, ["4 responses are identical"]),
         ({"do_sample": False, "temperature": 0.7}, 0, ["verl samples"]),
-        ({"n": 4, "top_p": 0.7}, 0, ["4 responses are identical", "ignores its temperature, top_k and top_p"]),
+        ({"n": 4, "top_p": 0.7}, 0, ["4 responses are identical", "ignores its temperature, top_k, top_p and min_p"]),
     ],
 )
 def test_validation_samples_or_says_that_it_does_not(keys, temperature, expected):

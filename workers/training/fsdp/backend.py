@@ -25,8 +25,9 @@ from workers.training.fsdp.accumulation import accumulating
 from workers.training.fsdp.local_batch import local_batch
 from workers.training.fsdp.mixed_precision import cast_for_compute
 from workers.training.fsdp.optimizer import Optimizer
-from workers.training.fsdp.sharding import fill, shard
+from workers.training.fsdp.sharding import fill, local, shard, shard_offset
 from workers.training.loss_scale import LossScale
+from workers.training.part_rates import rate_multiples
 
 
 class FSDPBackend(TrainingBackend[Output]):
@@ -54,7 +55,7 @@ class FSDPBackend(TrainingBackend[Output]):
         self.weights = named_weights(root.model)  # This rank's shards.
         self.trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         self.loss_scale = LossScale(spec.device.compute_dtype)
-        self.optimizer = optim and Optimizer(self.trained, optim)
+        self.optimizer = optim and Optimizer(self.trained, optim, rate_multiples(root.model, root.family, optim))
 
     @torch.no_grad()
     def infer(self, batches: Sequence[MicroBatch], routes: list[Routes] | None = None) -> list[np.ndarray]:
@@ -74,6 +75,13 @@ class FSDPBackend(TrainingBackend[Output]):
                 weight = weight.full_tensor() if weight.device_mesh.size(-1) > 1 else weight.to_local()
             gathered[name] = weight
         return gathered
+
+    @torch.no_grad()
+    def move_towards(self, targets: dict[str, Tensor], share: float) -> None:
+        self._acquire_device()
+        for name, target in targets.items():
+            own, start = local(self.weights[name]), shard_offset(self.weights[name])
+            own.lerp_(target[start : start + len(own)].to(own), share)
 
     def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
         return dcp.save(self._state(with_optimizer), folder, self.rank.size)

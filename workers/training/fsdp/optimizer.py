@@ -3,6 +3,8 @@
 Both work on the local tensors. Given DTensors, PyTorch would first derive each operand's sharding in Python.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +22,13 @@ from workers.training.fsdp.sharding import local
 class ShardAdamW(torch.optim.AdamW):
     """PyTorch's fused AdamW. Its state is sharded as the weights are, and its kernel is given only the shards."""
 
+    def __init__(self, trained: dict[str, nn.Parameter], multiples: Mapping[str, float], **settings: Any) -> None:
+        """A weight that is named in `multiples` trains at that multiple of the rate."""
+        super().__init__(trained.values(), fused=True, **settings)
+        self.by_multiple: dict[float, list[Any]] = defaultdict(list)
+        for name, weight in trained.items():
+            self.by_multiple[multiples.get(name, 1.0)].append(weight)
+
     def complete_state(self) -> list[dict[str, Tensor]]:
         """Returns each weight's state. Before the first step, it is created as the zeros that AdamW starts from."""
         weights = self.param_groups[0]["params"]
@@ -31,26 +40,30 @@ class ShardAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,), states = self.param_groups, self.complete_state()
-        adamw(
-            params=[local(weight) for weight in group["params"]],
-            grads=[local(weight.grad) for weight in group["params"]],
-            exp_avgs=[local(state["exp_avg"]) for state in states],
-            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
-            max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            **{name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")},
-        )
+        (group,) = self.param_groups
+        self.complete_state()
+        for multiple, weights in self.by_multiple.items():
+            states = [self.state[weight] for weight in weights]
+            adamw(
+                params=[local(weight) for weight in weights],
+                grads=[local(weight.grad) for weight in weights],
+                exp_avgs=[local(state["exp_avg"]) for state in states],
+                exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
+                max_exp_avg_sqs=[],
+                state_steps=[state["step"] for state in states],
+                lr=multiple * group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                **{name: group[name] for name in ("weight_decay", "eps", "fused", "amsgrad", "maximize")},
+            )
 
 
 class Optimizer:
-    def __init__(self, trained: dict[str, nn.Parameter], config: OptimConfig) -> None:
+    def __init__(self, trained: dict[str, nn.Parameter], config: OptimConfig, multiples: Mapping[str, float]) -> None:
         self.trained = trained
         self.clip_norm = config.clip_grad
         betas = (config.betas[0], config.betas[1])
-        self.adamw = ShardAdamW(trained.values(), betas=betas, weight_decay=config.weight_decay, fused=True)
+        self.adamw = ShardAdamW(trained, multiples, betas=betas, weight_decay=config.weight_decay)
 
     @torch.no_grad()
     def clip_gradients(self, loss_scale: float) -> float:

@@ -73,7 +73,7 @@ def fill(root: PackedModel, builder: ModelBuilder, spec: ModelSpec) -> None:
         device = "cpu" if is_sharded and spec.fsdp.offload_policy else spec.device.kind
         # The tensor is swapped in place, since FSDP and a tied module refer to this very object.
         torch.utils.swap_tensors(weight, nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad))
-        local_shard, offset = local(weight), _shard_offset(weight)
+        local_shard, offset = local(weight), shard_offset(weight)
         block_size = max(1, READ_ELEMENTS * len(weight) // weight.numel())
         for start in range(0, len(local_shard), block_size):
             target = local_shard[start : start + block_size]
@@ -83,7 +83,7 @@ def fill(root: PackedModel, builder: ModelBuilder, spec: ModelSpec) -> None:
         buffer.data = buffer.to(spec.device.kind)
 
 
-def _shard_offset(weight: Tensor) -> int:
+def shard_offset(weight: Tensor) -> int:
     """Returns where this rank's shard starts on the weight's first axis.
 
     FSDP splits that axis as `torch.chunk` does, so the last ranks may get less, or nothing.

@@ -30,6 +30,7 @@ from workers.training.megatron.offload import Offloader
 from workers.training.megatron.optimizer import Optimizer
 from workers.training.megatron.stage import Stage
 from workers.training.megatron.weights import Weights
+from workers.training.part_rates import rate_multiples
 from workers.upload import upload
 
 
@@ -57,7 +58,9 @@ class MegatronBackend(TrainingBackend[Output]):
         if optim:
             self.wrapped = DistributedDataParallel(self.stage.config, settings.ddp_config(spec), self.stage)
             self.stage.config.no_sync_func = self.wrapped.no_sync  # The schedule leaves it for the last micro-batch.
-            self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim))
+            by_name, placements = rate_multiples(self.hf_model, self.stage.family, optim), self.stage.placements
+            multiples = {own: by_name.get(placements[name].hf_names[0], 1) for own, name in self.weights.names.items()}
+            self.optimizer = Optimizer(self.wrapped, settings.optimizer_config(spec, optim), multiples)
         self.shards = self.optimizer.shards if optim else []
         self.weights.fill(builder, self.shards)
         self._free_gradients()
@@ -78,6 +81,10 @@ class MegatronBackend(TrainingBackend[Output]):
     def gather(self, names: Sequence[str]) -> dict[str, Tensor]:
         return self.weights.gather(names)
 
+    def move_towards(self, targets: dict[str, Tensor], share: float) -> None:
+        self._acquire_device()
+        self.weights.move_towards(targets, share)
+
     def save(self, folder: Path, with_optimizer: bool) -> dict[Path, str]:
         self._acquire_device()
         self.moments.restore()
@@ -86,7 +93,7 @@ class MegatronBackend(TrainingBackend[Output]):
     def load(self, folder: Path) -> None:
         self._acquire_device()
         self.moments.restore()
-        self.weights.load(folder, self.shards, self.loss_scale)
+        self.weights.load(folder, self.shards, self.loss_scale if hasattr(self, "optimizer") else None)
 
     def release_device(self) -> None:
         """Offloads the weights and the optimizer's state to the host, if the config asks for that."""

@@ -1,12 +1,13 @@
 """Wraps Megatron's distributed optimizer, in which each data-parallel rank updates one slice of a flat buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
 
 from workers.training.backend import MOMENTS
@@ -25,13 +26,16 @@ class Shard:
 class Optimizer:
     """AdamW with fp32 master weights, sharded over the data-parallel ranks."""
 
-    def __init__(self, wrapped: Any, config: Any) -> None:
-        """Builds the optimizer for `wrapped`, which is Megatron's `DistributedDataParallel`."""
+    def __init__(self, wrapped: Any, config: Any, multiples: Mapping[Tensor, float]) -> None:
+        """Builds the optimizer for `wrapped`, which is Megatron's `DistributedDataParallel`.
+
+        `multiples` has the multiple of the rate at which each weight trains.
+        """
         self.wrapped = wrapped
         self.clip_norm = config.clip_grad
         with torch.no_grad():  # Otherwise its views of fp32 weights are not leaves, as PyTorch's optimizers require.
-            # Without the empty overrides, norms and biases would not decay.
-            self.chain = get_megatron_optimizer(config, [wrapped], config_overrides={})
+            # With Megatron's default overrides, norms and biases would not decay.
+            self.chain = get_megatron_optimizer(config, [wrapped], config_overrides=_rate_overrides(multiples))
         self.optimizers = [optimizer for optimizer in self.chain.chained_optimizers if not optimizer.is_stub_optimizer]
         for optimizer in self.optimizers:
             optimizer.optimizer = _with_torch_adamw(optimizer.optimizer, config)
@@ -49,7 +53,7 @@ class Optimizer:
     def step(self, lr: float) -> None:
         for optimizer in self.optimizers:
             for group in optimizer.optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_mult"]
         self.chain.step_with_ready_grads()
 
     def tensors(self) -> Iterator[Tensor]:
@@ -58,6 +62,15 @@ class Optimizer:
             yield from (shard for group in optimizer.optimizer.param_groups for shard in group["params"])
         for shard in self.shards:
             yield from (shard.master, *(shard.state[name] for name in MOMENTS))
+
+
+def _rate_overrides(multiples: Mapping[Tensor, float]) -> dict[Any, Any]:
+    """Returns the overrides by which Megatron makes a parameter group for each multiple of the rate but 1."""
+
+    def weights_at(multiple: float) -> Any:
+        return ParamKey(predicate=ParamPredicate(str(multiple), lambda weight: multiples[weight] == multiple))
+
+    return {weights_at(multiple): {"lr_mult": multiple} for multiple in set(multiples.values()) - {1}}
 
 
 def _with_torch_adamw(inner: Any, config: Any) -> Any:
@@ -69,7 +82,7 @@ def _with_torch_adamw(inner: Any, config: Any) -> Any:
         inner.gpu_optimizer = inner.gpu_optimizer and _with_torch_adamw(inner.gpu_optimizer, config)
         return inner
     groups, betas = (
-        [{"params": group["params"]} for group in inner.param_groups],
+        [{name: group[name] for name in ("params", "lr_mult")} for group in inner.param_groups],
         (config.adam_beta1, config.adam_beta2),
     )
     adamw = torch.optim.AdamW(groups, config.lr, betas, config.adam_eps, config.weight_decay, fused=True)

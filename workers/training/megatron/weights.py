@@ -100,6 +100,15 @@ class Weights:
                 tensors[block.name][block.slices] = values.view(block.sizes)
         return {name: tensors[name] for name in names}
 
+    @torch.no_grad()
+    def move_towards(self, targets: dict[str, Tensor], share: float) -> None:
+        """Interpolates this rank's blocks of the named tensors, whether or not it owns them."""
+        placements = self.stage.placements
+        weights = [weight for weight, name in self.names.items() if targets.keys() & placements[name].hf_names]
+        for chunk in self._weight_chunks(weights):
+            if chunk.name in targets:
+                chunk.values.lerp_(targets[chunk.name][chunk.slices].to(chunk.values), share)
+
     def _pack(self, names: Sequence[str], message: Tensor) -> None:
         """Fills the flat `message` with this rank's blocks of the named tensors, ordered by name and offsets."""
         weights, wanted = {weight for name in names for weight in self._owned_weights[name]}, set(names)
@@ -119,7 +128,7 @@ class Weights:
             shapes |= {f"{OPTIMIZER}{name}.{moment}": shape for moment in MOMENTS} | {f"{OPTIMIZER}{name}.step": ()}
         return dcp_chunks.save(saved, shapes | {LOSS_SCALE: (2,)}, folder, dist.get_world_size())
 
-    def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale) -> None:
+    def load(self, folder: Path, shards: Sequence[Shard], scale: LossScale | None) -> None:
         saved = [weight for weight in self.names if weight.requires_grad or not self.uses_lora]
         dcp_chunks.load(self._checkpoint_chunks(saved, shards, scale), folder, dist.get_world_size())
 

@@ -28,7 +28,9 @@ _VERL_CONFIGS = {
 _LEFT_ASIDE = {
     "another training backend": r"(model_engine|\.strategy)=(veomni|torchtitan|fsdp_turbo|mindspeed|m\w*lite)"
     r"|use_megatron_fsdp=True",
-    "its own generation code": r"--(custom-generate|rollout)-function-path",
+    "its own generation code": r"--custom-generate-function-path|--rollout-function-path (?!slime\.)"
+    # ms-swift's schedulers. That of the last two scripts is a flag of their rollout server, which `args` lacks.
+    r"|--multi_turn_scheduler|--vllm_server_pass_dataset|deepeyes\.sh|run_external_scheduler\.sh",
     "neither GRPO nor GKD": r"--rlhf_type[ =](?!grpo|gkd)",
 }
 
@@ -43,7 +45,7 @@ class Verdict:
 
     @property
     def left_aside(self) -> str | None:
-        words = " ".join(self.example["args"])
+        words = " ".join([self.example["script"], *self.example["args"]])
         return next((why for why, pattern in _LEFT_ASIDE.items() if re.search(pattern, words)), None)
 
 

@@ -1,34 +1,25 @@
-"""The command `python -m trainer.migrate {slime,swift} FILE`, which prints overrides to stdout and notes to stderr."""
+"""The command `python -m trainer.migrate TOOL FILE`, which prints overrides to stdout and notes to stderr."""
 
 import argparse
 import re
 import sys
 from pathlib import Path
 
-from conf.commands import command
 from conf.errors import ConfigError
 from conf.text_files import decode
-from trainer.migrate import slime, swift, swift_sft
-from trainer.migrate.migration import Migration
-from trainer.migrate.script import read_script
+from trainer.migrate import easyr1, slime, swift
+from trainer.migrate.script import Choices
 
-_TOOLS = {"slime": (slime.PROGRAM, slime.convert), "swift": (swift.PROGRAM, swift.convert)}
+_TOOLS = {"slime": slime.translate, "swift": swift.translate, "easyr1": easyr1.translate}
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        command("migrate"),
-        description=f"Prints another tool's job as overrides for `{command('train')}`, one a line.",
-    )
-    parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
-    parser.add_argument("file", type=Path, help="its flags, or its launch script, which is read and never run")
-    options = parser.parse_args(arguments)
+    options = _parser().parse_args(arguments)
+    choices = Choices(dict(options.var), options.job, options.swift_version)
     try:
-        text = _read(options.file)
-        is_sft = options.tool == "swift" and swift_sft.is_sft(text)
-        program, convert = (swift_sft.PROGRAM, swift_sft.convert) if is_sft else _TOOLS[options.tool]
-        job = Migration(read_script(text, re.compile(program)))
-        convert(job)
+        if choices.swift_version and options.tool != "swift":
+            raise ConfigError("--swift-version is for the tool swift. Remove it.")
+        job = _TOOLS[options.tool](_read(options.file), options.file, choices)
         lines = job.finish()
     except ConfigError as error:
         print(f"Refused: {error}", file=sys.stderr)
@@ -37,6 +28,27 @@ def main(arguments: list[str]) -> int:
         print(note, file=sys.stderr)
     print("\n".join(lines))
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m trainer.migrate",
+        description="Prints another tool's job as overrides for trainer.main_ppo, one a line.",
+    )
+    parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
+    parser.add_argument("file", type=Path, help="its flags, launch script or EasyR1 config; it is read and never run")
+    parser.add_argument(
+        "--var", action="append", default=[], type=_variable, metavar="NAME=VALUE", help="a variable that it reads"
+    )
+    parser.add_argument("--job", type=int, metavar="N", help="which job to translate, if the script starts several")
+    parser.add_argument("--swift-version", type=int, choices=(3, 4), help="whose defaults apply; by default a guess")
+    return parser
+
+
+def _variable(text: str) -> tuple[str, str]:
+    if not (parts := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE")
+    return parts[1], parts[2]
 
 
 def _read(file: Path) -> str:

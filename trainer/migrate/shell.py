@@ -6,14 +6,22 @@ from dataclasses import dataclass, field, replace
 
 from conf.errors import ConfigError
 from conf.saved import SECRET_NAME
+from trainer.migrate.substitution import arithmetic, command_output
 
 COMPUTED = "\0"  # Marks text that only a running shell could give.
 LOOKUP = "\ue000{}\ue001"  # Marks an interpolation for Hydra. The user's own text may hold `${...}`.
 UNSET = re.compile(LOOKUP.format(r"oc\.env:(\w+)"))  # Matches a variable that the file does not set.
 ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 
-_COMMAND = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
-_BRACED = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}"
+
+def _nested(opening: str, closing: str, depth: int = 6) -> str:
+    """Returns a pattern for brackets around text that may hold more of them."""
+    inner = f"|{_nested(opening, closing, depth - 1)}" if depth else ""
+    return rf"\{opening}(?:[^{opening}{closing}]{inner})*+\{closing}"
+
+
+_COMMAND = rf"\${_nested('(', ')')}|`[^`]*+`"
+_BRACED = r"\$" + _nested("{", "}")
 _DOUBLE = rf'"(?:\\.|{_COMMAND}|{_BRACED}|(?!\$\{{)[^"\\])*+"'
 _ESCAPE = r"\\(?![^\S\n]*(?:\n|$)).|\\\n(?!\s|--)"  # A continuation that ends the word is no escape.
 _WORD = rf"""(?:'[^']*+'|{_DOUBLE}|{_ESCAPE}|{_COMMAND}|{_BRACED}|(?!\$\{{)[^\s'"\\;&|<>()])++"""
@@ -116,7 +124,7 @@ class Variables:
                 text = self._text(word.text, _UNQUOTED)
                 if whole and whole["sign"] == "=" and whole["name"] not in self.values:
                     self.values[whole["name"]] = [Word(text, word.line)]
-                is_split = whole and word.text.startswith("$")
+                is_split = (whole and word.text.startswith("$")) or re.fullmatch(_COMMAND, word.text)
                 expanded += [Word(part, word.line) for part in (text.split() if is_split else [text])]
         return expanded
 
@@ -139,9 +147,21 @@ class Variables:
                     return found.strip("\n")
                 case "variable":
                     return self._value(found)
+                case "command":
+                    return self._output(found) or COMPUTED
             return COMPUTED
 
         return pattern.sub(replacement, raw)
+
+    def _output(self, substitution: str) -> str | None:
+        """Returns the value of `$((...))` or `$(...)`, or None if only running it could tell."""
+        if substitution.startswith("$((") and substitution.endswith("))"):
+            return arithmetic(self._text(substitution[3:-2], _QUOTED), lambda name: self._value(f"${name}"))
+        inner = substitution[1:-1] if substitution.startswith("`") else substitution[2:-1]
+        if not re.fullmatch(r"\s*(expr|seq|basename)\s[^|;&<>]*", inner):
+            return None
+        words = [word.text for command in commands(inner) for word in self.expand(command)]
+        return None if any(COMPUTED in word or UNSET.search(word) for word in words) else command_output(words)
 
     def _value(self, reference: str) -> str:
         """Returns the value of a reference such as `${NAME:-default}`, or an environment lookup if it is unknown."""

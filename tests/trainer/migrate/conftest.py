@@ -2,6 +2,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from conf.setting import walk
+from tests.support.configs import compose_quickly
 from trainer.migrate.__main__ import main
 
 
@@ -14,14 +16,20 @@ class Output:
     def overrides(self):
         return dict(line.split("=", 1) for line in self.lines)
 
+    def settings(self, keys):
+        """The values that these keys have once the overrides are composed, and found not to conflict."""
+        (config,) = compose_quickly([*self.lines, "device=cpu"])
+        found = {key: getattr(holder, member.name) for key, holder, member in walk(config)}
+        return {key: found[key] for key in keys}
+
 
 @pytest.fixture
 def migrate(tmp_path, capsys):
-    def run(tool, content, status=0):
-        file = tmp_path / "job.sh"
+    def run(tool, content, status=0, options=(), name="job.sh"):
+        file = tmp_path / name
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
         capsys.readouterr()
-        found, printed = main([tool, str(file)]), capsys.readouterr()
+        found, printed = main([tool, str(file), *options]), capsys.readouterr()
         assert status in (found, None), printed.err
         assert bool(printed.out) == (found == 0)
         return Output(printed.out.splitlines(), printed.err)

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.distillation import LOSS
 from tests.support.runs import ACTOR, ROLLOUT
-from tests.support.workloads import settings_of
 
 TEACHERS, TEMPERATURE = "distillation.teacher_models", "distillation.teacher_temperature"
 SLIME = "--hf-checkpoint a/student --rollout-temperature 0.8 --use-opd "
@@ -34,7 +33,7 @@ SERVED = (
             "swift",
             GKD + "--lmbda 1",
             {f"{LOSS}.loss_mode": "jsd", f"{LOSS}.jsd_beta": 0.5, f"{LOSS}.use_task_rewards": False}
-            | {f"{ROLLOUT}.n": 1, "data.train_batch_size": 8, f"{ACTOR}.loss_agg_mode": "token-mean"},
+            | {f"{ROLLOUT}.n": 1, "data.train_batch_size": 16, f"{ACTOR}.loss_agg_mode": "token-mean"},
         ),
         (
             "swift",
@@ -42,14 +41,23 @@ SERVED = (
             {f"{LOSS}.loss_mode": "jsd_topk", f"{LOSS}.topk": 20, f"{LOSS}.jsd_beta": 1, TEMPERATURE: 1.2}
             | {f"{ACTOR}.use_kl_loss": False},
         ),
+        ("slime", SLIME + "--opd-teacher-load a/teacher_torch_dist/", ZERO),
+        (
+            "slime",
+            "python -m sglang.launch_server --model-path a/teacher --tp 1 &\npython train.py " + SLIME + SERVED,
+            {TEMPERATURE: 1, **ZERO},
+        ),
+        (
+            "swift",
+            SWIFT + "--teacher_model a/teacher --num_generations 1 --reward_funcs accuracy",
+            {"reward.functions": ["accuracy"], "reward.weights": [0]},
+        ),
     ],
-    ids=["slime", "slime_served", "swift_grpo", "gkd", "gkd_top_k"],
+    ids=["slime", "slime_served", "swift_grpo", "gkd", "gkd_top_k", "converted_teacher", "teacher_server", "lone"],
 )
 def test_the_flags_are_carried_over(migrate, tool, flags, expected):
     output, expected = migrate(tool, flags), expected | {TEACHERS: {"teacher_model": {"model_path": "a/teacher"}}}
-    settings = settings_of(*output.lines)
-    assert {key: settings[key] for key in expected} == expected
-    assert settings["distillation.enabled"] and "unknown" not in output.notes
+    assert output.settings([*expected, "distillation.enabled"]) == expected | {"distillation.enabled": True}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +65,7 @@ def test_the_flags_are_carried_over(migrate, tool, flags, expected):
     [
         ("slime", SLIME + SERVED, "Add --opd-teacher-load"),
         ("swift", GKD, "--lmbda 1"),
-        ("swift", GKD + "--lmbda 1 --sft_alpha 0.1", "remove --sft_alpha"),
+        ("swift", GKD + "--lmbda 0 --sft_alpha 0.1", "--sft_alpha (line 1) adds cross-entropy"),
         ("swift", SWIFT + "--rlhf_type gkd --lmbda 1", "Self-distillation"),
         ("swift", SWIFT + "--teacher_model_server http://localhost", "--teacher_model_server"),
     ],

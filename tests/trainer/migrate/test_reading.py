@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.runs import ACTOR, MODEL
+from tests.support.runs import ACTOR, MODEL, ROLLOUT
 from tests.support.workloads import WORKLOADS, settings_of
 
 SWIFT = (WORKLOADS / "ui_qwen25vl_72b_lora.swift.args").read_text()
@@ -72,7 +72,7 @@ ray job submit --address="http://127.0.0.1:8265" \
    }" \
    -- python3 train.py \
    --hf-checkpoint /models/${NAME} --multimodal-keys "${KEYS}" $STEPS --colocate \
-   ${MODEL_ARGS[@]} "${BACKEND_ARGS[@]}" --rollout-temprature 0.5 | tee log
+   ${MODEL_ARGS[@]} "${BACKEND_ARGS[@]}" | tee log
 """,
     )
     expected = {"model": "qwen3vl_4b", f"{MODEL}.path": "/models/Qwen3-VL-4B-Instruct", "strategy": "fsdp2"}
@@ -83,8 +83,6 @@ ray job submit --address="http://127.0.0.1:8265" \
         "$BACKEND_ARGS is set more than once",
         "$UNUSED (line 7) is not carried over",
         "--runtime-env-json (line 17) is dropped",
-        "--rollout-temprature (line 22) is unknown",
-        "Did you mean --rollout-temperature?",
         "on these lines: 4, 8, 15.",
     ):
         assert note in output.notes
@@ -129,6 +127,39 @@ def test_only_unset_variables_are_interpolated(migrate, monkeypatch, typed, mean
     assert "$HOME" not in output.notes
 
 
+def test_a_system_prompt_keeps_its_line_breaks_and_links(migrate):
+    output = migrate("swift", "NPROC_PER_NODE=8\n--system 'See http://127.0.0.1/?q=1\\\n\nThen:\\n${x}\n'")
+    assert settings_of(*output.lines)["data.system_prompt"] == "See http://127.0.0.1/?q=1\\\n\nThen:\n${x}\n"
+
+
+def test_arithmetic_and_plain_commands_are_worked_out(migrate):
+    output = migrate(
+        "slime",
+        """GPUS=${GPUS:-8}; OWN=2; REST=$((GPUS - ${OWN} * (7 / 4)))
+        HEAD="${HEAD:-${FIRST:-$(hostname -I | awk '{print $1}')}}"
+        python train.py --rollout-num-gpus $REST --update-weight-buffer-size $(( 1024 * 1024 * 3 ))
+        --sglang-cuda-graph-bs 1 $(seq 16 8 32) --num-rollout $(expr 16 / $OWN) --save $(basename "/a/$GPUS-b")""",
+    )
+    expected = {"n_gpus_per_node": "6", "checkpoint_engine.update_weights_bucket_megabytes": "3.0"}
+    expected = {f"{ROLLOUT}.{key}": value for key, value in expected.items()}
+    expected |= {f"{ROLLOUT}.cudagraph_capture_sizes": "[1,16,24,32]", "trainer.total_training_steps": "8"}
+    assert output.overrides.items() >= (expected | {"trainer.default_local_dir": "8-b"}).items()
+
+
+@pytest.mark.parametrize("value", ["$(nproc)", "$((1 / 0))", "$((9 ** 9 ** 9))", "$((UNSET + 1))", "$(seq 1 $(nproc))"])
+def test_a_value_that_needs_a_shell_stops_only_a_flag_that_matters(migrate, value):
+    assert "bs (line 1) is dropped" in migrate("slime", f"--lr 1e-6 --sglang-cuda-graph-bs 1 {value}").notes
+    assert "only a running shell" in migrate("slime", f"--lr {value}", status=2).notes
+
+
+def test_the_user_chooses_a_job_and_gives_its_variables(migrate):
+    text = "MAX_PIXELS=784 NPROC_PER_NODE=8 swift rlhf --beta 1\nNPROC_PER_NODE=$GPUS swift rlhf --beta 2"
+    first, second = (migrate("swift", text, options=["--job", job, "--var", "GPUS=16"]).overrides for job in "12")
+    keys = ("trainer.n_gpus_per_node", f"{ACTOR}.kl_loss_coef", "data.max_pixels")
+    assert [[job.get(key) for key in keys] for job in (first, second)] == [["8", "1.0", "784"], ["16", "2.0", None]]
+    assert "no job 3" in migrate("swift", text, status=2, options=["--job", "3"]).notes
+
+
 def test_flags_that_depend_on_a_variable(migrate):
     text = '--lr 1e-5 ${WANDB_API_KEY:+--use-wandb --wandb-key "${WANDB_API_KEY}"}'
     unset, given = migrate("slime", text), migrate("slime", f"WANDB_API_KEY=hush\n{text}")
@@ -152,13 +183,16 @@ def test_a_url_loses_only_its_credentials(migrate, typed, kept):
 
 def test_nothing_is_run(migrate, tmp_path):
     touch = f"touch {tmp_path}/ran"
-    output = migrate("slime", f"{touch}\nWHERE=$({touch})\n--other `{touch}` --save $WHERE/out; {touch}")
+    output = migrate("slime", f"{touch}\nWHERE=$({touch})\n--wandb-dir `{touch}` --save $WHERE/out; {touch}")
     assert output.overrides["trainer.default_local_dir"] == "'${oc.env:WHERE}/out'"
     assert "only a running shell" in migrate("slime", f'--save "out/$({touch})"', status=2).notes
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("--lr hush", 2), ("--lr 1 hush", 2), ("--x 'hush", 2)])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("", 0), ("--lr hush", 2), ("--lr 1 hush", 2), ("--x 'hush", 2), ("--new-flag=hush hush '--other hush'", 2)],
+)
 def test_no_credential_is_printed(migrate, ending, status):
     output = migrate(
         "slime",
@@ -166,7 +200,7 @@ def test_no_credential_is_printed(migrate, ending, status):
         ODD_NAME=hush
         wandb login hush
         ray job submit --runtime-env-json='{{"env_vars": {{"A": "hush"}}}}' -- python train.py --wandb-key hush
-        --wandb-key=hush --sglang-api-key hush --new-flag=hush hush "--other hush" --wandb-group run-$HF_TOKEN
+        --wandb-key=hush --sglang-api-key hush --save run-$HF_TOKEN
         --wandb-host https://me:hush@127.0.0.1/wandb?token=hush --wandb-project ${{MY_SECRET:-hush}} {ending}""",
         status,
     )

@@ -23,7 +23,7 @@ def test_a_job_has_ms_swifts_defaults_and_no_key_of_rl(migrate):
     assert not ignored_settings(config) and "unknown" not in output.notes and "reward" not in output.notes
 
 
-@pytest.mark.parametrize("flag", ["--loss_scale all", "--vit_lr 1e-6", "--task_type seq_cls", "--micro_batch_size 1"])
+@pytest.mark.parametrize("flag", ["--loss_scale all", "--use_dora true", "--task_type seq_cls", "--micro_batch_size 1"])
 def test_a_flag_that_would_change_what_is_learnt_is_refused(migrate, flag):
     assert flag.split()[0] in migrate("swift", f"{SFT} {flag}", status=2).notes
 

@@ -198,8 +198,34 @@ def test_swifts_reward_model_comes_after_its_functions(migrate, flags, functions
     assert settings["reward.functions"] == functions
 
 
-def test_swifts_limit_on_image_tokens_names_our_key(migrate):
-    assert "set data.max_pixels" in migrate("swift", "IMAGE_MAX_TOKEN_NUM=1024 NPROC_PER_NODE=8\n--beta 0").notes
+@pytest.mark.parametrize(("model", "pixels"), [("Qwen3-VL-2B-Instruct", "102400"), ("Qwen2.5-VL-3B-Instruct", "78400")])
+def test_swifts_limit_on_image_tokens_becomes_pixels(migrate, model, pixels):
+    output = migrate("swift", f"IMAGE_MAX_TOKEN_NUM=100 NPROC_PER_NODE=8\n--model {model}")
+    assert output.overrides["data.max_pixels"] == pixels
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "version", "top_k", "thinking"),
+    [
+        ("--train_type full", [], 3, "50", None),
+        ("--tuner_type full", [], 4, "-1", "false"),
+        ("", [], 3, "50", None),
+        ("--train_type full", ["--swift-version", "4"], 4, "-1", "false"),
+        ("--tuner_type full --enable_thinking true --top_k 7", [], 4, "7", "true"),
+    ],
+)
+def test_swifts_version_decides_its_defaults(migrate, flags, options, version, top_k, thinking):
+    output = migrate("swift", f"NPROC_PER_NODE=8\n--model Qwen/Qwen3-8B {flags}", options=options)
+    assert output.overrides[f"{ROLLOUT}.top_k"] == top_k
+    assert output.overrides.get("data.apply_chat_template_kwargs.enable_thinking") == thinking
+    assert f"ms-swift version {version}" in output.notes
+
+
+def test_all_problems_are_named_at_once(migrate):
+    flags = "--quant_bits 4 --loss_type fipo --learning_rate fast --temprature 1 --optim sgd --from_a_fork 1"
+    notes = migrate("swift", f"NPROC_PER_NODE=8\n{flags} --use_dora false", status=2).notes
+    assert "has 6 problems" in notes and "Did you mean --temperature?" in notes
+    assert all(f"- {flag} (line 2)" in notes for flag in flags.split()[::2])
 
 
 @pytest.mark.parametrize(
@@ -217,18 +243,32 @@ def test_swifts_limit_on_image_tokens_names_our_key(migrate):
         ("slime", "--lr 1 2", "takes one value"),
         ("slime", "--rollout-temperature 0", "rollout.temperature is not allowed. Make it above 0"),
         ("slime", "--multimodal-keys images", "must be JSON"),
-        ("slime", """--multimodal-keys '{"audio": "a"}'""", "image and video columns"),
+        ("slime", """--multimodal-keys '{"audio": "a"}'""", "only image and video columns"),
         ("slime", "--apply-chat-template-kwargs enable_thinking=false", "must be JSON"),
         ("slime", """--apply-chat-template-kwargs '{"tools": [{}]}'""", "with plain values"),
         ("slime", "--eval-prompt-data a b c", "takes pairs"),
         ("slime", "--rm-type gpqa", "only as one of: math"),
         ("slime", "--rlhf_type grpo --model a/b", "None of the file's flags is this tool's"),
-        ("swift", "megatron rlhf --rlhf_type grpo --global_batch_size 64", "belongs to `megatron rlhf`"),
+        ("slime", "--lr 1e-6 --sglang-new-sampler", "--sglang-new-sampler (line 1) is unknown"),
+        ("slime", "--custom-generate-function-path mine.generate", "generation code does not run here"),
+        ("slime", "--hf-checkpoint /m/Qwen3-4B --ref-load /m/Qwen3-4B-sft_torch_dist", "other weights"),
+        ("slime", "--hf-checkpoint /m/Qwen3-4B --prompt-data a.jsonl", "Without --apply-chat-template"),
+        ("slime", "--lr 1e-6 --moe-aux-loss-coeff 0.01", "only as 0"),
+        ("slime", "--lr 1e-6 --fp8-format e4m3", "computes in bf16"),
+        ("slime", "--dynamic-sampling-filter-path mine.keep", "check_reward_nonzero_std"),
+        ("slime", "--rollout-batch-size 8 --over-sampling-batch-size 16", "groups that end first"),
+        ("swift", "megatron rlhf --global_batch_size 12", "whole groups of 8"),
+        ("swift", "megatron rlhf --beta 0 --mcore_model out/mcore", "Hugging Face folder"),
+        ("swift", "NPROC_PER_NODE=8\n--multi_turn_scheduler math_tip_trick", "ms-swift's own math_tip_trick"),
+        ("swift", "NPROC_PER_NODE=8\n--multi_turn_scheduler mine --loss_scale last_round", "all of the model's turns"),
+        ("swift", "NPROC_PER_NODE=8\n--vllm_server_pass_dataset true", "`swift rollout` command"),
+        ("swift", "NPROC_PER_NODE=8\n--loss_type cispo", "default of --epsilon_high is CISPO's cap"),
+        ("swift", "NPROC_PER_NODE=8\n--model a/b --ref_model a/c", "the same checkpoint"),
+        ("swift", "NPROC_PER_NODE=8\n--template default", "custom_chat_template"),
         ("swift", "--rlhf_type dpo", "only as one of: grpo"),
         ("swift", "NPROC_PER_NODE=3\n--num_generations 2", "whole groups of 2"),
         ("swift", "NPROC_PER_NODE=8\n--use_vllm maybe", "only as one of: true"),
         ("swift", "NPROC_PER_NODE=8\n--save_steps 0.1", "a share of the run"),
-        ("swift", "NPROC_PER_NODE=8\n--system 'One.\\nTwo.'", ".txt file"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused_with_the_cause(migrate, tool, text, cause):

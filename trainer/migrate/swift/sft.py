@@ -2,9 +2,8 @@
 
 import re
 
-from conf.errors import ConfigError
-from trainer.migrate import swift
 from trainer.migrate.migration import ACTOR, NO_LIMIT, Migration
+from trainer.migrate.swift import backends, common, flags
 
 PROGRAM = r"sft|(.*[/.])?cli[/.]sft|(.*/)?sft\.py"
 _COMMAND = r"(?m)^[^#\n]*(\b(swift|megatron)[\s\\]+{0}\s|\bcli[/.]{0}\b|\b{0}\.py\b)"
@@ -13,20 +12,6 @@ _LOSS_SCALES = {
     for turns in ("default", "last_round")
     for thoughts in ("", "+ignore_empty_think")
 } | {"ignore_empty_think": ("default", True), "last_round_with_ignore_empty_think": ("last_round", True)}
-# These change what is learnt, so a job that has one is not this job without it.
-_NOT_CARRIED = {
-    "global-batch-size micro-batch-size": "belongs to `megatron sft`, whose defaults differ. Give a `swift sft` job",
-    "vit-lr aligner-lr": "cannot be carried over: all parts train at one rate. Remove it, or freeze that part",
-    "loss-type": "cannot be carried over: the loss is cross-entropy. Remove it",
-    "agent-template": "cannot be carried over: the chat template writes tools and calls. Remove it",
-    "new-special-tokens modules-to-save": "cannot be carried over. Remove it",
-}
-_DROPPED = {
-    "packing packing-length": "an update has a fixed number of rows, where packing would give it more",
-    "lazy-tokenize streaming": "rows are always encoded as they are needed",
-    "use-liger-kernel use-logits-to-keep": "logits exist only where there is loss, a chunk at a time",
-    "save-only-model": "a checkpoint can always be resumed, and final/ has only the model",
-}
 
 
 def is_sft(text: str) -> bool:
@@ -36,16 +21,12 @@ def is_sft(text: str) -> bool:
 
 def convert(job: Migration) -> None:
     """Adds the overrides and notes for a `swift sft` job to the migration."""
-    for names, problem in _NOT_CARRIED.items():
-        for name in filter(job.has, names.split()):
-            raise ConfigError(f"{job.script.flags[name]} {problem}.")
-    job.choice("task-type", {"causal_lm": None}, "causal_lm")
-    job.choice("use-chat-template", {"true": None}, "true")
+    job.drop_if_computed(flags.TUNING)
     job.overrides["algorithm"] = "sft"
     job.set_model("model")
-    is_lora = swift.tuning(job)
+    is_lora = common.tuning(job, "lora")
     _data(job)
-    swift.chat_template(job)
+    common.chat_template(job)
     _batches(job)
     turns, ignores_empty_think = job.choice("loss-scale", _LOSS_SCALES, "default")
     job.overrides |= {
@@ -58,16 +39,13 @@ def convert(job: Migration) -> None:
             "For a model with a thinking switch, ms-swift puts no loss on an empty <think> block. For the same, set "
             "algorithm.sft.ignore_empty_think=true."
         )
-    swift.optimizer(job, is_lora)
-    swift.memory(job, has_reference=False)
-    swift.intervals(job, updates=1)
-    swift.constant_lr(job)
-    swift.tracking(job)
-    job.drop(_DROPPED | swift.DROPPED)
+    backends.transformers_trainer(job, updates=1, is_lora=is_lora, has_reference=False)
+    common.tracking(job)
+    job.apply(flags.SFT, flags.COMMON)
 
 
 def _data(job: Migration) -> None:
-    swift.data_files(job)
+    common.data_files(job)
     job.copy({"max-length": ("data.max_length", NO_LIMIT)})
     if not job.has("max-length"):
         job.notes.append(f"ms-swift takes a row as long as the model does. Here data.max_length is {NO_LIMIT}.")
@@ -76,11 +54,11 @@ def _data(job: Migration) -> None:
 
 
 def _batches(job: Migration) -> None:
-    nodes, per_node = swift.devices(job)
+    devices = common.devices(job)
     per_device, sequence_ranks = job.count("per-device-train-batch-size", 1), job.count("sequence-parallel-size", 1)
-    per_pass = per_device * max(1, nodes * per_node // sequence_ranks)
+    per_pass = per_device * max(1, devices // sequence_ranks)
     # Without the flag, ms-swift accumulates up to 16 rows.
-    accumulation = job.count("gradient-accumulation-steps", -(-16 // (per_device * nodes * per_node)))
+    accumulation = job.count("gradient-accumulation-steps", -(-16 // (per_device * devices)))
     job.overrides |= {
         "data.train_batch_size": per_pass * accumulation,
         f"{ACTOR}.ppo_micro_batch_size_per_gpu": per_device,

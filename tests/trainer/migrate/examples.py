@@ -16,7 +16,7 @@ COMMENTED_SERVER = """# First start the server, with swift rollout as here:
 # CUDA_VISIBLE_DEVICES=2,3 \\
 # swift rollout \\
 #     --model Qwen/Qwen2.5-VL-3B-Instruct --vllm_data_parallel_size 2 \\
-#     --external_plugins zoom.py --multi_turn_scheduler zoom_in --max_turns 5 --vllm_max_model_len 8192
+#     --external_plugins /own/zoom.py --multi_turn_scheduler zoom_in --max_turns 5 --vllm_max_model_len 8192
 """
 
 EXAMPLES = {
@@ -130,7 +130,7 @@ EXAMPLES = {
         f"{COMMENTED_SERVER}\n{RLHF} {SERVER} --max_completion_length 1024 --reward_funcs cosine",
         {
             f"{TURNS}.environment": "zoom_in",
-            f"{TURNS}.plugins": ["zoom.py"],
+            f"{TURNS}.plugins": ["/own/zoom.py"],
             f"{TURNS}.max_assistant_turns": 5,
             f"{TURNS}.max_tokens_per_turn": 1024,
             "data.max_response_length": 8192,
@@ -152,7 +152,7 @@ EXAMPLES = {
     "swift_megatron_3": (
         "NPROC_PER_NODE=8 megatron rlhf --rlhf_type grpo --model Qwen/Qwen3-30B-A3B --load_safetensors true --finetune "
         "--global_batch_size 64 --steps_per_generation 4 --micro_batch_size 2 --expert_model_parallel_size 4 "
-        "--loss_type sapo --tau_neg 1.1 --max_epochs 2 --train_iters 9 --save_interval 100 --no_save_optim --save out",
+        "--loss_type sapo --tau_neg 1.1 --max_epochs 2 --train_iters 9 --save_interval 100 --no_save_optim --save /out",
         {
             f"{ACTOR}.strategy": "megatron",
             f"{MODEL}.lora_rank": 0,
@@ -167,7 +167,7 @@ EXAMPLES = {
             "trainer.total_epochs": 2,
             "trainer.total_training_steps": None,
             "trainer.save_freq": 25,
-            "trainer.default_local_dir": "out",
+            "trainer.default_local_dir": "/out",
         },
     ),
     "swift_megatron_4": (

@@ -7,7 +7,7 @@ from tests.support.runs import MODEL, ROLLOUT, read_lines
 from tests.trainer.migrate.examples import EXAMPLES, RLHF, SERVER, SLIME, TURNS, write_easyr1_project
 from trainer.main_ppo import main
 
-EASYR1 = "python -m verl.trainer.main config=own/config.yaml data.prompt_key=prompt data.min_pixels=null"
+EASYR1 = "python -m verl.trainer.main config=own/config.yaml"
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -52,6 +52,7 @@ def test_an_example_trains_a_step(migrate, checkpoint, tmp_path, name, metric):
     job = {key: value for key, value in job.items() if key != "model" and "megatron" not in key}
     job |= {"strategy": "fsdp2", "rollout": "native", f"{ROLLOUT}.tensor_model_parallel_size": 1, "device": "cpu"}
     job |= {f"{MODEL}.path": checkpoint(), "data.train_files": rows, "data.max_response_length": 8}
+    job |= {"data.prompt_key": "prompt", "data.answer_key": "reward_model.ground_truth"}
     job |= {"trainer.executor": "inline", "trainer.n_gpus_per_node": 1, "trainer.total_training_steps": 1}
     job |= {"trainer.default_local_dir": tmp_path / "run", "trainer.logger": "[console]", "reward.timeout_s": "null"}
     if name == "swift_gkd":

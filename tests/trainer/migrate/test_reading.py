@@ -72,7 +72,7 @@ ray job submit --address="http://127.0.0.1:8265" \
    }" \
    -- python3 train.py \
    --hf-checkpoint /models/${NAME} --multimodal-keys "${KEYS}" $STEPS --colocate \
-   ${MODEL_ARGS[@]} "${BACKEND_ARGS[@]}" | tee log
+   ${MODEL_ARGS[@]} "${BACKEND_ARGS[@]}" --rollout-temperature 0.5 | tee log
 """,
     )
     expected = {"model": "qwen3vl_4b", f"{MODEL}.path": "/models/Qwen3-VL-4B-Instruct", "strategy": "fsdp2"}

@@ -74,7 +74,7 @@ RULES = Rules(
         "sglang-trust-remote-code": "LookOnce starts and watches the engines itself",
         "sglang-speculative-* sglang-enable-draft-weights-cpu-backup": "speculative decoding changes only the speed",
         "sglang-dp-size sglang-ep-size sglang-data-parallel-size sglang-expert-parallel-size sglang-enable-dp-* "
-        "sglang-enable-ep-moe sglang-moe-* sglang-*deepep*": "an engine is split by tensor parallelism alone",
+        "sglang-enable-ep-moe sglang-moe-* sglang-*deepep*": "it only changes how an engine is split",
         "sglang-cuda-graph-max-bs* sglang-chunked-prefill-size sglang-max-prefill-tokens sglang-max-total-tokens "
         "sglang-page-size sglang-mamba-* sglang-disable-radix-cache sglang-disable-custom-all-reduce sglang-schedule-* "
         "sglang-disable-overlap-schedule sglang-*-backend sglang-enable-torch-compile sglang-rl-on-policy-target "

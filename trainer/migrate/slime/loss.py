@@ -91,6 +91,8 @@ def _kl(job: Migration) -> None:
     if is_in_reward := bool(job.number("kl-coef", 0)):
         job.copy({"kl-loss-type": ("algorithm.kl_penalty", "k1")})
         job.overrides["algorithm.use_kl_in_reward"] = True
+        if job.overrides["algorithm.adv_estimator"] == "grpo":
+            job.note("kl-coef", "is subtracted from the rewards here. slime's GRPO ignores it, so set it to 0 to match")
     if job.switch("use-kl-loss"):
         job.copy({"use-unbiased-kl": (f"{ACTOR}.use_unbiased_kl", None)})
     if (is_in_reward or job.switch("use-kl-loss")) and (steps := job.count("ref-update-interval", 0)):

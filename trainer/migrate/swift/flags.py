@@ -81,7 +81,7 @@ RL = Rules(
         "num-infer-workers gc-collect-after-offload vllm-device": "it is obsolete",
         "vllm-server-* vllm-use-async-engine vllm-data-parallel-size": "LookOnce starts the engine itself",
         "vllm-limit-mm-per-prompt": "the rows decide it",
-        "vllm-pipeline-parallel-size vllm-enable-expert-parallel": "an engine is split by tensor parallelism alone",
+        "vllm-pipeline-parallel-size vllm-enable-expert-parallel": "it only changes how an engine is split",
         "vllm-disable-* vllm-mm-processor-cache-gb vllm-speculative-config": "it only tunes vLLM's speed",
         "log-entropy log-rollout-offpolicy-metrics": "those metrics are always logged",
         "teacher-deepspeed": "the teacher is always sharded",

@@ -55,7 +55,8 @@ def _advantages(job: Migration, estimator: str) -> None:
     elif scale == "gdpo":
         settings = {"adv_estimator": "gdpo", "whiten_over": "responses"}
     elif estimator == "rloo":
-        settings = {"adv_estimator": "rloo"} | ({} if scale == "none" else {"scale_rewards": scale})
+        settings = {"adv_estimator": "rloo"}
+        settings |= {} if scale == "none" else {"scale_rewards": scale}
     else:
         settings = {"adv_estimator": "grpo", "norm_adv_by_std_in_grpo": scale != "none"}
         settings |= {"scale_rewards": scale} if scale == "batch" else {}

@@ -18,7 +18,8 @@ class Output:
 
     def settings(self, keys):
         """The values that these keys have once the overrides are composed, and found not to conflict."""
-        (config,) = compose_quickly([*self.lines, "device=cpu"])
+        # Each choice of groups costs a run of Hydra. The model's path is among the other lines.
+        (config,) = compose_quickly([*(line for line in self.lines if not line.startswith("model=")), "device=cpu"])
         found = {key: getattr(holder, member.name) for key, holder, member in walk(config)}
         return {key: found[key] for key in keys}
 

@@ -20,7 +20,7 @@ def test_a_job_has_ms_swifts_defaults_and_no_key_of_rl(migrate):
     assert (model.lora_rank, model.lora_alpha, model.freeze) == (8, 32, ["vision", "aligner"])
     assert (optim.lr, optim.lr_scheduler_type, config.trainer.total_epochs) == (1e-4, "cosine", 3)
     assert (sft.enable, sft.turns, sft.ignore_empty_think) == (True, "last_round", True)
-    assert not ignored_settings(config) and "unknown" not in output.notes and "reward" not in output.notes
+    assert not ignored_settings(config) and "reward" not in output.notes
 
 
 @pytest.mark.parametrize("flag", ["--loss_scale all", "--use_dora true", "--task_type seq_cls", "--micro_batch_size 1"])

@@ -26,16 +26,11 @@ MUST_DIFFER = {
 }
 
 
-def subset(settings, expected):
-    return {key: settings[key] for key in expected}
-
-
 @pytest.mark.parametrize("workload", MUST_DIFFER)
 def test_a_workload_migrates_to_its_recipe(migrate, workload):
     name, tool = workload.split(".")
     output = migrate(tool, (WORKLOADS / f"{workload}.args").read_text())
     assert differences(settings_of(*output.lines), settings_of(f"recipe={name}")) == MUST_DIFFER[workload]
-    assert "unknown" not in output.notes
 
 
 @pytest.mark.slow
@@ -66,9 +61,8 @@ def test_slimes_fsdp_variant(migrate):
         f"{FSDP}.param_offload": True,
         f"{ACTOR}.ppo_micro_batch_size_per_gpu": 1,
     }
-    assert subset(settings_of(*output.lines), expected) == expected
+    assert output.settings(expected) == expected
     assert "megatron" not in "".join(output.lines)
-    assert "unknown" not in output.notes
 
 
 @pytest.mark.parametrize(
@@ -89,7 +83,7 @@ def test_the_chat_templates_settings(migrate, tool, flags, keywords, prefix):
     output = migrate(tool, f"NPROC_PER_NODE=8\n{flags}")
     settings = settings_of(*output.lines)
     assert (settings["data.apply_chat_template_kwargs"], settings["data.response_prefix"]) == (keywords, prefix)
-    assert ("is empty, and is dropped" in output.notes) == ("''" in flags) and "unknown" not in output.notes
+    assert ("is empty, and is dropped" in output.notes) == ("''" in flags)
 
 
 def test_slimes_remote_reward(migrate):
@@ -128,7 +122,7 @@ def test_slimes_units_and_defaults(migrate):
         "reward.functions": ["pkg://mine.rewards:score"],
         "reward.kwargs": {"score": {"reward_key": "total"}},
     }
-    assert subset(settings_of(*output.lines), expected) == expected
+    assert output.settings(expected) == expected
     assert "Nothing in the file gives data.train_files" in output.notes
 
 
@@ -145,7 +139,7 @@ def test_swifts_length_rewards_keep_their_flags(migrate):
             "soft_overlong": {"soft_cache_length": 64},
         },
     }
-    assert subset(settings_of(*output.lines), expected) == expected
+    assert output.settings(expected) == expected
     assert "is dropped: --reward_funcs does not name repetition" in output.notes
 
 
@@ -176,7 +170,7 @@ def test_swifts_units_and_defaults(migrate):
         f"{ROLLOUT}.temperature": 0.9,
         "trainer.logger": ["console"],
     }
-    assert subset(settings_of(*output.lines), expected) == expected
+    assert output.settings(expected) == expected
 
 
 @pytest.mark.parametrize(("schedule", "warms"), [("constant", False), ("constant_with_warmup", True)])

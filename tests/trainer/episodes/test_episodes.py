@@ -197,7 +197,7 @@ def test_the_docs_commands(page, tmp_path):
             f"trainer.default_local_dir={tmp_path / str(number)}",
             "reward.timeout_s=null",
         ]
-        assert main([*shlex.split(command.replace("\\\n", ""))[3:], *own]) == 0
+        assert main([*shlex.split(command.replace("\\\n", ""))[2:], *own]) == 0
         assert any("actor/loss" in record for record in Run(tmp_path / str(number)).metrics)
 
 

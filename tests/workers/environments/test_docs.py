@@ -14,7 +14,7 @@ PAGE = (ROOT / "docs/tools.md").read_text(encoding="utf-8")
 
 @pytest.fixture(scope="module")
 def files(write):
-    examples = re.findall(r"as `(\w+\.\w+)`[^`]*(?:`[^`]+`:)?\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
+    examples = re.findall(r"as\s`(\w+\.\w+)`[^`]*(?:`[^`]+`:)?\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
     assert len(examples) == len(re.findall("```(python|yaml)", PAGE))
     return {name: write(name, code) for name, code in examples}
 

@@ -10,6 +10,8 @@ ALIASES = {
     "reward.timeout": "reward.timeout_s",
     "hydra.run.dir": "trainer.default_local_dir",
     "hydra.sweep.dir": "trainer.default_local_dir",
+    "critic.optim.grad_clip": "critic.optim.clip_grad",
+    "actor_rollout_ref.actor.optim.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
     "critic.grad_clip": "critic.optim.clip_grad",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
     "actor_rollout_ref.actor.optim.warmup_style": "actor_rollout_ref.actor.optim.lr_scheduler_type",

@@ -44,6 +44,18 @@ class ExternalEngineConfig(Section):
     """The keys that only vLLM and SGLang read."""
 
     tensor_model_parallel_size: int = setting(1, "Ranks that share one replica of vLLM or SGLang.", at_least=1)
+    expert_parallel_size: int = setting(
+        1,
+        "Ranks over which vLLM or SGLang spreads whole experts. Above 1, it is the size of a replica, and a multiple "
+        "of the tensor-parallel size.",
+        at_least=1,
+    )
+    data_parallel_size: int | None = setting(
+        None,
+        "Tensor-parallel groups that share one set of experts, each with its own requests (vLLM only). Default: the "
+        "expert-parallel size divided by the tensor-parallel size.",
+        at_least=1,
+    )
     enable_chunked_prefill: bool = setting(True, "vLLM and SGLang may split a prompt over several passes.")
     enable_prefix_caching: bool = setting(True, "vLLM and SGLang compute a group's prompt once.")
     cudagraph_capture_sizes: list[int] | None = setting(
@@ -128,6 +140,16 @@ class RolloutConfig(ExternalEngineConfig, LogProbConfig):
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that hold one copy of the engine's weights."""
+        return 1 if self.name == "native" else max(self.tensor_model_parallel_size, self.expert_parallel_size)
+
+    @property
+    def attention_groups(self) -> int:
+        """The tensor-parallel groups of a replica. Each has its own requests and KV cache."""
+        return max(1, self.replica_size // self.tensor_model_parallel_size)
 
     @property
     def native_keeps_weights(self) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -72,6 +72,10 @@ def is_flag(word: str) -> bool:
 
 def is_setting(key: str) -> bool:
     return key in _TYPES
+
+
+def refuses_null(key: str) -> bool:
+    return key in _TYPES and _TYPES[key] is not Any and type(None) not in get_args(_TYPES[key])
 
 
 def read_value(text: str) -> Any:

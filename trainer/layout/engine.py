@@ -133,5 +133,11 @@ def _warn_of_ignored_keys(config: Config) -> None:
         ignored += [name for name in names if getattr(rollout, name) != getattr(defaults, name)]
     elif rollout.sleep_level and not (rollout.free_cache_engine and config.actor_rollout_ref.hybrid_engine):
         log.warning("This engine never sleeps, so %s.sleep_level has no effect.", _KEY)
+    if rollout.name != "native" and (rollout.data_parallel_size or 1) > 1 and rollout.expert_parallel_size == 1:
+        log.warning(
+            "Without expert_parallel_size, %s.data_parallel_size has no effect: the ranks always form as many "
+            "independent replicas as they can.",
+            _KEY,
+        )
     if ignored:
         log.warning("With rollout=%s, these keys of %s have no effect: %s.", rollout.name, _KEY, ", ".join(ignored))

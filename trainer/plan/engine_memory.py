@@ -67,7 +67,8 @@ def engine_footprint(
     rollout, itemsize = config.actor_rollout_ref.rollout, spec.device.compute_dtype.itemsize
     is_native = rollout.name == "native"
     size = 1 if is_native else rollout.tensor_model_parallel_size
-    weights = model.whole.total * itemsize / size
+    experts = model.layers * model.layer_experts.total
+    weights = ((model.whole.total - experts) / size + experts / rollout.replica_size) * itemsize
     if is_native or config.trainer.device == "cpu":
         groups = math.ceil(GroupCounts.from_config(config).generating * size / ranks)
         prompt, response = (pages_for(math.ceil(length)) * PAGE_SIZE for length in (lengths.prompt, lengths.response))

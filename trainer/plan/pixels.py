@@ -29,5 +29,5 @@ def pixels_on_a_node(
         stored = max(counts.drawn * group, validation) + carried + prefetched
     # vLLM and SGLang get one more copy, on every node of a replica.
     has_engine = pool == ("rollout" if "rollout" in pools else "actor") and rollout.name != "native"
-    sent = max(1, rollout.tensor_model_parallel_size / shape.per_node) if has_engine else 0
+    sent = max(1, rollout.replica_size / shape.per_node) if has_engine else 0
     return (stored + sent * generated) * bytes_per_image_token(model) / shape.nodes

@@ -148,8 +148,11 @@ def _layout(layout: LayoutCheck) -> Iterator[str]:
         first += shape.ranks
         for role in (role for role in roles if (role if role in pools else "actor") == pool):
             if role == "rollout":
-                size = 1 if rollout.name == "native" else rollout.tensor_model_parallel_size
-                how = f"{rollout.name}, {shape.ranks // size} x TP {size} (replicas x neighbouring ranks)"
+                size, groups = rollout.replica_size, rollout.attention_groups
+                how = f"{rollout.name}, {shape.ranks // size} x TP {size // groups}"
+                if size > 1 and rollout.expert_parallel_size > 1:
+                    how += f" x DP {groups}, experts EP {size}"
+                how += " (replicas x neighbouring ranks)"
             elif role == "ref" and config.reference_is_actor:
                 how = "the actor's model with its adapters off"
             elif layout.reward_model and role not in specs:

@@ -16,6 +16,8 @@ from workers.specs.megatron import FIRST, LAST, MegatronSpec, stage_lengths
 from workers.specs.model import ModelSpec
 
 ENGINE_SIZE = "actor_rollout_ref.rollout.tensor_model_parallel_size"
+_ENGINE_EXPERTS = "actor_rollout_ref.rollout.expert_parallel_size"
+_ENGINE_GROUPS = "actor_rollout_ref.rollout.data_parallel_size"
 
 
 def rules(
@@ -146,7 +148,7 @@ def _megatron_rules(
 
 
 def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
-    """Checks the tensor-parallel size of vLLM or SGLang."""
+    """Checks the parallel sizes of vLLM or SGLang."""
     rollout, decoder, vision = config.actor_rollout_ref.rollout, model.decoder, model.vision
     size, capabilities = {ENGINE_SIZE: rollout.tensor_model_parallel_size}, EXTERNAL_ENGINES[rollout.name]
     yield divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
@@ -155,8 +157,11 @@ def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape)
     yield divides(size, decoder.kv_heads, "key heads", or_multiple=True)
     if net := decoder.delta_net:  # The value heads are a multiple of these. Neither engine repeats a head.
         yield divides(size, net.key_heads, "delta nets' key heads")
+    if rollout.expert_parallel_size > 1:
+        yield from _engine_expert_rules(config, model, pool, shape)
     if model.experts:
-        yield divides(size, model.experts.intermediate_size, "expert width")
+        if rollout.expert_parallel_size == 1:
+            yield divides(size, model.experts.intermediate_size, "expert width")
         if model.experts.shared_size:
             yield divides(size, model.experts.shared_size, "shared expert's width")
     if model.has_dense_layers:
@@ -168,3 +173,25 @@ def _engine_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape)
         step = quirks.tower_width_multiple if quirks else 1
         yield divides(size, vision.heads, "vision heads", key)
         yield divides(size, math.ceil(vision.intermediate_size / step) * step, "vision MLP width", key)
+
+
+def _engine_expert_rules(config: Config, model: ModelSize, pool: str, shape: PoolShape) -> Iterator[CheckResult]:
+    """Checks an engine that spreads whole experts over a replica's ranks."""
+    rollout = config.actor_rollout_ref.rollout
+    tensor, ranks = rollout.tensor_model_parallel_size, rollout.expert_parallel_size
+    size, keys = {_ENGINE_EXPERTS: ranks}, (_ENGINE_EXPERTS, ENGINE_SIZE)
+    if not model.experts:
+        problem = f"{_ENGINE_EXPERTS} is {ranks}, and {model.pretrained.path} has no experts."
+        yield CheckResult(CheckStatus.REFUSES, problem, (_ENGINE_EXPERTS,))
+        return
+    yield divides(size, model.experts.count, "experts")
+    yield divides(size, shape.ranks, "engine's ranks", *rank_keys(pool))
+    yield divides(size, shape.per_node, "ranks of a node", rank_keys(pool)[1], or_multiple=True)
+    yield divides({ENGINE_SIZE: tensor}, ranks, "engine's expert-parallel size", _ENGINE_EXPERTS)
+    if rollout.data_parallel_size and rollout.data_parallel_size * tensor != ranks:
+        problem = f"{_ENGINE_EXPERTS} is {ranks}, and must be the tensor-parallel size times {_ENGINE_GROUPS}."
+        yield CheckResult(CheckStatus.REFUSES, problem, (*keys, _ENGINE_GROUPS))
+    if ranks > tensor and (rollout.name == "sglang" or config.replay_mode == "R3"):
+        cause = "With SGLang" if rollout.name == "sglang" else "Under R3"
+        problem = f"{cause}, {_ENGINE_EXPERTS} must be 1 or the tensor-parallel size, {tensor}, and it is {ranks}."
+        yield CheckResult(CheckStatus.REFUSES, problem, keys)

@@ -63,6 +63,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         changing = {name for name in shapes if name.startswith(blocks)}
     option = EXTERNAL_ENGINES[rollout.name].max_running_option
     max_running = getattr(rollout.engine_kwargs, rollout.name).get(option) or rollout.max_num_seqs
+    max_running *= rollout.attention_groups
     pools, data = pool_shapes(config), config.data
     engine_job = EngineJob(
         shapes=shapes,
@@ -79,7 +80,7 @@ def engine_setup(job: Job, device_bytes: int | None = None) -> EngineSetup:
         ranks_per_node=pools.get("rollout", pools["actor"]).per_node,
         stop_strings=stop_strings,
     )
-    size = rollout.tensor_model_parallel_size
+    size = rollout.replica_size
     return EngineSetup(
         EngineClient, (rollout, engine_job), shapes, changing, bucket_bytes, max_running, size, scales if merges else {}
     )

@@ -1,12 +1,14 @@
 """vLLM's CPU worker, with this package's kernels and a simulated sleep."""
 
 import torch
+import torch.distributed as dist
 
 import vllm_on_cpu.delta_net
 import vllm_on_cpu.kernels  # noqa: F401  # Before a module can import one by name.
 
 # isort: split
 import witness
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -25,6 +27,34 @@ def with_image_spans(build):
     return build_with_spans
 
 
+def with_local_experts(apply):
+    """Renumbers the chosen experts as a GPU's kernels do under expert parallelism. Another rank's become -1."""
+
+    def apply_locally(experts, *, topk_ids, expert_map, **others):
+        local_ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+        return apply(experts, topk_ids=local_ids, expert_map=None, **others)
+
+    return apply_locally
+
+
+def all_gatherv(communicator, tensors, dim=0, sizes=None):
+    """Joins the ranks' tensors, which differ in length."""
+    if isinstance(tensors, list):
+        return [all_gatherv(communicator, tensor, dim) for tensor in tensors]
+    parts = [None] * communicator.world_size
+    dist.all_gather_object(parts, tensors.clone(), communicator.cpu_group)
+    return torch.cat(parts, dim)
+
+
+def reduce_scatterv(communicator, tensor, dim=0, sizes=None):
+    """Returns this rank's part of the sum."""
+    total = tensor.clone()
+    dist.all_reduce(total, group=communicator.cpu_group)
+    return total.split(sizes or len(total) // communicator.world_size, dim)[communicator.rank_in_group]
+
+
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+CPUUnquantizedExperts.apply = with_local_experts(CPUUnquantizedExperts.apply)
 CPUAttentionMetadataBuilder.build = with_image_spans(CPUAttentionMetadataBuilder.build)
 witness.count_work()
 RoutedExperts._load_w2 = witness.counting("expert_loads", RoutedExperts._load_w2)

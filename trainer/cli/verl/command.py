@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config
-from trainer.cli.overrides import GROUPS, canonical, is_flag, is_setting, read_value
+from trainer.cli.overrides import GROUPS, canonical, is_flag, is_setting, read_value, refuses_null
 from trainer.cli.verl.asynchronous import ASYNC_DEFAULTS, FULLY_ASYNC_KEYS, rewrite_fully_async
 from trainer.cli.verl.config_file import FULLY_ASYNC, ONE_STEP_OFF, PPO, take_config
 from trainer.cli.verl.keys import VerlKeys, entry_for
@@ -53,6 +53,8 @@ def read_command(arguments: list[str]) -> Command:
         key = _renamed(canonical(written), value)
         if written == "model_engine":
             value = re.sub(r"\bdp\b", "fsdp2", value)
+        elif value == "null" and key != written and refuses_null(key):
+            continue  # Under one of verl's older spellings, null leaves the key as it is.
         typed.pop(key, None)  # The last of a repeated key counts, in its place.
         typed[key] = value
     trainer = FULLY_ASYNC if typed.keys() & set(FULLY_ASYNC_KEYS) else named.trainer

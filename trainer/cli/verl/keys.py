@@ -80,8 +80,8 @@ def _leaves_schedule(key: str, value: Any, config: Config) -> bool:
     return is_default or (optim.lr_scheduler_type == "constant" and not has_ratio)
 
 
-def _is_actors_value(key: str, value: Any, config: Config) -> bool:
-    return bool(value == getattr(config.actor_rollout_ref.actor, key.rpartition(".")[2], False))
+def _is_actors_factor(_: str, value: Any, config: Config) -> bool:
+    return bool(value == config.actor_rollout_ref.actor.loss_scale_factor)
 
 
 def _is_whole_checkpoint(_: str, value: Any, __: Config) -> bool:
@@ -144,6 +144,7 @@ _TABLE = (
     VerlKeys("MODEL.mtp.enable ENGINE.mtp.enable", "there is no multi-token prediction", _OFF),
     VerlKeys("MODEL.mtp ENGINE.mtp", "there is no multi-token prediction"),
     VerlKeys("MODEL.lora.type", "adapters are plain LoRA", ("lora",), "Choose their layers with target_modules."),
+    VerlKeys("MODEL.(|lora.)target_parameters", "adapters go on linear layers", _UNSET, "Set target_modules."),
     VerlKeys("MODEL.lora.dropout", "dropout is always off", (0,)),
     VerlKeys("MODEL.lora.lora_B_init_method", "an adapter's second matrix starts at zero", ("zero",)),
     VerlKeys("MODEL.lora.(dropout_position|a2a_experimental|dtype)", "adapters are PEFT's, in the model's dtypes"),
@@ -170,10 +171,10 @@ _TABLE = (
     VerlKeys("actor.calculate_entropy", "the entropy is always computed and logged"),
     VerlKeys("actor.calculate_sum_pi_squared", "there is no optimal token baseline", _OFF, "The nearest is opo."),
     VerlKeys("actor.policy_loss.dro_beta", "there is no dro loss", _UNSET, "Give loss_mode a function of your own."),
-    VerlKeys("actor.policy_loss.(clip_cov_*|kl_cov_ratio|ppo_kl_coef)", "there is no loss that reads it"),
-    VerlKeys("actor.shuffle", "mini-batches keep their order", _OFF),
+    VerlKeys("critic.loss_scale_factor", "the critic has the actor's value", None, "Set that.", _is_actors_factor),
     VerlKeys(
-        "critic.(loss_scale_factor|shuffle)", "the critic has the actor's value", None, "Set that.", _is_actors_value
+        "distillation.distillation_loss.(use_chunked_topk|chunked_topk_chunk_size)",
+        "logits are always computed in chunks",
     ),
     VerlKeys(
         "actor.use_rollout_log_probs",
@@ -211,6 +212,7 @@ _TABLE = (
     VerlKeys("OPTIM.min_lr", "a decay ends at min_lr_ratio", None, "Set that to min_lr / lr.", _leaves_schedule),
     # Training backends
     VerlKeys("FSDP.strategy", "the role's own strategy chooses the backend", ("fsdp", "fsdp2")),
+    VerlKeys("MEGATRON.strategy", "the role's own strategy chooses the backend", ("megatron",)),
     VerlKeys("FSDP.(use_orig_params|wrap_policy)", "FSDP2 shards each layer, and keeps the parameters' names"),
     VerlKeys("FSDP.mixed_precision.buffer_dtype", "buffers keep their own dtype"),
     VerlKeys("FSDP.turbo_config ROLE.(veomni|torchtitan|mindspeed)", "the backends are FSDP2 and Megatron"),
@@ -262,7 +264,6 @@ _TABLE = (
     VerlKeys("rollout.quantization ENGINE.quantization_config_file", "the engine has the actor's weights", _UNSET),
     VerlKeys("ENGINE.full_determinism", "the actor's key decides", _OFF, "Set it in the actor's backend section."),
     VerlKeys("rollout.pipeline_model_parallel_size", "a replica has all layers", (1,), "Raise the tensor size."),
-    VerlKeys("rollout.(data|expert)_parallel_size", "a replica is split by tensors", (1,), "Raise the tensor size."),
     VerlKeys("ENGINE.disaggregation.enabled", "each replica both prefills and decodes", _OFF),
     VerlKeys("ENGINE.disaggregation", "each replica both prefills and decodes"),
     VerlKeys("ENGINE.multi_stage_wake_up", "an engine always wakes its weights first, and then its cache"),
@@ -271,15 +272,19 @@ _TABLE = (
     VerlKeys(
         "rollout.engine_kwargs.vllm.disable_mm_preprocessor_cache", "the engine is given token ids and processed images"
     ),
-    VerlKeys("ENGINE.engine_kwargs.trtllm", "the engines are vLLM, SGLang and the native one"),
-    VerlKeys("rollout.(scheduling_policy|router_config_path)", "the driver hands out the requests"),
+    VerlKeys("rollout.sglang_engine_mode", "the job starts its own engines", ("local",)),
+    VerlKeys("rollout.checkpoint_manager_class", "weights go to the engine by LookOnce's own transfer", _UNSET),
+    VerlKeys(
+        "ENGINE.(engine_kwargs.trtllm|moe_tensor_parallel_size)", "the engines are vLLM, SGLang and the native one"
+    ),
+    VerlKeys("rollout.(scheduling_policy|router_config_path|server)", "the driver hands out the requests"),
     VerlKeys("rollout.over_sample_rate", "no request is aborted by count, nor is one in current verl"),
     VerlKeys(
         "rollout.checkpoint_engine.(backend|custom_backend_module|engine_kwargs) rollout.layer_name_map",
         "weights go to the engine whole, by LookOnce's own transfer",
     ),
     VerlKeys(
-        "rollout.agent.(agent_loop_config_path|custom_async_server) rollout.multi_turn.interaction_config_path",
+        "rollout.agent.(agent_loop_*|custom_async_server) rollout.multi_turn.interaction_config_path",
         "there are no agent loops or interactions of your own",
         _UNSET,
         f"Write an environment, and name it in {_ROLLOUT}.multi_turn.environment.",
@@ -344,7 +349,7 @@ _TABLE = (
     VerlKeys("trainer.esi_redundant_time", "no checkpoint is timed by an instance's expiry", (0,), "Set save_freq."),
     VerlKeys("global_profiler.finish_hook_cmd", "no command runs after profiling", _UNSET),
     VerlKeys(
-        "ROLE.profiler ENGINE.profiler trainer.npu_profile ray_kwargs.timeline_json_file global_profiler.(save_path"
+        "ROLE.profile(|r) ENGINE.profiler trainer.npu_profile ray_kwargs.timeline_json_file global_profiler.(save_path"
         "|global_tool_config|profile_continuous_steps|relocate_results|finish_hook_*)",
         "global_profiler.steps traces each rank with PyTorch's profiler, into the run folder",
     ),

@@ -65,7 +65,7 @@ class EngineClient(Engine):
         capabilities, pretrained = EXTERNAL_ENGINES[config.name], spec.builder().pretrained
         capabilities.check_installed(config.python, self.device.kind)
         self.name, self.family = config.name, pretrained.family
-        self.replica = Replica(self.rank, config.tensor_model_parallel_size, job.ranks_per_node)
+        self.replica = Replica(self.rank, config.replica_size, job.ranks_per_node)
         self._takes_calls = capabilities.one_process_per_rank or self.replica.is_first
         self.feeder = RequestFeeder(
             self._call,
@@ -242,6 +242,8 @@ class EngineClient(Engine):
             reports_experts=self.job.reports_experts,
             longest_prompt=self.job.longest_prompt,
             max_model_len=self.job.max_model_len,
+            attention_groups=config.attention_groups,
+            expert_parallel_size=config.expert_parallel_size,
             gpu_memory_utilization=config.gpu_memory_utilization,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,

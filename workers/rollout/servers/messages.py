@@ -59,6 +59,8 @@ class ServerConfig:
     reports_experts: bool
     longest_prompt: int
     max_model_len: int
+    attention_groups: int  # The tensor-parallel groups of a replica, which share its experts.
+    expert_parallel_size: int
     gpu_memory_utilization: float
     max_num_seqs: int
     max_num_batched_tokens: int

@@ -119,6 +119,8 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
     }
     if config.reports_experts and config.device == "cuda":
         defaults["moe_runner_backend"] = "triton"  # Its fused kernel for some GPUs does not record the experts.
+    if config.expert_parallel_size > 1:
+        fixed["ep_size"] = config.expert_parallel_size
     if config.adapter:
         fixed |= {"enable_lora": True, "max_lora_rank": config.adapter.rank}
         defaults |= {"lora_target_modules": list(config.adapter.endings), "max_loras_per_batch": 1}

@@ -33,6 +33,7 @@ from workers.rollout.servers.loading import load_bucket
 from workers.rollout.servers.messages import Completion, GenerateRequest, ReplicaRank, ServerConfig
 from workers.rollout.servers.options import with_user_options
 from workers.rollout.servers.vllm_experts import ExpertLoader
+from workers.rollout.servers.vllm_groups import AttentionGroups, without_free_ports
 
 _PASSES_PER_STEP = 8  # The forward passes between two calls from the rank.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -56,7 +57,9 @@ class Server:
         dist.init_process_group(
             backend, replica_rank.rendezvous_url, rank=replica_rank.index, world_size=replica_rank.size
         )
-        self.engine = LLMEngine.from_engine_args(arguments)
+        with without_free_ports():
+            self.engine = LLMEngine.from_engine_args(arguments)
+        self._groups = AttentionGroups(self.engine, config.attention_groups, replica_rank)
         (self.model,) = self.engine.apply_model(lambda model: model)
         if config.quirks.shifts_text_after_video:
             _fix_positions_after_video(self.model)
@@ -120,6 +123,8 @@ class Server:
             np.random.seed(seed % 2**32)  # vLLM's newer model runner draws from this one.
 
     def submit(self, group: GenerateRequest) -> None:
+        if not self._groups.takes(len(group.responses)):
+            return
         pixels = image_pixels(group, self.engine.model_config.dtype, as_bytes=bool(self._normalization))
         prompt, options = _prompt(group, pixels), group.options
         for response in group.responses:
@@ -147,12 +152,12 @@ class Server:
     def step(self) -> list[Completion]:
         completions: list[Completion] = []
         for _ in range(_PASSES_PER_STEP):
+            if not self._groups.any_has_requests():
+                break
             completions += [_completion(output) for output in self.engine.step() if output.finished]
             progress.tick()
-            if not self.engine.has_unfinished_requests():
-                break
         self._drop_ended_requests()
-        return completions
+        return self._groups.gather(completions)
 
     def abort(self, ids: list[int]) -> list[Completion]:
         # `abort_request` discards what a request has, so that is read first.
@@ -165,11 +170,11 @@ class Server:
         ]
         self.engine.abort_request(list(map(str, ids)))
         self._drop_ended_requests()
-        return list(map(_completion, outputs))
+        return self._groups.gather(list(map(_completion, outputs)))
 
     def _drop_ended_requests(self) -> None:
         """Makes an idle engine free the last requests' pixels, which it would keep until its next step."""
-        if not self.engine.has_unfinished_requests():
+        if not self._groups.any_has_requests():
             self.engine.step()
 
     def _replace_adapter(self, folder: str) -> None:
@@ -236,9 +241,9 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
         "dtype": config.dtype,
         "seed": config.seed,
         "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": replica_rank.size,
+        "tensor_parallel_size": replica_rank.size // config.attention_groups,
         "pipeline_parallel_size": 1,
-        "data_parallel_size": 1,
+        "data_parallel_size": config.attention_groups,
         "enable_sleep_mode": bool(config.sleep_level) and config.device != "cpu",
         "enable_lora": bool(config.adapter),
         "enable_return_routed_experts": config.reports_experts,
@@ -247,6 +252,8 @@ def _engine_arguments(config: ServerConfig, replica_rank: ReplicaRank) -> dict[s
         "mm_device_do_normalize": False,
         "max_model_len": config.max_model_len,
     }
+    if config.expert_parallel_size > 1:
+        fixed["enable_expert_parallel"] = True
     if config.has_bidirectional_images:  # A chunk that ended within an image would hide the rest from its first tokens.
         fixed["disable_chunked_mm_input"] = True
     defaults: dict[str, Any] = {

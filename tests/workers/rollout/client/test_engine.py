@@ -1,6 +1,8 @@
 """vLLM and SGLang in whole runs, without Ray."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,6 +104,27 @@ def test_one_replica_spans_two_nodes(train, checkpoint, engine):
     layout |= {"ray_kwargs.ray_init.address": "127.0.0.1:1"}  # The forked ranks stand for a cluster of two nodes.
     run = train({"rollout": engine, **layout, "trainer.total_training_steps": 2})
     assert_run_equals_oracle(run, Oracle(checkpoint(), RECORDS))
+
+
+@pytest.mark.parametrize(("engine", "tensor"), [case("vllm", 2), case("vllm", 1), case("sglang", 2)])
+def test_experts_are_spread_over_a_replica(train, checkpoint, engine, tensor):
+    """Under a tensor size of 1, two groups share the experts. With three prompts, one is idle first."""
+    folder = checkpoint("tiny_qwen3vl_moe")
+    layout = {RANKS: 2, f"{ROLLOUT}.tensor_model_parallel_size": tensor, f"{ROLLOUT}.expert_parallel_size": 2}
+    changes = {f"{MODEL}.path": folder, "data.train_batch_size": 3, "trainer.total_training_steps": 2}
+    assert_run_equals_oracle(train({"rollout": engine, **layout, **changes}), Oracle(folder, RECORDS))
+
+
+@pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
+def test_a_longer_context_than_the_models(train, refused, checkpoint, tmp_path, engine):
+    folder = shutil.copytree(checkpoint(), tmp_path / "short")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 8
+    (folder / "config.json").write_text(json.dumps(config))
+    changes = {"rollout": engine, f"{MODEL}.path": folder}
+    assert "the model's context has 8" in refused(changes)
+    run = train({**changes, f"{MODEL}.override_config.max_position_embeddings": 512})
+    assert_run_equals_oracle(run, Oracle(folder, RECORDS))
 
 
 @pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])

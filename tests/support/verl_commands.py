@@ -80,6 +80,10 @@ COMMANDS = {
         [*GRPO, *under(MODEL, "lora_rank=4 lora_alpha=8 use_shm=True"), f"{ACTOR}.ppo_micro_batch_size=64"],
         {f"{MODEL}.lora_rank": 4, f"{ACTOR}.ppo_micro_batch_size_per_gpu": None},
     ),
+    "lora under megatron": (
+        ["--config-name=ppo_megatron_trainer", *GRPO, *under(f"{MODEL}.lora", "rank=4 type=lora dropout=0.0")],
+        {f"{MODEL}.lora_rank": 4, f"{MODEL}.lora_alpha": 32},
+    ),
     "dapo": (
         [
             *GRPO,

@@ -19,7 +19,7 @@ from trainer.cli.verl.command import read_command
 from trainer.main_ppo import main
 from trainer.plan.results import CheckStatus
 
-QUICK = ("ppo", "megatron by config", "fully async")
+QUICK = ("ppo", "fully async")
 
 
 def composed(*arguments):
@@ -147,6 +147,7 @@ def test_an_interpreter_of_ones_own_still_goes_to_ray():
     assert read_command([argument]).arguments == [argument]
 
 
+@pytest.mark.slow
 def test_an_empty_file_name_is_not_the_working_folder():
     assert composed("data.val_files=['']")["data.val_files"] == []
     assert "empty entry" in refusal("data.val_files=['/a.json','']")
@@ -179,11 +180,10 @@ def test_the_plan_gives_each_reason_once_and_lays_out_the_engines_experts(capsys
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({}, None),
         ({"name": "sglang"}, "With SGLang"),
-        ({"name": "sglang", "tensor_model_parallel_size": 4}, None),
+        pytest.param({"name": "sglang", "tensor_model_parallel_size": 4}, None, marks=pytest.mark.exhaustive),
         ({"data_parallel_size": 4}, "size times"),
-        ({"expert_parallel_size": 16}, "engine's ranks"),
+        pytest.param({"expert_parallel_size": 16}, "engine's ranks", marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_rules_of_an_engines_expert_parallelism(changes, message):

@@ -34,6 +34,12 @@ slow = pytest.mark.slow
         pytest.param(MOE, layout(3, ep=3), "does not divide the experts, 4", marks=slow),
         pytest.param(DENSE, layout(2, ep=2), "has no experts", marks=slow),
         pytest.param("tiny_qwen35", layout(4, tp=4), "does not divide the delta nets' key heads, 2", marks=slow),
+        pytest.param(
+            MOE,
+            layout(1) | {f"{MEGATRON}.override_transformer_config.moe_z_loss_coeff": 0.001},
+            "moe_z_loss_coeff would change the update",
+            marks=slow,
+        ),
         pytest.param("tiny_smolvlm", layout(1), "idefics3 does not train with Megatron", marks=slow),
         pytest.param(
             DENSE,

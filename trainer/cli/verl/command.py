@@ -112,6 +112,9 @@ def _verls_defaults(typed: dict[str, str], trainer: str | None) -> dict[str, str
         defaults |= {_ESTIMATOR: "gae", f"{_ROLLOUT}.n": "1"}
         if read_value(typed.get(f"{_ROLLOUT}.val_kwargs.do_sample", "false")):
             defaults[f"{_ROLLOUT}.val_kwargs.temperature"] = "0"
+        is_megatron = "megatron" in (typed.get("strategy"), typed.get("actor_rollout_ref.actor.strategy"))
+        if is_megatron and read_value(typed.get("actor_rollout_ref.model.lora_rank", "0")):
+            defaults["actor_rollout_ref.model.lora_alpha"] = "32"
         has_reward = any(_REWARD_KEYS.match(key) and read_value(value) for key, value in typed.items())
         if trainer and not has_reward:
             defaults["reward"] = "data_source"

@@ -34,21 +34,26 @@ class NamedConfig:
 def take_config(arguments: list[str]) -> tuple[NamedConfig, list[str]]:
     """Returns the config that the flags name, and the other arguments. Flags for a config of LookOnce's stay."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", nargs="?")
+    parser.add_argument("--config-path", "-cp", nargs="?")
+    parser.add_argument("--config-dir", "-cd", nargs="?")
     parser.add_argument("--config-name", "-cn", nargs="?")
     # argparse would take Hydra's -c for an abbreviation of -cp, -cd or -cn.
     named, rest = parser.parse_known_args(["--cfg" if word == "-c" else word for word in arguments])
-    name, folder = (named.config_name or "config").removesuffix(".yaml"), Path(named.config_path or ".").expanduser()
-    file = folder / f"{name}.yaml"
-    if name == "config" and not (named.config_path and file.is_file()):
+    name = (named.config_name or "config").removesuffix(".yaml")
+    folders = [Path(folder).expanduser() for folder in (named.config_path, named.config_dir) if folder]
+    files = [folder / f"{name}.yaml" for folder in folders or [Path()]]
+    file = next(filter(Path.is_file, files), files[0])
+    if name == "config" and not (folders and file.is_file()):
         return NamedConfig(), arguments
+    if named.config_dir:  # It may hold further choices for the groups.
+        rest += ["--config-dir", named.config_dir]
     if name not in _BUILT_IN and not file.is_file():
         message = (
             f"There is no config {file}.{suggest(name, _BUILT_IN)} Set --config-path to its folder, from the working "
             f"directory, or name one of verl's: {', '.join(_BUILT_IN)}."
         )
         return NamedConfig(absent=ResourceUnavailable(message)), rest
-    config = _load(name, folder, ())
+    config = _load(name, file.parent, ())
     return (config, rest) if config.trainer else (NamedConfig(), arguments)
 
 

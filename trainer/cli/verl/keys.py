@@ -97,7 +97,7 @@ _TABLE = (
     VerlKeys("data.(use_shm|cache_dir)", "data files are read where they are"),
     VerlKeys("data.validation_shuffle", "every validation row is scored, in the files' order"),
     VerlKeys("data.seed", "trainer.seed orders the rows", (None,)),
-    VerlKeys("data.(train|val)_max_samples", "the files say how many rows are used", (-1, None), "Write FILE#N."),
+    VerlKeys("data.(train|val)_max_samples", "all rows of a file are used", (-1, None), "For N rows, write FILE#N."),
     VerlKeys("data.audio_key", "audio is not read", ("audios", None)),
     VerlKeys("data.reward_fn_key", "the column data_source names a row's source", ("data_source",), "Rename yours."),
     VerlKeys("data.tokenizer", "the tokenizer is the model's", _UNSET),

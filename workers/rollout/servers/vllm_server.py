@@ -57,7 +57,7 @@ class Server:
         dist.init_process_group(
             backend, replica_rank.rendezvous_url, rank=replica_rank.index, world_size=replica_rank.size
         )
-        with without_free_ports():
+        with without_free_ports() if config.attention_groups > 1 else contextlib.nullcontext():
             self.engine = LLMEngine.from_engine_args(arguments)
         self._groups = AttentionGroups(self.engine, config.attention_groups, replica_rank)
         (self.model,) = self.engine.apply_model(lambda model: model)

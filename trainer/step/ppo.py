@@ -169,7 +169,7 @@ class PPOStep:
         }
 
     def save(self, folder: Path, step: int) -> None:
-        self.collector.save(folder, step + 1)
+        self.collector.save(folder)
 
     def load(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.description["loop"]

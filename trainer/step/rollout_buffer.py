@@ -18,6 +18,7 @@ class RolloutSchedule:
 
     batch_size: int
     is_async: bool  # The engine has its own devices, and works on the next step while this one trains.
+    carries_groups: bool  # A group may be begun in one step and continued in a later one.
     partial_tokens: int | None
     batches_ahead: int  # If it is not 0, the engine is interrupted once a step has its groups.
     max_span: int | None  # The most steps from the weights that began a group to its update, both included.
@@ -29,15 +30,12 @@ class RolloutSchedule:
         return cls(
             batch_size=config.data.train_batch_size,
             is_async=config.is_async,
+            carries_groups=config.carries_groups,
             partial_tokens=config.actor_rollout_ref.rollout.partial_tokens,
             batches_ahead=modes.batches_ahead,
             max_span=modes.sampler.max_off_policy_threshold,
             drops_stale=modes.sampler.max_off_policy_strategy == "drop",
         )
-
-    @property
-    def carries_groups(self) -> bool:
-        return bool(self.partial_tokens or self.batches_ahead)
 
 
 @dataclass(eq=False)
@@ -89,6 +87,9 @@ class RolloutBuffer:
         discarded = set(groups)
         self.groups = [group for group in self.groups if group not in discarded]
         self.intake -= len(discarded)
+
+    def clear(self) -> None:
+        self.groups, self.intake, self.draws = [], 0, 0
 
     def renew_allowances(self, step: int, version: int, first: int) -> None:
         """Lets the groups from index `first` on sample what one step allows, with the weights of this `version`."""

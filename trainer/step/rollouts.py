@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,17 +21,14 @@ from trainer.roles.generation import Generation
 from trainer.roles.reward_group import RewardWorkerGroup, Scoring
 from trainer.roles.rollout_group import RolloutWorkerGroup
 from trainer.roles.worker_groups import Roles
-from trainer.step import carried_groups
+from trainer.step.buffer_store import BufferStore
 from trainer.step.dynamic_sampling import GroupFilter, is_tied
 from trainer.step.episode_failures import EpisodeFailures
-from trainer.step.pending_rollout import load_responses, save_responses
 from trainer.step.prompts import PromptPrefetcher
 from trainer.step.rollout_buffer import BufferedGroup, RolloutBuffer, RolloutSchedule
 from trainer.step.sampling_params import training_sampling
 from workers.cluster.group import Pending
 from workers.rollout.engine import SamplingParams
-
-log = logging.getLogger(__name__)
 
 
 class Round(NamedTuple):
@@ -62,7 +58,7 @@ class RolloutCollector:
     buffer: RolloutBuffer
     total_steps: int
     saves_checkpoints: bool
-    returns_experts: bool  # Under routing replay R3, the engine reports the experts that it chose.
+    store: BufferStore
     failures: EpisodeFailures
     _pending: Round | None = None
 
@@ -70,19 +66,21 @@ class RolloutCollector:
     def from_job(cls, job: Job, roles: Roles) -> Self:
         config, data = job.config, job.config.data
         sampler = RowSampler(len(job.train_rows), data.rows_per_draw, data.shuffle, config.trainer.seed)
+        prompts, sampling = PromptPrefetcher(roles.loader, job.train_rows, sampler), training_sampling(config)
+        buffer = RolloutBuffer(RolloutSchedule.from_config(config))
         return cls(
-            prompts=PromptPrefetcher(roles.loader, job.train_rows, sampler),
+            prompts=prompts,
             engine=roles.rollout,
             rewards=roles.reward,
-            sampling=training_sampling(config),
+            sampling=sampling,
             shape_rewards=functools.partial(
                 apply_overlong_penalty, config=config.reward.reward_kwargs, max_response_length=data.max_response_length
             ),
             group_filter=GroupFilter(config.algorithm.filter_groups, data.train_batch_size, job.total_steps),
-            buffer=RolloutBuffer(RolloutSchedule.from_config(config)),
+            buffer=buffer,
             total_steps=job.total_steps,
             saves_checkpoints=config.trainer.save_freq > 0,
-            returns_experts=config.replay_mode == "R3",
+            store=BufferStore(buffer, prompts, roles.rollout, sampling, with_experts=config.replay_mode == "R3"),
             failures=EpisodeFailures(data.train_batch_size),
         )
 
@@ -166,30 +164,17 @@ class RolloutCollector:
         if self._pending and self._pending.generation:
             self._pending.generation.wait(until=lambda: bool(self.schedule.batches_ahead))
 
-    def save(self, folder: Path, next_step: int) -> None:
+    def save(self, folder: Path) -> None:
         """Writes what has been generated for later steps."""
         self.interrupt()
-        if self.schedule.carries_groups:
-            carried_groups.save_buffer(folder, self.buffer, self.returns_experts, has_begun=bool(self._pending))
-        elif self._pending:
-            save_responses(folder, self.buffer.groups, self.returns_experts)
+        self.store.save(folder, has_begun=bool(self._pending))
 
     def load(self, folder: Path, next_step: int) -> None:
         """Takes what a checkpoint has generated for later steps. Call `load_state_dict` first."""
-        prompts, position = self.prompts, self.prompts.sampler.position()
-        has_carried, has_begun, skipped = (folder / carried_groups.FILE).exists(), False, 0
         if next_step > self.total_steps:
             return
-        if has_carried and self.schedule.carries_groups:
-            arguments = prompts.loader, prompts.rows, self.engine, self.sampling, self.returns_experts
-            has_begun = carried_groups.load_buffer(folder, self.buffer, *arguments) and self.schedule.is_async
-        elif has_carried:
-            log.warning("This run carries no groups from step to step, so the checkpoint's are not trained on.")
-        elif self.schedule.is_async and not self.schedule.carries_groups:
-            drawn_before, skipped = prompts.sampler.batches_drawn, self._draw(next_step)
-            if not (has_begun := load_responses(folder, self.buffer.groups, self.returns_experts)):
-                self.buffer = RolloutBuffer(self.schedule)
-                prompts.rewind(drawn_before)
+        position = self.prompts.sampler.position()
+        has_begun, skipped = self.store.load(folder, lambda: self._draw(next_step))
         if has_begun:
             groups = [group for group in self.buffer.groups if not group.rollout]
             self._pending = Round(position, groups, None, self._scoring(groups, next_step), skipped)

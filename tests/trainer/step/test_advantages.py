@@ -65,6 +65,17 @@ def test_each_estimator_equals_the_plain_formula_under_any_buckets(name, keys, s
         np.testing.assert_allclose(sample.returns, plain["returns"], rtol=1e-6, atol=1e-9)
 
 
+def test_gpg_counts_the_rewarded_responses_of_the_whole_step(monkeypatch):
+    """One response in four has a reward, although each bucket has only one group."""
+    monkeypatch.setattr("trainer.algorithms.padding.BUCKET_SIZE", 1)
+    samples = [Sample(Response.sampled([0], [0.0], ())) for _ in range(4)]
+    for sample, score in zip(samples, (1.0, 0.0, 0.0, 0.0), strict=True):
+        sample.reward = Reward(score)
+    rollouts = [Rollout(None, None, samples[:2]), Rollout(None, None, samples[2:])]
+    compute_advantages(rollouts, AlgorithmConfig(adv_estimator="gpg"), has_values=False)
+    assert [sample.advantages.item() for sample in samples] == [2, -2, 0, 0]
+
+
 def test_a_users_estimator_gets_the_whole_batch_padded(tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.algorithms.padding.BUCKET_SIZE", 1)
     (tmp_path / "mine.py").write_text(

@@ -1,5 +1,8 @@
 """The further estimators, losses and options, several at a time, from the command line to the weights."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from tests.support import scores
@@ -33,6 +36,18 @@ def half_tied(tmp_path):
     rows = [{**row, "data_source": "tied" if number % 2 else "varied"} for number, row in enumerate(RECORDS)]
     rows_file = write_records(tmp_path / "rows.parquet", rows)
     return {"data.train_files": rows_file, "reward.custom_reward_function.name": "score_unless_tied"}
+
+
+@pytest.fixture
+def rounded_old_pass(monkeypatch):
+    """Makes the old pass round otherwise than the update, as on a GPU. |lp - old| must get no gradient from that."""
+    infer = ModelWorkerGroup.infer
+
+    def rounded(*arguments):
+        result = infer(*arguments)
+        return replace(result, outputs=[output * np.float32(1 + 3e-7) for output in result.outputs])
+
+    monkeypatch.setattr(ModelWorkerGroup, "infer", rounded)
 
 
 def case(name, changes, mark=exhaustive, **settings):
@@ -127,7 +142,7 @@ def test_ranked_tokens_do_not_depend_on_which_groups_are_skipped(train, checkpoi
 
 
 @slow
-def test_a_tied_group_with_penalized_tokens_is_computed(train, checkpoint, half_tied):
+def test_a_tied_group_with_penalized_tokens_is_computed(train, checkpoint, half_tied, rounded_old_pass):
     run = train({**half_tied, f"{LOSS}.loss_mode": "kl_cov", f"{LOSS}.kl_cov_ratio": 0.6, f"{ACTOR}.ppo_epochs": 2})
     assert_run_equals_oracle(
         run, Oracle(checkpoint(), RECORDS, Settings(loss="kl_cov", covariance_share=0.6, epochs=2))

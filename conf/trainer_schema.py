@@ -118,6 +118,11 @@ class TrainerConfig(Section):
     total_training_steps: int | None = setting(
         None, "Total number of steps. If set, it overrides `total_epochs`.", at_least=1
     )
+    cold_start: str | None = setting(
+        None,
+        "An SFT recipe, by name or file, that runs first if the folder `actor_rollout_ref.model.path` does not exist. "
+        "That path must end in `final`, and its parent is SFT's run folder.",
+    )
     critic_warmup: int = setting(
         0, "The first step that updates the actor. Earlier steps train only the critic.", at_least=0
     )

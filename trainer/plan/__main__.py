@@ -15,6 +15,7 @@ from conf.architectures import architecture_of
 from conf.errors import ConfigError
 from conf.generate_settings import has_generation_keys, refuse_sweep
 from conf.schema import Config
+from trainer.cli.cold_start import before_cold_start, pending_cold_start
 from trainer.cli.compose import compose_command
 from trainer.cli.help import exit_if_help_is_wanted
 from trainer.cli.verl.command import Command, read_command
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
         if len(runs) > 1:
             print(f"\n==== Run {number} ====\n")
         try:
-            _plan(config, notes, command)
+            _plan_stages(config, notes, command)
         except ConfigError as error:
             statuses.append(_print_error(error))
     return max(statuses)
@@ -58,6 +59,16 @@ def _are_meant_for_gpus(runs: list[Config], arguments: list[str]) -> bool:
         and all(config.trainer.device == "cpu" for config in runs)
         and all(architecture_of(model.path, model.architecture) for model in models)
     )
+
+
+def _plan_stages(config: Config, notes: list[str], command: Command) -> None:
+    """Plans the job, and before it any cold start that has yet to run."""
+    if not has_generation_keys(config) and (sft := pending_cold_start(config)):
+        print(f"==== The cold start, recipe={config.trainer.cold_start} ====\n")
+        _plan(sft, notes, read_command([]))
+        print("\n==== The job, with the model that the cold start begins with ====\n")
+        config = before_cold_start(config, sft)
+    _plan(config, notes, command)
 
 
 def _plan(config: Config, notes: list[str], command: Command) -> None:

@@ -47,7 +47,7 @@ class DataConfig(Section):
         None, "The column that holds the answer; dots select a field of a struct. By default, common names are tried."
     )
     response_key: str | None = setting(
-        None, "For SFT: the column that holds the reply, in place of any that ends the chat. Dots select a field."
+        None, "For SFT and GKD: the column with the reply, in place of any that ends the chat. Dots select a field."
     )
     tools_key: str = setting("tools", "For SFT: the column with the tools that a row offers, if the job has none.")
     enable_thinking_key: str = setting("enable_thinking", "For SFT: the column with a row's own `enable_thinking`.")
@@ -76,7 +76,9 @@ class DataConfig(Section):
     max_prompt_length: int = setting(512, "Maximum tokens in a prompt, image tokens included.", at_least=1)
     max_response_length: int = setting(512, "Maximum tokens in a response.", at_least=1)
     max_length: int | None = setting(
-        None, "For SFT: maximum tokens in a whole conversation. Default: the sum of the two limits above.", at_least=2
+        None,
+        "For SFT and GKD: maximum tokens in a whole conversation. Default: the sum of the two limits above.",
+        at_least=2,
     )
     filter_overlong_prompts: bool = setting(
         False, "Drop and count prompts over `max_prompt_length`, instead of refusing the job."

@@ -15,6 +15,7 @@ def distillation_conflicts(config: Config) -> Iterator[str]:
     if not config.distills:
         return
     yield from _teachers(section)
+    yield from _off_policy_steps(config)
     if section.n_gpus_per_node and not section.nnodes:
         yield "distillation.n_gpus_per_node sizes a pool of its own. Set distillation.nnodes too, or remove it."
     if section.advantage_coef is not None:
@@ -40,6 +41,32 @@ def distillation_conflicts(config: Config) -> Iterator[str]:
             f"With {LOSS_KEY}.use_task_rewards=false nothing would read what algorithm.adv_estimator="
             f"{config.algorithm.adv_estimator} computes. Use algorithm=grpo."
         )
+
+
+def _off_policy_steps(config: Config) -> Iterator[str]:
+    section, loss, data = config.distillation, config.distillation.distillation_loss, config.data
+    if not config.distills_on_replies:
+        if section.sft_coef:
+            yield "distillation.sft_coef applies to steps on the rows' replies. Lower on_policy_prob, or remove it."
+        return
+    rollout = config.actor_rollout_ref.rollout
+    needs = {
+        f"have no reward. Set {LOSS_KEY}.use_task_rewards=false": loss.use_task_rewards,
+        f"give no policy gradient. Remove {LOSS_KEY}.use_policy_gradient": loss.use_policy_gradient,
+        "have no advantages. Remove distillation.advantage_coef": section.advantage_coef is not None,
+        f"are not the student's samples, which {loss.loss_mode} needs. Set {LOSS_KEY}.loss_mode to jsd, jsd_topk or "
+        "forward_kl_topk": not loss.compares_distributions,
+        "are not episodes. Remove the tools and the environment of actor_rollout_ref.rollout.multi_turn": (
+            rollout.multi_turn.is_on
+        ),
+        "cannot be generated in parts. Remove actor_rollout_ref.rollout.partial_tokens": rollout.partial_tokens,
+        "cannot be generated ahead. Remove trainer.v1.trainer_mode": config.is_async,
+        "have no scores to filter by. Remove algorithm.filter_groups.enable": config.algorithm.filter_groups.enable,
+        "come a whole batch at a time. Remove data.gen_batch_size": data.rows_per_draw != data.train_batch_size,
+        "have no routes to replay. Turn routing replay off": config.replay_mode != "disabled",
+    }
+    for problem in filter(needs.get, needs):
+        yield f"With distillation.on_policy_prob below 1, some steps train on the rows' replies, which {problem}."
 
 
 def _teachers(section: DistillationConfig) -> Iterator[str]:

@@ -77,6 +77,15 @@ class DistillationConfig(LogProbConfig):
         "subtracted from each token's advantage.",
         at_least=0,
     )
+    on_policy_prob: float = setting(
+        1.0,
+        "The chance that a step distils on the actor's own responses. The other steps distil on the rows' replies.",
+        at_least=0,
+        at_most=1,
+    )
+    sft_coef: float = setting(
+        0.0, "Weight of the replies' cross-entropy, in the steps that distil on them.", at_least=0
+    )
     distillation_loss: DistillationLossConfig = section(DistillationLossConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
 

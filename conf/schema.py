@@ -200,6 +200,16 @@ class Config(Section):
         return self.distillation.enabled and not self.trainer.val_only
 
     @property
+    def distills_on_replies(self) -> bool:
+        """Whether a step may distil on the rows' own replies, in place of the actor's responses."""
+        return self.distills and self.distillation.on_policy_prob < 1
+
+    @property
+    def reads_replies(self) -> bool:
+        """Whether rows are read, and measured, as whole conversations."""
+        return self.algorithm.sft.enable or self.distills_on_replies
+
+    @property
     def needs_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae" and not self.trainer.val_only
 

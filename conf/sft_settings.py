@@ -44,6 +44,8 @@ def ignored_settings(config: Config) -> list[str]:
         keys, derived = [key for key in _defaults() if _is_reset(config, key)], _derived(config)
     else:
         keys, derived = [key for key in _defaults() if f"{key}.".startswith(("algorithm.sft.", *_DATA_KEYS))], {}
+        if config.distills_on_replies:
+            keys = [key for key in keys if not f"{key}.".startswith(("algorithm.sft.ignore_empty_think.", *_DATA_KEYS))]
     return [key for key in keys if _value(config, key) not in (_defaults()[key], derived.get(key, _defaults()[key]))]
 
 

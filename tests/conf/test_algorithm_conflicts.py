@@ -12,6 +12,12 @@ GDPO = {ESTIMATOR: "gdpo", "algorithm.gdpo_reward_keys": ["acc", "format"]}
 OVERLONG = {f"reward.reward_kwargs.overlong_buffer_cfg.{key}": value for key, value in (("enable", True), ("len", 4))}
 TAUGHT = {"distillation.enabled": True, "distillation.teacher_models": {"teacher_model": {"model_path": "teacher"}}}
 OFF_POLICY = {f"{ACTOR}.off_policy_sequence_mask_delta": 0.1, f"{ACTOR}.off_policy_sequence_mask_source": "rollout"}
+DISTILLED = "distillation.distillation_loss"
+GKD = TAUGHT | {
+    "distillation.on_policy_prob": 0.5,
+    f"{DISTILLED}.loss_mode": "jsd",
+    f"{DISTILLED}.use_task_rewards": False,
+}
 REF = "actor_rollout_ref.ref"
 MOVING = {f"{REF}.sync_ref_model": True, f"{ACTOR}.use_kl_loss": True}
 
@@ -42,12 +48,26 @@ def config_with(values):
         ({**TAUGHT, "algorithm.normalize_advantages": True}, {"distillation.advantage_coef": 1.0}, "teacher's part"),
         ({**TAUGHT, f"{LOSS}.loss_mode": "kl_cov"}, {"distillation.advantage_coef": 1.0}, "ranks tokens before"),
         ({**TAUGHT, **OFF_POLICY}, {"distillation.distillation_loss.use_task_rewards": False}, "turns off"),
+        (TAUGHT, {"distillation.sft_coef": 0.1}, "Lower on_policy_prob"),
+        (GKD, {f"{DISTILLED}.use_task_rewards": True}, "have no reward"),
+        (GKD, {f"{DISTILLED}.use_policy_gradient": True}, "no policy gradient"),
+        (GKD, {f"{DISTILLED}.loss_mode": "k3"}, "which k3 needs"),
+        (GKD, {f"{ROLLOUT}.multi_turn.tools": ["image_zoom_in_tool"]}, "not episodes"),
+        (GKD, {"algorithm.filter_groups.enable": True}, "no scores to filter by"),
     ],
 )
 def test_refusals(valid, change, expected):
     assert not list(conflicts(config_with(valid)))
     (message,) = conflicts(config_with(valid | change))
     assert expected in message
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [(f"{ROLLOUT}.partial_tokens", 8), ("trainer.v1.trainer_mode", "separate_async"), ("data.gen_batch_size", 2)],
+)
+def test_off_policy_distillation_takes_each_batch_in_its_own_step(key, value):
+    assert any("on_policy_prob" in message and key in message for message in conflicts(config_with(GKD | {key: value})))
 
 
 @pytest.mark.parametrize(

@@ -103,3 +103,23 @@ class DistributionObjective(DistillationObjective):
     ) -> TokenDivergences:
         divergence = functools.partial(compare, self.config.distillation_loss)
         return compare_with_teachers(head, hidden, packed, settings, self.targets, self.heads, divergence)
+
+
+@dataclass(frozen=True)
+class ReplyObjective(DistributionObjective):
+    """The objective of an off-policy step: the divergence on the rows' replies, plus `sft_coef` times their NLL."""
+
+    def apply_head(
+        self, head: Tensor, hidden: Tensor, packed: PackedBatch, settings: LogProbSettings
+    ) -> TokenDivergences:
+        divergence = functools.partial(compare, self.config.distillation_loss)
+        return compare_with_teachers(
+            head, hidden, packed, settings, self.targets, self.heads, divergence, tempers_log_probs=False
+        )
+
+    def __call__(self, output: StudentOutput) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, metrics = super().__call__(output)
+        del metrics[f"{PREFIX}reverse_kl"]  # It estimates that divergence only on the student's own samples.
+        policy, mask = self.policy, padded_like(self.policy.mask, output.log_probs)
+        cross_entropy = policy.normalizer.loss_term(-output.log_probs, mask, policy.config.loss_agg_mode)
+        return loss + self.config.sft_coef * cross_entropy, metrics | {f"{PREFIX}sft_loss": cross_entropy}

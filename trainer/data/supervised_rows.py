@@ -26,7 +26,7 @@ _MEDIA_TAG_START, _HIDDEN = re.compile("<(?=(image|video|img)>)"), "\ufdd2"
 
 
 @dataclass
-class _SplitConversation(Conversation):
+class SplitConversation(Conversation):
     """A conversation whose last `turns` assistant turns, with the messages between them, are the target."""
 
     turns: int = 0
@@ -63,7 +63,7 @@ class SupervisedRowReader(RowReader):
         return super()._prompt_column(columns)
 
     def _read_chat(self, columns: Columns, column: str, shard: Shard) -> ParsedChat:
-        chat, config, has_padding = _SplitConversation(), self.config, shard.kind == "arrow"
+        chat, config, has_padding = SplitConversation(), self.config, shard.kind == "arrow"
         for entry in chat_entries(columns, column):
             chat.add(entry, has_padding)
         self._add_response_column(chat, columns, shard)
@@ -109,7 +109,7 @@ class SupervisedRowReader(RowReader):
         else:
             raise BadRow(f"its {cell.path} is neither text nor a list of messages")
 
-    def _choose_turns(self, chat: _SplitConversation) -> int:
+    def _choose_turns(self, chat: SplitConversation) -> int:
         """Gives each reply its weight, keeps those of the target, and returns the number of the prompt's messages.
 
         The target starts at the first turn that has loss or calls a tool. If the model is to answer the row with a
@@ -161,7 +161,7 @@ class SupervisedRowReader(RowReader):
         return messages
 
     def _finish(self, row: Row, chat: ParsedChat) -> Row:
-        assert isinstance(chat, _SplitConversation)
+        assert isinstance(chat, SplitConversation)
         places = [index for index, (role, _) in enumerate(row.messages) if role == "assistant"]
         bounds = [*places[len(places) - chat.turns :], len(row.messages)]
         turns = []

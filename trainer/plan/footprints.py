@@ -54,14 +54,17 @@ def model_footprint(
     """Estimates the footprint of a role whose model is sharded, in a pool of `ranks` ranks."""
     section, actor, limits = sections(config)[role], config.actor_rollout_ref.actor, micro_batch_limits(config)
     passes = [role, *(["old", *["ref"] * config.reference_is_actor] if role == "actor" else [])]
+    # The lengths of a group, and its number of responses: as generated, and as the rows have them.
+    shapes = [] if config.algorithm.sft.enable else [(lengths, config.actor_rollout_ref.rollout.n)]
+    shapes += [(own, 1) for own in lengths.splits() if config.reads_replies]
     footprints = []
     for name in passes:
         trains, prompts = name in ("actor", "critic"), config.data.train_batch_size
         if trains:
             prompts = min(prompts, section.ppo_mini_batch_size or actor.ppo_mini_batch_size)
         groups = math.ceil(prompts / max(1, ranks // spec.ranks_per_micro_batch // spec.stages))
-        for own in lengths.splits() if config.algorithm.sft.enable else [lengths]:
-            for packed in PackedShape.extremes(spec, limits[name], own, groups, config.actor_rollout_ref.rollout.n):
+        for own, responses in shapes:
+            for packed in PackedShape.extremes(spec, limits[name], own, groups, responses):
                 footprints.append(_pass_footprint(config, role, spec, model, ranks, packed, trains))
     return max(footprints, key=lambda footprint: footprint.working.total)
 

@@ -51,7 +51,7 @@ class LayoutCheck:
         if reward_model and reward_model.grouped:
             self.models[REWARD_MODEL] = ModelSize(reward_model.grouped, is_reference=True)
         self.capacity = Capacity.from_config(config, device_bytes)
-        limit = config.data.longest_conversation if config.algorithm.sft.enable else config.data.max_prompt_length
+        limit = config.data.longest_conversation if config.reads_replies else config.data.max_prompt_length
         prompt, cap = longest_prompt or limit, config.actor_rollout_ref.rollout.max_model_len
         self.image_tokens = prompt if image_tokens is None else image_tokens
         response = config.data.max_response_length

@@ -159,7 +159,7 @@ class Preflight:
         self.processor = pretrained.load_processor(data.min_pixels, data.max_pixels)
         set_chat_template(self.processor, self.config.actor_rollout_ref.model)
         agents = agents_of(self.config, self.environment)
-        if self.config.algorithm.sft.enable:
+        if self.config.reads_replies:
             self.encoder = demonstration_encoder(self.config, self.processor, pretrained, agents)
         else:
             self.encoder = PromptEncoder(self.processor, pretrained.family, data, agents)

@@ -107,6 +107,9 @@ def _batches(preflight: Preflight) -> Iterator[str]:
     else:
         yield f"A step: {prompts} prompts x {n} = {prompts * n} responses."
         yield f"Updates a step: {updates}, each of {mini_batch} prompts, or {mini_batch * n} responses."
+    if config.distills_on_replies:
+        chance = 1 - config.distillation.on_policy_prob
+        yield f"With a chance of {chance:.0%}, a step generates nothing, and distils on its {prompts} rows' replies."
     draw = config.data.rows_per_draw
     if config.carries_groups or draw != prompts:
         held = GroupCounts.from_config(config).held

@@ -11,6 +11,7 @@ from trainer.data.agents import Agents
 from trainer.data.dataset import Dataset, LengthLimit
 from trainer.data.errors import BadRow
 from trainer.data.formats import Columns
+from trainer.data.reply_rows import ReplyRowReader
 from trainer.data.selection import FileSelection
 from trainer.data.supervised_rows import SupervisedRowReader
 from trainer.episodes.demonstrations import DemonstrationEncoder
@@ -36,9 +37,10 @@ def supervised_rows(
     limit = LengthLimit("conversation", "data.max_length", data.longest_conversation)
 
     def dataset(selections: list[FileSelection], is_validation: bool) -> Dataset:
-        is_scored = is_validation and config.generates
+        is_scored = config.distills_on_replies or (is_validation and config.generates)
+        kind = ReplyRowReader if config.distills_on_replies and not is_validation else SupervisedRowReader
         extent, has_episodes = encoder.resizer.box_extent, bool(encoder.agents)
-        reader = SupervisedRowReader(data, config.algorithm.sft, extent, has_episodes, is_scored, is_validation)
+        reader = kind(data, config.algorithm.sft, extent, has_episodes, is_scored, is_validation)
         return Dataset(selections, data, encoder, reader, limit)
 
     datasets = dataset(training, is_validation=False), dataset(validation, is_validation=True)

@@ -25,7 +25,7 @@ def teachers_footprint(
     each = [model_footprint(config, TEACHER, spec, model, pool.ranks, lengths) for model in teachers]
     busiest = max(each, key=lambda own: own.working.total - own.idle.total)
     working = sum((own.working if own is busiest else own.idle for own in each), MemoryUse())
-    tokens = config.data.train_batch_size * config.actor_rollout_ref.rollout.n * lengths.response
+    tokens = config.data.train_batch_size * _taught_tokens(config, lengths, config.actor_rollout_ref.rollout.n)
     stored = tokens * _bytes_per_token(config, spec, teachers) / pool.ranks
     stored += _head_bytes(config, spec, models) / pool.per_node
     return Footprint(working, sum((own.idle for own in each), MemoryUse()), stored + sum(own.host for own in each))
@@ -39,12 +39,17 @@ def as_student(
         return actor
     spec, limit, n = specs["actor"], micro_batch_limits(config)["actor"], config.actor_rollout_ref.rollout.n
     packed = PackedShape.largest(spec, limit, lengths, config.data.train_batch_size, n)
-    tokens, chunk = packed.prompts * packed.responses * lengths.response, spec.config.logits_chunk_size
+    tokens, chunk = packed.prompts * _taught_tokens(config, lengths, packed.responses), spec.config.logits_chunk_size
     rows = DIVERGENCE_COPIES * min(tokens, chunk / CHUNK_DIVISOR) - _COUNTED_COPIES * min(tokens, chunk)
     logits = 4 * rows * models["actor"].decoder.vocab_size
     targets = tokens * _bytes_per_token(config, specs[TEACHER], teachers_among(models)) / spec.sequence_size
     added = MemoryUse(weights=_head_bytes(config, specs[TEACHER], models), activations=logits + targets)
     return replace(actor, working=actor.working + added)
+
+
+def _taught_tokens(config: Config, lengths: Lengths, responses: int) -> int:
+    """Returns the most tokens with loss after one prompt. A row's reply may fill nearly its whole conversation."""
+    return max(responses * lengths.response, lengths.prompt * config.distills_on_replies)
 
 
 def _bytes_per_token(config: Config, spec: ModelSpec, teachers: list[ModelSize]) -> int:

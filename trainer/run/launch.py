@@ -25,6 +25,7 @@ from trainer.run.restarts import Supervisor
 from trainer.step.log_prob_check import LogProbCheck
 from trainer.step.ppo import PPOStep
 from trainer.step.protocol import Step
+from trainer.step.reply_distillation import ReplyDistillationStep
 from trainer.step.sft import SFTStep
 from trainer.tracking.trackers import Trackers
 from trainer.watchdog.monitor import Watchdog
@@ -72,7 +73,8 @@ def launch(config: Config, in_sweep: bool = False, on_folder: Callable[[Path], N
 def _step_maker(job: Job) -> Callable[[Roles], Step]:
     if job.config.algorithm.sft.enable:
         return functools.partial(SFTStep, job)
-    return functools.partial(PPOStep, job, log_prob_check=LogProbCheck.from_config(job.config))
+    kind = ReplyDistillationStep if job.config.distills_on_replies else PPOStep
+    return functools.partial(kind, job, log_prob_check=LogProbCheck.from_config(job.config))
 
 
 def _check_finished(last: Checkpoint, folder: RunFolder) -> None:

@@ -23,9 +23,16 @@ from workers.models.distributions import TeacherHeads, TokenDivergences
 class StudentStep(OptimizerStep):
     """The actor's optimizer step, with the teacher in its objective. `run_teachers` and `finish` frame a batch's."""
 
-    def __init__(self, plain: OptimizerStep, teachers: TeacherGroup, config: DistillationConfig) -> None:
+    def __init__(
+        self,
+        plain: OptimizerStep,
+        teachers: TeacherGroup,
+        config: DistillationConfig,
+        comparison: type[DistributionObjective] = DistributionObjective,
+    ) -> None:
+        """`comparison` is the objective of the losses that compare distributions."""
         super().__init__(plain.role, plain.workers, plain.flops, plain.guard)
-        self.teachers, self.config = teachers, config
+        self.teachers, self.config, self.comparison = teachers, config, comparison
         self._scores: dict[Sample, TeacherScores] = {}
         self._extremes: list[float] = []  # Of each update's token losses.
 
@@ -56,7 +63,7 @@ class StudentStep(OptimizerStep):
         taught = DistillationObjective(config, objective, log_probs)
         if compares := config.distillation_loss.compares_distributions:
             heads = TeacherHeads(self.teachers.heads, config.teacher_temperature)
-            taught = DistributionObjective(config, objective, log_probs, [own.target for own in scores], heads)
+            taught = self.comparison(config, objective, log_probs, [own.target for own in scores], heads)
         result = super().__call__(rollouts, taught, lr, metrics)
         fields = torch.from_numpy(np.concatenate(result.outputs, axis=1))
         output = TokenDivergences(*fields) if compares else TokenLogProbs(*fields)

@@ -106,8 +106,12 @@ def compare_with_teachers(
     targets: Sequence[TeacherTarget],
     heads: TeacherHeads,
     divergence: Divergence,
+    tempers_log_probs: bool = True,
 ) -> TokenDivergences:
-    """Computes the student's output from `hidden`, [sampled tokens, hidden]. There is one target for each response."""
+    """Computes the student's output from `hidden`, [sampled tokens, hidden]. There is one target for each response.
+
+    Without `tempers_log_probs`, the labels' log-probs are at temperature 1, as a cross-entropy takes them.
+    """
 
     def formula(teacher: str, labels: Tensor, columns: list[Tensor], logits: Tensor) -> Tensor:
         student = log_softmax(logits, settings.temperature)
@@ -116,7 +120,11 @@ def compare_with_teachers(
         else:
             compared = divergence(student, columns[0], columns[1].long())
         entropy = -(student.exp() * student).sum(dim=1)
-        return torch.stack([student.gather(1, labels[:, None])[:, 0], entropy, *compared])
+        if tempers_log_probs:
+            log_probs = student.gather(1, labels[:, None])[:, 0]
+        else:
+            log_probs = logits.gather(1, labels[:, None])[:, 0] - logits.logsumexp(dim=1)
+        return torch.stack([log_probs, entropy, *compared])
 
     chunks = [
         Chunk(tokens, functools.partial(formula, teacher, packed.labels[tokens], columns))

@@ -100,8 +100,19 @@ def data_files(job: Migration) -> None:
     _media(job)
 
 
+def reply_column(job: Migration) -> None:
+    """Translates the column that `--columns` makes the reply, in a job that trains on replies."""
+    for column, renamed in _renames(job).items():
+        if renamed == "response":
+            job.overrides["data.response_key"] = column
+
+
+def _renames(job: Migration) -> dict[str, str]:
+    return job.mapping("columns", '{"answer": "solution"}')
+
+
 def _columns(job: Migration) -> None:
-    for column, renamed in job.mapping("columns", '{"answer": "solution"}').items():
+    for column, renamed in _renames(job).items():
         if key := next((key for key, names in _COLUMN_KEYS.items() if renamed in names), None):
             job.overrides[key] = column
         elif renamed not in (column, "_"):  # `_` hides a column.

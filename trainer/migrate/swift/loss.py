@@ -5,6 +5,7 @@ import math
 from conf.distillation_schema import LOSS_KEY
 from trainer.migrate.distillation import set_teacher
 from trainer.migrate.migration import ACTOR, CORRECTION, REF, Migration
+from trainer.migrate.swift import common
 
 _PER_RESPONSE, _PER_TOKEN = "seq-mean-token-mean", "token-mean"
 _LOSSES = {  # Each --loss_type is a policy loss and a way to aggregate it.
@@ -133,15 +134,8 @@ def _correction(job: Migration) -> None:
     job.overrides |= {f"{CORRECTION}.{key}": value for key, value in settings.items()}
 
 
-def gkd(job: Migration) -> None:
-    only_own = "LookOnce distils only on the student's own responses"
-    if job.number("lmbda", 0.5) != 1:
-        job.refuse("lmbda", f"trains on the rows' answers in some steps, and {only_own}. Set --lmbda 1")
-        if job.number("sft-alpha", 0):
-            job.refuse("sft-alpha", "adds cross-entropy on those answers. Use algorithm=sft for that")
-    job.drop({"sft-alpha": "it applies only to steps on the rows' answers"})
-    if job.switch("seq-kd"):
-        job.refuse("seq-kd", f"has the teacher generate, and {only_own}. Remove it")
+def gkd(job: Migration, is_megatron: bool) -> None:
+    _off_policy_steps(job, is_megatron)
     top_k = job.count("gkd-logits-topk", 0)
     job.overrides |= {
         f"{LOSS_KEY}.loss_mode": "jsd_topk" if top_k else "jsd",
@@ -152,6 +146,25 @@ def gkd(job: Migration) -> None:
         f"{ACTOR}.use_kl_loss": False,  # In GKD, --beta weighs the mixture.
     }
     job.drop({"calculate-per-token-loss": "GKD's loss is always a mean over tokens"})
+
+
+def _off_policy_steps(job: Migration, is_megatron: bool) -> None:
+    """Translates the flags of GKD's steps that do not train on the student's own responses."""
+    probability = job.number("lmbda", 0.5)  # Both versions, and both trainers, have this default.
+    if job.switch("seq-kd"):
+        job.refuse("seq-kd", "has the teacher generate. Remove it, and write its replies into the rows beforehand")
+    if is_megatron and probability and job.overrides["rollout"] != "vllm":
+        job.refuse("use-vllm", "is off, so ms-swift's Megatron trainer samples nothing. Turn it on, or set --lmbda 0")
+    if probability == 1:
+        job.drop({"sft-alpha": "it applies only to steps on the rows' replies"})
+        return
+    job.overrides["distillation.on_policy_prob"] = probability
+    job.copy({"sft-alpha": ("distillation.sft_coef", None)})
+    common.reply_column(job)
+    if job.text("loss-scale") not in (None, "last_round"):
+        job.refuse("loss-scale", "can be carried over only as last_round: only a row's last reply is distilled")
+    if job.has("multi-turn-scheduler") or job.has("gym-env") or job.switch("async-generate"):
+        job.refuse("lmbda", "is below 1, which rules out episodes and --async_generate. Set --lmbda 1")
 
 
 def teacher(job: Migration, is_gkd: bool) -> None:

@@ -44,7 +44,7 @@ def convert(job: Migration, chosen_version: int | None, server: Command | None) 
     rollout.sampling(job, version)
     rollout.engine(job, server, is_megatron)
     if is_gkd:
-        loss.gkd(job)
+        loss.gkd(job, is_megatron)
     else:
         loss.grpo(job, updates)
     rollout.episodes(job, plugins)

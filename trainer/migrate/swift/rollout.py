@@ -1,5 +1,6 @@
 """Translates ms-swift's flags for sampling, the engine and episodes, and those of its rollout server."""
 
+import re
 from pathlib import Path
 
 from trainer.migrate.migration import ACTOR, MULTI_TURN, NO_LIMIT, ROLLOUT, VALIDATION, Migration
@@ -15,6 +16,13 @@ _SWIFTS_OWN = (
     "openenv_scheduler",
     "math_env",
 )
+# The values with which a flag of the trainer makes sense only if a response has several turns.
+_SIGNS_OF_TURNS = {
+    "max-turns": r"[2-9]|[1-9]\d+",
+    "completion-length-limit-scope": "total|per_round",
+    "stop-words": r"(?is).*(observation|tool_call|tool_response).*",  # A turn ends where a tool's result would start.
+    "reward-funcs": "deepeyes_reward|thinking_tips",  # ms-swift's examples define these for their schedulers.
+}
 _SERVER_SPELLINGS = ("data-parallel-size", "gpu-memory-utilization", "max-model-len", "use-async-engine")
 # The trainer sends the weights and says how to sample, and LookOnce chooses the engine's address.
 _IDLE_ON_SERVER = (
@@ -36,13 +44,13 @@ def merge_server(job: Migration, server: Command | None) -> list[str]:
         return job.texts("external-plugins")
     if not server:
         plugins_of_job = job.texts("external-plugins")
-        is_likely = "multi-turn-scheduler" not in job.script.flags and any(
-            _registers_scheduler(Path(job.locate(path))) for path in plugins_of_job
-        )
-        (job.refuse if is_likely else job.note)(
+        is_known = any(name in job.script.flags for name in ("multi-turn-scheduler", "gym-env", "use-gym-env"))
+        sign = None if is_known else _sign_of_turns(job, plugins_of_job)
+        (job.refuse if sign else job.note)(
             "vllm-mode",
-            "has a server whose `swift rollout` command is not in the file. If that has a --multi_turn_scheduler, this "
-            "is not the same job: add the command to the file, in a comment or not",
+            "has a server whose `swift rollout` command is not in the file. If that has a --multi_turn_scheduler, "
+            f"{f'as {sign} suggests, ' if sign else ''}this is not the same job: add the command to the file, in a "
+            "comment or not",
         )
         return plugins_of_job
     job.notes.append(f"The flags of `swift rollout` (line {server.program[-1].line}) are translated too.")
@@ -53,6 +61,14 @@ def merge_server(job: Migration, server: Command | None) -> list[str]:
         if name.startswith("vllm-") or (name not in _IDLE_ON_SERVER and name not in job.script.flags):
             job.script.flags[name] = flag
     return job.texts("server-plugins") or job.texts("external-plugins")
+
+
+def _sign_of_turns(job: Migration, plugins: list[str]) -> str | None:
+    """Returns what in the trainer's flags points to a scheduler on its server, if anything does."""
+    for name, pattern in _SIGNS_OF_TURNS.items():
+        if (flag := job.script.flags.get(name)) and any(re.fullmatch(pattern, value) for value in flag.values):
+            return str(flag)
+    return next((path for path in plugins if _registers_scheduler(Path(job.locate(path)))), None)
 
 
 def _registers_scheduler(plugin: Path) -> bool:

@@ -46,6 +46,7 @@ def convert(job: Migration) -> None:
 
 def _data(job: Migration) -> None:
     common.data_files(job)
+    common.reply_column(job)
     job.copy({"max-length": ("data.max_length", NO_LIMIT)})
     if not job.has("max-length"):
         job.notes.append(f"ms-swift takes a row as long as the model does. Here data.max_length is {NO_LIMIT}.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -74,6 +75,11 @@ def _make_paths_absolute(config: Config) -> None:
         # A path that does not look local may be a hub id, and stays as it is.
         if (path := str(model.get(name) or "")) and (path.startswith((".", "~")) or os.path.exists(path)):
             model[name] = absolute(path)
+    actor, trainer = config.actor_rollout_ref.model, config.trainer
+    if trainer.cold_start and Path(actor.path).name == "final":  # It is a folder even before SFT has written it.
+        actor.path = absolute(actor.path)
+    if trainer.cold_start and trainer.cold_start.lower().endswith((".yaml", ".yml")):
+        trainer.cold_start = absolute(trainer.cold_start)
 
 
 def _invalid_values(config: Config) -> Iterator[str]:

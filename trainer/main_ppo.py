@@ -6,7 +6,7 @@ import traceback
 
 from conf.errors import ConfigError, RunFailure
 from conf.schema import Config
-from trainer.cli.cold_start import pending_cold_start
+from trainer.cli.cold_start import pending_cold_start, refuse_before_cold_start
 from trainer.cli.compose import compose_runs
 from trainer.cli.exiting import exit_by_force_if_stuck
 from trainer.cli.help import exit_if_help_is_wanted
@@ -44,6 +44,7 @@ def _run(config: Config, result: RunResult, in_sweep: bool) -> int:
     result.status, status = "interrupted", 0
     try:
         if sft := pending_cold_start(config):
+            refuse_before_cold_start(config)
             print(f"First the cold start, recipe={config.trainer.cold_start}.")
             launch(sft)
         launch(config, in_sweep, result.set_folder)

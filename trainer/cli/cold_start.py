@@ -3,8 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from conf.conflicts import conflicts
 from conf.errors import ConfigError
 from conf.frozen import with_values
+from conf.generate_settings import refuse_generation_keys
 from conf.schema import Config
 from trainer.cli.compose import compose_runs
 
@@ -31,6 +33,13 @@ def pending_cold_start(config: Config) -> Config | None:
     return with_values(
         replace(sft, ray_kwargs=config.ray_kwargs), {**shared, "trainer.default_local_dir": str(model.parent)}
     )
+
+
+def refuse_before_cold_start(config: Config) -> None:
+    """Raises ConfigError for what is wrong with the RL job's keys, which would otherwise come up only after SFT."""
+    refuse_generation_keys(config)
+    if problems := list(conflicts(config)):
+        raise ConfigError("\n".join(problems))
 
 
 def before_cold_start(config: Config, sft: Config) -> Config:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 
+from tests.support.configs import compose_quickly
 from tests.support.runs import ACTOR, MODEL, load_weights
 from tests.support.samples import write_records
 from tests.support.sft import ONE_TURN
@@ -52,8 +53,20 @@ def test_the_plan_checks_both_stages_and_trains_neither(one_step, two_stages, tm
         ({f"{MODEL}.path": "no/such-model"}, "can only write one called final"),
         ({"trainer.cold_start": "smoke"}, "must name a recipe with algorithm=sft"),
         ({"trainer.cold_start": "zoom_stf"}, "zoom_sft"),
+        ({f"{ACTOR}.ppo_mini_batch_size": 3}, "ppo_mini_batch_size"),
     ],
 )
-def test_a_cold_start_that_cannot_make_the_model_is_refused(train, two_stages, changes, cause, capsys):
+def test_a_cold_start_that_cannot_make_the_model_is_refused(train, two_stages, tmp_path, changes, cause, capsys):
     train({**two_stages, **changes}, status=2)
     assert cause in capsys.readouterr().err
+    assert not (tmp_path / "sft").exists()
+
+
+def test_a_relative_path_is_the_same_before_and_after_the_cold_start(tmp_path, monkeypatch):
+    """Otherwise the same command would be refused as another run's once it has finished."""
+    monkeypatch.chdir(tmp_path)
+    arguments = ["device=cpu", "trainer.cold_start=sft.yaml", f"{MODEL}.path=runs/sft/final"]
+    (before,) = compose_quickly(arguments, defer_conflicts=True)
+    (tmp_path / "runs/sft/final").mkdir(parents=True)
+    assert [before] == compose_quickly(arguments, defer_conflicts=True)
+    assert before.trainer.cold_start == str(tmp_path / "sft.yaml")

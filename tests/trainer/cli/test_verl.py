@@ -142,6 +142,20 @@ def test_a_command_that_verl_would_read_otherwise_is_warned_of():
     assert not read_command(["recipe=smoke", "algorithm.adv_estimator=gae"]).warnings
 
 
+def test_a_dictionary_is_merged_with_the_same_keys_earlier_value():
+    values = composed(
+        "algorithm=dapo", "algorithm={gamma:0.5}", f"{ACTOR}.optim={{lr:3}}", f"{ACTOR}.optim={{clip_grad:2}}"
+    )
+    expected = {"algorithm.filter_groups.enable": True, "algorithm.gamma": 0.5}
+    expected |= {f"{ACTOR}.optim.lr": 3, f"{ACTOR}.optim.clip_grad": 2}
+    assert {key: values[key] for key in expected} == expected
+
+
+def test_verls_filter_draws_until_the_batch_is_full():
+    command = read_command(["--config-name=ppo_trainer", "algorithm.filter_groups.enable=True"])
+    assert "algorithm.filter_groups.max_num_gen_batches=0" in command.arguments
+
+
 def test_an_interpreter_of_ones_own_still_goes_to_ray():
     argument = "ray_kwargs.ray_init.runtime_env.py_executable=uv run --extra mine"
     assert read_command([argument]).arguments == [argument]

@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import ConfigError, ResourceUnavailable
 from conf.schema import Config
-from trainer.cli.overrides import GROUPS, canonical, is_flag, is_setting, read_value, refuses_null
+from trainer.cli.overrides import GROUPS, canonical, holds_keys, is_flag, is_setting, read_value, refuses_null
 from trainer.cli.verl.asynchronous import ASYNC_DEFAULTS, FULLY_ASYNC_KEYS, rewrite_fully_async
 from trainer.cli.verl.config_file import FULLY_ASYNC, ONE_STEP_OFF, PPO, take_config
 from trainer.cli.verl.keys import VerlKeys, entry_for
@@ -55,7 +55,9 @@ def read_command(arguments: list[str]) -> Command:
             value = re.sub(r"\bdp\b", "fsdp2", value)
         elif value == "null" and key != written and refuses_null(key):
             continue  # Under one of verl's older spellings, null leaves the key as it is.
-        typed.pop(key, None)  # The last of a repeated key counts, in its place.
+        earlier = typed.pop(key, None)  # The last of a repeated key counts, in its place.
+        if earlier and "{" in (earlier[0], value[:1]) and (holds_keys(key) or is_setting(key)):
+            command.arguments.append(f"{key}={earlier}")  # Hydra merges a dictionary with what it follows.
         typed[key] = value
     trainer = FULLY_ASYNC if typed.keys() & set(FULLY_ASYNC_KEYS) else named.trainer
     if trainer == FULLY_ASYNC:
@@ -70,7 +72,7 @@ def read_command(arguments: list[str]) -> Command:
         typed = defaults | typed
     elif not named.absent:
         command.warnings += _unnamed_config_warnings(typed, defaults, rest)
-    command.arguments = [*map("=".join, typed.items()), *filter(is_flag, rest)]
+    command.arguments += [*map("=".join, typed.items()), *filter(is_flag, rest)]
     return command
 
 
@@ -112,6 +114,8 @@ def _verls_defaults(typed: dict[str, str], trainer: str | None) -> dict[str, str
         defaults |= {_ESTIMATOR: "gae", f"{_ROLLOUT}.n": "1"}
         if read_value(typed.get(f"{_ROLLOUT}.val_kwargs.do_sample", "false")):
             defaults[f"{_ROLLOUT}.val_kwargs.temperature"] = "0"
+        if read_value(typed.get("algorithm.filter_groups.enable", "false")):
+            defaults["algorithm.filter_groups.max_num_gen_batches"] = "0"
         is_megatron = "megatron" in (typed.get("strategy"), typed.get("actor_rollout_ref.actor.strategy"))
         if is_megatron and read_value(typed.get("actor_rollout_ref.model.lora_rank", "0")):
             defaults["actor_rollout_ref.model.lora_alpha"] = "32"

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from conf.commands import command
 from conf.errors import ConfigError
 from conf.text_files import decode
 from trainer.migrate import easyr1, slime, swift
@@ -32,8 +33,8 @@ def main(arguments: list[str]) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m trainer.migrate",
-        description="Prints another tool's job as overrides for trainer.main_ppo, one a line.",
+        command("migrate"),
+        description=f"Prints another tool's job as arguments for `{command('train')}`, one a line.",
     )
     parser.add_argument("tool", choices=_TOOLS, help="the tool that the file was written for; swift is ms-swift")
     parser.add_argument("file", type=Path, help="its flags, launch script or EasyR1 config; it is read and never run")

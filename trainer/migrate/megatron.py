@@ -42,15 +42,17 @@ RULES = Rules(
         "moe-shared-expert-overlap moe-layer-recompute recompute-modules transformer-impl use-flash-attn overlap-* "
         "tp-comm-overlap align-*-reduce align-param-gather batch-p2p-comm cp-comm-type use-distributed-optimizer "
         "manual-gc* empty-unused-memory-level use-cpu-initialization no-check-for-nan-in-loss-and-grad "
+        "cp-partition-mode nccl-comm-warmup optimizer-cuda-graph te-rng-tracker no-persist-layer-norm ddp-bucket-size "
         "distributed-backend distributed-timeout-minutes": "it tunes kernels or communication. See docs/megatron.md",
         "main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype": "the optimizer's state is in fp32",
         "*virtual-pipeline* num-virtual-stages-per-pipeline-rank microbatch-group-size-per-vp-stage "
         "pipeline-model-parallel-layout account-for-*-in-pipeline-split": "layers are shared out evenly among stages",
         "no-save-optim no-save-rng no-load-optim no-load-rng async-save ckpt-* dist-ckpt-* auto-detect-ckpt-format "
+        "distrib-optim-fully-* "
         "use-persistent-ckpt-worker save-retain-interval": "checkpoints have LookOnce's format, and can be resumed",
         "override-opt-param-scheduler use-checkpoint-opt-param-scheduler": "the schedule is always the config's",
         "tensorboard-* log-throughput log-params-norm log-*-to-tensorboard record-memory-history memory-* profile* "
-        "use-pytorch-profiler": "it only logs or profiles",
+        "timing-log-* log-progress log-num-zeros-in-grad use-pytorch-profiler": "it only logs or profiles",
     },
 )
 

@@ -45,7 +45,8 @@ def test_a_config_alone_has_easyr1s_defaults(migrate, tmp_path):
         (
             "algorithm.disable_kl=True algorithm.online_filtering=True algorithm.filter_key=accuracy "
             """data.mini_rollout_batch_size=2 worker.rollout.val_override_config='{"n":16}' """
-            """worker.reward.reward_function_kwargs='{"tag":"007"}' data.format_prompt=null""",
+            """worker.reward.reward_function_kwargs='{"tag":"007","cut":null}' data.format_prompt=null """
+            "data.min_pixels=null",
             {
                 f"{ACTOR}.use_kl_loss": False,
                 "algorithm.use_kl_in_reward": False,
@@ -53,7 +54,8 @@ def test_a_config_alone_has_easyr1s_defaults(migrate, tmp_path):
                 "data.gen_batch_size": 2,
                 f"{ROLLOUT}.val_kwargs.n": 16,
                 f"{ROLLOUT}.val_kwargs.temperature": 0.6,
-                "reward.kwargs": {"score": {"scale": 2, "tag": "007"}},
+                "reward.kwargs": {"score": {"scale": 2, "tag": "007", "cut": None}},
+                "data.min_pixels": None,
                 "data.prompt_template": None,
             },
         ),

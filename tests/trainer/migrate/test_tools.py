@@ -205,6 +205,7 @@ def test_swifts_limit_on_image_tokens_becomes_pixels(migrate, model, pixels):
         ("--tuner_type full", [], 4, "-1", "false"),
         ("", [], 3, "50", None),
         ("--train_type full", ["--swift-version", "4"], 4, "-1", "false"),
+        ("--tuner_type full --template qwen3_nothinking", [], 4, "-1", None),
         ("--tuner_type full --enable_thinking true --top_k 7", [], 4, "7", "true"),
     ],
 )
@@ -213,6 +214,47 @@ def test_swifts_version_decides_its_defaults(migrate, flags, options, version, t
     assert output.overrides[f"{ROLLOUT}.top_k"] == top_k
     assert output.overrides.get("data.apply_chat_template_kwargs.enable_thinking") == thinking
     assert f"ms-swift version {version}" in output.notes
+
+
+def test_a_model_that_may_have_a_thinking_switch_is_noted(migrate):
+    assert (
+        "--enable_thinking false" in migrate("swift", "NPROC_PER_NODE=8\n--model Qwen3-8B-sft --tuner_type full").notes
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs"),
+    [
+        ("--max_epochs 5", "3"),
+        ("--max_epochs 2 --num_train_epochs 2", "2"),
+        ("--max_epochs 1 --lr_scheduler_type constant", "1"),
+    ],
+)
+def test_swifts_max_epochs_only_stops_a_run(migrate, flags, epochs):
+    assert migrate("swift", f"NPROC_PER_NODE=8\n{flags}").overrides["trainer.total_epochs"] == epochs
+
+
+@pytest.mark.parametrize(("version", "expected"), [("3", ("group", "true")), ("4", (None, "false"))])
+def test_megatron_rlhf_3_has_grpos_defaults_for_every_estimator(migrate, version, expected):
+    output = migrate("swift", "megatron rlhf --advantage_estimator rloo", options=["--swift-version", version])
+    assert (output.overrides.get("algorithm.scale_rewards"), output.overrides[f"{ACTOR}.use_kl_loss"]) == expected
+
+
+def test_slimes_response_may_fill_the_context(migrate):
+    output = migrate("slime", "--rollout-max-context-len 32768")
+    assert output.settings(["data.max_response_length"]) == {"data.max_response_length": 32768}
+
+
+@pytest.mark.parametrize(
+    ("tool", "flags"),
+    [
+        ("swift", "--model_author me --model_name bot --do_train true --log_on_each_node false --bf16_full_eval true"),
+        ("slime", "--sglang-enable-memory-saver --sglang-log-requests --sglang-dist-timeout 60 --timing-log-level 1"),
+    ],
+)
+def test_a_harmless_flag_stops_no_translation(migrate, tool, flags):
+    job = "NPROC_PER_NODE=8\n--seed 1 --lr_scheduler_type linear" if tool == "swift" else "--lr 1e-6"
+    assert migrate(tool, f"{job} {flags}").lines == migrate(tool, job).lines
 
 
 def test_all_problems_are_named_at_once(migrate):
@@ -262,6 +304,9 @@ def test_all_problems_are_named_at_once(migrate):
         ("swift", "NPROC_PER_NODE=8\n--loss_type cispo", "default of --epsilon_high is CISPO's cap"),
         ("swift", "NPROC_PER_NODE=8\n--model a/b --ref_model a/c", "the same checkpoint"),
         ("swift", "NPROC_PER_NODE=8\n--template default", "custom_chat_template"),
+        ("swift", "NPROC_PER_NODE=8\n--max_epochs 1", "before its schedule ends"),
+        ("swift", "NPROC_PER_NODE=8\n--max_epochs 5 --max_steps 900", "before its schedule ends"),
+        ("swift", "NPROC_PER_NODE=8\n--dataset swift/self-cognition --model_name bot", "self-cognition rows"),
         ("swift", "--rlhf_type dpo", "only as one of: grpo"),
         ("swift", "NPROC_PER_NODE=3\n--num_generations 2", "whole groups of 2"),
         ("swift", "NPROC_PER_NODE=8\n--use_vllm maybe", "only as one of: true"),

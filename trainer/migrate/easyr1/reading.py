@@ -43,8 +43,10 @@ def read_job(text: str, file: Path, choices: Choices) -> tuple[Migration, dict[s
             values = {known: value for known, value in values.items() if not known.startswith(f"{key}.")}
         values |= own
         places |= dict.fromkeys(own, flag.place)
-    values = {key: _resolve(value, values) for key, value in values.items() if value is not None}
+    values = {key: _resolve(value, values) for key, value in values.items()}
     for key, value in values.items():
+        if value is None:
+            continue
         items = value if isinstance(value, list) else [value]
         script.flags[key] = Flag(key, places[key], [str(item) for item in items])
     return job, values

@@ -43,7 +43,7 @@ def convert(job: Migration, values: dict[str, Any]) -> None:
     """Adds a job's overrides, notes and problems to the migration. `values` has each key's value with its type."""
     job.drop_if_computed(_TUNING)
     job.set_model("worker.actor.model.model_path")
-    _data(job)
+    _data(job, values)
     _model(job)
     _rollout(job)
     _reward(job, values)
@@ -57,7 +57,7 @@ def convert(job: Migration, values: dict[str, Any]) -> None:
     job.apply(_RULES)
 
 
-def _data(job: Migration) -> None:
+def _data(job: Migration, values: dict[str, Any]) -> None:
     same = {
         "train_files": None,
         "val_files": None,
@@ -75,6 +75,8 @@ def _data(job: Migration) -> None:
         "filter_overlong_prompts": True,
     }
     job.copy({f"data.{name}": (f"data.{name}", default) for name, default in same.items()})
+    # An explicit null means no limit, where an absent key has the default.
+    job.overrides |= {key: None for key in ("data.min_pixels", "data.max_pixels") if values.get(key, 0) is None}
     job.copy({"data.rollout_batch_size": ("data.train_batch_size", 512), "data.seed": ("trainer.seed", 1)})
     if (size := job.number("data.val_batch_size", -1)) > 0:
         job.overrides["data.val_batch_size"] = int(size)
@@ -130,7 +132,7 @@ def _reward(job: Migration, values: dict[str, Any]) -> None:
         job.refuse(flag, "must name a Python file, as in ./reward.py:compute_score")
     job.overrides["reward.functions"] = [f"{job.locate(path)}:{name}"]
     for key, value in values.items():
-        if key.startswith(prefix := f"{flag}_kwargs.") and (value == [] or job.texts(key)):
+        if key.startswith(prefix := f"{flag}_kwargs.") and (value in ([], None) or job.texts(key)):
             job.has(key)
             job.set_entries(key, f"reward.kwargs.{name}", {key.removeprefix(prefix): value})
 

@@ -53,9 +53,11 @@ def rows(job: Migration) -> None:
     )
     job.overrides["data.require_answer"] = job.has("label-key")
     job.overrides["data.filter_overlong_prompts"] = job.has("rollout-max-prompt-len")
+    if not job.has("rollout-max-response-len") and (context := job.overrides.get(f"{ROLLOUT}.max_model_len")):
+        job.overrides["data.max_response_length"] = context  # In slime, such a response may fill the context.
     for name, key in (("prompt", "data.max_prompt_length"), ("response", "data.max_response_length")):
         if not job.has(f"rollout-max-{name}-len"):
-            job.notes.append(f"slime has no limit on a {name}. LookOnce needs one, so {key} is {NO_LIMIT}.")
+            job.notes.append(f"slime has no limit on a {name}. LookOnce needs one, so {key} is {job.overrides[key]}.")
     columns = job.mapping("multimodal-keys", '{"image": "images"}')
     job.overrides |= {f"data.{kind}_key": str(columns.pop(kind)) for kind in ("image", "video") if kind in columns}
     if columns:

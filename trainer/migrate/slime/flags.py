@@ -52,7 +52,7 @@ RULES = Rules(
         "eval-min-new-tokens": "validation reads and scores its rows as training does",
         "balance-data balance-by-flops": "ranks are always balanced",
         "group-rm": "a reward that takes `samples` is given whole groups",
-        "megatron-to-hf-mode model-name": "Hugging Face folders always load directly",
+        "megatron-to-hf-mode model-name no-initialization": "Hugging Face folders always load directly",
         "seed": "--rollout-seed seeds everything",
         "bf16": "accelerators compute in bf16 by default",
         "opsm-delta": "--use-opsm is off",
@@ -70,14 +70,20 @@ RULES = Rules(
         "rollout-data-transport rollout-data-dir rollout-storage-* rollout-queue-* rollout-io-concurrency "
         "rollout-session-id rollout-health-check-* rollout-cleanup-timeout rollout-external* use-fault-tolerance "
         "use-distributed-post use-slime-router router-* sglang-router-* sglang-server-concurrency prefill-num-servers "
-        "sglang-*-parser sglang-log-level sglang-enable-metrics sglang-watchdog-timeout sglang-disaggregation-* "
+        "sglang-*-parser sglang-log-* sglang-enable-metrics sglang-*-timeout sglang-disaggregation-* "
+        "sglang-*-log-interval sglang-enable-cache-report sglang-enable-memory-saver sglang-enable-weights-cpu-backup "
+        "sglang-skip-server-warmup sglang-max-queued-requests "
         "sglang-trust-remote-code": "LookOnce starts and watches the engines itself",
         "sglang-speculative-* sglang-enable-draft-weights-cpu-backup": "speculative decoding changes only the speed",
         "sglang-dp-size sglang-ep-size sglang-data-parallel-size sglang-expert-parallel-size sglang-enable-dp-* "
+        "sglang-pp-size sglang-pipeline-parallel-size "
         "sglang-enable-ep-moe sglang-moe-* sglang-*deepep*": "it only changes how an engine is split",
         "sglang-cuda-graph-max-bs* sglang-chunked-prefill-size sglang-max-prefill-tokens sglang-max-total-tokens "
         "sglang-page-size sglang-mamba-* sglang-disable-radix-cache sglang-disable-custom-all-reduce sglang-schedule-* "
         "sglang-disable-overlap-schedule sglang-*-backend sglang-enable-torch-compile sglang-rl-on-policy-target "
+        "sglang-*piecewise-cuda-graph* sglang-disable-cuda-graph-padding sglang-enable-mixed-chunk sglang-hicache-* "
+        "sglang-enable-hierarchical-cache sglang-enable-nccl-nvls sglang-enable-symm-mem sglang-enable-p2p-check "
+        "sglang-enable-two-batch-overlap sglang-mm-enable-dp-encoder sglang-tokenizer-worker-num "
         "sglang-enable-fp32-lm-head": "it tunes SGLang. Set it under actor_rollout_ref.rollout.engine_kwargs.sglang",
     },
 )

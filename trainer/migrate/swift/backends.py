@@ -24,10 +24,26 @@ def transformers_trainer(job: Migration, updates: int, is_lora: bool, has_refere
     """Translates a job of `swift rlhf` or `swift sft`, which has `updates` optimizer updates in a step."""
     _optimizer(job, updates, is_lora)
     _fsdp(job, has_reference)
-    job.copy({job.first("num-train-epochs", "max-epochs"): ("trainer.total_epochs", 3)})
+    job.copy({"num-train-epochs": ("trainer.total_epochs", 3)})
     if (steps := _steps(job, "max-steps", 0, updates)) > 0:
         job.overrides["trainer.total_training_steps"] = steps
+    _early_stop(job, has_max_steps=steps > 0)
     _intervals(job, updates)
+
+
+def _early_stop(job: Migration, has_max_steps: bool) -> None:
+    """Translates `--max_epochs`, which stops a run but leaves its schedule as long as it was."""
+    if not (last := job.count("max-epochs", 0)):
+        return
+    is_constant = job.overrides[f"{OPTIM}.lr_scheduler_type"] == "constant"
+    if not has_max_steps and last >= job.number("num-train-epochs", 3):
+        job.note("max-epochs", "is dropped: the run has no more epochs than that")
+    elif not has_max_steps and is_constant and not job.overrides.get(f"{OPTIM}.lr_warmup_steps_ratio"):
+        job.overrides["trainer.total_epochs"] = last
+    else:
+        job.refuse(
+            "max-epochs", "may stop the run before its schedule ends. Give only --num_train_epochs or --max_steps"
+        )
 
 
 def megatron_trainer(job: Migration, updates: int, is_lora: bool, has_reference: bool, needs_fsdp: bool) -> None:

@@ -75,6 +75,9 @@ def data_files(job: Migration) -> None:
             "may name a hub data set. Here that is Hugging Face's, and its rows are used as they are, where ms-swift "
             "rewrites the prompts of some. Check the prompt that the plan prints",
         )
+    if any("self-cognition" in name for name in job.texts("dataset")):
+        for name in filter(job.has, ("model-name", "model-author")):
+            job.refuse(name, "fills in ms-swift's self-cognition rows. Write those to a file, and remove it")
     job.copy(
         {
             "system": ("data.system_prompt", None),

@@ -27,8 +27,8 @@ COMMON = Rules(
         "model-revision ref-model-revision teacher-model-revision "
         "reward-model-revision": "download that revision, and name its folder",
         "resume-from-checkpoint resume-only-model": "export that checkpoint, and give it as --model",
-        "custom-register-path custom-dataset-info cached-dataset cached-val-dataset interleave-prob model-name "
-        "model-author decision-*": "rows are read from plain files. Write them to one",
+        "custom-register-path custom-dataset-info cached-dataset cached-val-dataset interleave-prob "
+        "decision-*": "rows are read from plain files. Write them to one",
         "agent-template": "the chat template writes tools and calls",
         "norm-bbox": "boxes are in the family's own coordinates",
         "group-by-length": "rows are drawn at random, or in order",
@@ -45,20 +45,27 @@ COMMON = Rules(
         "dataset-num-proc load-from-cache-file": "lengths come from image headers, and are cached",
         "lazy-tokenize streaming shuffle-buffer-size stopping-strategy dataloader-* remove-unused-columns "
         "val-dataset-shuffle": "rows are always encoded as they are needed, and keep their columns",
+        "model-name model-author": "only ms-swift's self-cognition rows read it",
         "data-seed": "--seed seeds everything",
-        "use-liger-kernel use-logits-to-keep": "logits exist only where there is loss, a chunk at a time",
+        "use-liger-kernel liger-kernel-config "
+        "use-logits-to-keep": "logits exist only where there is loss, a chunk at a time",
         "*gradient-checkpointing-kwargs vit-gradient-checkpointing": "the tower is recomputed as the decoder is",
         "ddp-* local-rank device-map max-memory fsdp fsdp-config zero-hpz-partition-size deepspeed-autotp-size tf32 "
-        "ds3-gather-for-generation torch-compile torch-empty-cache-steps experts-impl vit-attn-impl lora-dtype "
+        "ds3-gather-for-generation torch-compile* torch-empty-cache-steps experts-impl vit-attn-impl lora-dtype "
+        "use-cache local-repo-path "
         "enable-npu-model-patch use-ray ray-exp-name device-groups": "it tunes how ms-swift runs the model",
         "save-only-model save-safetensors safe-serialization max-shard-size save-on-each-node add-version "
-        "create-checkpoint-symlink overwrite-output-dir use-flash-ckpt load-args "
+        "create-checkpoint-symlink overwrite-output-dir use-flash-ckpt enable-jit-checkpoint ignore-data-skip "
+        "restore-callback-states-from-checkpoint load-args "
         "load-data-args": "a checkpoint can always be resumed, and final/ has only the model",
+        "do-train do-eval do-predict stream logprobs top-logprobs": "ms-swift's training does not read it",
         "push-to-hub hub-*": "nothing is uploaded",
         "logging-* log-level* disable-tqdm swanlab-* wandb-* metric metric-for-best-model greater-is-better "
-        "acc-strategy enable-channel-loss ignore-args-error": "it only logs",
+        "log-on-each-node include-num-input-tokens-seen include-tokens-per-second skip-memory-metrics project "
+        "trackio-* acc-strategy enable-channel-loss ignore-args-error": "it only logs",
         "eval-use-evalscope eval-dataset* eval-limit eval-generation-config extra-eval-args eval-metric "
-        "predict-with-generate": "validation has its own rows and metrics",
+        "eval-delay eval-do-concat-batches eval-use-gather-object *16-full-eval batch-eval-metrics include-for-metrics "
+        "prediction-loss-only predict-with-generate": "validation has its own rows and metrics",
         "$VIDEO_MAX_PIXELS $VIDEO_MAX_TOKEN_NUM": "a video's frames have the limits of an image. See docs/data.md",
         "$PYTORCH_CUDA_ALLOC_CONF": "an engine that sleeps gets the allocator that it needs",
     },

@@ -22,12 +22,16 @@ _CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "se
 _UNBOUNDED = 1_000_000_000  # Above any importance weight, whose exponent is clamped to 20.
 
 
-def grpo(job: Migration, updates: int) -> None:
-    """Translates the RL loss of a job that has `updates` optimizer updates in a step."""
+def grpo(job: Migration, updates: int, has_grpos_defaults: bool) -> None:
+    """Translates the RL loss of a job that has `updates` optimizer updates in a step.
+
+    With `has_grpos_defaults`, the defaults of the scaling and of the KL term do not follow the estimator.
+    """
     estimator = job.choice("advantage-estimator", {name: name for name in _DEFAULT_SCALES}, "grpo")
-    _advantages(job, estimator)
+    defaults = "grpo" if has_grpos_defaults else estimator
+    _advantages(job, estimator, _DEFAULT_SCALES[defaults])
     _policy_loss(job)
-    _kl(job, updates, is_in_reward=job.switch("kl-in-reward", estimator != "grpo"))
+    _kl(job, updates, is_in_reward=job.switch("kl-in-reward", defaults != "grpo"))
     _correction(job)
     if job.switch("overlong-filter"):
         job.overrides["algorithm.mask_truncated_completions"] = True
@@ -46,8 +50,8 @@ def grpo(job: Migration, updates: int) -> None:
     job.drop({"max-resample-times": "--dynamic_sample is off"})
 
 
-def _advantages(job: Migration, estimator: str) -> None:
-    scale = job.choice("scale-rewards", _SCALES, _DEFAULT_SCALES[estimator])
+def _advantages(job: Migration, estimator: str, default_scale: str) -> None:
+    scale = job.choice("scale-rewards", _SCALES, default_scale)
     settings: dict[str, str | bool]
     if estimator == "reinforce_plus_plus" and scale == "batch":
         settings = {"adv_estimator": "reinforce_plus_plus_baseline", "whiten_over": "responses"}

@@ -23,6 +23,7 @@ _DEFAULTS = {
     4: "no top-k, no top-p, and thinking off in Qwen3 and Qwen3.5",
 }
 _THINKING_SWITCH = re.compile(r"qwen3(\.\d+)?-[\d.]+b(-a[\d.]+b)?(-base)?", re.IGNORECASE)
+_NO_THINKING_SWITCH = re.compile(r"qwen2|qwen3-(vl|.*(instruct|thinking))", re.IGNORECASE)
 
 
 def convert(job: Migration, chosen_version: int | None, server: Command | None) -> None:
@@ -46,7 +47,7 @@ def convert(job: Migration, chosen_version: int | None, server: Command | None) 
     if is_gkd:
         loss.gkd(job, is_megatron)
     else:
-        loss.grpo(job, updates)
+        loss.grpo(job, updates, has_grpos_defaults=is_megatron and version == 3)
     rollout.episodes(job, plugins)
     loss.teacher(job, is_gkd)
     rollout.schedule(job)
@@ -81,10 +82,12 @@ def _version(job: Migration, chosen: int | None) -> int:
 def _data(job: Migration, version: int) -> None:
     common.data_files(job)
     common.chat_template(job)
-    is_decided = job.has("enable-thinking") or job.has("response-prefix")
+    # These templates have no switch, so ms-swift writes no empty `<think>` block with them.
+    has_no_switch = job.text("template") in ("qwen3_thinking", "qwen3_nothinking")
+    is_decided = job.has("enable-thinking") or job.has("response-prefix") or has_no_switch
     if version == 4 and not is_decided and _THINKING_SWITCH.fullmatch(common.model_name(job)):
         job.overrides["data.apply_chat_template_kwargs.enable_thinking"] = False
-    elif version == 4 and not is_decided and not re.match(r"qwen\d", common.model_name(job), re.IGNORECASE):
+    elif version == 4 and not is_decided and not _NO_THINKING_SWITCH.match(common.model_name(job)):
         job.notes.append("If the model has a thinking switch, ms-swift turns it off. Add --enable_thinking false then.")
     response = job.first("response-length", "max-new-tokens", "max-completion-length")  # In ms-swift's order.
     job.has("max-completion-length")

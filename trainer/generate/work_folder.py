@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from conf.errors import ConfigError
 from conf.paths import create_once
-from conf.saved import differing_keys
+from conf.saved import differing_keys, flat
+from conf.schema import Config
 from conf.text_files import read_json
 from trainer.generate.answers import Answers
 from workers.checksums import checksum
@@ -65,7 +66,9 @@ class WorkFolder:
         self._take_lock()
         if not _FORMAT.keys() <= (earlier := read_json(self.path / _SETTINGS)).keys():
             raise ConfigError(f"{self.path} exists, and this command did not write it. Change data.output_path.")
-        if changed := differing_keys([earlier, settings]):
+        # An earlier release's file lacks the keys that were added since. It behaved as their defaults do.
+        added = {key: value for key, value in flat(asdict(Config())) if key in settings and key not in earlier}
+        if changed := differing_keys([earlier | added, settings]):
             if self.rows_done or self.has_output:
                 raise ConfigError(
                     f"{self.path} has responses that were made with another {', '.join(changed)}. "

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from conf.errors import ConfigError
 from tests.support import samples
 from tests.support.runs import MODEL, ROLLOUT, as_arguments
+from trainer.generate.work_folder import WorkFolder
 
 KILLING_REWARD = """
 import os, signal
@@ -77,6 +79,17 @@ def test_it_keeps_to_its_own_files_and_settings(generate, settings, tmp_path):
         file.write(b"\1\2\3\4")
     refused = generate(job | {f"{ROLLOUT}.top_k": 5, "trainer.seed": 9}, into="a.jsonl", status=2)
     assert f"another {ROLLOUT}.top_k, seed, set of weights." in refused.printed
+
+
+def test_it_resumes_the_work_of_a_release_that_had_fewer_keys(tmp_path):
+    earlier = {f"{ROLLOUT}.top_k": 5}
+    with WorkFolder(tmp_path / "a.jsonl") as folder:
+        folder.open(earlier, {})
+        folder.add(range(2), [])
+        folder.open(earlier | {f"{ROLLOUT}.min_p": 0.0, f"{ROLLOUT}.stop": []}, {})
+        assert folder.rows_done == 2
+        with pytest.raises(ConfigError, match=f"another {ROLLOUT}.min_p. Restore"):
+            folder.open(earlier | {f"{ROLLOUT}.min_p": 0.1, f"{ROLLOUT}.stop": []}, {})
 
 
 def test_a_file_that_appears_during_the_run_is_not_replaced(generate, tmp_path):

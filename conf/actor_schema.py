@@ -137,3 +137,13 @@ class ActorConfig(Section):
     def ranks_tokens(self) -> bool:
         """Whether the loss treats a token by how it ranks among those of its mini-batch."""
         return self.top_entropy_quantile < 1 or self.policy_loss.loss_mode in COVARIANCE_LOSSES
+
+    @property
+    def masks_by_drift(self) -> bool:
+        """Whether the off-policy mask compares the current log-probs with the trainer's old ones."""
+        return self.off_policy_sequence_mask_delta is not None and self.off_policy_sequence_mask_source == "old"
+
+    @property
+    def magnifies_drift(self) -> bool:
+        """Whether a tiny difference from the old log-probs can change the gradient by much."""
+        return self.masks_by_drift or self.policy_loss.loss_mode == "kl_cov"

@@ -90,3 +90,26 @@ def test_a_key_without_effect_gets_a_notice(key, value, need):
     assert not list(algorithm_notices(config_with({key: value, **need})))
     supervised = config_with({key: value, "algorithm.sft.enable": True})
     assert key in ignored_settings(supervised) or is_unused(supervised, key)
+
+
+ONE_UPDATE = {"data.train_batch_size": 8, f"{ACTOR}.ppo_mini_batch_size": 8}
+BY_DRIFT = {**ONE_UPDATE, f"{ACTOR}.off_policy_sequence_mask_delta": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("idle", "cure", "expected"),
+    [
+        (BY_DRIFT, {f"{ACTOR}.ppo_mini_batch_size": 4}, "masks nothing"),
+        (BY_DRIFT, OFF_POLICY, "masks nothing"),
+        (BY_DRIFT, {"algorithm.rollout_correction.bypass_mode": True}, "masks nothing"),
+        ({**ONE_UPDATE, f"{LOSS}.loss_mode": "kl_cov"}, {f"{ACTOR}.ppo_epochs": 2}, "penalizes nothing"),
+        ({ESTIMATOR: "gdpo"}, GDPO, "With one reward"),
+        ({ESTIMATOR: "gdpo"}, OVERLONG, "With one reward"),
+        ({ESTIMATOR: "gdpo"}, {"reward.functions": ["math", "format"]}, "With one reward"),
+        (MOVING, {f"{REF}.ref_model_sync_steps": 511}, "first moves after step 512"),
+    ],
+)
+def test_an_option_that_is_read_and_can_never_act_gets_a_notice(idle, cure, expected):
+    (notice,) = algorithm_notices(config_with(idle), total_steps=512)
+    assert expected in notice
+    assert not list(algorithm_notices(config_with(idle | cure), total_steps=512))

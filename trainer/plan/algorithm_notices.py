@@ -11,8 +11,42 @@ _ACTOR, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
 _LOSS = f"{_ACTOR}.policy_loss"
 
 
-def algorithm_notices(config: Config) -> Iterator[str]:
-    """Yields one line for each such setting. A user's own function may read any key of its section."""
+def algorithm_notices(config: Config, total_steps: int = 0) -> Iterator[str]:
+    """Yields one line for each such setting. `total_steps` is 0 if it is not known."""
+    yield from _unread_keys(config)
+    yield from _without_drift(config)
+    algorithm, reward, ref = config.algorithm, config.reward, config.actor_rollout_ref.ref
+    has_one_reward = len(reward.functions) < 2 and not reward.reward_kwargs.overlong_buffer_cfg.enable
+    if algorithm.adv_estimator == "gdpo" and has_one_reward and not algorithm.gdpo_reward_keys:
+        yield (
+            "With one reward, gdpo is only grpo with whitening. If the reward returns several numbers, name them in "
+            "algorithm.gdpo_reward_keys."
+        )
+    if config.needs_reference and ref.sync_ref_model and 0 < total_steps <= ref.ref_model_sync_steps:
+        yield (
+            f"The reference first moves after step {ref.ref_model_sync_steps}, and the run ends at step {total_steps}. "
+            f"Lower {_REF}.ref_model_sync_steps."
+        )
+
+
+def _without_drift(config: Config) -> Iterator[str]:
+    """Finds the options that act on a change of the log-probs within a step, in a job whose steps have one update."""
+    actor = config.actor_rollout_ref.actor
+    has_one_update = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size >= config.data.train_batch_size
+    if not has_one_update or config.algorithm.rollout_correction.bypass_mode:
+        return
+    cause = "A step has one update, whose log-probs equal the old ones"
+    if actor.policy_loss.loss_mode == "kl_cov":
+        yield f"{cause}, so kl_cov penalizes nothing. Lower {_ACTOR}.ppo_mini_batch_size."
+    if actor.masks_by_drift:
+        yield (
+            f"{cause}, so off_policy_sequence_mask_delta masks nothing. Lower {_ACTOR}.ppo_mini_batch_size, or set "
+            f"{_ACTOR}.off_policy_sequence_mask_source=rollout."
+        )
+
+
+def _unread_keys(config: Config) -> Iterator[str]:
+    """Finds the keys that are set, and that nothing reads. A user's own function may read any key of its section."""
     algorithm, actor = config.algorithm, config.actor_rollout_ref.actor
     estimator, loss = algorithm.adv_estimator, actor.policy_loss.loss_mode
     is_own_estimator, is_own_loss = estimator not in ESTIMATORS, loss not in POLICY_LOSSES

@@ -10,6 +10,7 @@ from conf.rollout_schema import ValidationSamplingConfig
 from conf.schema import Config
 from conf.trainer_schema import OffPolicyConfig
 from trainer.data.dataset import Dataset
+from trainer.job import total_steps
 from trainer.plan.algorithm_notices import algorithm_notices
 from workers.reward.registry import RewardSpec
 
@@ -26,7 +27,7 @@ def notices(config: Config, rewards: list[RewardSpec], rows: tuple[Dataset, Data
             "If your prompts ask for another form, set reward.functions."
         )
     yield from _unused_rollout_keys(config)
-    yield from algorithm_notices(config)
+    yield from algorithm_notices(config, total_steps(config, len(rows[0]) if rows else 0))
     if config.actor_rollout_ref.ref.include_adapter and not (config.needs_reference or trainer.val_only):
         yield "Without a KL term there is no reference, so actor_rollout_ref.ref.include_adapter has no effect."
     if trainer.save_freq <= 0 and not trainer.val_only:

@@ -56,8 +56,8 @@ class ActorUpdate:
                 if number == recording and correction.rollout_is and not correction.bypass_mode:
                     self._compute_is_weights(rollouts)  # From here on, all old log-probs are known.
                 objective = self._objective(batch, step, plan, on_policy=number < recording, metrics=metrics)
-                if config.policy_loss.loss_mode == "kl_cov" and not (correction.bypass_mode or (number and lr)):
-                    # No weight has moved yet, and the gradient of |lp - old| would be the sign of a rounding error.
+                if config.magnifies_drift and not (correction.bypass_mode or (number and lr)):
+                    # No weight has moved yet, so lp - old is a rounding error that depends on the micro-batches.
                     objective = replace(objective, old_log_probs=None)
                 result = self.optimizer_step(batch.trained, objective, lr, metrics, default_metrics)
                 if number < recording:

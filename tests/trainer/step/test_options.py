@@ -40,12 +40,12 @@ def half_tied(tmp_path):
 
 @pytest.fixture
 def rounded_old_pass(monkeypatch):
-    """Makes the old pass round otherwise than the update, as on a GPU. |lp - old| must get no gradient from that."""
+    """Makes the old pass round otherwise than the update, as on a GPU: its log-probs are slightly higher."""
     infer = ModelWorkerGroup.infer
 
     def rounded(*arguments):
         result = infer(*arguments)
-        return replace(result, outputs=[output * np.float32(1 + 3e-7) for output in result.outputs])
+        return replace(result, outputs=[output * np.float32(1 - 3e-7) for output in result.outputs])
 
     monkeypatch.setattr(ModelWorkerGroup, "infer", rounded)
 
@@ -147,6 +147,13 @@ def test_a_tied_group_with_penalized_tokens_is_computed(train, checkpoint, half_
     assert_run_equals_oracle(
         run, Oracle(checkpoint(), RECORDS, Settings(loss="kl_cov", covariance_share=0.6, epochs=2))
     )
+
+
+@slow
+def test_rounding_does_not_make_a_response_off_policy(train, rounded_old_pass):
+    run = train({f"{ACTOR}.off_policy_sequence_mask_delta": 1e-7, "trainer.skip_unneeded_work": False})
+    assert run.metrics[0]["critic/advantages/min"] < 0
+    assert run.metrics[0]["actor/off_policy_masked"] == 0
 
 
 @exhaustive

@@ -53,7 +53,7 @@ def summary_lines(metrics: dict[str, float]) -> Iterator[str]:
         yield f"Rows by right responses of {len(histogram) - 1}:"
         for right, count in histogram.items():
             yield f"  {right:>3} {count:8} {'#' * round(_BAR_WIDTH * count / max(histogram.values()))}".rstrip()
-        yield f"In {own['tied_group_ratio']:.0%} of the rows all scores tie, so GRPO would learn nothing from them."
+        yield f"Rows whose scores all tie, and so teach GRPO nothing: {own['tied_group_ratio']:.0%}."
     yield f"Responses have {own['response_length/mean']:.0f} tokens on average; {own['truncated_ratio']:.0%} were cut."
     if "blind/rows" in own:
         yield (

@@ -31,7 +31,7 @@ class DataConfig(Section):
         0.0, "Fraction of each training file that is held out for validation.", at_least=0, below=1
     )
     output_path: str | None = setting(
-        None, "The new `.parquet` or `.jsonl` file that `python -m trainer.generate` writes.", is_path=True
+        None, "The new `.parquet` or `.jsonl` file that `lookonce generate` writes.", is_path=True
     )
     prepare: PrepareConfig = section(PrepareConfig)
     prompt_key: str = setting(

@@ -61,8 +61,7 @@ class ModelConfig(LoraConfig):
     )
     architecture: str | None = setting(
         None,
-        "The architecture that the plan assumes if it cannot reach the model's `path`. The `model` group sets "
-        "it.",
+        "The architecture that the plan assumes if it cannot reach the model's `path`. The `model` group sets it.",
         choices=tuple(ARCHITECTURES),
     )
     custom_chat_template: str | None = setting(

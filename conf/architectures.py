@@ -107,3 +107,8 @@ def architecture_of(path: str, chosen: str | None) -> Architecture | None:
         if named := re.search(pattern, path, re.IGNORECASE):
             return replace(known, context=262_144) if named["update"] else known
     return ARCHITECTURES.get(chosen or "")
+
+
+def image_token_side(name: str) -> int:
+    """Returns the pixels on a side of one image token, for the Qwen model of this name."""
+    return 28 if name.lower().startswith("qwen2") else 32

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -15,7 +14,6 @@ from workers.rollout.capabilities import EXTERNAL_ENGINES
 log = logging.getLogger(__name__)
 
 _KEY = "actor_rollout_ref.rollout"
-_SCALED_BY_CONTEXT = re.compile(r"type': '(dynamic|longrope)'")
 
 
 def engine_problems(config: Config, actor: MetaModel) -> Iterator[str]:
@@ -93,9 +91,10 @@ def length_problems(config: Config, actor: MetaModel, longest_prompt: int | None
     """
     rollout, data = config.actor_rollout_ref.rollout, config.data
     length = engine_length(config, longest_prompt or 0)
-    pretrained, override = actor.builder.pretrained, config.actor_rollout_ref.model.override_config
-    context = override.max_position_embeddings or pretrained.family.decoder.context_length
-    if override.max_position_embeddings and _SCALED_BY_CONTEXT.search(str(getattr(pretrained, "configs", ""))):
+    family = actor.builder.pretrained.family
+    override = config.actor_rollout_ref.model.override_config.max_position_embeddings
+    context = override or family.decoder.context_length
+    if override and family.rope_depends_on_context:
         yield (
             "This model's rotations depend on its context, which override_config.max_position_embeddings changes only "
             "for the engine. Edit config.json in a copy of the model's folder instead."

@@ -12,6 +12,7 @@ _CONFIG_FIELD = re.compile(
     r"(text|vision|hf)_config|model_type|(image|video|vision_start|vision_end)_token_id|_\w+_implementation"
     r"|num_(hidden_layers|key_value_heads|experts_per_tok)|tie_word_embeddings|max_position_embeddings"
 )
+_OUR_KEY = ".override_config.max_position_embeddings"  # A key of the job's config, under verl's name.
 _CLASS = re.compile(r"Auto(Config|Model|Processor|Tokenizer|ImageProcessor|VideoProcessor)\w*|GenerationConfig")
 _MODULE = re.compile(r"\b(language_model|text_model|vision_model|lm_head|model\.visual|transformers\.models)\b")
 _MODEL_TYPE = re.compile(r"idefics3|qwen[\d_]*(_vl(_moe)?)?")
@@ -26,7 +27,7 @@ def findings(source):
         if isinstance(node, ast.Attribute):
             dotted = ast.unparse(node)
             found.update(match[0] for match in [_CONFIG_OF_A_MODEL.search(dotted), _MODULE.search(dotted)] if match)
-            name = node.attr
+            name = "" if dotted.endswith(_OUR_KEY) else node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
             name = node.value
         elif isinstance(node, ast.ImportFrom):
@@ -58,6 +59,7 @@ def test_no_code_outside_the_families_knows_a_models_config():
         "layers = config['text_config']",
         "window = getattr(config, 'vision_config', None)",
         "is_smol = family.name == 'idefics3'",
+        "context = config.max_position_embeddings",
         "token = config.image_token_id",
         "transformers.AutoProcessor.from_pretrained(folder)",
         "from transformers import AutoConfig",

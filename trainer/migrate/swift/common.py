@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePath
 
+from conf.architectures import image_token_side
 from trainer.migrate.migration import MODEL, OPTIM, Migration
 from trainer.migrate.shell import LOOKUP
 
@@ -134,7 +135,7 @@ def _media(job: Migration) -> None:
             "$FPS_MAX_FRAMES": ("data.max_video_frames", None),
         }
     )
-    side = 28 if re.match(r"qwen2", model_name(job), re.IGNORECASE) else 32
+    side = image_token_side(model_name(job))
     for bound in ("max", "min"):
         if tokens := job.count(name := f"$IMAGE_{bound.upper()}_TOKEN_NUM", 0):
             job.overrides[f"data.{bound}_pixels"] = tokens * side**2

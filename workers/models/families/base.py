@@ -339,6 +339,20 @@ class Family(ABC):
             section["eos_token_id"] = stop_token  # SGLang always stops at this token.
         return config
 
+    def with_context_length(self, stored: dict[str, Any], tokens: int) -> dict[str, Any]:
+        """Returns a copy of a config.json in which the decoder's context has this many tokens."""
+        config = copy.deepcopy(stored)
+        config.get("text_config", config)["max_position_embeddings"] = tokens
+        return config
+
+    @property
+    def rope_depends_on_context(self) -> bool:
+        """Whether a position's rotation changes with the length of the context."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        # A model with several types of layer has a section for each.
+        sections = [section for section in (rope, *rope.values()) if isinstance(section, dict)]
+        return any(section.get("rope_type") in ("dynamic", "longrope") for section in sections)
+
 
 def decode_row(decoder: Any, embeddings: Tensor, position_ids: Tensor, layout: AttentionLayout) -> Tensor:
     """Runs a Transformers decoder on one packed sequence. The layout owns any KV cache, so Transformers keeps none."""

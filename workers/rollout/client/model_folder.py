@@ -1,6 +1,5 @@
 """Writes the folder that vLLM and SGLang open as the model. It has a config and the trainer's processor."""
 
-import copy
 import hashlib
 import json
 from importlib import metadata
@@ -24,8 +23,7 @@ def model_folder(
     processor = pretrained.load_processor(*pixel_limits)
     config = pretrained.family.engine_config(pretrained.configs["config.json"], stop_token)
     if context:
-        config = copy.deepcopy(config)
-        config.get("text_config", config)["max_position_embeddings"] = context
+        config = pretrained.family.with_context_length(config, context)
     tokenizer = processor.tokenizer.backend_tokenizer.to_str()
     contents = (
         config,

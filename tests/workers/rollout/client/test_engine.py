@@ -127,6 +127,15 @@ def test_a_longer_context_than_the_models(train, refused, checkpoint, tmp_path, 
     assert_run_equals_oracle(run, Oracle(folder, RECORDS))
 
 
+def test_a_context_that_the_rotations_depend_on_is_not_overridden(refused, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(), tmp_path / "dynamic")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["rope_parameters"] |= {"rope_type": "dynamic", "factor": 2.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    changes = {f"{MODEL}.path": folder, f"{MODEL}.override_config.max_position_embeddings": 512}
+    assert "rotations depend on its context" in refused(changes)
+
+
 @pytest.mark.parametrize("engine", [case(engine) for engine in ENGINES])
 def test_switches_reach_the_engine(train, checkpoint, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("LOOKONCE_TEST_WITNESS", str(tmp_path / "witness"))

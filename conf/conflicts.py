@@ -86,7 +86,8 @@ def _largest_divisor_up_to(limit: int, number: int) -> int:
 
 def _lora(config: Config) -> Iterator[str]:
     roles = config.actor_rollout_ref
-    if config.needs_reference and roles.ref.include_adapter and not roles.model.lora_adapter_path:
+    has_reference = config.needs_reference and not config.data.output_path  # A generation has none.
+    if has_reference and roles.ref.include_adapter and not roles.model.lora_adapter_path:
         yield "actor_rollout_ref.ref.include_adapter needs an adapter. Set actor_rollout_ref.model.lora_adapter_path."
     for key, model in (
         ("actor_rollout_ref.model", config.actor_rollout_ref.model),

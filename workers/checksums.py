@@ -13,6 +13,7 @@ import xxhash
 from conf.text_files import decode
 from workers.liveness import progress
 
+CHECKSUMS = "checksums.json"  # The file that lists them, in a checkpoint or an export.
 _BLOCK_BYTES, _THREADS = 2**22, 8
 
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from conf.errors import ConfigError
 from conf.text_files import read_json
-from workers.checksums import checksum, checksums
-
-CHECKSUMS = "checksums.json"
+from workers.checksums import CHECKSUMS, checksum, checksums
 
 # It returns each file's checksum, or the error that reading it gave. A run lets its ranks share that work.
 ComputeChecksums = Callable[[list[Path]], list[str | OSError]]

@@ -43,7 +43,7 @@ def check_rewards(preflight: Preflight) -> list[RowKind]:
     if not preflight.config.generates or (preflight.config.data.output_path and preflight.rewards == []):
         return []
     checks, what = preflight.checks, "The rewards' scores"
-    needs_rows = "They need the rewards and some rows."
+    needs_rows = "They need the rewards, some rows, and the model's tokenizer to read those."
     if not preflight.rewards:
         checks.unchecked[what] = needs_rows
     elif preflight.config.reward.sees_devices:

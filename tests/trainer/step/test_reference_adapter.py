@@ -5,10 +5,11 @@ import copy
 import pytest
 
 from tests.support.comparison import assert_run_equals_oracle
+from tests.support.configs import compose_quickly
 from tests.support.formulas import Settings
 from tests.support.megatron_runs import layout, needs_megatron, with_gradients
 from tests.support.oracle import Oracle
-from tests.support.runs import ACTOR, MODEL, RANKS
+from tests.support.runs import ACTOR, MODEL, RANKS, as_arguments
 from tests.support.samples import RECORDS, write_adapter
 from tests.support.sft import ONE_TURN, sft_job
 
@@ -44,3 +45,17 @@ def test_rl_starts_from_the_adapter_that_sft_exports(train, tmp_path):
 
 def test_it_needs_an_adapter(refused):
     assert "include_adapter needs an adapter" in refused({f"{MODEL}.lora_rank": 4, **KL, **INCLUDES})
+
+
+def test_a_generation_has_no_reference_and_so_needs_no_adapter():
+    (config,) = compose_quickly(as_arguments({"device": "cpu", "data.output_path": "out.jsonl", **KL, **INCLUDES}))
+    assert config.actor_rollout_ref.ref.include_adapter
+
+
+@pytest.mark.slow
+def test_an_adapter_is_not_applied_to_an_export_that_has_it_merged(train, refused):
+    first = train({f"{MODEL}.lora_rank": 4}).folder / "final"
+    on_export = {f"{MODEL}.path": first}
+    assert "merged in already" in refused({**on_export, f"{MODEL}.lora_adapter_path": first / "adapter"})
+    second = train({**on_export, f"{MODEL}.lora_rank": 4}).folder / "final"
+    train({**on_export, f"{MODEL}.lora_adapter_path": second / "adapter"})  # This one was trained on the export.

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from conf.errors import ConfigError, ResourceUnavailable, suggest
 from conf.model_schema import ModelConfig
 from conf.text_files import read_json
+from workers.checksums import CHECKSUMS
 from workers.models.families import Family
 from workers.models.loading.safetensors_reader import ADAPTER_FILE, ADAPTER_PREFIX, StoredWeights
 from workers.models.loading.training_checkpoints import refuse_training_checkpoint
@@ -47,6 +48,7 @@ class Adapters:
         self.stored: StoredWeights | None = None
         if config.lora_adapter_path:
             self._open(Path(config.lora_adapter_path))
+            self._refuse_merged_model()
         self.settings.base_model_name_or_path = config.path
         self.settings.lora_dropout = 0.0
 
@@ -93,6 +95,18 @@ class Adapters:
         settings = copy.copy(self.settings)
         settings.target_modules = list(_adapted_layers(model))
         settings.save_pretrained(str(folder))
+
+    def _refuse_merged_model(self) -> None:
+        """Refuses to put an adapter on an export that already has one for the same base model merged in."""
+        folder, base = Path(self.config.path), self.settings.base_model_name_or_path
+        merged = folder / "adapter" / "adapter_config.json"
+        # Only an export has checksums. Any other folder may keep an adapter beside weights that lack it.
+        is_merged = (folder / CHECKSUMS).is_file() and merged.is_file()
+        if base and is_merged and read_json(merged).get("base_model_name_or_path") == base:
+            raise ConfigError(
+                f"{self.config.lora_adapter_path} is an adapter for {base}, but {folder} is that model with an "
+                f"adapter merged in already. Set {self.key}.lora_adapter_path=null, or {self.key}.path={base}."
+            )
 
     def _open(self, folder: Path) -> None:
         """Opens a stored adapter, and refuses one that is not plain LoRA."""

@@ -70,7 +70,7 @@ class ActorConfig(Section):
         None, "The divisor of `loss_agg_mode=seq-mean-token-sum-norm`. Defaults to `data.max_response_length`.", above=0
     )
     ppo_epochs: int = setting(1, "Passes over a step's responses.", at_least=1)
-    shuffle: bool = setting(False, "Deal the groups into mini-batches in a new order for each of `ppo_epochs`.")
+    shuffle: bool = setting(False, "Shuffle the groups before splitting them into mini-batches, in each PPO epoch.")
     data_loader_seed: int | None = setting(None, "Seeds the order of `shuffle`. Default: `trainer.seed`.", at_least=0)
     ppo_mini_batch_size: int = setting(
         256, "Prompts per optimizer update. A step with fewer prompts makes one update.", at_least=1

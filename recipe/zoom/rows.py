@@ -37,7 +37,7 @@ def _write(folder: Path) -> None:
 
 
 def _pictures(split: str) -> Iterator[tuple[int, Lockers]]:
-    """Yields the red locker's index and the picture. The red one takes each place in turn."""
+    """Yields each picture of a split, after its red locker's index. That index cycles from 0 to 3."""
     rng = random.Random(f"{split} pictures")
     for index in range(_PICTURES[split]):
         red = index % len(PLATES)

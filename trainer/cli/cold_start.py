@@ -43,7 +43,7 @@ def refuse_before_cold_start(config: Config) -> None:
 
 
 def before_cold_start(config: Config, sft: Config) -> Config:
-    """Returns the RL job with the model that SFT starts from, which stands in for SFT's result in a plan."""
+    """Returns the RL job's config with SFT's base model, so that the job can be planned before SFT has run."""
     own, base = config.actor_rollout_ref.model, sft.actor_rollout_ref.model
     values = {"path": base.path, "custom_chat_template": own.custom_chat_template or base.custom_chat_template}
     return with_values(config, {f"{_MODEL}.{name}": value for name, value in values.items()})

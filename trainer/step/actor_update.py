@@ -65,15 +65,16 @@ class ActorUpdate:
                 metrics.count_saved_tokens("zero_advantage", groups_of(batch.skipped))
                 progress.update()
 
-    def _mini_batches(self, rollouts: Sequence[Rollout], step: int, epoch: int, plan: StepPlan) -> list[MiniBatch]:
+    def split(self, rollouts: Sequence[Rollout], step: int, epoch: int) -> list[Sequence[Rollout]]:
+        """Splits a batch into one epoch's mini-batches. Under `actor.shuffle`, each epoch has its own order."""
         config = self.config
         order_seed = self.seed if config.data_loader_seed is None else config.data_loader_seed
-        batches = mini_batches(
-            rollouts, config.ppo_mini_batch_size, (order_seed, step, epoch) if config.shuffle else None
-        )
+        return mini_batches(rollouts, config.ppo_mini_batch_size, (order_seed, step, epoch) if config.shuffle else None)
+
+    def _mini_batches(self, rollouts: Sequence[Rollout], step: int, epoch: int, plan: StepPlan) -> list[MiniBatch]:
         return [
-            MiniBatch.build(batch, config, plan.skips_zero_advantage_groups, seed=(self.seed, step, epoch, number))
-            for number, batch in enumerate(batches, 1)
+            MiniBatch.build(batch, self.config, plan.skips_zero_advantage_groups, seed=(self.seed, step, epoch, number))
+            for number, batch in enumerate(self.split(rollouts, step, epoch), 1)
         ]
 
     def _prepare_old_log_probs(self, batches: list[MiniBatch], metrics: StepMetrics) -> int:

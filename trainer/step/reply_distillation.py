@@ -6,7 +6,7 @@ from trainer.algorithms.distillation import PREFIX, ReplyObjective
 from trainer.algorithms.objective import PolicyObjective
 from trainer.algorithms.schedule import learning_rate
 from trainer.episodes.demonstrations import Demonstration
-from trainer.experience import Rollout, Sample, mini_batches, samples_of
+from trainer.experience import Rollout, Sample, samples_of
 from trainer.job import Job
 from trainer.metrics.step import StepMetrics
 from trainer.outputs.demonstration_dump import write_demonstrations
@@ -63,10 +63,8 @@ class ReplyDistillationStep(PPOStep):
         """Takes the same optimizer steps as an on-policy step. No engine sampled the tokens, so none is corrected."""
         update, actor = self.update_actor, self.update_actor.config
         lr = learning_rate(actor.optim, step, self.job.total_steps)
-        order_seed = update.seed if actor.data_loader_seed is None else actor.data_loader_seed
         for epoch in range(actor.ppo_epochs):
-            order = (order_seed, step, epoch) if actor.shuffle else None
-            for batch in mini_batches(replies, actor.ppo_mini_batch_size, order):
+            for batch in update.split(replies, step, epoch):
                 masks = [sample.accepted_mask for sample in samples_of(batch)]
                 advantages = [mask * 0.0 for mask in masks]
                 objective = PolicyObjective(actor, loss_normalizer(batch, update.length_scale), masks, advantages)

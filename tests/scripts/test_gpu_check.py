@@ -138,4 +138,5 @@ def test_the_whole_rehearsal_passes_from_the_bundle(tmp_path, unpacked):
     process, results = check(tmp_path, "--cpu", root=unpacked, PYTHON=sys.executable)
     assert process.returncode == 0, process.stdout
     assert results.keys() == set(NAMES)
-    assert {name for name, result in results.items() if result["status"] == "skipped"} <= {"vllm", "vllm_tp2", "sglang"}
+    skipped = {name for name, result in results.items() if result["status"] == "skipped"}
+    assert skipped <= {"delta_net", "vllm", "vllm_tp2", "sglang"}  # The bundle lacks their packages.

@@ -96,9 +96,13 @@ class Heartbeat:
 
 
 def environment_for_child() -> dict[str, str]:
-    """Returns the environment variable that `start_child_heartbeat` needs in a child of this worker."""
+    """Returns the environment variables that let a child of this worker be watched, and its own children be found."""
     heartbeat = Heartbeat.current
-    return {HEARTBEAT_VARIABLE: f"{heartbeat.pool}:{heartbeat.rank}:{heartbeat.folder}" if heartbeat else ""}
+    return {
+        HEARTBEAT_VARIABLE: f"{heartbeat.pool}:{heartbeat.rank}:{heartbeat.folder}" if heartbeat else "",
+        # vLLM and SGLang rename their processes with setproctitle, which would otherwise erase /proc/PID/environ.
+        "SPT_NOENV": "1",
+    }
 
 
 def forget_child(pid: int) -> None:

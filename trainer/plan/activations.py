@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from trainer.plan.delta_net_memory import delta_net_bytes, has_delta_kernels
+from trainer.plan.delta_net_memory import chunked_inference_bytes, delta_net_bytes, has_delta_kernels
 from trainer.plan.models import ModelSize
 from workers.models.attention.packed import QUERY_BLOCK
 from workers.specs.model import ModelSpec
@@ -89,6 +89,7 @@ class _LayerBytes:
     inputs: float
     saved: float  # What autograd saves for the backward pass, including the inputs.
     temporary: float  # The widest tensors that exist besides, such as their gradients.
+    in_inference: float | None = None  # The peak without gradients. By default, `temporary` and half of `saved`.
 
     def stack(self, count: int, trains: bool, recomputed: int, per_segment: int = 1) -> tuple[float, float]:
         """Returns the memory of `count` such layers: what is kept until the backward pass, and the peak on top of that.
@@ -96,7 +97,7 @@ class _LayerBytes:
         `recomputed` of the layers use activation checkpointing, in segments of `per_segment` layers.
         """
         if not trains:
-            return 0, self.saved / 2 + self.temporary
+            return 0, self.in_inference or self.saved / 2 + self.temporary
         kept = recomputed / per_segment * self.inputs + (count - recomputed) * self.saved
         return kept, self.saved * min(per_segment, recomputed) + self.temporary
 
@@ -186,7 +187,11 @@ def _decoder_layers(model: ModelSize, spec: ModelSpec, packed: PackedShape) -> l
     if net := decoder.delta_net:
         uses_kernels = _allows_kernels(spec) and has_delta_kernels()
         sequences = packed.prompts * (1 + packed.responses)
-        kinds.append((len(net.layers), layer(*delta_net_bytes(net, size, uses_kernels, packed.tokens, sequences))))
+        kind = layer(*delta_net_bytes(net, size, uses_kernels, packed.tokens, sequences))
+        if not uses_kernels:  # The attention layers have the same MLP, so they cover a peak in there.
+            peak = chunked_inference_bytes(net, size, packed.tokens, sequences) / spec.ranks_per_micro_batch
+            kind = replace(kind, in_inference=peak)
+        kinds.append((len(net.layers), kind))
     return [(count / decoder.layers, kind) for count, kind in kinds]
 
 

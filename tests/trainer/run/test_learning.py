@@ -47,6 +47,7 @@ def task_settings(folder, algorithm, shuffled):
         "algorithm": algorithm,
         "data.train_files": write_task(folder / "train.parquet", 512, shuffled),
         "data.val_files": write_task(folder / "val.parquet", 200, shuffled),
+        **({"data.response_key": "reward_model.ground_truth"} if algorithm == "sft" else {}),
         "data.train_batch_size": 8,
         "data.val_batch_size": 200,
         "data.max_response_length": 1,

@@ -19,7 +19,7 @@ from workers.models.tiny import Shape, write_random_checkpoint
 MODE, MOE = f"{ACTOR}.router_replay.mode", "tiny_qwen3vl_moe"
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 needs_accelerator = pytest.mark.skipif(
-    "not (config.getoption('gpu') or config.getoption('npu'))", reason="as vLLM does"
+    "not (config.getoption('gpu') or config.getoption('npu'))", reason="vLLM reports experts only on an accelerator"
 )
 # The first of two updates moves the routers, so the second would choose other experts.
 TWO_UPDATES = {f"{ACTOR}.ppo_mini_batch_size": 2, f"{ACTOR}.use_kl_loss": True, f"{ACTOR}.kl_loss_coef": 0.3}

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 
 import pytest
 import torch
@@ -142,8 +143,11 @@ def test_without_usable_responses_it_generates_the_same_rows_anew(train, tmp_pat
     stopped = stopped_after(1, unbroken, tmp_path / "stopped")
     file = stopped.folder / "global_step_1" / FILE
     assert file.exists() == (not before)
-    if warning == "Cannot read":
+    if warning == "Cannot read":  # Only format 1 gets that far: checksums refuse a damaged file of a later one.
         file.write_bytes(file.read_bytes()[:100])
+        file.with_name("checksums.json").unlink()
+        index = file.with_name("checkpoint.json")
+        index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))
     resumed = train({**SAVING, **after}, into=stopped)
     assert warning in caplog.text
     assert resumed.metrics[1]["training/rollout_probs_diff_max"] <= BOUND

@@ -70,13 +70,13 @@ def test_an_unsynced_vision_tensor_stops_the_first_step(train, capsys, monkeypat
 
 @pytest.mark.parametrize("engine", [case("vllm"), case("sglang")])
 def test_another_prompt_length_names_the_row(train, capsys, monkeypatch, engine):
-    request_for = client.request_for
+    message_for = client.message_for
 
-    def longer(prompt, *rest):
-        request = request_for(prompt, *rest)
-        return dataclasses.replace(request, token_ids=request.token_ids + [5] * (prompt.row == 1))
+    def longer(group, *arguments, **options):
+        message = message_for(group, *arguments, **options)
+        return dataclasses.replace(message, token_ids=message.token_ids + [5] * (group.prompt.row == 1))
 
-    monkeypatch.setattr(client, "request_for", longer)
+    monkeypatch.setattr(client, "message_for", longer)
     train({"rollout": engine}, status=1)
     assert "tokens in the prompt of row 1, and the trainer" in capsys.readouterr().err
 

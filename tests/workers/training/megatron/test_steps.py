@@ -203,7 +203,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(train, checkpoint, tmp_pa
     ("key", "value", "expected"),
     [
         pytest.param(f"{TRANSFORMER}.recompute_metod", "block", "Did you mean recompute_method?", marks=slow),
-        pytest.param(f"{TRANSFORMER}.hidden_dropout", 0.1, "must stay 0.0", marks=exhaustive),
+        pytest.param(f"{TRANSFORMER}.hidden_dropout", 0.1, "would change the update", marks=exhaustive),
         pytest.param(f"{TRANSFORMER}.moe_router_pre_softmax", True, "must stay False", marks=exhaustive),
         pytest.param(f"{OPTIMIZER}.loss_scale", 8, "must stay None", marks=exhaustive),
         pytest.param(f"{TRANSFORMER}.recompute_method", "all", "Make it uniform or block", marks=exhaustive),

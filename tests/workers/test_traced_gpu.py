@@ -191,5 +191,6 @@ def test_the_command_prints_each_phase_as_json():
     arguments = ["qwen3vl_2b", "--layers=2", "--blocks=2", "--groups=1", "--json", "data.max_response_length=8"]
     output = subprocess.check_output([sys.executable, "-m", "tests.support.traced_gpu", *arguments], cwd=ROOT)
     phases = json.loads(output)["phases"]
-    assert phases["decoding"]["graph_replays"] == 7
+    # The warm-up step has one group too, so each of the 8 tokens replays its graph.
+    assert (phases["decoding"]["graph_captures"], phases["decoding"]["graph_replays"]) == (0, 8)
     assert phases["update"]["syncs"] == sum(phases["update"]["syncs_by_line"].values()) > 0

@@ -30,8 +30,9 @@ install_into() {
   export PATH="$venv/bin:$PATH"
 }
 
+# Every environment has requirements.txt. Naming it here keeps a job from installing again after the tests have.
 use_venv() {
-  install_into "$ROOT/.venv" "$1"
+  install_into "$ROOT/.venv" requirements.txt "$1"
 }
 
 use_venv_for_job() {

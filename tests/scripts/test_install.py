@@ -13,6 +13,7 @@ from scripts import extras
 from tests.support.gpu_stand_ins import write_nvidia_smi
 
 ROOT = Path(__file__).parents[2]
+FOR_TESTS = "(source scripts/venv.sh; use_venv requirements-dev.txt)"
 REWARD_MODEL = "reward_model.enable=true reward_model.model.path=org/model"
 
 
@@ -53,8 +54,9 @@ def clone(tmp_path):
     return run
 
 
-def test_each_install_keeps_what_earlier_ones_asked_for(clone, tmp_path):
-    """pip's calls are only noted here; the next test makes them."""
+@pytest.fixture
+def calls_of(clone, tmp_path):
+    """Runs a command in the clone, and returns its calls of pip and lookonce, which are only noted."""
     for venv in (".venv", ".venv/sglang"):
         (programs := tmp_path / "clone" / venv / "bin").mkdir(parents=True)
         (programs / "pip").touch(0o755)
@@ -63,11 +65,23 @@ def test_each_install_keeps_what_earlier_ones_asked_for(clone, tmp_path):
         )
         (programs / "python").chmod(0o755)
         shutil.copy(programs / "python", programs / "lookonce")
-    for_tests = "(source scripts/venv.sh; use_venv requirements-dev.txt)"
-    assert not clone(
-        f"scripts/train.sh vllm; {for_tests}; scripts/train.sh vllm; scripts/train.sh sglang"
-    ).stderr.count("fail")
-    assert re.sub(rf"{tmp_path}/clone/?", "", (tmp_path / "calls").read_text()).splitlines() == [
+
+    def run(command):
+        assert "fail" not in clone(command).stderr
+        return re.sub(rf"{tmp_path}/clone/?", "", (tmp_path / "calls").read_text()).splitlines()
+
+    return run
+
+
+def test_a_job_after_the_tests_installs_nothing_again(calls_of):
+    assert calls_of(f"{FOR_TESTS}; scripts/train.sh") == [
+        ".venv -m pip install -r requirements-dev.txt -r requirements.txt -e ",
+        ".venv train",
+    ]
+
+
+def test_each_install_keeps_what_earlier_ones_asked_for(calls_of):
+    assert calls_of(f"scripts/train.sh vllm; {FOR_TESTS}; scripts/train.sh vllm; scripts/train.sh sglang") == [
         ".venv -m pip install -r requirements.txt -e ",
         ".venv -m pip install -r requirements.txt -e [vllm]",
         ".venv train vllm",

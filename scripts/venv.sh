@@ -30,7 +30,7 @@ install_into() {
   export PATH="$venv/bin:$PATH"
 }
 
-# Every environment has requirements.txt. Naming it here keeps a job from installing again after the tests have.
+# requirements-dev.txt includes requirements.txt. Naming both keeps a later job from running pip again.
 use_venv() {
   install_into "$ROOT/.venv" requirements.txt "$1"
 }
